@@ -1,0 +1,56 @@
+"""`rlvr new`: copy a template."""
+
+import importlib.machinery
+import keyword
+import shlex
+import sys
+from pathlib import Path
+
+from rlvr.errors import RunError
+from rlvr.files import atomic_folder
+from rlvr.template import shipped
+
+
+def templates() -> dict[str, Path]:
+    """Return the folder of each shipped template, by name."""
+    return {path.parent.name: path.parent for path in shipped("templates").rglob("launch.py")}
+
+
+def new(template: str, folder: Path) -> None:
+    """Copy a template to a folder whose name Python can import."""
+    source, here, folder = templates()[template], Path.cwd(), folder.expanduser().resolve()
+    if folder.is_file() or any(folder.glob("*")):
+        raise RunError(f"{folder} already exists. Choose a new folder.")
+    root = here if here in folder.parents else folder.parent
+    parts = folder.relative_to(root).parts
+    _check_module_name(parts, root)
+    old, module = ".".join(source.relative_to(shipped("templates").parent).parts), ".".join(parts)
+    try:
+        with atomic_folder(folder, durable=False) as copy:
+            for file in source.rglob("*"):
+                if file.is_file() and "__pycache__" not in file.parts:
+                    target = copy / file.relative_to(source)
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    target.write_bytes(file.read_bytes().replace(old.encode(), module.encode()))
+    except OSError as error:
+        raise RunError(f"Cannot write {folder} ({error.strerror}). Choose another folder.") from error
+    move = "" if root == here else f"cd {shlex.quote(str(root))} && "
+    print(f"Created {folder}. Edit its config.yaml, then run:\n  {move}python -m {module}.launch")
+
+
+def _check_module_name(parts: tuple[str, ...], root: Path) -> None:
+    """Refuse a name that `python -m` could not run from `root`, or that would hide another module."""
+    for part in parts:
+        if not part.isidentifier() or keyword.iskeyword(part):
+            raise RunError(
+                f"Python cannot import {part!r}. Use letters, digits and underscores, as in my_run."
+            )
+    top = parts[0]
+    elsewhere = [entry for entry in sys.path if Path(entry).resolve() != root]
+    if (
+        top in sys.stdlib_module_names
+        or top == "rlvr"
+        or (root / f"{top}.py").exists()
+        or importlib.machinery.PathFinder.find_spec(top, elsewhere)
+    ):
+        raise RunError(f"{top} is already the name of a Python module. Choose another, such as my_{top}.")

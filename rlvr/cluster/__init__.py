@@ -1,0 +1,1 @@
+"""Jobs, and how they find and outlast each other."""

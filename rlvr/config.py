@@ -1,0 +1,92 @@
+"""The whole config, and short messages for one that is wrong. Nothing here imports torch."""
+
+import difflib
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.data.config import DataConfig
+from rlvr.errors import RunError
+from rlvr.rollout.config import EvalConfig, RolloutConfig
+from rlvr.runs.config import CheckpointConfig, RunConfig
+from rlvr.settings import Section, Target
+from rlvr.training.config import ModelConfig, TrainConfig
+
+
+class Config(Section):
+    """All the settings of a run."""
+
+    model: ModelConfig
+    data: DataConfig
+    agent: Target
+    """A function that takes the task and returns an Agents SDK agent. Other keys are its arguments."""
+    reward: Target
+    """A function that takes the task and the episode and returns a reward. Other keys are its arguments."""
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    run: RunConfig = RunConfig()
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Fixes the order of tasks, the sampling and LoRA's initial weights."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU if there is one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """The compute type; `auto` is bf16 where the hardware is fast at it. Master weights are always fp32."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        """Refuse settings that contradict each other."""
+        if self.rollout.group_size < 2:
+            raise ValueError(
+                "rollout.group_size=1 gives GRPO nothing to compare an episode with. Use 2 or more"
+            )
+        if self.train.mini_batches > self.rollout.prompts_per_step:
+            raise ValueError(
+                "train.mini_batches is more than rollout.prompts_per_step, and groups stay whole. Lower it"
+            )
+        return self
+
+
+def validate(values: dict[str, Any]) -> Config:
+    """Check a composed config, with one line for each mistake."""
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise RunError("\n".join(map(_explain, error.errors()))) from error
+
+
+def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
+    """Return the pydantic field of every dotted key."""
+    keys = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            keys |= config_keys(field.annotation, f"{prefix}{name}.")
+        else:
+            keys[f"{prefix}{name}"] = field
+    return keys
+
+
+def _explain(problem: ErrorDetails) -> str:
+    """Put one of pydantic's findings in the user's terms."""
+    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    if problem["type"] == "extra_forbidden":
+        while isinstance(value, dict) and value:
+            name, value = next(iter(value.items()))
+            key += f".{name}"
+        known = list(config_keys())
+        namesakes = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+        close = difflib.get_close_matches(key, namesakes or known, 1, cutoff=0 if namesakes else 0.7)
+        return f"{key} is not a config key. " + (
+            f"Did you mean {close[0]}?" if close else "--help lists them."
+        )
+    if problem["type"] == "missing":
+        return f"{key} is missing. Set it in config.yaml or on the command line."
+    if problem["type"] == "value_error":
+        return f"{key}: " * bool(key) + problem["msg"].removeprefix("Value error, ") + "."
+    if problem["type"] == "model_type":
+        return f"{key} is a section, not a value. Set the keys under it; --help lists them."
+    return f"{key}={value!r}: {problem['msg'].replace('Input', 'it')}."

@@ -1,0 +1,131 @@
+"""The engine that needs no server: batched decoding with transformers, in a thread of the driver."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlvr.engines.base import Completion, Engine, Request
+from rlvr.engines.config import EmbeddedConfig
+from rlvr.engines.decoders import Decoder, SharedDecoder, choose_decoder
+from rlvr.engines.sampling import decode, plan_batches
+from rlvr.errors import RunError
+from rlvr.training.attention import HOOK
+from rlvr.training.hardware import Hardware, is_out_of_memory
+from rlvr.training.models import ADAPTER_CONFIG, load_model
+
+PATIENCE = 30.0
+"""Seconds that requests wait for an announced one, which may itself be waiting for them."""
+
+Waiting = list[tuple[Request, asyncio.Future[Completion]]]
+
+
+class EmbeddedEngine(Engine):
+    """Has its own copy of the weights, in the compute type.
+
+    It starts on the waiting requests only when no announced request is missing. The batches, and with
+    them every bit of the result, are then the same in whatever order the requests arrived.
+    """
+
+    def __init__(self, base: Path, hardware: Hardware, config: EmbeddedConfig) -> None:
+        self._base, self._hardware, self._config = base, hardware, config
+        self._model: Any = None
+        self._decoder: type[Decoder] | None = None
+        self._version = -1
+        self._waiting: Waiting = []
+        self._expected: set[object] = set()
+        self._changed = asyncio.Event()
+        self._server: asyncio.Task[None] | None = None
+        self._closed = False
+        self._thread = ThreadPoolExecutor(1, "engine")
+
+    async def load(self, weights: Path, version: int) -> None:
+        """Load weights, after the batches in hand."""
+        await asyncio.wrap_future(self._thread.submit(self._load, weights, version))
+
+    def expect(self) -> Callable[[], None]:
+        """Hold decoding back until the result is called."""
+        self._expected.add(ticket := object())
+
+        def arrived() -> None:
+            self._expected.discard(ticket)
+            self._changed.set()
+
+        return arrived
+
+    async def generate(self, request: Request) -> Completion:
+        """Queue a request, and wait for its batch."""
+        self._waiting.append((request, future := asyncio.get_running_loop().create_future()))
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        return await future
+
+    async def close(self) -> None:
+        """Abandon the batch in hand at its next token, and end the thread."""
+        self._closed = True
+        if self._server:
+            self._server.cancel()
+        self._thread.shutdown()
+        self._model = None
+
+    async def _serve(self) -> None:
+        """Decode until no request is waiting. A failure goes to all the requests in hand."""
+        while self._waiting:
+            while self._expected:
+                self._changed.clear()
+                try:
+                    await asyncio.wait_for(self._changed.wait(), PATIENCE)
+                except TimeoutError:
+                    self._expected.clear()
+            taken, self._waiting = self._waiting, []
+            try:
+                await asyncio.wrap_future(self._thread.submit(self._decode, taken))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    error = RunError("Out of memory while sampling. Lower rollout.embedded.cache_tokens.")
+                for _, future in taken:
+                    if not future.done():
+                        future.set_exception(error)
+
+    def _load(self, weights: Path, version: int) -> None:
+        """Replace the model or its adapter. The first model is probed, and later ones follow it."""
+        device, dtype = self._hardware.device, self._hardware.dtype
+        if (weights / ADAPTER_CONFIG).exists():
+            import peft
+
+            if self._model is None:
+                adapted: Any = peft.PeftModel.from_pretrained(load_model(self._base, dtype), weights)
+                self._adapted, self._model = adapted.to(device), adapted.get_base_model()
+            peft.set_peft_model_state_dict(self._adapted, peft.load_peft_weights(str(weights), "cpu"))
+        else:
+            self._model = None
+            options = {"attn_implementation": HOOK} if self._decoder is SharedDecoder else {}
+            self._model = load_model(weights, dtype, **options).to(device)
+        self._decoder = self._decoder or choose_decoder(self._model)
+        self._version = version
+
+    @torch.inference_mode()
+    def _decode(self, taken: Waiting) -> None:
+        """Decode requests batch by batch, answering each as it ends."""
+        assert self._decoder, "load comes before generate"
+        requests = [request for request, _ in taken]
+        mix = self._decoder is SharedDecoder
+        for batch in plan_batches(requests, self._config.cache_tokens, mix_prompts=mix):
+            chosen, futures = [requests[i] for i in batch], [taken[i][1] for i in batch]
+            if self._closed or all(future.done() for future in futures):
+                continue
+            longest = max(request.max_tokens for request in chosen)
+            decoder = self._decoder(self._model, [request.prompt_ids for request in chosen], longest)
+            for i, ids, logprobs in decode(decoder, chosen, lambda i, f=futures: self._closed or f[i].done()):
+                completion = Completion(ids, logprobs, self._version)
+                futures[i].get_loop().call_soon_threadsafe(_answer, futures[i], completion)
+
+
+def _answer(future: asyncio.Future[Completion], completion: Completion) -> None:
+    """Answer a request, unless its caller has left."""
+    with suppress(asyncio.InvalidStateError):
+        future.set_result(completion)

@@ -1,0 +1,26 @@
+"""Put every route of a vLLM server behind a secret. vLLM's own key leaves the control routes open."""
+
+import os
+import secrets
+from typing import Any
+
+SECRET_VARIABLE = "RLVR_ENGINE_SECRET"
+
+
+class RequireSecret:
+    """ASGI middleware that refuses any request without `Authorization: Bearer SECRET`."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._expected = f"Bearer {os.environ[SECRET_VARIABLE]}".encode()
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        """Pass a request on, or refuse it."""
+        given = dict(scope.get("headers", [])).get(b"authorization", b"")
+        if scope["type"] == "lifespan" or secrets.compare_digest(given, self._expected):
+            await self._app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            await send({"type": "http.response.start", "status": 401, "headers": []})
+            await send({"type": "http.response.body", "body": b"This server needs its run's secret."})

@@ -1,0 +1,95 @@
+"""The job that runs `vllm serve`, announces it by heartbeat, and ends it when the driver is gone."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rlvr.cluster.heartbeat import INTERVAL, Heartbeat
+from rlvr.cluster.local import is_alive
+from rlvr.engines.guard import SECRET_VARIABLE, RequireSecret
+
+HOST = "127.0.0.1"
+ENVIRONMENT = {
+    "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause and reload
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": HOST,  # Its workers' own ports stay off the network.
+}
+
+
+def as_arguments(flags: dict[str, Any]) -> list[str]:
+    """Spell flags for a command line: true and false are switches, and null leaves a flag out."""
+    arguments = []
+    for key, value in flags.items():
+        name = key.strip("-").replace("_", "-")
+        if isinstance(value, bool):
+            arguments.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            arguments += [f"--{name}", *map(str, value)]
+        elif value is not None:
+            arguments += [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]
+    return arguments
+
+
+@dataclass(frozen=True)
+class VllmServer:
+    """A job for submitit. It is pickled into the logs, so it holds the secret's path, not the secret."""
+
+    model: Path
+    flags: dict[str, Any]
+    secret_file: Path
+    heartbeat_file: Path
+    driver_pid: int
+    visible_gpus: str | None
+
+    def __call__(self) -> None:
+        """Serve until the server or the driver ends, and leave none of the server's workers behind."""
+        driver = psutil.Process(self.driver_pid)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        # A bound socket keeps the port from being handed out; with SO_REUSEADDR, vLLM can still listen on it.
+        with socket.socket() as reservation:
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reservation.bind((HOST, 0))
+            port = reservation.getsockname()[1]
+            server, url = self._start(port), None
+            try:
+                while server.poll() is None and is_alive(driver):
+                    url = url or (f"http://{HOST}:{port}" if _listens(server.pid, port) else None)
+                    with suppress(OSError):  # A full disk is the driver's to report.
+                        Heartbeat(server.pid, url).write(self.heartbeat_file)
+                    time.sleep(INTERVAL)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(server.pid, signal.SIGKILL)
+
+    def _start(self, port: int) -> subprocess.Popen[bytes]:
+        """Start the server as the leader of a new process group."""
+        environment = os.environ | ENVIRONMENT | {SECRET_VARIABLE: self.secret_file.read_text()}
+        environment.pop("CUDA_VISIBLE_DEVICES", None)  # The local executor has overwritten it.
+        if self.visible_gpus is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = self.visible_gpus
+        guard = f"{RequireSecret.__module__}.{RequireSecret.__name__}"
+        arguments = as_arguments(self.flags) + as_arguments({"host": HOST, "port": port, "middleware": guard})
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(self.model), *arguments]
+        return subprocess.Popen(command, env=environment, process_group=0)
+
+
+def _listens(pid: int, port: int) -> bool:
+    """Tell whether this very process listens on the port, so that the secret goes to no other."""
+    try:
+        sockets = psutil.Process(pid).net_connections("tcp")
+    except psutil.Error:
+        return False
+    return any(s.status == psutil.CONN_LISTEN and s.laddr and s.laddr.port == port for s in sockets)

@@ -1,0 +1,61 @@
+"""Writes that a crash cannot leave half done."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str, *, private: bool = False, durable: bool = True) -> None:
+    """Replace a file in one step. A private file is never readable by other users."""
+    partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial.touch(0o600 if private else 0o666)
+    partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+    if durable:
+        sync(partial)
+    partial.replace(path)
+
+
+def remove_folder(path: Path) -> None:
+    """Delete a folder, if it exists, without ever leaving a part of it under its name."""
+    trash = path.with_name(f".{path.name}.trash")
+    shutil.rmtree(trash, ignore_errors=True)
+    if path.exists():
+        path.rename(trash)
+        shutil.rmtree(trash, ignore_errors=True)
+
+
+@contextmanager
+def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield an empty folder that becomes `path` if the block succeeds, and is deleted if not."""
+    partial = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if durable:
+            for item in [*partial.rglob("*"), partial]:
+                sync(item)
+        remove_folder(path)
+        partial.rename(path)
+        if durable:
+            sync(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete the folders that a killed `atomic_folder` or `remove_folder` left in `folder`."""
+    for path in [*folder.glob(".*.partial"), *folder.glob(".*.trash")]:
+        shutil.rmtree(path, ignore_errors=True)

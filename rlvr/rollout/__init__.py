@@ -1,0 +1,1 @@
+"""Agents play episodes through the gateway, which records their tokens."""

@@ -1,0 +1,49 @@
+"""The `rollout` and `eval` sections."""
+
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from rlvr.engines.config import EmbeddedConfig, VllmConfig
+from rlvr.settings import Section
+
+
+class RolloutConfig(Section):
+    """How training episodes are sampled."""
+
+    prompts_per_step: int = Field(8, ge=1)
+    """Tasks in each step."""
+    group_size: int = Field(8, ge=1)
+    """Episodes for each task."""
+    max_new_tokens: int = Field(512, ge=1)
+    """The longest reply to one call."""
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    """Longer prompts are counted and left out. Left out, it is what the model's context leaves."""
+    temperature: float = Field(1.0, ge=0.01)
+    """Used by the sampler and by the trainer's log-probabilities alike."""
+    engine: Literal["auto", "embedded", "vllm"] = "auto"
+    """`auto` is vLLM when it is installed and there is a GPU."""
+    embedded: EmbeddedConfig = EmbeddedConfig()
+    vllm: VllmConfig = VllmConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_cut_distributions(cls, values: object) -> object:
+        """Explain why the usual top-k and top-p keys do not exist."""
+        if isinstance(values, dict) and (cuts := sorted({"top_k", "top_p", "min_p"} & values.keys())):
+            raise ValueError(
+                f"{cuts[0]} would make the sampler and the trainer disagree about every probability. "
+                "Remove it, and lower rollout.temperature if need be"
+            )
+        return values
+
+
+class EvalConfig(Section):
+    """Evaluation, with one episode for each task. It runs before the first step and after the last."""
+
+    every: int = Field(0, ge=0)
+    """Also evaluate after every so many steps."""
+    limit: int | None = Field(None, ge=0)
+    """Use only this many tasks; 0 turns evaluation off."""
+    temperature: float = Field(0.0, ge=0)
+    """0 is greedy."""

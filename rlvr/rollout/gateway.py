@@ -1,0 +1,121 @@
+"""An OpenAI-compatible endpoint with one URL for each episode, which records the tokens of every call."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import fastapi
+import httpx2
+import uvicorn
+from fastapi.responses import JSONResponse
+from openai import AsyncOpenAI
+
+from rlvr.engines.base import Engine, Request
+from rlvr.errors import first_line
+from rlvr.rollout.chat import ChatFormat
+from rlvr.rollout.protocol import ChatRequest, RequestError, chat_response
+from rlvr.types import Call, derive_seed
+
+
+@dataclass
+class Line:
+    """One episode's line to the policy, and what happened on it."""
+
+    client: AsyncOpenAI
+    seed: int
+    temperature: float
+    arrived: Callable[[], None]
+    calls: list[Call] = field(default_factory=list)
+    requests: int = 0
+    prompt_too_long: bool = False
+    engine_error: Exception | None = None
+
+
+class _Server(uvicorn.Server):
+    """A server that leaves signals to the run."""
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Install no handlers."""
+        yield
+
+
+class Gateway:
+    """Serves on a free loopback port from `start` until `close`.
+
+    An episode's URL holds a random token and works only while the episode runs. The clients that
+    the gateway hands out reach the same routes in process, without a socket or a proxy.
+    """
+
+    def __init__(self, engine: Engine, chat: ChatFormat) -> None:
+        self._engine, self._chat = engine, chat
+        self._lines: dict[str, Line] = {}
+        self._app = fastapi.FastAPI(openapi_url=None)
+        self._app.post("/episodes/{token}/v1/chat/completions")(self._chat_completions)
+
+    async def start(self) -> None:
+        """Listen."""
+        listener = socket.create_server(("127.0.0.1", 0))
+        self._url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        config = uvicorn.Config(self._app, lifespan="off", log_config=None, timeout_graceful_shutdown=1)
+        self._server = _Server(config)
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+        transport = httpx2.AsyncClient(transport=httpx2.ASGITransport(self._app))
+        # A retry would be recorded as a second call.
+        self._client = AsyncOpenAI(base_url=self._url, api_key="unused", max_retries=0, http_client=transport)
+
+    async def close(self) -> None:
+        """Stop listening."""
+        self._server.should_exit = True
+        await self._serving
+
+    @contextmanager
+    def line(self, seed: int, temperature: float) -> Iterator[Line]:
+        """Open an episode's URL."""
+        token = secrets.token_urlsafe(16)
+        client = self._client.with_options(base_url=f"{self._url}/episodes/{token}/v1")
+        line = self._lines[token] = Line(client, seed, temperature, self._engine.expect())
+        try:
+            yield line
+        finally:
+            line.arrived()
+            del self._lines[token]
+
+    async def _chat_completions(self, token: str, http: fastapi.Request) -> JSONResponse:
+        """Answer one request, or refuse it in OpenAI's error format."""
+        try:
+            if token not in self._lines:
+                raise RequestError("No running episode has this URL.", "episode_not_found", 404)
+            line = self._lines[token]
+            request = ChatRequest.parse(await http.body())
+            return JSONResponse(chat_response(await self._call(line, request), request.model))
+        except RequestError as error:
+            return JSONResponse(error.body, error.status)
+
+    async def _call(self, line: Line, request: ChatRequest) -> Call:
+        """Sample a reply, and record it."""
+        chat, messages = self._chat, request.plain_messages()
+        try:
+            prompt = chat.render(messages)
+        except Exception as error:
+            raise RequestError(f"The chat template refused the messages ({first_line(error)}).") from error
+        if len(prompt) > chat.max_prompt_tokens:
+            line.prompt_too_long = True
+            message = f"The prompt has {len(prompt)} tokens, and the limit is {chat.max_prompt_tokens}."
+            raise RequestError(message, "context_length_exceeded")
+        limit = min(filter(None, [chat.max_new_tokens, request.max_tokens, request.max_completion_tokens]))
+        seed = derive_seed(line.seed, line.requests)
+        line.requests += 1
+        line.arrived()
+        try:
+            done = await self._engine.generate(Request(prompt, limit, line.temperature, seed, chat.stop_ids))
+        except Exception as error:
+            line.engine_error = error  # The agent may swallow the refusal; the run must still see it.
+            raise RequestError(f"The engine failed ({first_line(error)}).", "engine_failed") from error
+        truncated = done.ids[-1] not in chat.stop_ids
+        call = Call(messages, chat.decode(done.ids), prompt, done.ids, done.logprobs, done.version, truncated)
+        line.calls.append(call)
+        return call

@@ -1,0 +1,154 @@
+"""A run's living parts, and the verbs that the loop is written in."""
+
+import importlib.util
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from rlvr.data.stream import TaskStream
+from rlvr.engines.base import Engine
+from rlvr.engines.embedded import EmbeddedEngine
+from rlvr.engines.vllm import VllmEngine
+from rlvr.files import atomic_folder, remove_folder
+from rlvr.interrupts import Interrupts
+from rlvr.plan import Plan
+from rlvr.rollout.chat import ChatFormat
+from rlvr.rollout.collector import Collector
+from rlvr.rollout.gateway import Gateway
+from rlvr.runs.checkpoints import DriverState, random_state, set_random_state
+from rlvr.settings import load_target
+from rlvr.tracking.metrics import eval_metrics
+from rlvr.tracking.records import Records
+from rlvr.tracking.terminal import Terminal
+from rlvr.training.hardware import Hardware
+from rlvr.training.policy import TrainerSpec
+from rlvr.training.trainer import Trainer
+from rlvr.types import Group, Metrics, Sample, Task, derive_seed
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """Making one does the last checks, and loads no weights; `started` brings it to life.
+
+    `step` counts the finished updates. It moves together with the weights and the consumed tasks.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.config = plan, plan.config
+        config, package = plan.config, plan.template.package
+        agent = load_target("agent", config.agent, package, "task")
+        reward = load_target("reward", config.reward, package, "task", "episode")
+        self._hardware = Hardware.choose(config.device, config.precision)
+        chat = ChatFormat(plan.model, config.rollout)
+        splits = plan.splits.without_long_prompts(chat.fits, chat.max_prompt_tokens)
+        self._train_tasks, self._eval_tasks = splits.train, splits.eval[: config.eval.limit]
+        self._engine = self._make_engine(chat.max_prompt_tokens + chat.max_new_tokens)
+        self._gateway = Gateway(self._engine, chat)
+        self._collector = Collector(self._gateway, agent, reward)
+        spec = TrainerSpec(
+            plan.model.folder, config.train, config.algorithm, config.rollout.temperature, config.seed
+        )
+        self._trainer = Trainer(spec, self._hardware)
+        self.interrupts = Interrupts()
+
+    def _make_engine(self, max_length: int) -> Engine:
+        """Make the engine that the config asks for."""
+        rollout, base, directory = self.config.rollout, self.plan.model.folder, self.plan.directory
+        at_hand = self._hardware.device.type == "cuda" and importlib.util.find_spec("vllm")
+        if rollout.engine == "vllm" or (rollout.engine == "auto" and at_hand):
+            places = {"folder": directory.live / "engines", "logs": directory.logs / "vllm"}
+            return VllmEngine(base, self._hardware, rollout.vllm, max_length=max_length, **places)
+        return EmbeddedEngine(base, self._hardware, rollout.embedded)
+
+    @asynccontextmanager
+    async def started(self) -> AsyncIterator[None]:
+        """Go back to the newest checkpoint and start the parts; close them in reverse order."""
+        state = self.plan.checkpoints.latest()
+        self.step = self._saved_step = state.step if state else 0
+        self.accuracy = state.eval_accuracy if state else None
+        self.tasks = TaskStream(self._train_tasks, self.config.seed, state.tasks if state else None)
+        self.records = Records(self.plan.directory.path, state.records if state else {})
+        self.terminal = Terminal(self.step, self.config.train.steps)
+        self._whole = True
+        log.info(
+            f"Training {self.plan.model.name} on {self._hardware}, with {len(self._train_tasks)} tasks "
+            f"and {len(self._eval_tasks)} for evaluation.\nRun directory: {self.plan.directory.path}"
+        )
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self.interrupts.installed())
+            stack.enter_context(self.terminal.bars)
+            stack.push_async_callback(self._trainer.close)
+            stack.push_async_callback(self._engine.close)
+            await self._gateway.start()
+            stack.push_async_callback(self._gateway.close)
+            with self.terminal.phase("load"):
+                await self._trainer.start(
+                    self.plan.checkpoints.path(self.step) / "trainer" if state else None
+                )
+                await self.sync_weights()
+            if state:
+                set_random_state(state.random)
+            yield
+
+    async def rollout(self, tasks: Mapping[int, Task]) -> list[Group]:
+        """Play and grade a group of episodes for each task."""
+        config, seed = self.config.rollout, derive_seed(self.config.seed, "train")
+        with self.terminal.phase("rollout") as progress:
+            return await self._collector.collect(tasks, config.group_size, config.temperature, seed, progress)
+
+    async def update(self, samples: Sequence[Sample], tasks: Mapping[int, Task]) -> Metrics:
+        """Train on the samples, and count the step and its tasks as done."""
+        self._whole = False  # If the update fails between two mini-batches, its weights must not be saved.
+        with self.terminal.phase("update") as progress:
+            metrics = await self._trainer.update(samples, self.step + 1, progress)
+        self.tasks.consume(tasks)
+        self.step, self.accuracy, self._whole = self.step + 1, None, True
+        return metrics
+
+    async def sync_weights(self) -> None:
+        """Publish the trainer's weights as version `step`, and have the engine load them."""
+        versions = self.plan.directory.live / "weights"
+        with self.terminal.phase("sync"):
+            with self.interrupts.held(), atomic_folder(versions / f"v{self.step}", durable=False) as folder:
+                await self._trainer.publish(folder)
+            await self._engine.load(versions / f"v{self.step}", self.step)
+            remove_folder(versions / f"v{self.step - 1}")
+
+    async def evaluate(self) -> Metrics:
+        """Evaluate the current weights, if that is due and not yet done."""
+        config = self.config.eval
+        due = self.step in (0, self.config.train.steps) or (config.every and self.step % config.every == 0)
+        if not due or not self._eval_tasks or self.accuracy is not None:
+            return {}
+        tasks, seed = dict(enumerate(self._eval_tasks)), derive_seed(self.config.seed, "eval")
+        with self.terminal.phase("eval") as progress:
+            groups = await self._collector.collect(tasks, 1, config.temperature, seed, progress)
+        metrics = eval_metrics(groups) | self.terminal.seconds("eval")
+        self.records.add_groups("eval", self.step, groups)
+        self.terminal.show_eval(self.step, metrics)
+        self.accuracy = metrics["eval_accuracy"]
+        return metrics
+
+    async def checkpoint(self, *, always: bool = False) -> None:
+        """Save the finished steps, if a checkpoint is due or `always` is set."""
+        checkpoints = self.plan.checkpoints
+        if (
+            self.step > self._saved_step
+            and self._whole
+            and (always or checkpoints.is_due(self.step, self.accuracy))
+        ):
+            state = DriverState(
+                self.step, self.tasks.state(), self.records.lengths(), random_state(), self.accuracy
+            )
+            with self.interrupts.held(), self.terminal.phase("checkpoint"):
+                with checkpoints.saving(state) as folder:
+                    await self._trainer.save(folder)
+                self._saved_step = self.step
+
+    async def export(self) -> None:
+        """Write `final/`."""
+        with self.interrupts.held(), self.terminal.phase("export"):
+            with atomic_folder(self.plan.directory.final) as folder:
+                await self._trainer.export(folder)
+            log.info(f"Done. The model is in {self.plan.directory.final}")

@@ -1,0 +1,98 @@
+"""A run's checkpoints. A folder with a checkpoint's name is always whole."""
+
+import json
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlvr.errors import RunError, first_line
+from rlvr.files import atomic_folder, remove_folder
+from rlvr.runs.config import CheckpointConfig
+
+
+@dataclass(frozen=True)
+class DriverState:
+    """All that a run needs to go on, besides the trainer's tensors. The schedule follows from `step`."""
+
+    step: int
+    tasks: dict[str, Any]
+    """Which draws of the task stream were consumed."""
+    records: dict[str, int]
+    """The length in bytes of each file that steps append to."""
+    random: list[Any]
+    eval_accuracy: float | None
+    """The result of evaluating these very weights, if that was done."""
+
+
+def seed_random(seed: int) -> None:
+    """Seed the global generators, which agents and rewards may use."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def random_state() -> list[Any]:
+    """Return the state of Python's and numpy's global generators, fit for JSON."""
+    return json.loads(json.dumps([random.getstate(), np.random.get_state()], default=np.ndarray.tolist))
+
+
+def set_random_state(state: list[Any]) -> None:
+    """Undo `random_state`."""
+    (version, words, gauss), numpy_state = state
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state(tuple(numpy_state))
+
+
+class Checkpoints:
+    """The folders `step-N`, each with `state.json` and `trainer/`."""
+
+    def __init__(self, folder: Path, config: CheckpointConfig) -> None:
+        self._folder, self._config = folder, config
+
+    def path(self, step: int) -> Path:
+        """Return the folder of a step's checkpoint."""
+        return self._folder / f"step-{step:06d}"
+
+    def steps(self) -> list[int]:
+        """List the saved steps, oldest first."""
+        numbers = [path.name.removeprefix("step-") for path in self._folder.glob("step-*")]
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def read(self, step: int) -> DriverState:
+        """Read the driver's part of a checkpoint."""
+        try:
+            return DriverState(**json.loads((self.path(step) / "state.json").read_text()))
+        except (OSError, ValueError, TypeError) as error:
+            raise RunError(
+                f"{self.path(step)} is damaged ({first_line(error)}). Move it away to go on without it."
+            ) from error
+
+    def latest(self) -> DriverState | None:
+        """Read the newest checkpoint, if there is one."""
+        return self.read(steps[-1]) if (steps := self.steps()) else None
+
+    def is_due(self, step: int, accuracy: float | None) -> bool:
+        """Tell whether a step is to be saved: by the period, or because it beats one of the best."""
+        if self._config.every and step % self._config.every == 0:
+            return True
+        return accuracy is not None and step in self._best({step: accuracy})
+
+    @contextmanager
+    def saving(self, state: DriverState) -> Iterator[Path]:
+        """Yield the folder for the trainer's part. Older checkpoints go only once this one is whole."""
+        with atomic_folder(self.path(state.step)) as folder:
+            (folder / "state.json").write_text(json.dumps(asdict(state)))
+            yield folder / "trainer"
+        steps = self.steps()
+        for step in set(steps[: -self._config.keep_last]) - set(self._best({})):
+            remove_folder(self.path(step))
+
+    def _best(self, others: dict[int, float]) -> list[int]:
+        """Return the best of the saved steps and `others`. In a tie the earlier step wins."""
+        known = {step: self.read(step).eval_accuracy for step in self.steps()} | others
+        ranked = sorted((-accuracy, step) for step, accuracy in known.items() if accuracy is not None)
+        return [step for _, step in ranked[: self._config.keep_best]]

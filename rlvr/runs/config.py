@@ -1,0 +1,25 @@
+"""The `run` and `checkpoint` sections."""
+
+from pydantic import Field
+
+from rlvr.settings import Section
+
+
+class RunConfig(Section):
+    """Where a run lives."""
+
+    dir: str | None = None
+    """Left out, it is `runs/TEMPLATE-HASH`, with a hash of the settings that change the result."""
+    allow_changes: bool = False
+    """Resume although settings or data that change the result are not what they were."""
+
+
+class CheckpointConfig(Section):
+    """When to save, and what to keep. A run also saves when it ends or is interrupted."""
+
+    every: int = Field(20, ge=0)
+    """Save after every so many steps; 0 never does."""
+    keep_last: int = Field(2, ge=1)
+    """How many of the newest checkpoints to keep."""
+    keep_best: int = Field(1, ge=0)
+    """How many steps with the highest `eval_accuracy` to save and keep as well."""

@@ -1,0 +1,90 @@
+"""The layout of a run directory, whose run it holds, and who may write to it."""
+
+import json
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from rlvr.errors import RunError, first_line
+from rlvr.files import remove_leftovers, write_text
+
+FORMAT_VERSION = 1
+
+
+class RunDirectory:
+    """One run's files. docs/runs.md describes them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().resolve()
+        self.checkpoints = self.path / "checkpoints"
+        self.logs = self.path / "logs"
+        self.final = self.path / "final"
+        self.live = self.path / "live"
+        """What only the running launch needs: published weights, heartbeats and secrets."""
+
+    def identity(self) -> dict[str, Any]:
+        """Read `run.json`, which is empty for a new run. Refuse a folder that holds something else."""
+        file = self.path / "run.json"
+        if not file.exists():
+            if self.path.is_file() or any(not item.name.startswith(".") for item in self.path.glob("*")):
+                raise RunError(f"run.dir: {self.path} exists and is not a run. Choose a new or empty folder.")
+            return {}
+        try:
+            identity = json.loads(file.read_text())
+            newer = identity["format_version"] > FORMAT_VERSION
+        except (ValueError, KeyError, TypeError) as error:
+            raise RunError(f"{file} is damaged ({first_line(error)}). Choose another run.dir.") from error
+        if newer:
+            raise RunError(f"run.dir: a newer rlvr-playbook wrote {self.path}. Upgrade to open it.")
+        return identity
+
+    def stored_config(self) -> dict[str, Any]:
+        """Read the config of the last launch."""
+        return yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))
+
+    def last_launch(self) -> dict[str, Any]:
+        """Read what the last launch recorded of its code."""
+        files = sorted(self.logs.glob("launch-*.json"))
+        return json.loads(files[-1].read_text()) if files else {}
+
+    def record_launch(self, identity: dict[str, Any], config: dict[str, Any], code: dict[str, Any]) -> None:
+        """Store what this launch runs. `run.json` comes first, for it marks the folder as a run."""
+        write_text(
+            self.path / "run.json", json.dumps({"format_version": FORMAT_VERSION} | identity, indent=2)
+        )
+        write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        number = len(list(self.logs.glob("launch-*.json"))) + 1
+        write_text(self.logs / f"launch-{number:04d}.json", json.dumps(code | {"config": config}, indent=2))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only writer, and clear up after a killed one. The lock ends with its process."""
+        owner = self.path / ".owner"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            (lock := FileLock(self.path / ".lock")).acquire(blocking=False)
+        except Timeout:
+            who = owner.read_text() if owner.exists() else "a process"
+            raise RunError(
+                f"run.dir: {self.path} is in use by {who}. Stop that run, or choose another run.dir."
+            ) from None
+        except OSError as error:
+            raise RunError(
+                f"run.dir: cannot write to {self.path} ({error.strerror}). Choose another."
+            ) from error
+        try:
+            shutil.rmtree(self.live, ignore_errors=True)
+            remove_leftovers(self.path)
+            remove_leftovers(self.checkpoints)
+            owner.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+            yield
+        finally:
+            shutil.rmtree(self.live, ignore_errors=True)
+            lock.release()

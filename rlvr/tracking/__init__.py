@@ -1,0 +1,1 @@
+"""What a run shows and records: the terminal, metrics and episodes."""

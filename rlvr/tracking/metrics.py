@@ -1,0 +1,32 @@
+"""Numbers that sum up groups of episodes."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from rlvr.types import Group, Metrics
+
+
+def rollout_metrics(groups: Sequence[Group]) -> Metrics:
+    """Sum up a training rollout."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    rewards = [episode.score.reward for episode in episodes if episode.score]
+    return {
+        "reward": fmean(rewards or [0]),
+        "no_signal_share": fmean(not any(e.advantage for e in group.episodes) for group in groups),
+        "truncated_share": fmean(episode.outcome == "truncated" for episode in episodes),
+        "sampled_tokens": sum(len(call.sampled_ids) for episode in episodes for call in episode.calls),
+        "prompts_too_long": sum(any(e.outcome == "prompt_too_long" for e in g.episodes) for g in groups),
+        "unscored_episodes": len(episodes) - len(rewards),
+    }
+
+
+def eval_metrics(groups: Sequence[Group]) -> Metrics:
+    """Sum up an evaluation. Episodes without a score are counted apart, not as wrong."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    scores = [episode.score for episode in episodes if episode.score]
+    return {
+        "eval_accuracy": fmean([bool(score.correct) for score in scores] or [0]),
+        "eval_reward": fmean([score.reward for score in scores] or [0]),
+        "eval_episodes": len(scores),
+        "eval_unscored_episodes": len(episodes) - len(scores),
+    }

@@ -1,0 +1,113 @@
+"""What the user sees: progress bars on a terminal, and the same plain lines everywhere."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from rlvr import types
+
+log = logging.getLogger(__name__)
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints messages above the progress bars, as text and never as control codes."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Print one message."""
+        text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in record.getMessage())
+        console.print(text, style="yellow" if record.levelno >= logging.WARNING else None)
+
+
+@contextmanager
+def logging_to(file: Path | None = None) -> Iterator[None]:
+    """Send the library's messages to a file, tracebacks included, or without one to the console."""
+    handler = logging.FileHandler(file, encoding="utf-8") if file else _ConsoleHandler(logging.INFO)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    logger = logging.getLogger("rlvr")
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+
+
+class Terminal:
+    """A bar for the run and one for the phase in hand, and a line for each step and evaluation."""
+
+    def __init__(self, first_step: int, steps: int) -> None:
+        columns = (
+            TextColumn("{task.description:10}"),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+        )
+        self.bars = Progress(
+            *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+        )
+        self._steps = steps
+        self._run_bar = self.bars.add_task("run", total=steps, completed=first_step)
+        self._seconds: types.Metrics = {}
+        self._advised = False
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[types.Progress]:
+        """Show and time one phase."""
+        bar, start = self.bars.add_task(name, total=None), time.perf_counter()
+        try:
+            yield lambda done, total: self.bars.update(bar, completed=done, total=total)
+        finally:
+            self._seconds[name] = time.perf_counter() - start
+            self.bars.update(bar, visible=False)
+
+    def seconds(self, *phases: str) -> types.Metrics:
+        """Return how long the phases last took."""
+        return {f"{name}_seconds": self._seconds[name] for name in phases}
+
+    def show_step(self, step: int, metrics: types.Metrics) -> None:
+        """Print a training step, and anything about it that needs the user's eye."""
+        self.bars.update(self._run_bar, completed=step)
+        phases = ", ".join(
+            f"{k.removesuffix('_seconds')} {v:.1f}" for k, v in metrics.items() if "_seconds" in k
+        )
+        log.info(
+            f"step {step:{len(str(self._steps))}}/{self._steps}  reward {metrics['reward']:.3f}  "
+            f"loss {metrics['loss']:+.4f}  gap {metrics['logprob_gap']:.1e}  "
+            f"{metrics['seconds']:.1f} s ({phases})"
+            + ("  no signal" if metrics["no_signal_share"] == 1 else "")
+        )
+        if too_long := metrics["prompts_too_long"]:
+            log.warning(f"{too_long} prompts grew past rollout.max_prompt_tokens, and were left out.")
+        if metrics["no_signal_share"] == 1 and not self._advised:
+            self._advised = True
+            log.warning(f"No group had any spread in reward, so this step taught nothing. {_advice(metrics)}")
+
+    def show_eval(self, step: int, metrics: types.Metrics) -> None:
+        """Print an evaluation."""
+        unscored = metrics["eval_unscored_episodes"]
+        log.info(
+            f"eval at step {step}: accuracy {metrics['eval_accuracy']:.1%} "
+            f"on {metrics['eval_episodes']} tasks"
+            + (f" ({unscored} more got no score)" if unscored else "")
+            + f"  {metrics['eval_seconds']:.1f} s"
+        )
+
+
+def _advice(metrics: types.Metrics) -> str:
+    """Say what to try when no group has a signal."""
+    if metrics["reward"] >= 1:
+        return "Every answer was right: if that goes on, use harder tasks or stop."
+    if metrics["truncated_share"] > 0.5:
+        return "Most answers were cut off: raise rollout.max_new_tokens."
+    return (
+        "If that goes on, check the reward against episodes/, then try easier tasks, a stronger model, "
+        "or a larger rollout.group_size or rollout.temperature."
+    )

@@ -1,0 +1,130 @@
+"""Attention over a token tree, plugged into transformers.
+
+A model set to `HOOK` hands each layer's queries, keys and values to the `attend` function that its
+caller passed to `forward`. The trainer passes a `TreeAttention`; the embedded engine, its own.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from rlvr.training.packing import Tree
+
+HOOK = "rlvr"
+
+Attend = Callable[[Tensor, Tensor, Tensor, float, int | None], Tensor]
+"""(query, key, value, scale, window) -> output. Tensors are [heads, tokens, width]."""
+
+
+def _hook(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    window: int | None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Serve one attention layer. Variants that change the scores are refused, never ignored."""
+    for name, meaning in [("s_aux", "sinks"), ("softcap", "capped scores"), ("position_bias", "a bias")]:
+        if options.get(name) is not None:
+            raise NotImplementedError(f"its attention has {meaning}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    output = attend(query[0].to(value.dtype), key[0].to(value.dtype), value[0], scale, window)
+    return output.transpose(0, 1)[None].contiguous(), None
+
+
+def _window(*, local_size: int | None = None, **_: Any) -> int | None:
+    """Stand in for a layer's mask with the size of its sliding window, which is all that `_hook` needs."""
+    return local_size
+
+
+AttentionInterface.register(HOOK, _hook)
+AttentionMaskInterface.register(HOOK, _window)
+
+
+class TreeAttention:
+    """Attends in blocks of queries, each to itself and to its first token's ancestors.
+
+    No mask or score matrix outlives its block, in either pass, so memory is linear in length.
+    """
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        size = 128 if device.type == "cpu" else 1024
+        self.ends = torch.from_numpy(tree.ends).to(device)
+        self.positions = torch.from_numpy(tree.positions).to(device)
+        self.blocks = [
+            (slice(start, start + size), torch.from_numpy(np.flatnonzero(tree.ends[: start + size] > start)))
+            for start in range(0, len(tree.tokens), size)
+        ]
+        self.blocks = [(queries, keys.to(device)) for queries, keys in self.blocks]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """Attend for one layer."""
+        output = _Blockwise.apply(query, key, value, self, scale, window)
+        assert isinstance(output, Tensor)
+        return output
+
+    def attend_block(
+        self, keys: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """Attend for one block, whose queries are the last of its `keys`."""
+        queries = keys[-query.shape[1] :, None]
+        mask = (keys <= queries) & (queries < self.ends[keys])
+        if window is not None:
+            mask &= self.positions[keys] > self.positions[queries] - window
+        # Each key head is one batch entry, whose heads are the query heads that share it.
+        query = query.unflatten(0, (len(key), -1))
+        key, value = (x[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale).flatten(0, 1)
+
+
+class _Blockwise(torch.autograd.Function):
+    """Keeps only its inputs, and computes each block again for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: TreeAttention, *rest: Any
+    ) -> Tensor:
+        """Attend block by block."""
+        ctx.save_for_backward(query, key, value)
+        ctx.tree, ctx.rest = tree, rest
+        output = query.new_empty(query.shape[1], query.shape[0], value.shape[2]).transpose(0, 1)
+        for queries, keys in tree.blocks:
+            parts = query[:, queries], key.index_select(1, keys), value.index_select(1, keys)
+            output[:, queries] = tree.attend_block(keys, *parts, *rest)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *outputs: Tensor) -> tuple[Tensor | None, ...]:
+        """Sum the blocks' gradients, in fp32."""
+        query, key, value = (x.detach() for x in ctx.saved_tensors)
+        to_query = torch.empty_like(query)
+        to_key, to_value = (torch.zeros_like(x, dtype=torch.float32) for x in (key, value))
+        for queries, keys in ctx.tree.blocks:
+            parts = query[:, queries], key.index_select(1, keys), value.index_select(1, keys)
+            with torch.enable_grad():
+                output = ctx.tree.attend_block(keys, *(x.requires_grad_() for x in parts), *ctx.rest)
+            gradients = torch.autograd.grad(output, parts, outputs[0][:, queries])
+            to_query[:, queries] = gradients[0]
+            to_key.index_add_(1, keys, gradients[1].float())
+            to_value.index_add_(1, keys, gradients[2].float())
+        return to_query, to_key.to(key.dtype), to_value.to(value.dtype), None, None, None
+
+
+def row_inputs(tokens: Tensor, positions: Tensor, attend: Attend) -> dict[str, Any]:
+    """Return the arguments with which a hooked model reads tokens as a single row."""
+    return {
+        "input_ids": tokens[None],
+        "position_ids": positions[None],
+        "attention_mask": torch.ones_like(tokens)[None],  # or transformers looks for packed rows
+        "use_cache": False,
+        "attend": attend,
+    }

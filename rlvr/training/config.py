@@ -1,0 +1,62 @@
+"""The `model` and `train` sections."""
+
+import math
+from typing import Literal
+
+from pydantic import Field
+
+from rlvr.settings import Section
+
+
+class ModelConfig(Section):
+    """The model to start from."""
+
+    name: str
+    """A name on the Hugging Face Hub, or a folder. It needs a chat template and safetensors weights."""
+    revision: str | None = None
+    """A hub branch or commit. A run keeps the commit that it started with."""
+
+
+class LoraConfig(Section):
+    """Low-rank adapters in place of full fine-tuning."""
+
+    rank: int = Field(0, ge=0)
+    """0 trains every weight."""
+    alpha: int = Field(32, gt=0)
+    """The adapters' output is scaled by `alpha / rank`."""
+    modules: list[str] | None = None
+    """The names of the layers to adapt. Left out, every linear layer but the output head."""
+
+
+class TrainConfig(Section):
+    """The update."""
+
+    steps: int = Field(100, ge=1)
+    """The length of the run. A step is one rollout and the update on it."""
+    lr: float = Field(1e-6, ge=0)
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls to 0 after the warm-up."""
+    warmup_steps: int = Field(0, ge=0)
+    """The steps over which the learning rate rises to `lr`."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: float | None = Field(1.0, gt=0)
+    """Longer gradients are scaled down to this norm."""
+    mini_batches: int = Field(1, ge=1)
+    """Optimizer steps per pass over a rollout. Groups stay whole."""
+    epochs: int = Field(1, ge=1)
+    """Passes over each rollout."""
+    micro_batch_tokens: int = Field(4096, ge=1)
+    """Tokens per forward pass. It changes memory and speed, never the gradient."""
+    gradient_checkpointing: bool = False
+    """Compute each layer's activations again in the backward pass, to save memory."""
+    lora: LoraConfig = LoraConfig()
+
+    def lr_at(self, step: int) -> float:
+        """Return the learning rate of a step, counted from 1. No step gets 0."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        done = (step - 1 - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
+        shapes = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.lr * shapes[self.schedule]

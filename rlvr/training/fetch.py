@@ -1,0 +1,88 @@
+"""Find a model's files, and refuse a model that cannot be trained. Nothing here imports torch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlvr.errors import RunError, first_line
+from rlvr.training.config import ModelConfig
+
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model on the disk. `name` is its hub name or its absolute path."""
+
+    name: str
+    folder: Path
+    revision: str | None
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """Read one of the model's JSON files; a missing one is empty."""
+        path = self.folder / file
+        try:
+            return json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError as error:
+            raise RunError(
+                f"{path} is not valid JSON ({error}). Copy or download the model again."
+            ) from error
+
+    @property
+    def context(self) -> int | None:
+        """The longest sequence that the model takes, if it has a limit."""
+        config = self.settings("config.json")
+        config = config.get("text_config") or config
+        return config.get("max_position_embeddings") or config.get("n_positions")
+
+
+def model_identity(name: str) -> str:
+    """Spell a model's name the same way from any working folder."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
+def fetch_model(config: ModelConfig, pinned: str | None = None) -> ModelFiles:
+    """Return a model's files. Weights are downloaded only once the small files have passed the checks."""
+    name = model_identity(config.name)
+    if Path(name).is_dir():
+        files = ModelFiles(name, Path(name), None)
+    elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise RunError(f"model.name: there is no folder {name}. Check the path, or give a hub name.")
+    else:
+        folder = _download(name, pinned or config.revision, SMALL_FILES)
+        files = ModelFiles(name, folder, folder.name)
+    if not files.settings("config.json"):
+        raise RunError(f"model.name: {name} has no config.json. Give a model, such as a run's final/.")
+    if not any(files.folder.glob("chat_template.*")) and not files.settings("tokenizer_config.json").get(
+        "chat_template"
+    ):
+        raise RunError(
+            f"model.name: {name} has no chat template. "
+            "Use its instruct version, or a copy of it with a chat_template.jinja added."
+        )
+    if files.revision:
+        _download(name, files.revision, ["model*.safetensors"])
+    if not any(files.folder.glob("model*.safetensors")):
+        raise RunError(f"model.name: {name} has no model.safetensors. Save it again with save_pretrained.")
+    return files
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Fetch files from the hub, or find them in its cache."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except GatedRepoError as error:
+        raise RunError(
+            f"model.name: {name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login`."
+        ) from error
+    except Exception as error:
+        raise RunError(
+            f"model.name: {name} is no folder here, and the hub did not give it ({first_line(error)}). "
+            "Check the name and the network; for a private model, run `hf auth login`."
+        ) from error

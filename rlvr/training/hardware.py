@@ -1,0 +1,42 @@
+"""The device and the compute type."""
+
+from dataclasses import dataclass
+
+import torch
+
+from rlvr.errors import RunError
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Where to compute, and in which type. Master weights are fp32 regardless."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
+        """Resolve the `device` and `precision` keys: a GPU if there is one, bf16 where it is fast."""
+        if device == "cuda" and not torch.cuda.is_available():
+            raise RunError("device=cuda, but torch sees no GPU. Check `nvidia-smi`, or set device=cpu.")
+        if device != "cpu" and torch.cuda.is_available():
+            chosen = torch.device("cuda", torch.cuda.current_device())
+            fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            chosen = torch.device("cpu")
+            features = torch.cpu.get_capabilities()
+            fast = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+        bf16 = precision == "bf16" or (precision == "auto" and fast)
+        return cls(chosen, torch.bfloat16 if bf16 else torch.float32)
+
+    def autocast(self) -> torch.autocast:
+        """Return a context in which fp32 weights compute in the compute type."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def __str__(self) -> str:
+        return f"{self.device.type} in {'bf16' if self.dtype == torch.bfloat16 else 'fp32'}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an allocation failed, on a GPU or on the host."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -1,0 +1,114 @@
+"""Lay token sequences out for one forward pass: as a tree that shares their prefixes, or as plain rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlvr.types import Sample
+
+
+def path_of(sample: Sample) -> list[int]:
+    """Return the tokens that the model must read to predict each of the sampled ones."""
+    return (sample.prompt_ids + sample.sampled_ids)[:-1]
+
+
+def _shared_length(a: list[int], b: list[int]) -> int:
+    """Return the length of the common prefix."""
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Sequences merged where they start alike, in depth-first order.
+
+    Token `i` attends to token `j` exactly when `j <= i < ends[j]`.
+    """
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    ends: np.ndarray
+    """One past the last of each token's descendants."""
+    paths: list[np.ndarray]
+    """For each sequence, the indices of its tokens."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[list[int]]) -> "Tree":
+        """Merge sequences. In sorted order, each shares the most with the one before it."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        ends = np.zeros(sum(map(len, sequences)), dtype=np.int64)
+        paths = [ends[:0]] * len(sequences)
+        previous, path = [], ends[:0]
+        for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+            sequence = sequences[index]
+            shared, start = _shared_length(previous, sequence), len(tokens)
+            tokens += sequence[shared:]
+            positions += range(shared, len(sequence))
+            path = paths[index] = np.concatenate([path[:shared], np.arange(start, len(tokens))])
+            ends[path] = len(tokens)
+            previous = sequence
+        return cls(np.array(tokens), np.array(positions), ends[: len(tokens)], paths)
+
+
+@dataclass
+class MicroBatch:
+    """The samples of one forward pass, and the number of tokens that it computes."""
+
+    samples: list[Sample]
+    tokens: int
+
+
+def pack(samples: Sequence[Sample], budget: int, *, tree: bool) -> list[MicroBatch]:
+    """Split samples into micro-batches of at most `budget` tokens; a longer sample gets its own."""
+    return _pack_trees(samples, budget) if tree else _pack_rows(samples, budget)
+
+
+def _pack_trees(samples: Sequence[Sample], budget: int) -> list[MicroBatch]:
+    """Fill micro-batches in depth-first order, so that a tree over the budget is split by paths."""
+    batches: list[MicroBatch] = []
+    previous: list[int] = []
+    for sample in sorted(samples, key=path_of):
+        path = path_of(sample)
+        added = len(path) - _shared_length(previous, path)
+        if batches and (not added or batches[-1].tokens + added <= budget):
+            batches[-1].samples.append(sample)
+            batches[-1].tokens += added
+        else:
+            batches.append(MicroBatch([sample], len(path)))
+        previous = path
+    return batches
+
+
+def _pack_rows(samples: Sequence[Sample], budget: int) -> list[MicroBatch]:
+    """Put rows of similar length together. Padding counts against the budget."""
+    batches: list[MicroBatch] = []
+    width = 0
+    for sample in sorted(samples, key=lambda sample: -len(path_of(sample))):
+        if batches and batches[-1].tokens + width <= budget:
+            batches[-1].samples.append(sample)
+            batches[-1].tokens += width
+        else:
+            width = len(path_of(sample))
+            batches.append(MicroBatch([sample], width))
+    return batches
+
+
+def share_out(samples: Sequence[Sample], budget: int, ranks: int, *, tree: bool) -> list[list[MicroBatch]]:
+    """Pack samples into rounds, in each of which every rank runs one micro-batch.
+
+    Ranks wait for each other in every layer, so a round holds micro-batches of similar size, and the
+    budget shrinks until the last round is as full as it can be. It may still be short.
+    """
+    batches = pack(samples, budget, tree=tree)
+    if ranks > 1:
+        slots, low = len(batches) + -len(batches) % ranks, 0
+        while budget - low > max(1, budget // 32):
+            middle = (low + budget) // 2
+            smaller = pack(samples, middle, tree=tree)
+            if len(smaller) <= slots:
+                budget, batches = middle, smaller
+            else:
+                low = middle
+    batches.sort(key=lambda batch: -batch.tokens)
+    return [batches[start : start + ranks] for start in range(0, len(batches), ranks)]

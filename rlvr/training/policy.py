@@ -1,0 +1,149 @@
+"""The trained model with its optimizer and its frozen reference, and their way to and from the disk."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.training.config import TrainConfig
+from rlvr.training.hardware import Hardware
+from rlvr.training.models import add_lora, complete_export, decoder_layers, load_model, lora_off, untied_state
+from rlvr.training.ranks import Ranks, whole
+from rlvr.training.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class TrainerSpec:
+    """All that a trainer is built from."""
+
+    model: Path
+    train: TrainConfig
+    algorithm: AlgorithmConfig
+    temperature: float = 1.0
+    seed: int = 0
+
+
+class Policy:
+    """Trainable weights and optimizer state are fp32; frozen weights are kept in the compute type.
+
+    With several ranks, every rank must call the same methods in the same order.
+    """
+
+    def __init__(self, spec: TrainerSpec, hardware: Hardware) -> None:
+        self.spec, self.hardware, self.ranks = spec, hardware, Ranks(hardware)
+        lora = spec.train.lora
+        torch.manual_seed(spec.seed)
+        scorer = self._load(hardware.dtype if lora.rank else torch.float32)
+        self._adapter = add_lora(scorer.model, lora).eval() if lora.rank else None
+        if spec.train.gradient_checkpointing:
+            for layer in decoder_layers(scorer.model):  # transformers' own switch needs dropout on.
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        self.scorer = self.ranks.place(scorer)
+        self._reference = None
+        if spec.algorithm.kl_coef and not lora.rank:
+            self._reference = self.ranks.place(self._load(hardware.dtype).requires_grad_(False))
+        self.weights = {name: w for name, w in self.scorer.model.named_parameters() if w.requires_grad}
+        self.optimizer = torch.optim.AdamW(
+            self.weights.values(), spec.train.lr, weight_decay=spec.train.weight_decay, fused=True
+        )
+        for weight in self.weights.values():  # Made now, so that there is always a state to save or fill.
+            self.optimizer.state[weight] = {
+                "step": torch.zeros((), device=weight.device),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
+
+    def _load(self, dtype: torch.dtype) -> Scorer:
+        """Load and probe the starting model: on the device if it is to fit there whole, else on the CPU."""
+        model = load_model(self.spec.model, dtype)
+        return Scorer(
+            model.to(self.hardware.device) if self.ranks.size == 1 else model, self.spec.temperature
+        )
+
+    @contextmanager
+    def reference(self) -> Iterator[Scorer]:
+        """Lend the starting model: a frozen copy, or the policy without its adapters."""
+        if self._reference is not None:
+            yield self._reference
+        else:
+            with lora_off(self.scorer):
+                yield self.scorer
+
+    def step(self, lr: float, loss: Tensor) -> float:
+        """Clip and apply the gradients, unless they or the loss are not finite. Return their norm, or NaN."""
+        for weight in self.weights.values():
+            if weight.grad is None:  # Skipped work is a gradient of zero, under which Adam still moves.
+                weight.grad = torch.zeros_like(weight)
+        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        norm = whole(torch.nn.utils.get_total_norm(gradients))
+        finite, limit = bool(norm.isfinite() & loss.isfinite()), self.spec.train.max_grad_norm
+        if finite:
+            if limit is not None and norm > limit:
+                torch.nn.utils.clip_grads_with_norm_(self.weights.values(), limit, norm)
+            self.optimizer.param_groups[0]["lr"] = lr
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm.item() if finite else float("nan")
+
+    def publish(self, folder: Path) -> None:
+        """Write what an engine loads: the adapter, or else the model, in the compute type."""
+        self._write_weights(folder, self.hardware.dtype)
+
+    def export(self, folder: Path) -> None:
+        """Write a whole Hugging Face model folder, in fp32."""
+        self._write_weights(folder, torch.float32)
+        if self.ranks.rank == 0:
+            complete_export(folder, self.spec.model)
+
+    def _write_weights(self, folder: Path, dtype: torch.dtype) -> None:
+        """Gather the weights on rank 0, one at a time, and save them as transformers or peft would."""
+        model = self._adapter or self.scorer.model
+        state = {}
+        for name, tensor in untied_state(model).items():
+            if self._adapter is None or "lora_" in name:
+                tensor = whole(tensor.to(dtype) if tensor.is_floating_point() else tensor)
+                if self.ranks.rank == 0:
+                    state[name] = tensor.cpu()
+        if self.ranks.rank == 0:
+            options = {"save_embedding_layers": False} if self._adapter else {}
+            model.save_pretrained(folder, state_dict=state, **options)
+
+    def _state(self) -> dict[str, Any]:
+        """Return the live tensors of a checkpoint. Their names do not depend on the number of ranks."""
+        return {
+            "model": {name: weight.detach() for name, weight in self.weights.items()},
+            "optimizer": {name: self.optimizer.state[weight] for name, weight in self.weights.items()},
+            "random": torch.get_rng_state(),
+        }
+
+    def save(self, folder: Path) -> None:
+        """Write a distributed checkpoint."""
+        with _checkpoint_io():
+            dcp.save(self._state(), checkpoint_id=folder)
+
+    def restore(self, folder: Path) -> None:
+        """Load a checkpoint that any number of ranks wrote."""
+        state = self._state()
+        with _checkpoint_io():
+            dcp.load(state, checkpoint_id=folder)
+        torch.set_rng_state(state["random"])
+
+
+@contextmanager
+def _checkpoint_io() -> Iterator[None]:
+    """Raise a rank's own error, not torch's wrapper, which `except Exception` would miss."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        try:
+            yield
+        except dcp.CheckpointException as error:
+            raise next(iter(error.failures.values()))[0] from None

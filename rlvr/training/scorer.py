@@ -1,0 +1,127 @@
+"""The log-probabilities of sampled tokens, by the fastest path that is right for the model."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from rlvr.training.attention import TreeAttention, row_inputs
+from rlvr.training.packing import Tree, path_of
+from rlvr.training.probe import objection, own_logits, probe_tokens, try_hook
+from rlvr.types import Sample
+
+log = logging.getLogger(__name__)
+
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
+
+
+class Scorer(nn.Module):
+    """Wraps a causal model, and is the root module for FSDP2, so the chunked head runs inside it.
+
+    Both fast paths are probed at the start. Without `tree`, samples are padded rows; without
+    `chunked_head`, the model computes the logits of all positions itself.
+    """
+
+    def __init__(self, model: Any, temperature: float, *, fast: bool = True) -> None:
+        super().__init__()
+        self.model: Any = model.eval()  # Dropout would make the trainer disagree with the sampler.
+        self.temperature = temperature
+        self.tree = self.chunked_head = False
+        if fast:
+            with torch.no_grad():
+                self._probe_tree()
+                self._probe_head()
+
+    def forward(self, samples: Sequence[Sample]) -> Tensor:
+        """Return the log-probabilities of all the samples' sampled tokens, one sample after another."""
+        inputs, paths = self._lay_out([path_of(sample) for sample in samples])
+        places = [path[len(sample.prompt_ids) - 1 :] for path, sample in zip(paths, samples, strict=True)]
+        index = torch.from_numpy(np.concatenate(places)).to(self.model.device)
+        targets = torch.tensor([token for sample in samples for token in sample.sampled_ids]).to(index)
+        if not self.chunked_head:
+            return self._pick(self.model(**inputs).logits.flatten(0, 1).index_select(0, index), targets)
+        hidden = self._hidden_states(inputs).flatten(0, 1).index_select(0, index)
+        size = max(
+            1, LOGITS_PER_CHUNK[index.device.type] // self.model.get_output_embeddings().weight.shape[0]
+        )
+        chunks: list[Any] = [
+            checkpoint(lambda h, t: self._pick(self._head(h), t), *chunk, use_reentrant=False)
+            for chunk in zip(hidden.split(size), targets.split(size), strict=True)
+        ]
+        return torch.cat(chunks)
+
+    def _lay_out(self, sequences: list[list[int]]) -> tuple[dict[str, Any], list[np.ndarray]]:
+        """Return the model's arguments, and where each sequence's tokens are in its flattened output."""
+        device = self.model.device
+        if self.tree:
+            tree = Tree.of(sequences)
+            attend = TreeAttention(tree, device)
+            return row_inputs(torch.from_numpy(tree.tokens).to(device), attend.positions, attend), tree.paths
+        # Padding is on the right, where no real token can see it, so no mask is needed.
+        rows = pad_sequence([torch.tensor(sequence) for sequence in sequences], batch_first=True)
+        paths = [np.arange(len(sequence)) + i * rows.shape[1] for i, sequence in enumerate(sequences)]
+        return {"input_ids": rows.to(device), "use_cache": False}, paths
+
+    def _run_with_head_input(self, inputs: dict[str, Any], replace: Callable[[Tensor], Tensor]) -> Tensor:
+        """Run the model, with `replace` applied to what it feeds its output head."""
+        head = self.model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, arguments: replace(arguments[0])):
+            return self.model(**inputs).logits
+
+    def _hidden_states(self, inputs: dict[str, Any]) -> Tensor:
+        """Run the model up to its output head, which gets no positions to work on."""
+        caught = []
+        self._run_with_head_input(inputs, lambda hidden: caught.append(hidden) or hidden[:, :0])
+        return caught[0]
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        """Turn hidden states into logits, scaled or capped as the model's config says."""
+        config = self.model.config.get_text_config()
+        logits = self.model.get_output_embeddings()(hidden)
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        if scale != 1:
+            logits = logits * scale
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits = (logits / cap).tanh() * cap
+        return logits
+
+    def _pick(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the targets' log-probabilities at the sampling temperature."""
+        logits = logits.float() if self.temperature == 1 else logits.float() / self.temperature
+        return logits.log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+
+    def _probe_tree(self) -> None:
+        """Turn the tree on if two branches and a second root give the logits that each gives alone."""
+        trunk, left, right, other = probe_tokens(self.model, 6, 5, 4, 7)
+        sequences = [trunk + left, trunk + right, other]
+        expected = torch.cat([own_logits(self.model, sequence) for sequence in sequences])
+
+        def compute() -> Tensor:
+            inputs, paths = self._lay_out(sequences)
+            return self.model(**inputs).logits[0, np.concatenate(paths)]
+
+        self.tree = True
+        if reason := try_hook(self.model, expected, compute):
+            self.tree = False
+            log.warning(
+                f"Training on plain rows, which is slower: this model cannot share prompts ({reason})."
+            )
+
+    def _probe_head(self) -> None:
+        """Turn the chunked head on if it matches the model's, also where logits are large enough to cap."""
+        inputs, _ = self._lay_out(probe_tokens(self.model, 4))
+        reason = objection(
+            self.model, self.model(**inputs).logits, lambda: self._head(self._hidden_states(inputs))
+        ) or objection(
+            self.model,
+            self._run_with_head_input(inputs, lambda hidden: hidden * 64),
+            lambda: self._head(self._hidden_states(inputs) * 64),
+        )
+        self.chunked_head = reason is None
+        if reason:
+            log.warning(f"The output head runs on all positions at once, which takes more memory ({reason}).")

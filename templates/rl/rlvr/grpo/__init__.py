@@ -1,0 +1,1 @@
+"""GRPO on tasks whose answers can be checked."""

@@ -1,0 +1,40 @@
+# As it stands, this trains on a laptop CPU in a few minutes. `--help` lists every key.
+defaults:
+  - algorithm: grpo
+  - _self_
+  - experiment: null
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+
+data:
+  train: # or a JSONL file, or {hub: NAME}
+    _target_: .tasks.number_lookup
+  eval: null # null holds out a part of data.train
+
+agent:
+  _target_: .agent.make_agent
+  instructions: Answer briefly.
+
+reward:
+  _target_: .reward.correct_number
+
+rollout:
+  prompts_per_step: 4
+  group_size: 8
+  max_new_tokens: 12
+  temperature: 1.0
+
+train:
+  steps: 20
+  lr: 5.0e-5
+  micro_batch_tokens: 2048
+
+eval:
+  limit: 100
+
+checkpoint:
+  every: 10
+  keep_last: 1
+
+seed: 0

@@ -1,0 +1,36 @@
+# @package _global_
+# Grade-school maths (Cobbe et al., 2021), sized for one GPU of 80 GB.
+
+model:
+  name: Qwen/Qwen2.5-1.5B-Instruct
+
+data:
+  train:
+    hub: openai/gsm8k
+    config: main
+    eval_split: test
+
+agent:
+  instructions: Solve the problem step by step. End your reply with the final answer in \boxed{}.
+
+rollout:
+  prompts_per_step: 64
+  group_size: 8
+  max_prompt_tokens: 512
+  max_new_tokens: 768
+
+train:
+  steps: 230 # about two epochs
+  lr: 1.0e-6
+  warmup_steps: 10
+  mini_batches: 2
+  micro_batch_tokens: 8192
+  gradient_checkpointing: true
+
+eval:
+  every: 20
+  limit: null
+
+checkpoint:
+  every: 20
+  keep_last: 2

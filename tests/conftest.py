@@ -1,0 +1,42 @@
+import functools
+import logging
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from threads, and crawl on busy cores.
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Return the folder of a tiny model of a family. It is shared, so leave it unchanged."""
+    from tests.tiny import save_model
+
+    return functools.cache(lambda family="llama": save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def gsm8k():
+    path = Path(os.environ.get("RLVR_TEST_DATA", "/nowhere"), "gsm8k")
+    if not path.is_dir():
+        pytest.skip("RLVR_TEST_DATA has no gsm8k folder")
+    return path
+
+
+@pytest.fixture
+def warnings_log(caplog):
+    """Return a function that gives the library's warnings so far."""
+    logger = logging.getLogger("rlvr")
+    logger.addHandler(caplog.handler)
+    yield lambda: "\n".join(dict.fromkeys(r.getMessage() for r in caplog.records if r.levelname == "WARNING"))
+    logger.removeHandler(caplog.handler)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")

@@ -1,0 +1,137 @@
+"""Tiny random models, and samples for them. Nothing is downloaded."""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.training.config import TrainConfig
+from rlvr.training.hardware import Hardware
+from rlvr.training.policy import Policy, TrainerSpec
+from rlvr.types import Sample
+
+CPU = Hardware(torch.device("cpu"), torch.float32)
+PAD, BOS, EOS, START = range(4)
+VOCABULARY = 260
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.1,
+    "pad_token_id": PAD,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+MIXED = ["sliding_attention", "full_attention"]
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {"attention_dropout": 0.5},
+    "qwen3": {},
+    "mistral": {"sliding_window": 5},
+    "gemma3_text": {"sliding_window": 5, "layer_types": MIXED},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gpt2": {},
+    "granite": {"logits_scaling": 4.0},
+    "cohere": {"logit_scale": 0.25},
+    "gemma2": {"sliding_window": 5, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
+    "gpt_oss": {"sliding_window": 5, "layer_types": MIXED, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "mamba": {"state_size": 4},
+    "rwkv": {"attention_hidden_size": 32},
+}
+FALL_BACK = {"gemma2", "gpt_oss", "lfm2", "qwen3_5_text", "mamba", "rwkv"}
+
+
+def make_tokenizer():
+    """One token for each byte. Like Llama 3's, both the tokenizer and its template add a BOS."""
+    special = ["<pad>", "<s>", "<|im_end|>", "<|im_start|>"]
+    vocabulary = {token: i for i, token in enumerate(special + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.add_special_tokens(special)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="<|im_end|>",
+        chat_template=TEMPLATE,
+    )
+
+
+def make_model(family="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_model(folder, family="llama", **changes):
+    make_model(family, **changes).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def make_policy(folder, algorithm=None, temperature=1.0, hardware=CPU, **train):
+    train = TrainConfig(**{"lr": 1e-3} | train)
+    return Policy(TrainerSpec(folder, train, AlgorithmConfig(**algorithm or {}), temperature), hardware)
+
+
+def own_logprobs(model, prompt, sampled, temperature=1.0):
+    """The oracle: the model's own forward pass on one unpadded row."""
+    logits = model(input_ids=torch.tensor([prompt + sampled], device=model.device), use_cache=False).logits
+    logprobs = (logits[0, len(prompt) - 1 : -1].float() / temperature).log_softmax(-1)
+    return logprobs[range(len(sampled)), sampled]
+
+
+def sample(prompt, sampled, advantage=1.0, group=0, episode=0):
+    return Sample(prompt, sampled, [-5.5] * len(sampled), [advantage] * len(sampled), group, episode)
+
+
+def random_samples(groups=4, size=4, seed=0):
+    """Groups with shared prompts. The first has no signal; the others have twins with opposite rewards."""
+    rng, samples = random.Random(seed), []
+    for group in range(groups):
+        prompt = [BOS, START, *rng.choices(range(4, VOCABULARY), k=rng.randint(3, 20))]
+        replies = [rng.choices(range(4, VOCABULARY), k=rng.randint(1, 12)) for _ in range(size - 1)]
+        advantages = [1.0, *(rng.gauss() for _ in range(size - 2)), -1.0] if group else [0.0] * size
+        pairs = zip([*replies, replies[0]], advantages, strict=True)
+        samples += [sample(prompt, reply, a, group, episode) for episode, (reply, a) in enumerate(pairs)]
+    return samples
+
+
+def gradient_of(updater, samples):
+    """Run an update, and return the gradient that reached the optimizer, with the metrics."""
+    from rlvr.training.ranks import whole
+
+    seen = []
+
+    def catch(*_):
+        seen.append(torch.cat([whole(w.grad).flatten() for w in updater.policy.weights.values()]))
+
+    with updater.policy.optimizer.register_step_pre_hook(catch):
+        metrics = updater.update(samples, 1)
+    return seen[0], metrics
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    """Compare relative to the whole tensor, so that entries near zero do not decide."""
+    assert (actual - expected).norm() <= tolerance * expected.norm() + 1e-8

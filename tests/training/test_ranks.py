@@ -1,0 +1,78 @@
+"""Two FSDP2 ranks over gloo against one process."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from rlvr.training.ranks import whole
+from rlvr.training.update import Updater
+from tests.tiny import assert_same, gradient_of, make_policy, random_samples, sample
+
+KL = {"kl_coef": 0.1}
+CASES = {
+    "one round": ("llama", random_samples(), {}),
+    "many rounds": ("qwen3", random_samples(5), {"micro_batch_tokens": 30, "gradient_checkpointing": True}),
+    "one rank without work": ("llama", [sample([4, 5], [6, 7]), sample([8], [9], 0.0, group=1)], {}),
+    "mini-batches and kl": ("llama", random_samples(), {"algorithm": KL, "mini_batches": 2, "epochs": 2}),
+    "a mini-batch without signal": ("llama", random_samples(2), {"mini_batches": 2}),
+    "lora": ("llama", random_samples(), {"algorithm": KL, "lora": {"rank": 4}}),
+    "experts": ("qwen3_moe", random_samples(), {}),
+    "plain rows": ("lfm2", random_samples(), {}),
+}
+
+
+def train(models, folder):
+    """Take two steps in every case, and leave a checkpoint and published weights."""
+    results = {}
+    for name, (family, samples, options) in CASES.items():
+        policy = make_policy(models[family], lr=1e-4, **options)
+        updater = Updater(policy)
+        first, second = gradient_of(updater, samples), gradient_of(updater, samples)
+        weights = torch.cat([whole(weight.detach()).flatten() for weight in policy.weights.values()])
+        results[name] = {"gradients": [first[0], second[0]], "metrics": second[1], "weights": weights}
+        policy.save(folder / name / "checkpoint")
+        policy.publish(folder / name / "weights")
+    return results
+
+
+def rank_main(rank, models, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    torch.save(train(models, folder), folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def runs(tiny, tmp_path_factory):
+    models = {family: tiny(family) for family, _, _ in CASES.values()}
+    alone, sharded = tmp_path_factory.mktemp("alone"), tmp_path_factory.mktemp("sharded")
+    torch.multiprocessing.spawn(rank_main, (models, sharded), nprocs=2)
+    return train(models, alone), [torch.load(sharded / f"{rank}.pt") for rank in range(2)], alone, sharded
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_give_the_update_of_one_process(runs, name):
+    expected = runs[0][name]
+    for actual in (rank[name] for rank in runs[1]):
+        for ours, theirs in zip(actual["gradients"], expected["gradients"], strict=True):
+            assert_same(ours, theirs, 1e-5)
+        assert (actual["weights"] - expected["weights"]).abs().max() < 1e-5
+        assert actual["metrics"] == pytest.approx(expected["metrics"], rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["one round", "lora", "experts"])
+def test_what_two_ranks_write_serves_one_process(runs, tiny, name):
+    _, ranks, alone, sharded = runs
+    family, _, options = CASES[name]
+    policy = make_policy(tiny(family), **options)
+    policy.restore(sharded / name / "checkpoint")
+    assert torch.equal(torch.cat([w.flatten() for w in policy.weights.values()]), ranks[0][name]["weights"])
+    assert all(state["step"] == 2 for state in policy.optimizer.state.values())
+    ours, theirs = (
+        load_file(next((run / name / "weights").glob("*.safetensors"))) for run in (sharded, alone)
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
