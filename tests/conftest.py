@@ -1,6 +1,7 @@
 import functools
 import logging
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -34,9 +35,17 @@ def warnings_log(caplog):
     logger.removeHandler(caplog.handler)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+def needs(present, what):
+    """Skip a test whose real part is missing. CI installs every part, so there it fails."""
+    if not present:
+        (pytest.fail if os.environ.get("RLVR_TEST_ALL") else pytest.skip)(f"needs {what}")
 
-        if not torch.cuda.is_available():
-            pytest.skip("no GPU")
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("vllm"):
+        runs_here = torch.cuda.is_available() or find_spec("vllm_cpu_rig")
+        needs(find_spec("vllm") and runs_here, "vLLM, with a GPU or tests/rigs/vllm-cpu")

@@ -33,6 +33,7 @@ COMMON = {
     "bos_token_id": BOS,
     "eos_token_id": EOS,
 }
+SERVABLE = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.05}  # vLLM's kernels need wider heads.
 MIXED = ["sliding_attention", "full_attention"]
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},

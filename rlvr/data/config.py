@@ -37,5 +37,5 @@ class DataConfig(Section):
     """A JSONL file, `{hub: NAME, config, split, eval_split, revision}`, or `{_target_: FUNCTION}`."""
     eval: Source | None = None
     """Like `data.train`. Left out, it is the training source's `eval_split` or a held-out part."""
-    holdout: float = Field(0.05, ge=0, lt=1)
+    holdout: float = Field(default=0.05, ge=0, lt=1)
     """The share of `data.train` to hold out when there is no other evaluation set."""

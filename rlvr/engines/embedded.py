@@ -12,6 +12,7 @@ import torch
 from rlvr.engines.base import Completion, Engine, Request
 from rlvr.engines.config import EmbeddedConfig
 from rlvr.engines.decoders import Decoder, SharedDecoder, choose_decoder
+from rlvr.engines.few_rows import speed_up_linears
 from rlvr.engines.sampling import decode, plan_batches
 from rlvr.errors import RunError
 from rlvr.training.attention import HOOK
@@ -105,6 +106,7 @@ class EmbeddedEngine(Engine):
             self._model = None
             options = {"attn_implementation": HOOK} if self._decoder is SharedDecoder else {}
             self._model = load_model(weights, dtype, **options).to(device)
+        speed_up_linears(self._model)
         self._decoder = self._decoder or choose_decoder(self._model)
         self._version = version
 

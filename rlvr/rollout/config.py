@@ -11,15 +11,15 @@ from rlvr.settings import Section
 class RolloutConfig(Section):
     """How training episodes are sampled."""
 
-    prompts_per_step: int = Field(8, ge=1)
+    prompts_per_step: int = Field(default=8, ge=1)
     """Tasks in each step."""
-    group_size: int = Field(8, ge=1)
+    group_size: int = Field(default=8, ge=1)
     """Episodes for each task."""
-    max_new_tokens: int = Field(512, ge=1)
+    max_new_tokens: int = Field(default=512, ge=1)
     """The longest reply to one call."""
-    max_prompt_tokens: int | None = Field(None, ge=1)
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
     """Longer prompts are counted and left out. Left out, it is what the model's context leaves."""
-    temperature: float = Field(1.0, ge=0.01)
+    temperature: float = Field(default=1.0, ge=0.01)
     """Used by the sampler and by the trainer's log-probabilities alike."""
     engine: Literal["auto", "embedded", "vllm"] = "auto"
     """`auto` is vLLM when it is installed and there is a GPU."""
@@ -41,9 +41,9 @@ class RolloutConfig(Section):
 class EvalConfig(Section):
     """Evaluation, with one episode for each task. It runs before the first step and after the last."""
 
-    every: int = Field(0, ge=0)
+    every: int = Field(default=0, ge=0)
     """Also evaluate after every so many steps."""
-    limit: int | None = Field(None, ge=0)
+    limit: int | None = Field(default=None, ge=0)
     """Use only this many tasks; 0 turns evaluation off."""
-    temperature: float = Field(0.0, ge=0)
+    temperature: float = Field(default=0.0, ge=0)
     """0 is greedy."""

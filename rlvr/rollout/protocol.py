@@ -40,9 +40,9 @@ class ChatRequest(BaseModel, extra="allow"):
 
     model: str = "policy"
     messages: list[_Message] = Field(min_length=1)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    n: int | None = Field(None, ge=1, le=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    n: int | None = Field(default=None, ge=1, le=1)
 
     @classmethod
     def parse(cls, body: bytes) -> "ChatRequest":

@@ -17,9 +17,9 @@ class RunConfig(Section):
 class CheckpointConfig(Section):
     """When to save, and what to keep. A run also saves when it ends or is interrupted."""
 
-    every: int = Field(20, ge=0)
+    every: int = Field(default=20, ge=0)
     """Save after every so many steps; 0 never does."""
-    keep_last: int = Field(2, ge=1)
+    keep_last: int = Field(default=2, ge=1)
     """How many of the newest checkpoints to keep."""
-    keep_best: int = Field(1, ge=0)
+    keep_best: int = Field(default=1, ge=0)
     """How many steps with the highest `eval_accuracy` to save and keep as well."""

@@ -24,10 +24,17 @@ class _ConsoleHandler(logging.Handler):
         console.print(text, style="yellow" if record.levelno >= logging.WARNING else None)
 
 
+class _FileHandler(logging.FileHandler):
+    """Writes the run's log."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Stay quiet about a full disk, which the run reports once."""
+
+
 @contextmanager
 def logging_to(file: Path | None = None) -> Iterator[None]:
     """Send the library's messages to a file, tracebacks included, or without one to the console."""
-    handler = logging.FileHandler(file, encoding="utf-8") if file else _ConsoleHandler(logging.INFO)
+    handler = _FileHandler(file, encoding="utf-8") if file else _ConsoleHandler(logging.INFO)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     logger = logging.getLogger("rlvr")
     logger.setLevel(logging.DEBUG)

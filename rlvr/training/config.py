@@ -20,9 +20,9 @@ class ModelConfig(Section):
 class LoraConfig(Section):
     """Low-rank adapters in place of full fine-tuning."""
 
-    rank: int = Field(0, ge=0)
+    rank: int = Field(default=0, ge=0)
     """0 trains every weight."""
-    alpha: int = Field(32, gt=0)
+    alpha: int = Field(default=32, gt=0)
     """The adapters' output is scaled by `alpha / rank`."""
     modules: list[str] | None = None
     """The names of the layers to adapt. Left out, every linear layer but the output head."""
@@ -31,23 +31,23 @@ class LoraConfig(Section):
 class TrainConfig(Section):
     """The update."""
 
-    steps: int = Field(100, ge=1)
+    steps: int = Field(default=100, ge=1)
     """The length of the run. A step is one rollout and the update on it."""
-    lr: float = Field(1e-6, ge=0)
+    lr: float = Field(default=1e-6, ge=0)
     """AdamW's peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls to 0 after the warm-up."""
-    warmup_steps: int = Field(0, ge=0)
+    warmup_steps: int = Field(default=0, ge=0)
     """The steps over which the learning rate rises to `lr`."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's weight decay."""
-    max_grad_norm: float | None = Field(1.0, gt=0)
+    max_grad_norm: float | None = Field(default=1.0, gt=0)
     """Longer gradients are scaled down to this norm."""
-    mini_batches: int = Field(1, ge=1)
+    mini_batches: int = Field(default=1, ge=1)
     """Optimizer steps per pass over a rollout. Groups stay whole."""
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(default=1, ge=1)
     """Passes over each rollout."""
-    micro_batch_tokens: int = Field(4096, ge=1)
+    micro_batch_tokens: int = Field(default=4096, ge=1)
     """Tokens per forward pass. It changes memory and speed, never the gradient."""
     gradient_checkpointing: bool = False
     """Compute each layer's activations again in the backward pass, to save memory."""

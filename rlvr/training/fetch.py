@@ -1,6 +1,8 @@
 """Find a model's files, and refuse a model that cannot be trained. Nothing here imports torch."""
 
 import json
+import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from rlvr.errors import RunError, first_line
 from rlvr.training.config import ModelConfig
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+WEIGHTS = "model*.safetensors"
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def fetch_model(config: ModelConfig, pinned: str | None = None) -> ModelFiles:
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise RunError(f"model.name: there is no folder {name}. Check the path, or give a hub name.")
     else:
-        folder = _download(name, pinned or config.revision, SMALL_FILES)
+        folder = _download(name, pinned or config.revision, SMALL_FILES, quiet=True)
         files = ModelFiles(name, folder, folder.name)
     if not files.settings("config.json"):
         raise RunError(f"model.name: {name} has no config.json. Give a model, such as a run's final/.")
@@ -63,19 +66,22 @@ def fetch_model(config: ModelConfig, pinned: str | None = None) -> ModelFiles:
             "Use its instruct version, or a copy of it with a chat_template.jinja added."
         )
     if files.revision:
-        _download(name, files.revision, ["model*.safetensors"])
-    if not any(files.folder.glob("model*.safetensors")):
+        cached = any(files.folder.glob(WEIGHTS))
+        _download(name, files.revision, [WEIGHTS], quiet=cached or not sys.stderr.isatty())
+    if not any(files.folder.glob(WEIGHTS)):
         raise RunError(f"model.name: {name} has no model.safetensors. Save it again with save_pretrained.")
     return files
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bool) -> Path:
     """Fetch files from the hub, or find them in its cache."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        with disable_progress_bars() if quiet else nullcontext():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except GatedRepoError as error:
         raise RunError(
             f"model.name: {name} is gated. Accept its terms at https://huggingface.co/{name}, "

@@ -21,13 +21,14 @@ transformers_logging.disable_progress_bar()
 
 def load_model(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
     """Load a model on the CPU, and refuse a folder that lacks some of its weights."""
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=dtype,
         output_loading_info=True,
         generation_config=GenerationConfig(),  # Never used, and some published ones cannot be saved again.
         **options,
     )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise RunError(f"{folder} lacks weights such as {missing[0]}. Give a whole causal language model.")
     return model

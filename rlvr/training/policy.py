@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint import api, state_dict_loader, state_dict_saver
 from torch.utils.checkpoint import checkpoint
 
 from rlvr.algorithms.config import AlgorithmConfig
@@ -128,13 +128,13 @@ class Policy:
     def save(self, folder: Path) -> None:
         """Write a distributed checkpoint."""
         with _checkpoint_io():
-            dcp.save(self._state(), checkpoint_id=folder)
+            state_dict_saver.save(self._state(), checkpoint_id=folder)
 
     def restore(self, folder: Path) -> None:
         """Load a checkpoint that any number of ranks wrote."""
         state = self._state()
         with _checkpoint_io():
-            dcp.load(state, checkpoint_id=folder)
+            state_dict_loader.load(state, checkpoint_id=folder)
         torch.set_rng_state(state["random"])
 
 
@@ -145,5 +145,6 @@ def _checkpoint_io() -> Iterator[None]:
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         try:
             yield
-        except dcp.CheckpointException as error:
-            raise next(iter(error.failures.values()))[0] from None
+        except api.CheckpointException as error:
+            failure = next(iter(error.failures.values()))[0]
+            raise failure from failure.__context__

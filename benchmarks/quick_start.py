@@ -1,0 +1,34 @@
+"""Run the grpo template as shipped, on several seeds. Other arguments are passed on as overrides."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from benchmarks.processes import LAUNCH, measure
+
+
+def main() -> None:
+    """Print one JSON line for each seed."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", default="0,1,2")
+    options, overrides = parser.parse_known_args()
+    for seed in options.seeds.split(","):
+        with tempfile.TemporaryDirectory() as folder:
+            run = measure([*LAUNCH, f"seed={seed}", f"run.dir={folder}", *overrides], Path(folder))
+            starts = len(list(Path(folder).glob("logs/vllm/*_log.out")))
+        accuracies = [line["eval_accuracy"] for line in run.lines if "eval_accuracy" in line]
+        result = {
+            "seed": int(seed),
+            "accuracy_before": accuracies[0],
+            "accuracy_after": accuracies[-1],
+            "seconds": round(run.seconds),
+            "peak_gib": round(run.peak_gib, 2),
+            "largest_logprob_gap": max(line.get("logprob_gap", 0) for line in run.lines),
+            "server_starts": starts,
+        }
+        print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The work that both trainers are timed on."""
+
+import json
+import os
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP_SIZE = 8
+SHORT_PROMPT_TOKENS = range(64, 92)
+LONG_PROMPT_TOKENS = 1021
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The size of one step, and the micro-batch size at which TRL ran it fastest."""
+
+    prompts: int
+    new_tokens: int
+    trl_micro_batch: int
+
+
+WORKLOADS = {
+    "short": Workload(prompts=4, new_tokens=128, trl_micro_batch=8),
+    "long": Workload(prompts=2, new_tokens=32, trl_micro_batch=2),
+}
+
+
+def random_reward(task: object, episode: object) -> float:
+    """Give every episode another reward, so that no group can be skipped."""
+    return random.random()
+
+
+def gsm8k_file() -> Path | None:
+    """Return GSM8K's training file if RLVR_TEST_DATA has it."""
+    path = Path(os.environ.get("RLVR_TEST_DATA", ""), "gsm8k", "train.jsonl")
+    return path if path.is_file() else None
+
+
+def questions() -> Iterator[str]:
+    """Yield GSM8K's questions, or without that file, generated ones of a similar length."""
+    if path := gsm8k_file():
+        yield from (json.loads(line)["question"] for line in path.read_text().splitlines())
+        return
+    for rng in map(random.Random, count()):
+        days = " ".join(f"On day {day} a shop sells {rng.randint(10, 99)} pens." for day in (1, 2, 3))
+        yield f"{days} How many does it sell in all? Explain each step."
+
+
+def make_prompts(name: str, tokenizer: Any) -> list[str]:
+    """Return one step's user messages; their lengths count the chat template."""
+
+    def length(text: str) -> int:
+        chat = [{"role": "user", "content": text}]
+        return len(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+
+    source = questions()
+    if name == "short":
+        fitting = (text for text in source if length(text) in SHORT_PROMPT_TOKENS)
+        return list(islice(fitting, WORKLOADS[name].prompts))
+    prompts = []
+    for _ in range(WORKLOADS[name].prompts):
+        ids = tokenizer.encode(" ".join(islice(source, 40)))
+        while length(tokenizer.decode(ids)) > LONG_PROMPT_TOKENS:
+            del ids[0]
+        prompts.append(tokenizer.decode(ids))
+    return prompts

@@ -1,0 +1,64 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from rlvr.cli.main import main
+from tests.launching import metrics
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("json", "already the name of a Python module"),
+        ("torch", "already the name of a Python module"),
+        ("rlvr", "already the name of a Python module"),
+        ("agents/mine", "already the name of a Python module"),
+        ("script", "already the name of a Python module"),
+        ("my-run", "cannot import 'my-run'"),
+        ("class", "cannot import 'class'"),
+        ("taken", "already exists"),
+    ],
+)
+def test_bad_names_are_refused(tmp_path, monkeypatch, capsys, name, expected):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken" / "notes").touch()
+    (tmp_path / "script.py").touch()
+    assert main(["new", "grpo", name]) == 1
+    assert expected in capsys.readouterr().err
+    assert len(list(tmp_path.rglob("*"))) == 3
+
+
+def test_a_nested_copy_names_its_own_module(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["new", "grpo", "projects/mine"]) == 0
+    assert "python -m projects.mine.launch" in capsys.readouterr().out
+    assert "python -m projects.mine.launch" in (tmp_path / "projects/mine/README.md").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("uv"), reason="building the wheel needs uv")
+def test_the_wheel_runs_a_copied_template_from_any_folder(tiny, tmp_path):
+    subprocess.run(
+        ["uv", "build", "-q", "--wheel", "-o", tmp_path], cwd=Path(__file__).parents[2], check=True
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {"rlvr"}
+        wheel.extractall(tmp_path / "site")
+    work = tmp_path / "my work"
+    (work / "configs").mkdir(parents=True)
+    (work / "configs" / "__init__.py").touch()  # The user's own package must not hide ours.
+
+    def python(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+        return subprocess.check_output([sys.executable, *arguments], cwd=work, env=environment, text=True)
+
+    assert python("-c", "import rlvr.template as t; print(t.shipped('configs'))").startswith(str(tmp_path))
+    python("-c", "import rlvr.cli.main as m; m.main(['new', 'grpo', 'mine'])")
+    (work / "mine" / "reward.py").write_text("def correct_number(task, episode):\n    return 0.25\n")
+    python("-m", "mine.launch", f"model.name={tiny()}", "train.steps=1", "eval.limit=2", "device=cpu")
+    assert metrics(next(work.glob("runs/mine-*")))[-1]["reward"] == 0.25

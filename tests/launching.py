@@ -1,0 +1,119 @@
+"""Launch the grpo template on a tiny model, and read what it leaves."""
+
+import asyncio
+import gzip
+import json
+import multiprocessing
+import os
+import random
+import sys
+import time
+
+import torch
+from safetensors.torch import load_file
+
+from rlvr.launch import launch
+
+GRPO = "templates.rl.rlvr.grpo"
+
+
+def varied(task, episode):
+    """A reward with spread under a random model."""
+    return sum(token % 2 for call in episode.calls for token in call.sampled_ids) / 4
+
+
+def noisy(task, episode):
+    """A reward that depends on the global random state."""
+    return varied(task, episode) + random.random()
+
+
+async def slow(task, episode, seconds=0.02):
+    await asyncio.sleep(random.SystemRandom().random() * seconds)
+    return varied(task, episode)
+
+
+def late_agent(task, instructions):
+    """An agent whose request comes after a delay that no seed fixes."""
+    from agents import Agent
+
+    async def delayed(context, agent):
+        await asyncio.sleep(random.SystemRandom().random() * 0.05)
+        return instructions
+
+    return Agent(name="late", instructions=delayed)
+
+
+def arguments(model, folder, *overrides):
+    small = [
+        f"model.name={model}",
+        f"run.dir={folder}",
+        "reward=tests.launching.varied",
+        "device=cpu",
+        "precision=fp32",
+        "rollout.prompts_per_step=2",
+        "rollout.group_size=4",
+        "rollout.max_new_tokens=6",
+        "train.steps=4",
+        "train.lr=1e-3",
+        "eval.limit=4",
+        "checkpoint.every=2",
+    ]
+    return [*small, *overrides]
+
+
+def train(model, folder, *overrides):
+    assert launch(GRPO, arguments(model, folder, *overrides)) == 0
+    return folder
+
+
+def _child(command, output):
+    os.setpgid(0, 0)
+    with output.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.exit(launch(GRPO, command))
+
+
+def start(model, folder, *overrides):
+    """Launch in a process group of its own, forked from a process that has done the imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["tests.launching", "rlvr.loop", "transformers.models.llama.modeling_llama"]
+    )
+    process = context.Process(target=_child, args=(arguments(model, folder, *overrides), output_of(folder)))
+    process.start()
+    return process
+
+
+def output_of(folder):
+    return folder.with_suffix(".out")
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.001)
+    return result
+
+
+def metrics(folder):
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def groups(folder, kind="train"):
+    with gzip.open(folder / "episodes" / f"{kind}.jsonl.gz") as file:
+        return [json.loads(line) for line in file]
+
+
+def assert_same_run(folder, expected):
+    """Equal to the last bit: weights, episodes and every metric but times."""
+    weights = [load_file(run / "final" / "model.safetensors") for run in (folder, expected)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    assert groups(folder) == groups(expected)
+    ours, theirs = (
+        [{k: v for k, v in line.items() if "seconds" not in k} for line in metrics(run)]
+        for run in (folder, expected)
+    )
+    assert ours == theirs

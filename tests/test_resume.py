@@ -1,0 +1,179 @@
+import json
+import os
+import random
+import signal
+import subprocess
+import time
+
+import pytest
+
+from rlvr.launch import launch
+from tests.launching import (
+    GRPO,
+    arguments,
+    assert_same_run,
+    groups,
+    metrics,
+    output_of,
+    start,
+    train,
+    wait_for,
+)
+
+UNRULY = ["agent._target_=tests.launching.late_agent", "reward=tests.launching.slow", "train.steps=12"]
+UNRULY += ["train.schedule=cosine", "train.warmup_steps=2", "eval.every=3", "train.mini_batches=2"]
+
+
+def checkpoints(run):
+    return sorted(int(path.name.removeprefix("step-")) for path in run.glob("checkpoints/step-*"))
+
+
+def by_step(task, episode):
+    """Right only for the weights of step 3."""
+    return float(episode.calls[0].version == 3)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tiny, tmp_path_factory):
+    return train(tiny(), tmp_path_factory.mktemp("unbroken"), *UNRULY)
+
+
+def test_kill_9_at_any_moment(tiny, tmp_path, unbroken):
+    run, rng, kills = tmp_path / "run", random.Random(0), 0
+
+    def kill_when(condition, delay=0.0):
+        process = start(tiny(), run, *UNRULY)
+        wait_for(lambda: condition() or not process.is_alive())
+        time.sleep(delay)
+        process.kill()
+        process.join()
+        assert process.exitcode in (0, -signal.SIGKILL), output_of(run).read_text()
+        return process.exitcode != 0
+
+    kills += kill_when(run.exists)
+    kills += kill_when((run / "run.json").exists)
+    kills += kill_when((run / "live/weights/.v1.partial").exists)
+    kills += kill_when((run / "checkpoints/.step-000002.partial/trainer").exists)
+    kills += kill_when((run / "checkpoints/step-000004").exists)
+    for step in (5, 6, 7, 8, 9):
+        kills += kill_when((run / f"live/weights/v{step}").exists, rng.random() * 0.2)
+    kills += kill_when((run / ".final.partial").exists)
+    assert kills >= 9
+    assert_same_run(train(tiny(), run, *UNRULY), unbroken)
+    assert not [*run.glob("**/*.partial"), *run.glob("**/*.trash")]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_says_how_to_resume(tiny, tmp_path, unbroken, number):
+    run = tmp_path / "run"
+    process = start(tiny(), run, *UNRULY, "checkpoint.every=0", "checkpoint.keep_best=0")
+    wait_for(lambda: len(metrics(run)) > 4)
+    os.killpg(process.pid, number)
+    os.killpg(process.pid, number)  # as `uv run` passes it on
+    process.join(60)
+    assert process.exitcode == 130
+    assert checkpoints(run) == [metrics(run)[-1]["step"]]
+    output = output_of(run).read_text()
+    assert f"python -m {GRPO}.launch model.name=" in output and "Traceback" not in output
+    assert_same_run(train(tiny(), run, *UNRULY), unbroken)
+
+
+def test_a_live_run_is_refused(tiny, tmp_path, capsys):
+    run = tmp_path / "run"
+    process = start(tiny(), run, "train.steps=100000")
+    try:
+        wait_for(lambda: metrics(run))
+        assert launch(GRPO, arguments(tiny(), run)) == 1
+        assert f"in use by process {process.pid}" in capsys.readouterr().err
+        steps = len(metrics(run))
+        wait_for(lambda: len(metrics(run)) > steps + 1)
+    finally:
+        process.kill()
+        process.join()
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_resuming_at_an_epoch_boundary_restores_tasks_and_random_state(tiny, tmp_path, lora):
+    data = tmp_path / "four.jsonl"
+    data.write_text("".join(json.dumps({"question": f"q{i}", "answer": i}) + "\n" for i in range(4)))
+    options = [
+        f"data.train={data}",
+        "data.holdout=0",
+        "reward=tests.launching.noisy",
+        f"train.lora.rank={lora}",
+    ]
+    run = train(tiny(), tmp_path / "run", *options, "train.steps=2")
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "reward": 1}\n{"step": 4, "rew')
+    assert_same_run(train(tiny(), run, *options), train(tiny(), tmp_path / "whole", *options))
+    references = [group["task"]["reference"] for group in groups(run)]
+    assert sorted(references[:4]) == sorted(references[4:]) == [0, 1, 2, 3]
+
+
+def test_resources_may_change_and_the_science_needs_a_flag(tiny, tmp_path, capsys):
+    run = train(tiny(), tmp_path / "run", "train.steps=1")
+    train(tiny(), run, "train.steps=2", "train.micro_batch_tokens=64")
+    assert "changed: train.micro_batch_tokens: 2048 -> 64" in capsys.readouterr().out
+
+    stored = (run / "config.yaml").read_text()
+    for overrides, expected in [
+        (["train.lr=0.5"], "train.lr: 0.001 -> 0.5. Add run.allow_changes=true"),
+        (["train.steps=1"], "past train.steps"),
+        (["train.lora.rank=4", "run.allow_changes=true"], "checkpoints do not fit"),
+    ]:
+        assert launch(GRPO, arguments(tiny(), run, *overrides)) == 1
+        assert expected in capsys.readouterr().err
+    assert (run / "config.yaml").read_text() == stored
+
+    train(tiny(), run, "train.lr=0.5", "run.allow_changes=true")
+    assert [line["lr"] for line in metrics(run)[1:]] == [0.001, 0.001, 0.5, 0.5]
+
+
+def test_an_edited_data_file_is_noticed(tiny, tmp_path, capsys):
+    data = tmp_path / "data.jsonl"
+    data.write_text('{"question": "a", "answer": 1}\n{"question": "b", "answer": 2}\n')
+    run = train(tiny(), tmp_path / "run", f"data.train={data}", "train.steps=1")
+    data.write_text(data.read_text().replace("2", "3"))
+    assert launch(GRPO, arguments(tiny(), run, f"data.train={data}")) == 1
+    assert "data.hash" in capsys.readouterr().err
+
+
+def test_without_run_dir_the_same_settings_resume_and_others_start_anew(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for overrides in (["train.steps=1"], ["train.steps=2"], ["train.steps=1", "seed=1"]):
+        train(tiny(), "null", *overrides)
+    assert sorted(len(metrics(run)) for run in tmp_path.glob("runs/grpo-*")) == [2, 3]
+
+
+def test_keep_last_and_keep_best(tiny, tmp_path):
+    options = ["reward=tests.test_resume.by_step", "eval.every=1", "train.steps=9", "checkpoint.keep_last=2"]
+    assert checkpoints(train(tiny(), tmp_path / "run", *options)) == [3, 8, 9]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("mounting a small disk needs root")
+    yield disk
+    subprocess.run(["umount", "-l", disk], check=True)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny, tmp_path, small_disk, capsys):
+    options = ["eval.limit=0", "checkpoint.keep_last=1"]
+    run = train(tiny(), small_disk / "run", *options, "train.steps=2")
+    for room in (0, 100_000, 200_000, 350_000):  # in turn: the launch's record, weights, a checkpoint
+        (small_disk / "ballast").write_bytes(b"")
+        free = os.statvfs(small_disk)
+        (small_disk / "ballast").write_bytes(bytes(free.f_bavail * free.f_frsize - room))
+        capsys.readouterr()
+        assert launch(GRPO, arguments(tiny(), run, *options)) == 1
+        error = capsys.readouterr().err
+        assert "is full" in error and error.count("\n") == 1
+        assert checkpoints(run) == [2]
+    assert metrics(run)[-1]["step"] == 4
+    (small_disk / "ballast").unlink()
+    assert_same_run(train(tiny(), run, *options), train(tiny(), tmp_path / "whole", *options))
