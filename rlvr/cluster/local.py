@@ -34,11 +34,6 @@ class LocalJob:
         """Whether the job has yet to end."""
         return not self._job.done()
 
-    def log_tail(self, lines: int = 20) -> str:
-        """Return the end of the job's own output."""
-        text = self.log.read_text(errors="replace") if self.log.exists() else ""
-        return "\n".join([line for line in text.splitlines() if not line.startswith("submitit ")][-lines:])
-
     def kill(self) -> None:
         """End the job and all that it started; submitit's own cancel leaves grandchildren alive."""
         processes = [self._controller]

@@ -14,6 +14,7 @@ import torch
 
 from rlvr.cluster.heartbeat import Heartbeat
 from rlvr.cluster.local import LocalJob
+from rlvr.cluster.logs import log_tail
 from rlvr.engines.base import Completion, Engine, Request
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.vllm_server import VllmServer
@@ -125,7 +126,7 @@ class VllmEngine(Engine):
         """Submit the server, and wait until its heartbeat gives an address."""
         folder = self._folder / secrets.token_hex(4)  # An earlier launch's server may still be beating.
         write_text(folder / "secret", self._secret, private=True)
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES") if self._hardware.device.type == "cuda" else ""
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or None  # Given "", vLLM assumes that Triton works.
         server = VllmServer(
             model, self._flags(adapter), folder / "secret", folder / "heartbeat.json", os.getpid(), gpus
         )
@@ -155,7 +156,7 @@ class VllmEngine(Engine):
         assert self._job
         return RunError(
             f"vLLM {what}. Mend what its log shows, or set rollout.engine=embedded.\n"
-            f"The end of {self._job.log}:\n{self._job.log_tail()}"
+            + log_tail(self._job.log)
         )
 
 
