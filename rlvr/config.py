@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.cluster.config import ComputeConfig, SweepConfig, UserConfig
 from rlvr.data.config import DataConfig
 from rlvr.errors import RunError
 from rlvr.rollout.config import EvalConfig, RolloutConfig
@@ -30,10 +31,15 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
+    compute: ComputeConfig = ComputeConfig()
+    user: UserConfig = UserConfig()
+    sweep: SweepConfig = SweepConfig()
+    dry_run: bool = False
+    """Print the job's script and an estimate of memory and disk, and start nothing."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the order of tasks, the sampling and LoRA's initial weights."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes a GPU if there is one."""
+    """`auto` takes a GPU if there is one, and insists on it in a job that was given GPUs."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The compute type; `auto` is bf16 where the hardware is fast at it. Master weights are always fp32."""
 
@@ -48,6 +54,12 @@ class Config(Section):
             raise ValueError(
                 "train.mini_batches is more than rollout.prompts_per_step, and groups stay whole. Lower it"
             )
+        if self.compute.ranks_per_node % self.rollout.vllm.tensor_parallel:
+            raise ValueError(
+                "rollout.vllm.args.tensor_parallel_size does not divide compute.gpus_per_node. Change either"
+            )
+        if self.compute.scheduler == "slurm" and not self.compute.gpus_per_node and self.device == "cuda":
+            raise ValueError("device=cuda, but compute.gpus_per_node=0 asks for no GPU. Change either")
         return self
 
 

@@ -1,5 +1,9 @@
 """The one error that users see without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class RunError(Exception):
     """A problem that the user can mend. The message names the cause and the cure."""
@@ -9,3 +13,25 @@ def first_line(error: BaseException) -> str:
     """Return an exception's type and the first line of its message."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Look for a full disk among an error's causes; torch and safetensors wrap it in errors of their own."""
+    return error is not None and (
+        any(text in str(error) for text in ("No space left on device", "Disk quota exceeded"))
+        or is_disk_full(error.__cause__ or error.__context__)
+    )
+
+
+@contextmanager
+def explained(run: Path) -> Iterator[None]:
+    """Turn a full disk, wherever it strikes, into a `RunError`."""
+    try:
+        yield
+    except Exception as error:
+        if not is_disk_full(error):
+            raise
+        raise RunError(
+            f"The disk of {run} is full. Its checkpoints are whole: "
+            "free some space or lower checkpoint.keep_last, and run the same command again."
+        ) from error

@@ -19,7 +19,6 @@ def sync(path: Path) -> None:
 def write_text(path: Path, text: str, *, private: bool = False, durable: bool = True) -> None:
     """Replace a file in one step. A private file is never readable by other users."""
     partial = path.with_name(f".{path.name}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial.touch(0o600 if private else 0o666)
     partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     if durable:

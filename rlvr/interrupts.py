@@ -1,4 +1,4 @@
-"""Turn Ctrl-C and SIGTERM into a cancellation that never lands in the middle of a change of state."""
+"""Turn a request to stop into a cancellation that never lands in the middle of a change of state."""
 
 import asyncio
 import logging
@@ -7,16 +7,18 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 log = logging.getLogger(__name__)
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGURG)
+"""Ctrl-C, scancel or preemption, and SLURM's warning of the time limit."""
 ECHO_SECONDS = 1.0
 """Wrappers such as `uv run` pass a signal on a second time."""
 
 
 class Interrupts:
-    """The first signal cancels the current task, though not inside `held`. A later one exits at once."""
+    """The first request cancels the current task, though not inside `held`. A second Ctrl-C exits at once."""
 
     def __init__(self) -> None:
         self._first: float | None = None
@@ -24,14 +26,16 @@ class Interrupts:
         self._pending = False
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Handle the signals for the length of the block."""
+    def installed(self, stop_request: Path) -> Iterator[None]:
+        """Handle the signals, and the appearance of the file `stop_request`, for the length of the block."""
         loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
         for number in SIGNALS:
-            loop.add_signal_handler(number, self._on_signal)
+            loop.add_signal_handler(number, self._on_signal, number)
+        watcher = loop.create_task(self._watch(stop_request))
         try:
             yield
         finally:
+            watcher.cancel()
             for number in SIGNALS:
                 loop.remove_signal_handler(number)
 
@@ -47,12 +51,22 @@ class Interrupts:
             self._pending = False
             raise asyncio.CancelledError
 
-    def _on_signal(self) -> None:
-        """Take one signal."""
+    async def _watch(self, path: Path) -> None:
+        """Wait for the file that `rlvr stop` makes, perhaps on another machine."""
+        while not await asyncio.to_thread(path.exists):  # noqa: ASYNC110 - a shared disk sends no events
+            await asyncio.sleep(1)
+        self._on_signal(signal.SIGTERM)
+
+    def _on_signal(self, number: int) -> None:
+        """Take one request."""
         if self._first is None:
             self._first, self._pending = time.monotonic(), self._holds > 0
-            log.warning("Stopping: saving the finished steps first. Ctrl-C again quits without saving.")
+            hints = {
+                signal.SIGINT: " Ctrl-C again quits without saving.",
+                signal.SIGURG: " The time limit is near.",
+            }
+            log.warning(f"Stopping: saving the finished steps first.{hints.get(signal.Signals(number), '')}")
             if self._task and not self._pending:
                 self._task.cancel()
-        elif time.monotonic() - self._first > ECHO_SECONDS:
+        elif number == signal.SIGINT and time.monotonic() - self._first > ECHO_SECONDS:
             os._exit(130)

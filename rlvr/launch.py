@@ -1,4 +1,4 @@
-"""From a command line to a finished run."""
+"""From a command line to a run: here, on SLURM, or one for each point of a sweep."""
 
 import asyncio
 import logging
@@ -9,31 +9,36 @@ from collections.abc import Sequence
 
 import yaml
 
+from rlvr.cluster.config import expand_path
 from rlvr.config import Config, validate
+from rlvr.driver import run_here
 from rlvr.errors import RunError
-from rlvr.plan import Plan
+from rlvr.plan import Plan, directory_of
 from rlvr.runs.changes import without_secrets
+from rlvr.runs.status import Status
+from rlvr.submit import dry_run, submit
+from rlvr.sweep import Sweep
 from rlvr.template import Template
 from rlvr.tracking.terminal import logging_to
 
 log = logging.getLogger(__name__)
 
-DISK_FULL = ("No space left on device", "Disk quota exceeded")
+HELP, MULTIRUN = {"-h", "--help"}, {"-m", "--multirun"}
 
 
 def launch(package: str | None, arguments: Sequence[str] | None = None) -> int:
     """Run a template, and return the exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    overrides = [argument for argument in arguments if argument not in HELP | MULTIRUN]
     try:
         with logging_to():
             template = Template.find(package)
-            overrides = [argument for argument in arguments if argument not in ("-h", "--help")]
-            config = validate(template.compose(overrides))
-            if len(overrides) < len(arguments):
-                print(_help(template, config))
+            if HELP & set(arguments):
+                print(_help(template, validate(template.compose(overrides))))
+            elif MULTIRUN & set(arguments):
+                _start_sweep(Sweep.expand(template, overrides), template)
             else:
-                _run_here(Plan.make(config, template))
+                start(validate(template.compose(overrides)), template)
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -44,36 +49,56 @@ def launch(package: str | None, arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run_here(plan: Plan) -> None:
-    """Train in this process."""
-    from rlvr.loop import train
-    from rlvr.run import Run
-
-    run = Run(plan)
-    try:
-        with plan.claim(), logging_to(plan.directory.logs / "run.log"):
-            asyncio.run(train(run))
-    except Exception as error:
-        if not _is_disk_full(error):
-            raise
-        raise RunError(
-            f"The disk of {plan.directory.path} is full. Its checkpoints are whole: "
-            "free some space or lower checkpoint.keep_last, and run the same command again."
-        ) from error
+def start(config: Config, template: Template, lane: str | None = None) -> None:
+    """Show, submit or run one run."""
+    _set_up_downloads(config)
+    if config.dry_run:
+        dry_run(config, template, lane)
+    elif config.compute.scheduler == "slurm":
+        submit(config, template, lane)
+    else:
+        run_here(Plan.make(config, template))
 
 
-def _is_disk_full(error: BaseException | None) -> bool:
-    """Look for a full disk among an error's causes; torch and safetensors wrap it in errors of their own."""
-    return error is not None and (
-        any(text in str(error) for text in DISK_FULL) or _is_disk_full(error.__cause__ or error.__context__)
-    )
+def _start_sweep(sweep: Sweep, template: Template) -> None:
+    """Start each run that is not under way. One that cannot start does not hold the others back."""
+    failed = []
+    if not any(config.dry_run for config in sweep.runs.values()):
+        sweep.record()
+    for number, (name, config) in enumerate(sweep.runs.items()):
+        log.info(f"Run {number + 1} of {len(sweep.runs)}: {name}")
+        try:
+            if not config.dry_run and (status := Status.observe(directory_of(config, template))).is_live:
+                log.info(f"It is already {status.state}.")
+            else:
+                start(config, template, sweep.lane(number, config))
+        except RunError as error:
+            log.warning(f"error: {error}")
+            failed.append(name)
+    log.info(f"Follow the sweep with: rlvr status {shlex.quote(str(sweep.folder))}")
+    if failed:
+        raise RunError(f"{len(failed)} of {len(sweep.runs)} runs failed, as shown above: {', '.join(failed)}")
+
+
+def _set_up_downloads(config: Config) -> None:
+    """Turn the hub's telemetry off, and put its caches on scratch unless the user has chosen a place."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    scratch = expand_path(config.compute.scratch) if config.compute.scratch else None
+    if scratch and scratch.is_dir() and "HF_HOME" not in os.environ:  # Moving HF_HOME would hide the token.
+        for name, folder in [
+            ("HF_HUB_CACHE", "hub"),
+            ("HF_DATASETS_CACHE", "datasets"),
+            ("HF_XET_CACHE", "xet"),
+        ]:
+            os.environ.setdefault(name, str(scratch / "rlvr" / "cache" / folder))
 
 
 def _help(template: Template, config: Config) -> str:
     """Return the usage, with every key at the value that it would have."""
-    experiments = ", ".join(sorted(path.stem for path in template.folder.glob("experiment/*.yaml")))
     return (
-        f"usage: python -m {template.package}.launch [experiment=NAME] [key=value ...]\n\n"
-        f"Experiments: {experiments or 'none'}\n\n"
+        f"usage: python -m {template.package}.launch [experiment=NAME] [compute=PRESET] [key=value ...] "
+        "[--multirun]\n\n"
+        f"Experiments: {', '.join(template.choices('experiment')) or 'none'}\n"
+        f"Presets: {', '.join(template.choices('compute'))}\n\n"
         + yaml.safe_dump(without_secrets(config.model_dump()), sort_keys=False, allow_unicode=True)
     )

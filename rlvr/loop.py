@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 from rlvr.algorithms.advantages import assign_advantages
 from rlvr.errors import RunError
@@ -18,8 +19,12 @@ async def train(run: Run) -> None:
             while run.step < run.config.train.steps:
                 await step(run)
                 await run.checkpoint()
-        except (asyncio.CancelledError, RunError):
+        except asyncio.CancelledError:
             await run.checkpoint(always=True)
+            raise
+        except RunError:
+            with suppress(RunError):  # The trainer may be what failed, and the first error is the cause.
+                await run.checkpoint(always=True)
             raise
         await run.checkpoint(always=True)
         await run.export()

@@ -2,27 +2,28 @@
 
 import importlib.util
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from rlvr.concurrency import unless
 from rlvr.data.stream import TaskStream
 from rlvr.engines.base import Engine
 from rlvr.engines.embedded import EmbeddedEngine
 from rlvr.engines.vllm import VllmEngine
 from rlvr.files import atomic_folder, remove_folder
 from rlvr.interrupts import Interrupts
-from rlvr.plan import Plan
+from rlvr.plan import Plan, load_functions
 from rlvr.rollout.chat import ChatFormat
 from rlvr.rollout.collector import Collector
 from rlvr.rollout.gateway import Gateway
 from rlvr.runs.checkpoints import DriverState, random_state, set_random_state
-from rlvr.settings import load_target
 from rlvr.tracking.metrics import eval_metrics
 from rlvr.tracking.records import Records
 from rlvr.tracking.terminal import Terminal
 from rlvr.training.hardware import Hardware
 from rlvr.training.policy import TrainerSpec
-from rlvr.training.trainer import Trainer
+from rlvr.training.rank_trainer import RankTrainer
+from rlvr.training.trainer import ThreadTrainer, Trainer
 from rlvr.types import Group, Metrics, Sample, Task, derive_seed
 
 log = logging.getLogger(__name__)
@@ -36,30 +37,42 @@ class Run:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.config = plan, plan.config
-        config, package = plan.config, plan.template.package
-        agent = load_target("agent", config.agent, package, "task")
-        reward = load_target("reward", config.reward, package, "task", "episode")
-        self._hardware = Hardware.choose(config.device, config.precision)
+        config, compute = plan.config, plan.config.compute
+        agent, reward = load_functions(config, plan.template)
+        given_gpus = compute.scheduler == "slurm" and compute.gpus_per_node and config.device == "auto"
+        self._hardware = Hardware.choose("cuda" if given_gpus else config.device, config.precision)
         chat = ChatFormat(plan.model, config.rollout)
         splits = plan.splits.without_long_prompts(chat.fits, chat.max_prompt_tokens)
         self._train_tasks, self._eval_tasks = splits.train, splits.eval[: config.eval.limit]
         self._engine = self._make_engine(chat.max_prompt_tokens + chat.max_new_tokens)
         self._gateway = Gateway(self._engine, chat)
         self._collector = Collector(self._gateway, agent, reward)
-        spec = TrainerSpec(
-            plan.model.folder, config.train, config.algorithm, config.rollout.temperature, config.seed
-        )
-        self._trainer = Trainer(spec, self._hardware)
         self.interrupts = Interrupts()
 
     def _make_engine(self, max_length: int) -> Engine:
         """Make the engine that the config asks for."""
-        rollout, base, directory = self.config.rollout, self.plan.model.folder, self.plan.directory
-        at_hand = self._hardware.device.type == "cuda" and importlib.util.find_spec("vllm")
-        if rollout.engine == "vllm" or (rollout.engine == "auto" and at_hand):
-            places = {"folder": directory.live / "engines", "logs": directory.logs / "vllm"}
-            return VllmEngine(base, self._hardware, rollout.vllm, max_length=max_length, **places)
+        rollout, base = self.config.rollout, self.plan.model.folder
+        installed = self.config.compute.wrappers.vllm or importlib.util.find_spec("vllm")
+        if rollout.engine == "vllm" or (
+            rollout.engine == "auto" and installed and self._hardware.device.type == "cuda"
+        ):
+            return VllmEngine(base, self._hardware, rollout.vllm, self.plan.nodes(), max_length)
         return EmbeddedEngine(base, self._hardware, rollout.embedded)
+
+    def _make_trainer(self) -> Trainer:
+        """Make the trainer: a thread for the simplest runs, and otherwise a process for each rank."""
+        config, compute = self.config, self.config.compute
+        spec = TrainerSpec(
+            self.plan.model.folder, config.train, config.algorithm, config.rollout.temperature, config.seed
+        )
+        if (
+            compute.scheduler == "slurm"
+            or compute.ranks > 1
+            or compute.wrappers.trainer
+            or config.train.cpu_offload
+        ):
+            return RankTrainer(spec, self._hardware, self.plan.nodes())
+        return ThreadTrainer(spec, self._hardware)
 
     @asynccontextmanager
     async def started(self) -> AsyncIterator[None]:
@@ -70,13 +83,13 @@ class Run:
         self.tasks = TaskStream(self._train_tasks, self.config.seed, state.tasks if state else None)
         self.records = Records(self.plan.directory.path, state.records if state else {})
         self.terminal = Terminal(self.step, self.config.train.steps)
-        self._whole = True
+        self._trainer, self._whole = self._make_trainer(), True
         log.info(
             f"Training {self.plan.model.name} on {self._hardware}, with {len(self._train_tasks)} tasks "
             f"and {len(self._eval_tasks)} for evaluation.\nRun directory: {self.plan.directory.path}"
         )
         async with AsyncExitStack() as stack:
-            stack.enter_context(self.interrupts.installed())
+            stack.enter_context(self.interrupts.installed(self.plan.directory.stop_request))
             stack.enter_context(self.terminal.bars)
             stack.push_async_callback(self._trainer.close)
             stack.push_async_callback(self._engine.close)
@@ -95,12 +108,17 @@ class Run:
         """Play and grade a group of episodes for each task."""
         config, seed = self.config.rollout, derive_seed(self.config.seed, "train")
         with self.terminal.phase("rollout") as progress:
-            return await self._collector.collect(tasks, config.group_size, config.temperature, seed, progress)
+            work = self._collector.collect(tasks, config.group_size, config.temperature, seed, progress)
+            return await unless(self._trainer.lost, work)
 
-    async def update(self, samples: Sequence[Sample], tasks: Mapping[int, Task]) -> Metrics:
+    async def update(self, samples: list[Sample], tasks: Mapping[int, Task]) -> Metrics:
         """Train on the samples, and count the step and its tasks as done."""
-        self._whole = False  # If the update fails between two mini-batches, its weights must not be saved.
         with self.terminal.phase("update") as progress:
+            await self._engine.sleep()
+            self._whole = (
+                False  # If the update fails between two mini-batches, its weights must not be saved.
+            )
+            log.debug(f"Update {self.step + 1} starts.")
             metrics = await self._trainer.update(samples, self.step + 1, progress)
         self.tasks.consume(tasks)
         self.step, self.accuracy, self._whole = self.step + 1, None, True
@@ -112,6 +130,9 @@ class Run:
         with self.terminal.phase("sync"):
             with self.interrupts.held(), atomic_folder(versions / f"v{self.step}", durable=False) as folder:
                 await self._trainer.publish(folder)
+                if self._engine.takes_turns:
+                    await self._trainer.park()
+                    log.debug("The trainer has left the GPUs.")
             await self._engine.load(versions / f"v{self.step}", self.step)
             remove_folder(versions / f"v{self.step - 1}")
 
@@ -123,7 +144,8 @@ class Run:
             return {}
         tasks, seed = dict(enumerate(self._eval_tasks)), derive_seed(self.config.seed, "eval")
         with self.terminal.phase("eval") as progress:
-            groups = await self._collector.collect(tasks, 1, config.temperature, seed, progress)
+            work = self._collector.collect(tasks, 1, config.temperature, seed, progress)
+            groups = await unless(self._trainer.lost, work)
         metrics = eval_metrics(groups) | self.terminal.seconds("eval")
         self.records.add_groups("eval", self.step, groups)
         self.terminal.show_eval(self.step, metrics)
@@ -149,6 +171,7 @@ class Run:
     async def export(self) -> None:
         """Write `final/`."""
         with self.interrupts.held(), self.terminal.phase("export"):
+            await self._engine.sleep()  # Sharded weights are gathered on the GPUs.
             with atomic_folder(self.plan.directory.final) as folder:
                 await self._trainer.export(folder)
             log.info(f"Done. The model is in {self.plan.directory.final}")

@@ -1,8 +1,10 @@
 """A template's folder, and the config that Hydra composes from it."""
 
 import importlib.util
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,15 @@ from rlvr.errors import RunError
 
 
 def shipped(name: str) -> Path:
-    """Return `templates` or `configs`: inside the package in a wheel, and beside it in a checkout."""
+    """Find `templates`, `configs` or a wrapper: inside the package in a wheel, or beside it in a checkout."""
     package = Path(__file__).parent
-    return package / name if (package / name).is_dir() else package.parent / name
+    return package / name if (package / name).exists() else package.parent / name
+
+
+def config_folders() -> list[Path]:
+    """Return the user's config folder if there is one, and then the shipped one, which it beats."""
+    own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "rlvr")
+    return [folder for folder in (own, shipped("configs")) if os.path.isdir(folder)]  # noqa: PTH112 - never raises
 
 
 @dataclass(frozen=True)
@@ -31,31 +39,76 @@ class Template:
             raise RunError("Run a template as a module, from the folder above it: python -m FOLDER.launch")
         return cls(package, Path(spec.origin).parent)
 
+    @property
+    def root(self) -> Path:
+        """The folder that the template is imported from."""
+        return self.folder.parents[self.package.count(".")]
+
+    def choices(self, group: str) -> list[str]:
+        """List what `group=` can be set to."""
+        folders = [root / group for root in (self.folder, *config_folders())]
+        return sorted(
+            {
+                str(p.relative_to(folder).with_suffix(""))
+                for folder in folders
+                for p in folder.rglob("[!_]*.yaml")
+            }
+        )
+
     def compose(self, overrides: Sequence[str]) -> dict[str, Any]:
         """Merge `configs/`, the template, its experiment and the command line; each beats the one before."""
         from hydra import compose, initialize_config_dir
-        from hydra.errors import HydraException, OverrideParseException
         from omegaconf import OmegaConf
-        from omegaconf.errors import OmegaConfBaseException
-        from yaml import YAMLError
 
-        search = f"hydra.searchpath=['file://{shipped('configs')}']"
-        try:
+        search = "hydra.searchpath=[" + ",".join(f"'file://{folder}'" for folder in config_folders()) + "]"
+        files = [folder / "user.yaml" for folder in reversed(config_folders())]
+        with _hydra_errors():
+            user = {"user": OmegaConf.merge({}, *(OmegaConf.load(file) for file in files if file.exists()))}
             with initialize_config_dir(str(self.folder), version_base="1.3"):
-                composed = compose("config", [search, *map(self._settable, overrides)])
+                composed = OmegaConf.merge(user, compose("config", [search, *map(self._settable, overrides)]))
+            preset = OmegaConf.select(composed, "user.compute")
+            if preset and not any(override.startswith("compute=") for override in overrides):
+                return self.compose([f"compute={preset}", *overrides])
             values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        except OverrideParseException as error:
-            raise RunError(
-                f"Cannot read {error.override.lstrip('+')!r}. Write key=value; "
-                """put text with punctuation in two sets of quotes: 'key="a, b"'."""
-            ) from error
-        except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
-            reason = re.split(r"Config search path|\n\s*(?:full_key|reference_type):", str(error))[0]
-            raise RunError(f"The config cannot be composed: {' '.join(reason.split())}") from error
         return values
 
     def _settable(self, override: str) -> str:
         """Let an override set a key that no YAML file mentions; pydantic knows which keys exist."""
-        key = override.partition("=")[0]
-        is_group = any(any((root / key).rglob("*.yaml")) for root in (self.folder, shipped("configs")))
-        return override if is_group or override.startswith(("+", "~")) else f"++{override}"
+        key, _, value = override.partition("=")
+        if not (choices := self.choices(key) if key.isidentifier() else []):
+            return override if override.startswith(("+", "~")) else f"++{override}"
+        if value not in [*choices, "null"] and "," not in value:
+            raise RunError(f"There is no {override}. Choose from: {', '.join(choices)}.")
+        return override
+
+
+def split_sweep(overrides: Sequence[str]) -> list[list[str]]:
+    """Expand Hydra's sweep syntax, such as `a=1,2` and `seed=range(3)`, into each run's overrides."""
+    from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    with _hydra_errors():
+        return BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(list(overrides)), None)[
+            0
+        ]
+
+
+@contextmanager
+def _hydra_errors() -> Iterator[None]:
+    """Shorten the errors of Hydra, OmegaConf and YAML."""
+    from hydra.errors import HydraException, OverrideParseException
+    from omegaconf.errors import OmegaConfBaseException
+    from yaml import YAMLError
+
+    try:
+        yield
+    except OverrideParseException as error:
+        raise RunError(
+            f"Cannot read {error.override.lstrip('+')!r}. Write key=value; "
+            """put text with punctuation in two sets of quotes: 'key="a, b"'."""
+        ) from error
+    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+        reason = re.split(r"Config search path|\n\s*(?:full_key|reference_type):", str(error))[0]
+        raise RunError(
+            f"The config cannot be composed: {' '.join(reason.replace('++', '').split())}"
+        ) from error

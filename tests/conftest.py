@@ -3,6 +3,7 @@ import logging
 import os
 from importlib.util import find_spec
 from pathlib import Path
+from shutil import which
 
 import pytest
 
@@ -41,9 +42,25 @@ def needs(present, what):
         (pytest.fail if os.environ.get("RLVR_TEST_ALL") else pytest.skip)(f"needs {what}")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_user_config(tmp_path_factory):
+    """Keep the user's own default preset and account out of the tests."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+
+
 def pytest_runtest_setup(item):
     import torch
 
+    if item.get_closest_marker("slurm"):
+        needs(
+            os.geteuid() == 0 and all(map(which, ["slurmd", "slurmdbd", "munged", "mariadbd"])),
+            "root and SLURM",
+        )
+    if item.get_closest_marker("container"):
+        needs(
+            os.geteuid() == 0 and which("apptainer") and which("debootstrap"),
+            "root, Apptainer and debootstrap",
+        )
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if item.get_closest_marker("vllm"):

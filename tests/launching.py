@@ -48,6 +48,7 @@ def arguments(model, folder, *overrides):
         f"model.name={model}",
         f"run.dir={folder}",
         "reward=tests.launching.varied",
+        "compute=local",
         "device=cpu",
         "precision=fp32",
         "rollout.prompts_per_step=2",
@@ -58,7 +59,8 @@ def arguments(model, folder, *overrides):
         "eval.limit=4",
         "checkpoint.every=2",
     ]
-    return [*small, *overrides]
+    named = {override.partition("=")[0] for override in overrides}
+    return [*(default for default in small if default.partition("=")[0] not in named), *overrides]
 
 
 def train(model, folder, *overrides):
@@ -89,11 +91,11 @@ def output_of(folder):
     return folder.with_suffix(".out")
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, interval=0.001):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.001)
+        time.sleep(interval)
     return result
 
 

@@ -9,7 +9,7 @@ MAX_BYTES = 2**18
 
 def log_tail(path: Path, lines: int = 12) -> str:
     """Return a log's end, and an earlier exception, which is often the cause of the last one."""
-    if not path.exists():
+    if not path.is_file():
         return f"It left no log at {path}."
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - MAX_BYTES))

@@ -29,6 +29,9 @@ class Completion:
 class Engine(ABC):
     """Samples from one version of the weights at a time. `load` comes first, and `close` last."""
 
+    takes_turns = False
+    """Whether it needs the trainer's GPUs to itself, from each `load` to the next `sleep`."""
+
     @abstractmethod
     async def load(self, weights: Path, version: int) -> None:
         """Switch to a published model or adapter, and forget all that the old weights computed."""
@@ -40,6 +43,9 @@ class Engine(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Stop all work and free what the engine holds."""
+
+    async def sleep(self) -> None:  # noqa: B027 - only an engine that takes turns has anything to do
+        """Finish the requests in hand, and give the GPUs up until the next `load`."""
 
     def expect(self) -> Callable[[], None]:
         """Announce that a request may come. Call the result just before making it, or when none will come."""

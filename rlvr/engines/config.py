@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from rlvr.settings import Section
 
@@ -20,4 +20,18 @@ class VllmConfig(Section):
     start_timeout: float = Field(default=900, gt=0)
     """Seconds to wait for the server to come up."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """More flags for `vllm serve`, such as `{gpu_memory_utilization: 0.5, enforce_eager: true}`."""
+    """More flags for `vllm serve`, such as `{tensor_parallel_size: 2, enforce_eager: true}`."""
+
+    @field_validator("args")
+    @classmethod
+    def _spell_alike(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        """Let `--max-num-seqs` and `max_num_seqs` be the same flag."""
+        flags = {key.strip("-").replace("-", "_"): value for key, value in flags.items()}
+        if not isinstance(width := flags.get("tensor_parallel_size", 1), int) or width < 1:
+            raise ValueError("tensor_parallel_size must be a whole number of GPUs")
+        return flags
+
+    @property
+    def tensor_parallel(self) -> int:
+        """The GPUs of one server."""
+        return self.args.get("tensor_parallel_size", 1)

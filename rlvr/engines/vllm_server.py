@@ -1,4 +1,4 @@
-"""The job that runs `vllm serve`, announces it by heartbeat, and ends it when the driver is gone."""
+"""The job that runs `vllm serve` and announces it by heartbeat."""
 
 import json
 import os
@@ -15,17 +15,16 @@ from typing import Any
 import psutil
 
 from rlvr.cluster.heartbeat import INTERVAL, Heartbeat
-from rlvr.cluster.local import is_alive
 from rlvr.engines.guard import SECRET_VARIABLE, RequireSecret
 
-HOST = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause and reload
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
-    "VLLM_HOST_IP": HOST,  # Its workers' own ports stay off the network.
+    "VLLM_HOST_IP": LOOPBACK,  # Its workers' own ports stay off the network.
 }
 
 
@@ -33,7 +32,7 @@ def as_arguments(flags: dict[str, Any]) -> list[str]:
     """Spell flags for a command line: true and false are switches, and null leaves a flag out."""
     arguments = []
     for key, value in flags.items():
-        name = key.strip("-").replace("_", "-")
+        name = key.replace("_", "-")
         if isinstance(value, bool):
             arguments.append(f"--{name}" if value else f"--no-{name}")
         elif isinstance(value, list):
@@ -51,37 +50,34 @@ class VllmServer:
     flags: dict[str, Any]
     secret_file: Path
     heartbeat_file: Path
-    driver_pid: int
-    visible_gpus: str | None
+    remote: bool
+    """Whether the driver is on another node. If not, the server listens on loopback only."""
 
     def __call__(self) -> None:
-        """Serve until the server or the driver ends, and leave none of the server's workers behind."""
-        driver = psutil.Process(self.driver_pid)
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        """Serve until the server ends, and leave none of its workers behind."""
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # vLLM ends its workers with it.
+        host, name = ("0.0.0.0", socket.gethostname()) if self.remote else (LOOPBACK, LOOPBACK)
         # A bound socket keeps the port from being handed out; with SO_REUSEADDR, vLLM can still listen on it.
         with socket.socket() as reservation:
             reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            reservation.bind((HOST, 0))
+            reservation.bind((host, 0))
             port = reservation.getsockname()[1]
-            server, url = self._start(port), None
+            server, url = self._start(host, port), None
             try:
-                while server.poll() is None and is_alive(driver):
-                    url = url or (f"http://{HOST}:{port}" if _listens(server.pid, port) else None)
-                    with suppress(OSError):  # A full disk is the driver's to report.
+                while server.poll() is None:
+                    url = url or (f"http://{name}:{port}" if _listens(server.pid, port) else None)
+                    with suppress(OSError):  # The disk is full, or the run has just ended.
                         Heartbeat(server.pid, url).write(self.heartbeat_file)
                     time.sleep(INTERVAL)
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(server.pid, signal.SIGKILL)
 
-    def _start(self, port: int) -> subprocess.Popen[bytes]:
+    def _start(self, host: str, port: int) -> subprocess.Popen[bytes]:
         """Start the server as the leader of a new process group."""
         environment = os.environ | ENVIRONMENT | {SECRET_VARIABLE: self.secret_file.read_text()}
-        environment.pop("CUDA_VISIBLE_DEVICES", None)  # The local executor has overwritten it.
-        if self.visible_gpus is not None:
-            environment["CUDA_VISIBLE_DEVICES"] = self.visible_gpus
         guard = f"{RequireSecret.__module__}.{RequireSecret.__name__}"
-        arguments = as_arguments(self.flags) + as_arguments({"host": HOST, "port": port, "middleware": guard})
+        arguments = as_arguments(self.flags) + as_arguments({"host": host, "port": port, "middleware": guard})
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(self.model), *arguments]
         return subprocess.Popen(command, env=environment, process_group=0)
 

@@ -38,11 +38,6 @@ class ChatFormat:
         context = model.context or UNLIMITED_CONTEXT
         self.max_new_tokens = config.max_new_tokens
         self.max_prompt_tokens = min(config.max_prompt_tokens or context, context - config.max_new_tokens)
-        if self.max_prompt_tokens < 1:
-            raise RunError(
-                f"rollout.max_new_tokens={config.max_new_tokens} leaves no room for a prompt "
-                f"in the model's context of {context} tokens. Lower it."
-            )
 
     def render(self, messages: list[Message]) -> list[int]:
         """Return a prompt's ids. Only the template can make special tokens: in a message they are text."""

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Mapping
-from itertools import count
+from itertools import count, islice
 
+from rlvr.concurrency import all_of
 from rlvr.errors import RunError, first_line
 from rlvr.rewards.grading import Reward, grade
 from rlvr.rollout.agent import AgentFactory, run_agent
@@ -31,12 +32,8 @@ class Collector:
             progress(next(finished), len(tasks) * size)
             return episode
 
-        try:
-            async with asyncio.TaskGroup() as running:
-                plays = {key: [running.create_task(play(key, i)) for i in range(size)] for key in tasks}
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        groups = [Group(tasks[key], [play.result() for play in plays[key]]) for key in tasks]
+        episodes = iter(await all_of(play(key, place) for key in tasks for place in range(size)))
+        groups = [Group(task, list(islice(episodes, size))) for task in tasks.values()]
         _check_failures([episode for group in groups for episode in group.episodes])
         return groups
 

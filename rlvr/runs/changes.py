@@ -6,8 +6,8 @@ from typing import Any
 from rlvr.errors import RunError
 
 FREE = re.compile(
-    r"(run|checkpoint|eval|device|precision|rollout\.(engine|embedded|vllm)"
-    r"|train\.(steps|micro_batch_tokens|gradient_checkpointing))(\..*)?"
+    r"(run|compute|user|sweep|dry_run|checkpoint|eval|device|precision|rollout\.(engine|embedded|vllm)"
+    r"|train\.(steps|micro_batch_tokens|gradient_checkpointing|cpu_offload))(\..*)?"
 )
 """Resources, length and what is only observed."""
 FIXED = re.compile(r"model\.revision|train\.lora\.(rank|modules)")

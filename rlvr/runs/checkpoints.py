@@ -47,6 +47,12 @@ def set_random_state(state: list[Any]) -> None:
     np.random.set_state(tuple(numpy_state))
 
 
+def saved_steps(folder: Path) -> list[int]:
+    """List the steps in a folder of checkpoints, oldest first."""
+    numbers = [path.name.removeprefix("step-") for path in folder.glob("step-*")]
+    return sorted(int(number) for number in numbers if number.isdecimal())
+
+
 class Checkpoints:
     """The folders `step-N`, each with `state.json` and `trainer/`."""
 
@@ -59,8 +65,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """List the saved steps, oldest first."""
-        numbers = [path.name.removeprefix("step-") for path in self._folder.glob("step-*")]
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        return saved_steps(self._folder)
 
     def read(self, step: int) -> DriverState:
         """Read the driver's part of a checkpoint."""

@@ -9,7 +9,7 @@ class RunConfig(Section):
     """Where a run lives."""
 
     dir: str | None = None
-    """Left out, it is `runs/TEMPLATE-HASH`, with a hash of the settings that change the result."""
+    """Left out, `runs/TEMPLATE-HASH`, on scratch if there is one. The hash is of the settings."""
     allow_changes: bool = False
     """Resume although settings or data that change the result are not what they were."""
 

@@ -16,6 +16,7 @@ from rlvr.errors import RunError, first_line
 from rlvr.files import remove_leftovers, write_text
 
 FORMAT_VERSION = 1
+SWEEP_FILE = "sweep.json"
 
 
 class RunDirectory:
@@ -28,6 +29,7 @@ class RunDirectory:
         self.final = self.path / "final"
         self.live = self.path / "live"
         """What only the running launch needs: published weights, heartbeats and secrets."""
+        self.stop_request = self.live / "stop"
 
     def identity(self) -> dict[str, Any]:
         """Read `run.json`, which is empty for a new run. Refuse a folder that holds something else."""
@@ -60,16 +62,25 @@ class RunDirectory:
             self.path / "run.json", json.dumps({"format_version": FORMAT_VERSION} | identity, indent=2)
         )
         write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        self.logs.mkdir(exist_ok=True)
         number = len(list(self.logs.glob("launch-*.json"))) + 1
         write_text(self.logs / f"launch-{number:04d}.json", json.dumps(code | {"config": config}, indent=2))
 
+    def is_locked(self) -> bool:
+        """Tell whether a process is writing to the run."""
+        try:
+            with FileLock(self.path / ".lock", blocking=False):
+                return False
+        except (Timeout, PermissionError):  # Another user's run cannot be tried, and is taken at its word.
+            return True
+
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, patience: float = 1) -> Iterator[None]:
         """Be the only writer, and clear up after a killed one. The lock ends with its process."""
         owner = self.path / ".owner"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            (lock := FileLock(self.path / ".lock")).acquire(blocking=False)
+            (lock := FileLock(self.path / ".lock")).acquire(timeout=patience)
         except Timeout:
             who = owner.read_text() if owner.exists() else "a process"
             raise RunError(
@@ -81,6 +92,7 @@ class RunDirectory:
             ) from error
         try:
             shutil.rmtree(self.live, ignore_errors=True)
+            self.live.mkdir(0o700, exist_ok=True)
             remove_leftovers(self.path)
             remove_leftovers(self.checkpoints)
             owner.write_text(f"process {os.getpid()} on {socket.gethostname()}")
@@ -88,3 +100,13 @@ class RunDirectory:
         finally:
             shutil.rmtree(self.live, ignore_errors=True)
             lock.release()
+
+
+def find_runs(path: Path) -> list[RunDirectory]:
+    """Return the run in a folder, or the runs of the sweep in it."""
+    if (path / SWEEP_FILE).is_file():
+        return [RunDirectory(path / name) for name in json.loads((path / SWEEP_FILE).read_text())["runs"]]
+    if not (path / "run.json").is_file():
+        raise RunError(f"{path} holds no run or sweep. Give the directory that the launch printed.")
+    (directory := RunDirectory(path)).identity()
+    return [directory]

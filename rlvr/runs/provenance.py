@@ -3,9 +3,10 @@
 import platform
 import subprocess
 from datetime import UTC, datetime
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
+
+from rlvr.cluster.environment import package_versions
 
 
 def describe_code(template: Path) -> dict[str, Any]:
@@ -17,7 +18,7 @@ def describe_code(template: Path) -> dict[str, Any]:
         "diff": _git(template, "diff", "--no-ext-diff", "--no-color", "HEAD"),
         "template": {str(path.relative_to(template)): path.read_text(errors="replace") for path in sources},
         "python": platform.python_version(),
-        "packages": dict(sorted((d.name, d.version) for d in distributions() if d.name)),
+        "packages": package_versions(),
     }
 
 

@@ -51,6 +51,8 @@ class TrainConfig(Section):
     """Tokens per forward pass. It changes memory and speed, never the gradient."""
     gradient_checkpointing: bool = False
     """Compute each layer's activations again in the backward pass, to save memory."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and optimizer in host memory, and bring each layer to the GPU as needed."""
     lora: LoraConfig = LoraConfig()
 
     def lr_at(self, step: int) -> float:

@@ -1,12 +1,14 @@
 """Find a model's files, and refuse a model that cannot be trained. Nothing here imports torch."""
 
 import json
+import os
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlvr.cluster.config import expand_path
 from rlvr.errors import RunError, first_line
 from rlvr.training.config import ModelConfig
 
@@ -33,11 +35,15 @@ class ModelFiles:
             ) from error
 
     @property
+    def text_config(self) -> dict[str, Any]:
+        """The config of the language model, which may be one part of the whole."""
+        config = self.settings("config.json")
+        return config.get("text_config") or config
+
+    @property
     def context(self) -> int | None:
         """The longest sequence that the model takes, if it has a limit."""
-        config = self.settings("config.json")
-        config = config.get("text_config") or config
-        return config.get("max_position_embeddings") or config.get("n_positions")
+        return self.text_config.get("max_position_embeddings") or self.text_config.get("n_positions")
 
 
 def model_identity(name: str) -> str:
@@ -46,13 +52,20 @@ def model_identity(name: str) -> str:
     return str(folder.resolve()) if folder.is_dir() else name
 
 
-def fetch_model(config: ModelConfig, pinned: str | None = None) -> ModelFiles:
-    """Return a model's files. Weights are downloaded only once the small files have passed the checks."""
+def fetch_model(
+    config: ModelConfig, pinned: str | None = None, *, site: str | None = None, weights: bool = True
+) -> ModelFiles:
+    """Find a model as a folder, in the `site`'s folder of models, or on the hub at the `pinned` commit.
+
+    Weights are downloaded only once the small files have passed the checks.
+    """
     name = model_identity(config.name)
     if Path(name).is_dir():
         files = ModelFiles(name, Path(name), None)
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise RunError(f"model.name: there is no folder {name}. Check the path, or give a hub name.")
+    elif copies := [] if pinned or config.revision else _site_copies(name, site):
+        files = ModelFiles(name, copies[0], None)
     else:
         folder = _download(name, pinned or config.revision, SMALL_FILES, quiet=True)
         files = ModelFiles(name, folder, folder.name)
@@ -65,12 +78,20 @@ def fetch_model(config: ModelConfig, pinned: str | None = None) -> ModelFiles:
             f"model.name: {name} has no chat template. "
             "Use its instruct version, or a copy of it with a chat_template.jinja added."
         )
+    if files.revision and not weights:
+        return files
     if files.revision:
         cached = any(files.folder.glob(WEIGHTS))
         _download(name, files.revision, [WEIGHTS], quiet=cached or not sys.stderr.isatty())
     if not any(files.folder.glob(WEIGHTS)):
         raise RunError(f"model.name: {name} has no model.safetensors. Save it again with save_pretrained.")
     return files
+
+
+def _site_copies(name: str, site: str | None) -> list[Path]:
+    """Look for a hub model in a site's folder, with or without its owner's name."""
+    places = [expand_path(site) / name, expand_path(site) / name.rpartition("/")[2]] if site else []
+    return [place for place in places if os.access(place / "config.json", os.R_OK)]
 
 
 def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bool) -> Path:

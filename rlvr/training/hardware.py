@@ -4,7 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from rlvr.errors import RunError
+from rlvr.errors import RunError, first_line
+
+MEND_GPU = (
+    "Check that `nvidia-smi` works there and that its driver is new enough for torch's CUDA version. "
+    "device=cpu trains without a GPU."
+)
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,7 @@ class Hardware:
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
         """Resolve the `device` and `precision` keys: a GPU if there is one, bf16 where it is fast."""
         if device == "cuda" and not torch.cuda.is_available():
-            raise RunError("device=cuda, but torch sees no GPU. Check `nvidia-smi`, or set device=cpu.")
+            raise RunError(f"This run is meant for a GPU, but torch cannot use one. {MEND_GPU}")
         if device != "cpu" and torch.cuda.is_available():
             chosen = torch.device("cuda", torch.cuda.current_device())
             fast = torch.cuda.is_bf16_supported(including_emulation=False)
@@ -28,6 +33,13 @@ class Hardware:
             fast = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
         bf16 = precision == "bf16" or (precision == "auto" and fast)
         return cls(chosen, torch.bfloat16 if bf16 else torch.float32)
+
+    def check(self) -> None:
+        """Make sure that the device computes; being listed is not enough."""
+        try:
+            torch.ones(1, device=self.device).add(1).item()
+        except (RuntimeError, AssertionError) as error:
+            raise RunError(f"torch cannot use {self.device} ({first_line(error)}). {MEND_GPU}") from error
 
     def autocast(self) -> torch.autocast:
         """Return a context in which fp32 weights compute in the compute type."""

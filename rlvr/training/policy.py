@@ -1,5 +1,6 @@
 """The trained model with its optimizer and its frozen reference, and their way to and from the disk."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.training.config import TrainConfig
 from rlvr.training.hardware import Hardware
 from rlvr.training.models import add_lora, complete_export, decoder_layers, load_model, lora_off, untied_state
-from rlvr.training.ranks import Ranks, whole
+from rlvr.training.ranks import Ranks, local, whole
 from rlvr.training.scorer import Scorer
 
 
@@ -39,7 +40,11 @@ class Policy:
     """
 
     def __init__(self, spec: TrainerSpec, hardware: Hardware) -> None:
-        self.spec, self.hardware, self.ranks = spec, hardware, Ranks(hardware)
+        self.spec, self.hardware, self.ranks = (
+            spec,
+            hardware,
+            Ranks(hardware, cpu_offload=spec.train.cpu_offload),
+        )
         lora = spec.train.lora
         torch.manual_seed(spec.seed)
         scorer = self._load(hardware.dtype if lora.rank else torch.float32)
@@ -65,9 +70,7 @@ class Policy:
     def _load(self, dtype: torch.dtype) -> Scorer:
         """Load and probe the starting model: on the device if it is to fit there whole, else on the CPU."""
         model = load_model(self.spec.model, dtype)
-        return Scorer(
-            model.to(self.hardware.device) if self.ranks.size == 1 else model, self.spec.temperature
-        )
+        return Scorer(model if self.ranks.sharded else model.to(self.hardware.device), self.spec.temperature)
 
     @contextmanager
     def reference(self) -> Iterator[Scorer]:
@@ -83,16 +86,35 @@ class Policy:
         for weight in self.weights.values():
             if weight.grad is None:  # Skipped work is a gradient of zero, under which Adam still moves.
                 weight.grad = torch.zeros_like(weight)
-        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        norm = whole(torch.nn.utils.get_total_norm(gradients))
-        finite, limit = bool(norm.isfinite() & loss.isfinite()), self.spec.train.max_grad_norm
+        shards = [local(weight.grad) for weight in self.weights.values() if weight.grad is not None]
+        squares = torch.nn.utils.get_total_norm(shards).square().to(self.hardware.device)
+        norm = self.ranks.total(squares).sqrt().item()
+        finite, limit = math.isfinite(norm + loss.item()), self.spec.train.max_grad_norm
         if finite:
             if limit is not None and norm > limit:
-                torch.nn.utils.clip_grads_with_norm_(self.weights.values(), limit, norm)
+                torch._foreach_mul_(shards, limit / (norm + 1e-6))
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
         self.optimizer.zero_grad()
-        return norm.item() if finite else float("nan")
+        return norm if finite else math.nan
+
+    def park(self) -> None:
+        """Move all the state to host memory, and hand the GPU's memory back."""
+        self._move(torch.device("cpu"))
+        torch.cuda.empty_cache()
+
+    def unpark(self) -> None:
+        """Bring the state back."""
+        self._move(self.hardware.device)
+
+    def _move(self, device: torch.device) -> None:
+        """Move the models and the optimizer state, unless FSDP2 keeps them on the host anyway."""
+        if self.ranks.cpu_offload:
+            return
+        for scorer in filter(None, [self.scorer, self._reference]):
+            scorer.to(device)
+        for state in self.optimizer.state.values():
+            state.update({name: tensor.to(device) for name, tensor in state.items()})
 
     def publish(self, folder: Path) -> None:
         """Write what an engine loads: the adapter, or else the model, in the compute type."""
@@ -110,7 +132,8 @@ class Policy:
         state = {}
         for name, tensor in untied_state(model).items():
             if self._adapter is None or "lora_" in name:
-                tensor = whole(tensor.to(dtype) if tensor.is_floating_point() else tensor)
+                tensor = tensor.to(dtype) if tensor.is_floating_point() else tensor
+                tensor = whole(tensor.to(self.hardware.device) if self.ranks.sharded else tensor)
                 if self.ranks.rank == 0:
                     state[name] = tensor.cpu()
         if self.ranks.rank == 0:

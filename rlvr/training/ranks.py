@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from rlvr.training.hardware import Hardware
@@ -19,19 +19,25 @@ T = TypeVar("T")
 class Ranks:
     """This process's place in the default process group. Without one, it is rank 0 of 1."""
 
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
+    def __init__(self, hardware: Hardware, *, cpu_offload: bool) -> None:
+        self.hardware, self.cpu_offload = hardware, cpu_offload
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.sharded = self.size > 1 or cpu_offload
 
     def place(self, scorer: Scorer) -> Scorer:
         """Move a model to the device; with several ranks, shard it layer by layer."""
-        if self.size == 1:
+        scorer.device = self.hardware.device
+        if not self.sharded:
             return scorer.to(self.hardware.device)
         mesh = init_device_mesh(self.hardware.device.type, (self.size,))
         precision = MixedPrecisionPolicy(self.hardware.dtype, torch.float32, cast_forward_inputs=False)
+        pinned = self.hardware.device.type == "cuda"
+        offload = CPUOffloadPolicy(pinned) if self.cpu_offload else OffloadPolicy()
         for module in [*reversed(decoder_layers(scorer.model)), scorer]:
             # The root reshards too, or a forward pass without a backward one would leave stale weights.
-            fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+            fully_shard(
+                module, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=True
+            )
         return scorer
 
     def gather(self, value: T) -> list[T]:
@@ -51,3 +57,8 @@ class Ranks:
 def whole(tensor: Tensor) -> Tensor:
     """Assemble a sharded tensor. Every rank must call this, in the same order."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return this rank's part of a tensor, sharing its memory."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

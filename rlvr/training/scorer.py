@@ -31,6 +31,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.model: Any = model.eval()  # Dropout would make the trainer disagree with the sampler.
         self.temperature = temperature
+        self.device: torch.device = model.device  # where it computes; its weights may wait elsewhere
         self.tree = self.chunked_head = False
         if fast:
             with torch.no_grad():
@@ -41,7 +42,7 @@ class Scorer(nn.Module):
         """Return the log-probabilities of all the samples' sampled tokens, one sample after another."""
         inputs, paths = self._lay_out([path_of(sample) for sample in samples])
         places = [path[len(sample.prompt_ids) - 1 :] for path, sample in zip(paths, samples, strict=True)]
-        index = torch.from_numpy(np.concatenate(places)).to(self.model.device)
+        index = torch.from_numpy(np.concatenate(places)).to(self.device)
         targets = torch.tensor([token for sample in samples for token in sample.sampled_ids]).to(index)
         if not self.chunked_head:
             return self._pick(self.model(**inputs).logits.flatten(0, 1).index_select(0, index), targets)
@@ -57,7 +58,7 @@ class Scorer(nn.Module):
 
     def _lay_out(self, sequences: list[list[int]]) -> tuple[dict[str, Any], list[np.ndarray]]:
         """Return the model's arguments, and where each sequence's tokens are in its flattened output."""
-        device = self.model.device
+        device = self.device
         if self.tree:
             tree = Tree.of(sequences)
             attend = TreeAttention(tree, device)

@@ -1,62 +1,71 @@
-"""The driver's handle on the trainer, which works in a thread so that the gateway is never blocked."""
+"""The driver's handle on the trainer, which works elsewhere so that the gateway is never blocked."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from rlvr.errors import RunError
-from rlvr.training.hardware import Hardware, is_out_of_memory
-from rlvr.training.policy import Policy, TrainerSpec
-from rlvr.training.update import Updater
+from rlvr.training.hardware import Hardware
+from rlvr.training.policy import TrainerSpec
+from rlvr.training.worker import Worker
 from rlvr.types import Metrics, Progress, Sample
 
-T = TypeVar("T")
 
+class Trainer(ABC):
+    """Sends one message at a time to a `Worker`. `start` comes first, and `close` last."""
 
-class Trainer:
-    """Takes one message at a time. `start` comes first; `close` waits for the message in hand."""
-
-    def __init__(self, spec: TrainerSpec, hardware: Hardware) -> None:
-        self._spec, self._hardware = spec, hardware
-        self._thread = ThreadPoolExecutor(1, "trainer")
+    def __init__(self) -> None:
+        self.lost: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        """Gets the reason as soon as the trainer is gone, even while no message is under way."""
+        self._progress: Progress = lambda *_: None
 
     async def start(self, checkpoint: Path | None) -> None:
         """Load the starting model, and the checkpoint if there is one."""
-        self._policy = await self._send(Policy, self._spec, self._hardware)
-        self._updater = Updater(self._policy)
-        if checkpoint:
-            await self._send(self._policy.restore, checkpoint)
+        await self._send("start", checkpoint)
 
-    async def update(self, samples: Sequence[Sample], step: int, progress: Progress) -> Metrics:
+    async def update(self, samples: list[Sample], step: int, progress: Progress) -> Metrics:
         """Train on one rollout."""
-        return await self._send(self._updater.update, samples, step, progress)
+        self._progress = progress
+        return await self._send("update", samples, step)
 
     async def publish(self, folder: Path) -> None:
         """Write the weights for the engines."""
-        await self._send(self._policy.publish, folder)
+        await self._send("publish", folder)
+
+    async def park(self) -> None:
+        """Move the state to host memory, until the next update."""
+        await self._send("park")
 
     async def save(self, folder: Path) -> None:
         """Write the trainer's part of a checkpoint."""
-        await self._send(self._policy.save, folder)
+        await self._send("save", folder)
 
     async def export(self, folder: Path) -> None:
         """Write a Hugging Face model folder."""
-        await self._send(self._policy.export, folder)
+        await self._send("export", folder)
+
+    @abstractmethod
+    async def close(self) -> None:
+        """End the trainer."""
+
+    @abstractmethod
+    async def _send(self, message: str, *arguments: Any) -> Any:
+        """Have a message carried out, and return its result."""
+
+
+class ThreadTrainer(Trainer):
+    """A single worker, in a thread of the driver."""
+
+    def __init__(self, spec: TrainerSpec, hardware: Hardware) -> None:
+        super().__init__()
+        self._worker = Worker(spec, hardware, lambda done, total: self._progress(done, total))
+        self._thread = ThreadPoolExecutor(1, "trainer")
 
     async def close(self) -> None:
-        """End the thread."""
+        """Wait for the message in hand, and end the thread."""
         self._thread.shutdown()
 
-    async def _send(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Run a function in the trainer's thread."""
-        try:
-            return await asyncio.wrap_future(self._thread.submit(function, *arguments))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunError(
-                "The model and its optimizer state do not fit in memory. "
-                "Set train.lora.rank=16, or choose a smaller model.name."
-            ) from error
+    async def _send(self, message: str, *arguments: Any) -> Any:
+        """Run a message in the thread."""
+        return await asyncio.wrap_future(self._thread.submit(self._worker.handle, message, *arguments))

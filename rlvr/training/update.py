@@ -171,7 +171,7 @@ class Updater:
     def _within_memory(self, work: Callable[[], T], samples: Sequence[Sample]) -> T:
         """Run `work`, with half the token budget each time that memory runs out.
 
-        One of several ranks cannot start again, because the others are waiting for it in a collective.
+        A sharded rank cannot start again, because the others are waiting for it in a collective.
         """
         while True:
             try:
@@ -181,7 +181,7 @@ class Updater:
                     raise
                 rounds = share_out(samples, self.budget, 1, tree=self.policy.scorer.tree)
                 largest = min(self.budget, rounds[0][0].tokens) if rounds else 0
-                if self.policy.ranks.size > 1 or largest <= max(map(len, map(path_of, samples)), default=0):
+                if self.policy.ranks.sharded or largest <= max(map(len, map(path_of, samples)), default=0):
                     raise RunError(f"Out of memory in the update. {SAVE_MEMORY}") from None
             self.budget = largest // 2
             log.warning(

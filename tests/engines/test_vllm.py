@@ -8,8 +8,10 @@ import psutil
 import pytest
 from safetensors.torch import save_file
 
+from rlvr.cluster.config import ComputeConfig
 from rlvr.cluster.heartbeat import Heartbeat
 from rlvr.cluster.local import is_alive
+from rlvr.cluster.nodes import Nodes
 from rlvr.engines.base import Request
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.vllm import VllmEngine
@@ -32,8 +34,9 @@ def model(tmp_path_factory):
 @asynccontextmanager
 async def serving(model, folder):
     hardware = Hardware.choose(precision="fp32")
+    (folder / "live").mkdir()
     engine = VllmEngine(
-        model, hardware, VllmConfig(), max_length=512, folder=folder / "live", logs=folder / "logs"
+        model, hardware, VllmConfig(), Nodes(ComputeConfig(), folder / "live", folder / "logs"), 512
     )
     try:
         await engine.load(model, 0)
@@ -54,15 +57,15 @@ async def check_logprobs(engine, reference, version):
 
 
 async def check_the_prompt_was_shared(engine):
-    lines = (await engine.client.get("/metrics")).text.splitlines()
+    lines = (await engine.servers[0].http.get("/metrics")).text.splitlines()
     hits = sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:prefix_cache_hits_total"))
     assert hits >= 7 * 256
 
 
 async def check_every_route_wants_the_secret(engine):
-    routes = (await engine.client.get("/openapi.json")).json()["paths"]
+    routes = (await engine.servers[0].http.get("/openapi.json")).json()["paths"]
     assert {"/collective_rpc", "/invocations", "/health"} <= routes.keys()
-    async with httpx2.AsyncClient(base_url=engine.client.base_url, trust_env=False) as stranger:
+    async with httpx2.AsyncClient(base_url=engine.servers[0].http.base_url, trust_env=False) as stranger:
         for route, methods in [*routes.items(), ("/metrics", ["get"])]:
             for method in methods:
                 for headers in ({}, {"Authorization": "Bearer wrong"}):
@@ -86,6 +89,8 @@ def test_one_server_through_its_life(model, tmp_path):
                     k: v.clone() for k, v in changed.state_dict().items() if with_head or "head" not in k
                 }
                 save_file(state, folder / "model.safetensors")
+                if with_head:  # Once awake, and once from sleep.
+                    await engine.sleep()
                 await engine.load(folder, version)
                 await check_logprobs(engine, changed, version)
 
@@ -94,10 +99,10 @@ def test_one_server_through_its_life(model, tmp_path):
             await check_logprobs(engine, changed, 2)
 
             (file,) = tmp_path.glob("live/*/secret")
-            server = psutil.Process(Heartbeat.read(file.with_name("heartbeat.json")).pid)
+            server = psutil.Process(Heartbeat.read(file.with_name("heartbeat-0-0.json")).pid)
             assert file.stat().st_mode & 0o077 == 0
             assert file.read_text() not in " ".join(server.cmdline())
-            assert not any(file.read_bytes() in log.read_bytes() for log in tmp_path.glob("logs/*"))
+            assert not any(file.read_bytes() in log.read_bytes() for log in tmp_path.glob("logs/vllm/*"))
             processes = [server, *server.children(recursive=True)]
             server.kill()
             with pytest.raises(RunError, match="vLLM did not answer"):

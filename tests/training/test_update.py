@@ -179,3 +179,20 @@ def test_the_gradient_is_clipped(tiny):
     gradient, metrics = gradient_of(Updater(make_policy(tiny(), max_grad_norm=0.01)), random_samples())
     assert metrics["grad_norm"] > 0.1
     assert gradient.norm().item() == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_parked_trainer_leaves_the_gpu_and_goes_on_as_before(tiny, tmp_path):
+    policies = [
+        make_policy(tiny(), {"kl_coef": 0.1}, hardware=Hardware.choose("cuda", "fp32")) for _ in range(2)
+    ]
+    for policy in policies:
+        Updater(policy).update(random_samples(), 1)
+    before = torch.cuda.memory_allocated()
+    policies[0].park()
+    assert before - torch.cuda.memory_allocated() >= 16 * len(weights_of(policies[0]))
+    policies[0].save(tmp_path)
+    policies[0].unpark()
+    for policy in policies:
+        Updater(policy).update(random_samples(), 2)
+    assert_same(*map(weights_of, policies))

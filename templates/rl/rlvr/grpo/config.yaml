@@ -1,6 +1,7 @@
 # As it stands, this trains on a laptop CPU in a few minutes. `--help` lists every key.
 defaults:
   - algorithm: grpo
+  - compute: local
   - _self_
   - experiment: null
 

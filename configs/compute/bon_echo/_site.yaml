@@ -1,0 +1,10 @@
+# @package compute
+# What all presets for the Vector Institute's Bon Echo share. Its Linux is too old for vLLM's wheels.
+scheduler: slurm
+scratch: /scratch/ssd004/scratch/$USER
+model_folder: /model-weights
+setup:
+  - type module >/dev/null 2>&1 || source /etc/profile
+  - module load singularity-ce
+wrappers:
+  head: container

@@ -1,0 +1,2 @@
+# This machine, now. compute.gpus_per_node=N uses N of its GPUs.
+scheduler: local

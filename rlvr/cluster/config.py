@@ -1,0 +1,107 @@
+"""The `compute`, `user` and `sweep` sections."""
+
+import getpass
+import os
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from rlvr.settings import Section
+
+
+class WrapperConfig(Section):
+    """What each kind of job runs in: `venv`, `container`, or the path of a script like theirs."""
+
+    head: str = "venv"
+    """The job that SLURM starts. It holds the driver, with the agents and rewards."""
+    trainer: str | None = None
+    """The backprop ranks. Left out, they use the driver's Python."""
+    vllm: str | None = None
+    """The vLLM servers. Left out, they use the driver's Python."""
+
+
+class ComputeConfig(Section):
+    """The machines of a run. `compute=CLUSTER/PRESET` sets these."""
+
+    scheduler: Literal["local", "slurm"] = "local"
+    """`local` runs here and now; `slurm` submits a job and returns."""
+    nodes: int = Field(default=1, ge=1)
+    """Machines in the job."""
+    gpus_per_node: int = Field(default=1, ge=0)
+    """Each GPU gets a backprop rank. With `device=cpu` the ranks are the same, but use no GPU."""
+    gpu_type: str | None = None
+    """As in `--gres=gpu:TYPE:COUNT`."""
+    cpus_per_gpu: int = Field(default=8, ge=1)
+    """For each GPU, or for the node if there is none."""
+    memory_gb_per_gpu: int = Field(default=64, ge=1)
+    """Host memory for each GPU, or for the node if there is none."""
+    partition: str | None = None
+    """Left out, the cluster's default."""
+    time_limit_minutes: int = Field(default=180, ge=1)
+    """The job saves and stops shortly before this; the same command goes on from there."""
+    warning_seconds: int = Field(default=300, ge=0)
+    """How long before the time limit to start saving. At most a third of the limit is used."""
+    sbatch: dict[str, str | int | bool] = Field(default_factory=dict)
+    """More options for sbatch, such as `{constraint: ib, exclude: node7}`."""
+    setup: list[str] = Field(default_factory=list)
+    """Shell lines that the job runs first, such as `module load apptainer`."""
+    scratch: str | None = None
+    """Runs and download caches go under this folder. `$USER` and other variables are expanded."""
+    model_folder: str | None = None
+    """The site's own copies of models, which are used before the hub."""
+    wrappers: WrapperConfig = WrapperConfig()
+    venv: str | None = None
+    """For the `venv` wrapper. Left out, `$RLVR_VENV`, or else the environment that launched the run."""
+    image: str | None = None
+    """For the `container` wrapper. Left out, `$RLVR_IMAGE`."""
+    binds: list[str] = Field(default_factory=list)
+    """More folders for the container to see, besides the run, the model and the working folder."""
+
+    @model_validator(mode="after")
+    def _check_nodes(self) -> Self:
+        """Refuse several nodes without a scheduler to provide them."""
+        if self.scheduler == "local" and self.nodes > 1:
+            raise ValueError("several nodes need SLURM. Choose a preset with compute=CLUSTER/PRESET")
+        return self
+
+    @property
+    def ranks_per_node(self) -> int:
+        """A node without GPUs has one rank."""
+        return max(1, self.gpus_per_node)
+
+    @property
+    def ranks(self) -> int:
+        """The number of backprop ranks."""
+        return self.nodes * self.ranks_per_node
+
+
+class SlurmUserConfig(Section):
+    """Who pays for a job."""
+
+    account: str | None = Field(default=None, strict=False, coerce_numbers_to_str=True)
+    """As in `--account`."""
+    qos: str | None = None
+    """As in `--qos`."""
+
+
+class UserConfig(Section):
+    """Personal settings, from `configs/user.yaml` and then `~/.config/rlvr/user.yaml`."""
+
+    slurm: SlurmUserConfig = SlurmUserConfig()
+    compute: str | None = None
+    """The preset for commands that have no `compute=`."""
+
+
+class SweepConfig(Section):
+    """How `--multirun` uses a cluster."""
+
+    max_running: int = Field(default=4, ge=1)
+    """The most runs of a sweep that run at once."""
+
+
+def expand_path(path: str) -> Path:
+    """Make a path from config absolute. `$USER` works even where the variable is not set."""
+    if "$USER" in path:
+        path = path.replace("$USER", getpass.getuser())
+    return Path(os.path.expandvars(path)).expanduser().absolute()

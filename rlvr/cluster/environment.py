@@ -1,0 +1,57 @@
+"""Prepare a job's environment, and notice when it is not the one that the run was launched in."""
+
+import json
+import os
+import sys
+import tempfile
+from importlib.metadata import distributions
+from pathlib import Path
+
+from rlvr.files import write_text
+
+COMPILE_CACHES = (
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "VLLM_CACHE_ROOT",
+    "CUDA_CACHE_PATH",
+    "FLASHINFER_WORKSPACE_BASE",
+)
+
+
+def prepare_node() -> None:
+    """Put compile caches on the node's own disk: on NFS they hang jobs, and they eat inode quotas."""
+    base = Path(os.environ.get("SLURM_TMPDIR", "/tmp"))
+    base = base if os.access(base, os.W_OK) else Path("/tmp")
+    root = base / f"rlvr-cache-{os.getuid()}"
+    root.mkdir(0o700, exist_ok=True)
+    if (
+        root.lstat().st_uid != os.getuid() or root.lstat().st_mode & 0o077
+    ):  # The caches hold code that we run.
+        root = Path(tempfile.mkdtemp(prefix="rlvr-cache-", dir=base))
+    for name in COMPILE_CACHES:
+        os.environ.setdefault(name, str(root / name.lower()))
+    os.environ.pop("ROCR_VISIBLE_DEVICES", None)  # Some sites set it beside CUDA's, which vLLM refuses.
+
+
+def package_versions() -> dict[str, str]:
+    """Return the version of every installed package."""
+    return dict(sorted((package.name, package.version) for package in distributions() if package.name))
+
+
+def environment_changes(record: Path, image: Path | None) -> list[str]:
+    """Compare this Python's packages, and the image, with a record. What it lacks so far is added to it.
+
+    A launcher and its job may rightly use different Pythons, so each is compared with itself only.
+    """
+    now = {sys.prefix: package_versions()}
+    if image and image.is_file():
+        now["image"] = {str(image): f"{image.stat().st_size} bytes at {image.stat().st_mtime:.0f}"}
+    known = json.loads(record.read_text()) if record.exists() else {}
+    write_text(record, json.dumps(now | known))
+    return [
+        f"{name} {known[place].get(name, 'absent')} -> {items.get(name, 'absent')}"
+        for place, items in now.items()
+        if place in known
+        for name in sorted(items.keys() | known[place].keys())
+        if items.get(name) != known[place].get(name)
+    ]

@@ -1,0 +1,104 @@
+"""Start jobs on any node of the allocation.
+
+SLURM runs one task on each node. The first is the driver, which starts its own node's jobs. The others
+`serve_node`: they run each job for as long as the driver keeps a request for it in the run directory.
+"""
+
+import json
+import os
+import pickle
+import secrets
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlvr.cluster.config import ComputeConfig
+from rlvr.cluster.local import JobSpec, LocalJob
+from rlvr.files import write_text
+
+
+def _mailbox(live: Path, node: int) -> Path:
+    """Name a node's folder of requests. A requeued job must not find those of its earlier life."""
+    life = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
+    return live / f"node-{node}-of-{life}"
+
+
+class RemoteJob:
+    """A job on another node."""
+
+    def __init__(self, spec: JobSpec, mailbox: Path) -> None:
+        self._request, self._logs = mailbox / f"{secrets.token_hex(4)}.request", spec.logs
+        mailbox.mkdir(exist_ok=True)
+        self._request.with_suffix(".new").write_bytes(pickle.dumps(spec))
+        self._request.with_suffix(".new").rename(self._request)
+
+    @property
+    def running(self) -> bool:
+        """Whether the job has yet to end."""
+        return self._state().get("running", True)
+
+    @property
+    def log(self) -> Path:
+        """The job's log, or before it has started, the folder for it."""
+        return Path(self._state().get("log", self._logs))
+
+    def kill(self) -> None:
+        """Withdraw the request."""
+        self._request.unlink(missing_ok=True)
+
+    def _state(self) -> dict[str, Any]:
+        """Read what the node last said of the job."""
+        path = self._request.with_suffix(".json")
+        return json.loads(path.read_text()) if path.exists() else {}
+
+
+Job = LocalJob | RemoteJob
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The driver's way to start jobs."""
+
+    compute: ComputeConfig
+    live: Path
+    logs: Path
+    pythons: dict[str, str | None] = field(default_factory=dict)
+    """The wrapped Python of each kind of job that has one."""
+
+    def start(self, kind: str, function: Callable[[], None], node: int, gpus: range | None = None) -> Job:
+        """Start a job on a node; the driver's own is 0. Local job ids are unique only within a node."""
+        logs = self.logs / kind / (f"node-{node}" if node else "")
+        spec = JobSpec(function, logs, self.pythons.get(kind), gpus)
+        return RemoteJob(spec, _mailbox(self.live, node)) if node else LocalJob(spec)
+
+    def private_folder(self, kind: str) -> tuple[Path, str]:
+        """Make a folder that no earlier launch's job knows, with a new secret in its file `secret`."""
+        folder, secret = Path(tempfile.mkdtemp(prefix=f"{kind}-", dir=self.live)), secrets.token_urlsafe(32)
+        write_text(folder / "secret", secret, private=True)
+        return folder, secret
+
+
+def serve_node(node: int, live: Path) -> None:
+    """Run this node's jobs, until the driver has withdrawn them all."""
+    jobs: dict[Path, LocalJob] = {}
+    reported: dict[Path, bool] = {}
+    try:
+        while (requests := set(_mailbox(live, node).glob("*.request"))) or not jobs:
+            for request in requests - jobs.keys():
+                jobs[request] = LocalJob(pickle.loads(request.read_bytes()))
+            for request, job in jobs.items():
+                if request not in requests:
+                    job.kill()
+                elif reported.get(request) != (running := job.running):
+                    with suppress(OSError):  # The driver may just have cleared the folder.
+                        state = {"running": running, "log": str(job.log)}
+                        write_text(request.with_suffix(".json"), json.dumps(state), durable=False)
+                        reported[request] = running
+            time.sleep(0.5)
+    finally:
+        for job in jobs.values():
+            job.kill()

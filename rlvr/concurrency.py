@@ -1,0 +1,32 @@
+"""Wait for several things, and leave nothing running when one fails."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Return every result in order. The first failure cancels the rest, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(part) for part in work]
+    except ExceptionGroup as errors:
+        failure = errors.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise failure
+
+
+async def unless(failure: asyncio.Future[Exception], work: Coroutine[Any, Any, T]) -> T:
+    """Return the work's result; or if `failure` gets its exception first, cancel the work and raise that."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait([task, failure], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+    if task.cancelled():
+        raise failure.result()
+    return task.result()

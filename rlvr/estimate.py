@@ -1,0 +1,61 @@
+"""A run's memory and disk, by arithmetic on the model's config. No figure here is a measurement."""
+
+from typing import Any
+
+from rlvr.config import Config
+from rlvr.training.fetch import ModelFiles
+
+GIB = 2**30
+PROCESS_BYTES = 2 * GIB
+"""A Python process with torch loaded, on the host; and on a GPU, its context and the head's chunks."""
+
+
+def count_parameters(model: dict[str, Any]) -> int:
+    """Count the matrices of a Llama-like model, with or without experts."""
+    width, heads = model["hidden_size"], model["num_attention_heads"]
+    head = model.get("head_dim") or width // heads
+    attention = 2 * width * head * (heads + (model.get("num_key_value_heads") or heads))
+    experts = model.get("num_experts") or model.get("num_local_experts") or model.get("n_routed_experts") or 1
+    mlp = 3 * width * experts * (model.get("moe_intermediate_size") or model["intermediate_size"])
+    embeddings = model["vocab_size"] * width * (1 if model.get("tie_word_embeddings", True) else 2)
+    return model["num_hidden_layers"] * (attention + mlp) + embeddings
+
+
+def estimate(config: Config, files: ModelFiles) -> str:
+    """Describe what a run needs on GPUs."""
+    model, train, compute = files.text_config, config.train, config.compute
+    try:
+        size = count_parameters(model)
+    except KeyError as error:
+        return f"No estimate: the model's config.json has no {error}."
+    width, layers, inner = model["hidden_size"], model["num_hidden_layers"], model["intermediate_size"]
+    number = 4 if config.precision == "fp32" else 2
+    trained = layers * train.lora.rank * (11 * width + 3 * inner) or size
+    frozen = number * size if train.lora.rank or config.algorithm.kl_coef else 0
+    state, gradients = 12 * trained + frozen, 4 * trained  # fp32 weights and Adam's two moments
+
+    longest = (config.rollout.max_prompt_tokens or 0) + config.rollout.max_new_tokens
+    layer = number * (14 * width + 4 * inner)
+    per_token = layers * 4 * width + layer if train.gradient_checkpointing else layers * layer
+    activations = max(train.micro_batch_tokens, longest) * per_token
+    casts = number * trained if compute.ranks == 1 and not train.cpu_offload and number == 2 else 0
+    resident = 0 if train.cpu_offload else (state + gradients) / compute.ranks
+    update = resident + casts + activations + PROCESS_BYTES
+    serving = number * size / config.rollout.vllm.tensor_parallel
+
+    loading = compute.ranks_per_node * (number if train.lora.rank else 4) * size
+    parked = (state + gradients * train.cpu_offload) / compute.nodes + 4 * size
+    parked += compute.ranks_per_node * serving * bool(train.lora.rank)
+    host = max(loading, parked) + (3 * compute.ranks_per_node + 1) * PROCESS_BYTES
+    kept = config.checkpoint.keep_last + config.checkpoint.keep_best + 1
+    disk = kept * 12 * trained + 2 * number * trained + 4 * size
+    asked = f" ({compute.memory_gb_per_gpu * compute.ranks_per_node} asked for)" * (
+        compute.scheduler == "slurm"
+    )
+    return (
+        f"Estimate for {size / 1e9:.2f} billion parameters on {compute.ranks} GPU(s):\n"
+        f"  GPU memory   {update / GIB:.1f} GiB each in the update; "
+        f"in a rollout {serving / GIB:.1f} GiB of weights, and the rest for vLLM's cache\n"
+        f"  host memory  {host / GIB:.1f} GiB on each node{asked}\n"
+        f"  disk         {disk / GIB:.1f} GiB for {kept} checkpoints at once, weights and final/"
+    )

@@ -1,0 +1,97 @@
+"""One backprop rank: a job that joins the others, calls the driver, and does what it says.
+
+Messages are pickles, each after its length. The rank opens with the run's secret.
+"""
+
+import logging
+import os
+import pickle
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rlvr.errors import RunError, is_disk_full
+from rlvr.training.hardware import Hardware
+from rlvr.training.policy import TrainerSpec
+from rlvr.training.worker import Worker
+
+LENGTH_BYTES = 8
+
+
+def frame(value: Any) -> bytes:
+    """Encode one message."""
+    data = pickle.dumps(value)
+    return len(data).to_bytes(LENGTH_BYTES) + data
+
+
+class _Relay(logging.Handler):
+    """Passes rank 0's warnings to the driver, which shows them."""
+
+    def __init__(self, driver: socket.socket) -> None:
+        super().__init__(logging.WARNING)
+        self._driver = driver
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Send one warning."""
+        self._driver.sendall(frame(("warning", record.getMessage())))
+
+
+@dataclass(frozen=True)
+class RankJob:
+    """A rank listens on no port of ours. The ranks find each other through a file in `folder`."""
+
+    spec: TrainerSpec
+    hardware: Hardware
+    rank: int
+    ranks: int
+    ranks_per_node: int
+    driver: tuple[str, int]
+    folder: Path
+
+    def __call__(self) -> None:
+        """Serve until the driver hangs up. A known problem is reported; any other ends the process."""
+        with socket.create_connection(self.driver) as driver, driver.makefile("rb") as incoming:
+            driver.sendall((self.folder / "secret").read_bytes())
+            if self.rank == 0:
+                logging.getLogger("rlvr").addHandler(_Relay(driver))
+
+            def progress(done: int, total: int) -> None:
+                if self.rank == 0:
+                    driver.sendall(frame(("progress", (done, total))))
+
+            try:
+                worker = Worker(self.spec, self._join(), progress)
+                while header := incoming.read(LENGTH_BYTES):
+                    result = worker.handle(*pickle.loads(incoming.read(int.from_bytes(header))))
+                    driver.sendall(frame(("result", result)))
+            except Exception as error:
+                if isinstance(error, RunError) or is_disk_full(error):
+                    known = error if isinstance(error, RunError) else OSError("No space left on device")
+                    driver.sendall(frame(("error", known)))
+                raise
+
+    def _join(self) -> Hardware:
+        """Take this rank's GPU or its share of the cores, and join the process group."""
+        hardware = self.hardware
+        if hardware.device.type == "cuda":
+            hardware = Hardware(torch.device("cuda", self.rank % self.ranks_per_node), hardware.dtype)
+            hardware.check()
+            torch.cuda.set_device(hardware.device)
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // self.ranks_per_node))
+        if self.ranks == self.ranks_per_node:  # On a single node, keep the collectives off the network.
+            loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+            os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if hardware.device.type == "cuda" else "gloo",
+            store=dist.FileStore(str(self.folder / "rendezvous"), self.ranks),
+            rank=self.rank,
+            world_size=self.ranks,
+            timeout=timedelta(hours=1),  # Some ranks wait while others read or write a whole model.
+        )
+        return hardware

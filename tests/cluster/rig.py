@@ -1,0 +1,95 @@
+"""A real three-node SLURM in namespaces of its own, and a user's commands on it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from tests.launching import GRPO, arguments, wait_for
+
+REPOSITORY = Path(__file__).parents[2]
+RIGS = REPOSITORY / "tests" / "rigs"
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def run(self, *command, status=0, cwd=REPOSITORY, **variables):
+        """Run a command on the login node, and return all that it printed."""
+        result = subprocess.run(
+            [self.folder / "in", *map(str, command)],
+            cwd=cwd,
+            env=os.environ | variables,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=600,
+        )
+        assert result.returncode == status, result.stdout
+        return result.stdout
+
+    def launch(self, model, folder, *overrides, template=GRPO, python=(sys.executable,), **options):
+        if not any(override.startswith("compute=") for override in overrides):
+            overrides = ("compute=killarney/l40s_1x", *overrides)
+        return self.run(*python, "-m", f"{template}.launch", *arguments(model, folder, *overrides), **options)
+
+    def rlvr(self, *command, **options):
+        return self.run(sys.executable, "-m", "rlvr", *command, **options)
+
+    def queue(self):
+        return self.run("squeue", "-h", "-o", "%T").split()
+
+    def wait_for(self, condition, run):
+        """Wait for something that a job must do before it ends."""
+        wait_for(lambda: condition() or not self.queue(), 500, 0.3)
+        assert condition(), logs(run)
+
+    def finish(self, run, state="finished"):
+        """Wait for an empty queue, and check how the run ended and that it left no process."""
+        wait_for(lambda: not self.queue(), 500, 0.5)
+        assert stored_status(run)["state"] == state, logs(run)
+        wait_for(lambda: not self.processes(), 20, 0.2)
+
+    def processes(self, pattern="python"):
+        """List the cluster's processes whose command line has a pattern."""
+        everything = psutil.Process(int((self.folder / "ns.pid").read_text())).children(recursive=True)
+        found = []
+        for process in everything:
+            try:
+                command = " ".join(process.cmdline())
+            except psutil.Error:
+                continue
+            if pattern in command or (pattern == "python" and "VLLM" in command):
+                found.append(process)
+        return found
+
+
+@contextmanager
+def started(accounting):
+    folder = Path(tempfile.mkdtemp(prefix="slurm-")) / "rig"  # short, for the database's socket
+    variables = os.environ | {"D": str(folder), "ACCT": accounting, "TASKPLUGIN": ""}
+    try:
+        subprocess.run([RIGS / "slurm" / "up.sh"], env=variables, check=True)
+        yield Cluster(folder)
+    finally:
+        subprocess.run([RIGS / "slurm" / "down.sh"], env=variables, check=True)
+        shutil.rmtree(folder.parent, ignore_errors=True)
+
+
+def stored_status(run):
+    return json.loads((run / "status.json").read_text())
+
+
+def job_id(run):
+    return stored_status(run)["job"]["id"]
+
+
+def logs(run, kind="slurm"):
+    return "\n".join(path.read_text() for path in sorted(run.glob(f"logs/{kind}/**/*_log.out")))

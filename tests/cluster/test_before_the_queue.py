@@ -1,0 +1,146 @@
+"""What needs no SLURM: presets, dry runs, sweeps and ranks on this machine."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from huggingface_hub.errors import GatedRepoError
+from safetensors.torch import load_file
+
+from rlvr.cli.main import main
+from rlvr.cluster.local import is_alive
+from rlvr.config import validate
+from rlvr.estimate import count_parameters
+from rlvr.launch import launch
+from rlvr.template import Template
+from tests.launching import GRPO, arguments, metrics, output_of, start, train, wait_for
+from tests.tiny import make_model
+
+TEMPLATE = Template.find(GRPO)
+
+
+@pytest.fixture
+def no_slurm(monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+
+
+@pytest.mark.parametrize("preset", [name for name in TEMPLATE.choices("compute") if name != "local"])
+def test_every_preset_has_a_dry_run(preset, tiny, tmp_path, capsys, no_slurm):
+    (image := tmp_path / "rlvr.sif").touch()
+    options = [f"compute={preset}", f"compute.image={image}", "dry_run=true", "user.slurm.account=lab"]
+    assert launch(GRPO, arguments(tiny(), tmp_path / "run", *options)) == 0
+    output = capsys.readouterr().out
+    kind, count = re.fullmatch(r".*/(.*)_(\d)x", preset).groups()
+    assert f"#SBATCH --gres={'gpu' if kind == 'gpu' else f'gpu:{kind}'}:{count}\n" in output
+    assert "#SBATCH --account=lab" in output and "HF_HUB_OFFLINE=1" in output
+    assert ("run_in_container.sh" in output) == preset.startswith("bon_echo")
+    assert all(re.search(rf"{name} +[\d.]+ GiB", output) for name in ("GPU memory", "host memory", "disk"))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
+def test_the_estimate_counts_the_parameters(family):
+    model = make_model(family)
+    assert count_parameters(model.config.to_dict()) == pytest.approx(model.num_parameters(), rel=0.02)
+
+
+def test_the_users_folder_sets_the_account_and_a_default_preset_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "rlvr/compute/home").mkdir(parents=True)
+    (tmp_path / "rlvr/compute/home/big.yaml").write_text("# @package compute\nscheduler: slurm\nnodes: 3")
+    (tmp_path / "rlvr/user.yaml").write_text("slurm: {account: 1234}\ncompute: home/big")
+    config = validate(TEMPLATE.compose([]))
+    assert (config.user.slurm.account, config.compute.nodes) == ("1234", 3)
+    config = validate(TEMPLATE.compose(["compute=local", "user.slurm.account=other"]))
+    assert (config.user.slurm.account, config.compute.scheduler) == ("other", "local")
+
+
+def test_a_preset_without_slurm_is_explained(tiny, tmp_path, capsys, no_slurm):
+    assert launch(GRPO, arguments(tiny(), tmp_path / "run", "compute=killarney/l40s_1x")) == 1
+    assert "There is no sbatch here" in capsys.readouterr().err
+
+
+def test_a_gated_model_is_explained(tmp_path, capsys, monkeypatch):
+    def gated(*_, **__):
+        raise GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", gated)
+    assert launch(GRPO, arguments("someone/Gated", tmp_path / "run")) == 1
+    assert "is gated. Accept its terms" in capsys.readouterr().err
+
+
+def test_loading_a_data_set_imports_no_torch(tmp_path):
+    (tmp_path / "train.jsonl").write_text(json.dumps({"question": "a", "answer": 1}))
+    code = (
+        "import sys, rlvr.launch; from rlvr.data.sources import read_source;"
+        f"print(len(read_source('', {{'hub': '{tmp_path}'}}, '')), 'torch' in sys.modules)"
+    )
+    variables = os.environ | {"HF_DATASETS_CACHE": str(tmp_path / ".cache")}
+    assert subprocess.check_output([sys.executable, "-c", code], env=variables, text=True) == "1 False\n"
+
+
+def test_a_local_sweep_runs_in_turn_and_skips_what_is_finished(tiny, tmp_path, capsys):
+    options = ["train.steps=1", "seed=range(2)", "agent.instructions='a/b','a b'", "--multirun"]
+    train(tiny(), tmp_path, *options)
+    assert len([run for run in tmp_path.iterdir() if (run / "final").exists()]) == 4
+    capsys.readouterr()
+    train(tiny(), tmp_path, *options)
+    assert capsys.readouterr().out.count("is finished") == 4
+    assert main(["status", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.count(": finished\n  step 1 of 1") == 4
+
+
+def test_status_and_stop_of_a_local_run(tiny, tmp_path, capsys):
+    run = tmp_path / "run"
+    assert main(["status", str(run)]) == 1
+    assert "holds no run or sweep" in capsys.readouterr().err
+    for end, expected in [
+        (lambda: main(["stop", str(run)]), ": stopped"),
+        (lambda: process.kill(), ": died"),
+    ]:
+        steps = len(metrics(run))
+        process = start(tiny(), run, "train.steps=100000")
+        try:
+            wait_for(lambda steps=steps: len(metrics(run)) > steps + 1)
+            main(["status", str(run)])
+            assert ": running" in capsys.readouterr().out
+            end()
+            process.join(60)
+        finally:
+            process.kill()
+        main(["status", str(run)])
+        assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_offloaded_ranks_survive_ctrl_c_and_train_as_one_thread_does(tiny, tmp_path, device):
+    ranks = 2 if device == "cpu" else 1
+    run, options = (
+        tmp_path / "run",
+        [f"compute.gpus_per_node={ranks}", "train.cpu_offload=true", f"device={device}"],
+    )
+    driver = start(tiny(), run, *options, "train.lr=1e-5", "train.steps=100000", "checkpoint.every=0")
+    try:
+        wait_for(lambda: len(metrics(run)) > 2 or not driver.is_alive())
+        processes = psutil.Process(driver.pid).children(recursive=True)
+        os.killpg(driver.pid, signal.SIGINT)
+        driver.join(60)
+    finally:
+        driver.kill()
+    assert driver.exitcode == 130, output_of(run).read_text()
+    assert len(processes) == 2 * ranks
+    wait_for(lambda: not any(map(is_alive, processes)), 10)
+
+    last = metrics(run)[-1]["step"]
+    assert (run / "checkpoints" / f"step-{last:06d}").exists()
+    same = ["train.lr=1e-5", f"train.steps={last + 1}", f"device={device}"]
+    ours, theirs = (
+        load_file(train(tiny(), f, *same) / "final/model.safetensors") for f in (run, tmp_path / "one")
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
