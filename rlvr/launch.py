@@ -1,16 +1,17 @@
 """From a command line to a run: here, on SLURM, or one for each point of a sweep."""
 
 import asyncio
+import json
 import logging
 import os
 import shlex
 import sys
 from collections.abc import Sequence
-
-import yaml
+from functools import reduce
+from operator import getitem
 
 from rlvr.cluster.config import expand_path
-from rlvr.config import Config, validate
+from rlvr.config import Config, config_keys, validate
 from rlvr.driver import run_here
 from rlvr.errors import RunError
 from rlvr.plan import Plan, directory_of
@@ -94,11 +95,15 @@ def _set_up_downloads(config: Config) -> None:
 
 
 def _help(template: Template, config: Config) -> str:
-    """Return the usage, with every key at the value that it would have."""
-    return (
-        f"usage: python -m {template.package}.launch [experiment=NAME] [compute=PRESET] [key=value ...] "
-        "[--multirun]\n\n"
-        f"Experiments: {', '.join(template.choices('experiment')) or 'none'}\n"
-        f"Presets: {', '.join(template.choices('compute'))}\n\n"
-        + yaml.safe_dump(without_secrets(config.model_dump()), sort_keys=False, allow_unicode=True)
-    )
+    """Return the usage, and every key with its meaning and the value that it would have."""
+    lines = [
+        f"usage: python -m {template.package}.launch [experiment=NAME] [compute=PRESET] [key=value ...]\n",
+        f"Experiments: {', '.join(template.choices('experiment')) or 'none'}",
+        f"Presets: {', '.join(template.choices('compute'))}",
+        "-m or --multirun makes a run for each combination of values, as in seed=0,1 train.lr=1e-6,3e-6.\n",
+    ]
+    values = without_secrets(config.model_dump())
+    for key, field in config_keys().items():
+        value = reduce(getitem, key.split("."), values)
+        lines.append(f"{key}: {json.dumps(value, ensure_ascii=False)}\n    {field.description}")
+    return "\n".join(lines)

@@ -63,8 +63,11 @@ def dry_run(config: Config, template: Template, lane: str | None = None) -> None
         submission = _submission(config, template, model, lane)
         log.info(f"The one job, in which the backprop ranks and vLLM servers run:\n\n{submission.script()}")
         if slurm.available():
-            submission.check()
-            log.info("SLURM would accept it.")
+            try:
+                submission.check()
+                log.info("SLURM would accept it.")
+            except RunError as error:
+                log.warning(f"A real launch from here would stop: {error}")
     log.info("This was a dry run: nothing was started.")
 
 

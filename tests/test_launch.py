@@ -208,4 +208,5 @@ def test_a_run_of_another_model_or_a_newer_format(refused, tmp_path):
 
 def test_help_lists_keys_that_no_yaml_file_mentions(capsys):
     assert launch(GRPO, ["--help"]) == 0
-    assert "gradient_checkpointing: false" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "train.gradient_checkpointing: false\n    Compute" in output and "\n    None" not in output

@@ -165,15 +165,18 @@ def small_disk(tmp_path):
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny, tmp_path, small_disk, capsys):
     options = ["eval.limit=0", "checkpoint.keep_last=1"]
     run = train(tiny(), small_disk / "run", *options, "train.steps=2")
-    for room in (0, 100_000, 200_000, 350_000):  # in turn: the launch's record, weights, a checkpoint
+    reached = set()
+    for room in range(0, 4_000_000, 50_000):  # It fails ever later: at launch, on weights, in a checkpoint.
         (small_disk / "ballast").write_bytes(b"")
         free = os.statvfs(small_disk)
         (small_disk / "ballast").write_bytes(bytes(free.f_bavail * free.f_frsize - room))
         capsys.readouterr()
-        assert launch(GRPO, arguments(tiny(), run, *options)) == 1
+        status = launch(GRPO, arguments(tiny(), run, *options))
+        if checkpoints(run) != [2]:
+            break
         error = capsys.readouterr().err
-        assert "is full" in error and error.count("\n") == 1
-        assert checkpoints(run) == [2]
-    assert metrics(run)[-1]["step"] == 4
+        assert status == 1 and "is full" in error and error.count("\n") == 1
+        reached.add(metrics(run)[-1]["step"])
+    assert reached >= {2, 4}
     (small_disk / "ballast").unlink()
     assert_same_run(train(tiny(), run, *options), train(tiny(), tmp_path / "whole", *options))

@@ -24,7 +24,8 @@ class Status:
         """Return the stored status."""
         path = directory.path / "status.json"
         values = json.loads(path.read_text()) if path.exists() else {}
-        return cls(**values | {"job": SlurmJob(**values["job"]) if values.get("job") else None})
+        job = values.pop("job", None)
+        return cls(**values, job=SlurmJob(**job) if job else None)
 
     def write(self, directory: RunDirectory) -> None:
         """Store the status, unless the disk is too full even for that."""

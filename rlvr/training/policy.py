@@ -92,7 +92,8 @@ class Policy:
         finite, limit = math.isfinite(norm + loss.item()), self.spec.train.max_grad_norm
         if finite:
             if limit is not None and norm > limit:
-                torch._foreach_mul_(shards, limit / (norm + 1e-6))
+                for shard in shards:
+                    shard.mul_(limit / (norm + 1e-6))
             self.optimizer.param_groups[0]["lr"] = lr
             self.optimizer.step()
         self.optimizer.zero_grad()

@@ -89,7 +89,7 @@ class RankJob:
             os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if hardware.device.type == "cuda" else "gloo",
-            store=dist.FileStore(str(self.folder / "rendezvous"), self.ranks),
+            store=dist.FileStore(str(self.folder / "rendezvous"), self.ranks),  # pyright: ignore[reportPrivateImportUsage] - documented
             rank=self.rank,
             world_size=self.ranks,
             timeout=timedelta(hours=1),  # Some ranks wait while others read or write a whole model.

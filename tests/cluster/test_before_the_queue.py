@@ -100,20 +100,18 @@ def test_status_and_stop_of_a_local_run(tiny, tmp_path, capsys):
     run = tmp_path / "run"
     assert main(["status", str(run)]) == 1
     assert "holds no run or sweep" in capsys.readouterr().err
-    for end, expected in [
-        (lambda: main(["stop", str(run)]), ": stopped"),
-        (lambda: process.kill(), ": died"),
-    ]:
+    for expected in [": stopped", ": died"]:
         steps = len(metrics(run))
         process = start(tiny(), run, "train.steps=100000")
         try:
             wait_for(lambda steps=steps: len(metrics(run)) > steps + 1)
             main(["status", str(run)])
             assert ": running" in capsys.readouterr().out
-            end()
-            process.join(60)
+            if expected == ": stopped":
+                main(["stop", str(run)])
         finally:
             process.kill()
+            process.join()
         main(["status", str(run)])
         assert expected in capsys.readouterr().out
 
