@@ -19,6 +19,7 @@ flags+=(--pwd "$PWD")
 bind() { for path in "$@"; do [ ! -e "${path%%:*}" ] || flags+=(--bind "$path"); done; }
 IFS=, read -ra folders <<<"${RLVR_BINDS:-}"
 bind "$PWD" "${SLURM_TMPDIR:-}" /scratch /model-weights ${folders[@]+"${folders[@]}"}
+bind "${SSL_CERT_FILE:-}" "${REQUESTS_CA_BUNDLE:-}" # The variables come along, so their files must too.
 
 # The host's SLURM commands, with their libraries, config and munge socket, so that jobs can be submitted.
 if sbatch=$(command -v sbatch); then

@@ -1,6 +1,7 @@
-"""Launch the grpo template on a tiny model, and read what it leaves."""
+"""Launch the grpo template on a tiny model, and read what it leaves. Launchers import this: no torch."""
 
 import asyncio
+import filecmp
 import gzip
 import json
 import multiprocessing
@@ -8,9 +9,6 @@ import os
 import random
 import sys
 import time
-
-import torch
-from safetensors.torch import load_file
 
 from rlvr.launch import launch
 
@@ -111,8 +109,7 @@ def groups(folder, kind="train"):
 
 def assert_same_run(folder, expected):
     """Equal to the last bit: weights, episodes and every metric but times."""
-    weights = [load_file(run / "final" / "model.safetensors") for run in (folder, expected)]
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    assert filecmp.cmp(*(run / "final" / "model.safetensors" for run in (folder, expected)), shallow=False)
     assert groups(folder) == groups(expected)
     ours, theirs = (
         [{k: v for k, v in line.items() if "seconds" not in k} for line in metrics(run)]

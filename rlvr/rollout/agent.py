@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import agents
+from agents.tracing.provider import DefaultTraceProvider
 from openai import AsyncOpenAI
 
 from rlvr.errors import RunError
@@ -12,9 +13,9 @@ from rlvr.types import Task
 AgentFactory = Callable[[Task], Any]
 """Called for each episode: the SDK slows down quadratically when concurrent runs share one agent."""
 
-# By default the SDK sends traces to OpenAI, wherever the model is.
+# By default the SDK sends traces to OpenAI, wherever the model is. A new provider has no exporter.
+agents.set_trace_provider(DefaultTraceProvider())
 agents.set_tracing_disabled(True)
-agents.set_trace_processors([])
 
 
 async def run_agent(factory: AgentFactory, task: Task, client: AsyncOpenAI) -> str | None:
