@@ -1,4 +1,4 @@
-"""The one error that users see without a traceback."""
+"""The errors that users see without a traceback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,15 @@ from pathlib import Path
 
 class RunError(Exception):
     """A problem that the user can mend. The message names the cause and the cure."""
+
+
+class BudgetError(RunError):
+    """Sharded ranks ran out of memory, and may fit if they start again with the token `budget`."""
+
+    @property
+    def budget(self) -> int:
+        """The budget to try."""
+        return self.args[0]
 
 
 def first_line(error: BaseException) -> str:

@@ -1,10 +1,13 @@
 """Writes that a crash cannot leave half done."""
 
+import errno
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 
 def sync(path: Path) -> None:
@@ -24,6 +27,19 @@ def write_text(path: Path, text: str, *, private: bool = False, durable: bool = 
     if durable:
         sync(partial)
     partial.replace(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that another machine may be replacing. A missing file is empty."""
+    for _ in range(3):
+        try:
+            return json.loads(path.read_text())
+        except FileNotFoundError:
+            return {}
+        except OSError as error:
+            if error.errno != errno.ESTALE:  # NFS says this when the file was replaced as we read it.
+                raise
+    return json.loads(path.read_text())
 
 
 def remove_folder(path: Path) -> None:

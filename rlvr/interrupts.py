@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rlvr.cluster.slurm import TIME_LIMIT_SIGNAL
+
 log = logging.getLogger(__name__)
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGURG)
-"""Ctrl-C, scancel or preemption, and SLURM's warning of the time limit."""
 ECHO_SECONDS = 1.0
 """Wrappers such as `uv run` pass a signal on a second time."""
 
@@ -26,17 +26,19 @@ class Interrupts:
         self._pending = False
 
     @contextmanager
-    def installed(self, stop_request: Path) -> Iterator[None]:
+    def installed(self, stop_request: Path, *, in_job: bool) -> Iterator[None]:
         """Handle the signals, and the appearance of the file `stop_request`, for the length of the block."""
         loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
-        for number in SIGNALS:
+        # Outside a job, the time limit's signal only says that the terminal was resized.
+        signals = [signal.SIGINT, signal.SIGTERM, *[TIME_LIMIT_SIGNAL] * in_job]
+        for number in signals:
             loop.add_signal_handler(number, self._on_signal, number)
         watcher = loop.create_task(self._watch(stop_request))
         try:
             yield
         finally:
             watcher.cancel()
-            for number in SIGNALS:
+            for number in signals:
                 loop.remove_signal_handler(number)
 
     @contextmanager
@@ -63,7 +65,7 @@ class Interrupts:
             self._first, self._pending = time.monotonic(), self._holds > 0
             hints = {
                 signal.SIGINT: " Ctrl-C again quits without saving.",
-                signal.SIGURG: " The time limit is near.",
+                TIME_LIMIT_SIGNAL: " The time limit is near.",
             }
             log.warning(f"Stopping: saving the finished steps first.{hints.get(signal.Signals(number), '')}")
             if self._task and not self._pending:

@@ -16,6 +16,7 @@ async def train(run: Run) -> None:
         try:
             if before := await run.evaluate():
                 run.records.add_metrics(run.step, before)
+                await run.checkpoint(always=True)  # A resumed step keeps the result.
             while run.step < run.config.train.steps:
                 await step(run)
                 await run.checkpoint()

@@ -99,6 +99,11 @@ class Plan:
             }
             code = describe_code(self.template.folder)
             steps = self.checkpoints.steps()
+            if not steps and self.directory.final.exists():
+                raise RunError(
+                    f"run.dir: {self.directory.path} has a final/ but no checkpoint to go on from. "
+                    "Choose another run.dir; model.name can be that final/."
+                )
             changes = self._check_resume(steps[-1], stored, identity, code) if steps else []
             if (
                 steps[-1:] == [self.config.train.steps]
@@ -113,7 +118,9 @@ class Plan:
                     f"Resuming from step {steps[-1]}."
                     + "".join(f"\n  changed: {change}" for change in changes)
                 )
-            self.directory.record_launch(identity, stored, code | identity)
+            self.directory.record_launch(
+                identity, stored, code | identity | {"model_folder": str(self.model.folder)}
+            )
             yield True
 
     def _check_resume(
@@ -161,5 +168,5 @@ def directory_of(config: Config, template: Template) -> RunDirectory:
 
 def container_folders(directory: RunDirectory, template: Template, model: ModelFiles | None) -> list[Path]:
     """List what a container must see. The files of a hub model are links into its cache's blobs."""
-    folders = [directory.path, Path.cwd(), template.root]
+    folders = [directory.path, Path.cwd(), *template.roots]
     return [*folders, model.folder.parents[2] if model.revision else model.folder] if model else folders

@@ -10,6 +10,7 @@ from rlvr.data.stream import TaskStream
 from rlvr.engines.base import Engine
 from rlvr.engines.embedded import EmbeddedEngine
 from rlvr.engines.vllm import VllmEngine
+from rlvr.errors import RunError
 from rlvr.files import atomic_folder, remove_folder
 from rlvr.interrupts import Interrupts
 from rlvr.plan import Plan, load_functions
@@ -53,9 +54,13 @@ class Run:
         """Make the engine that the config asks for."""
         rollout, base = self.config.rollout, self.plan.model.folder
         installed = self.config.compute.wrappers.vllm or importlib.util.find_spec("vllm")
-        if rollout.engine == "vllm" or (
-            rollout.engine == "auto" and installed and self._hardware.device.type == "cuda"
-        ):
+        on_gpu = self._hardware.device.type == "cuda"
+        unfit = on_gpu and self.config.train.lora.rank and self._hardware.dtype.itemsize == 4
+        if rollout.engine == "vllm" and unfit:
+            raise RunError(
+                "vLLM's LoRA kernels cannot compute in fp32. Set precision=bf16 or rollout.engine=embedded."
+            )
+        if rollout.engine == "vllm" or (rollout.engine == "auto" and installed and on_gpu and not unfit):
             return VllmEngine(base, self._hardware, rollout.vllm, self.plan.nodes(), max_length)
         return EmbeddedEngine(base, self._hardware, rollout.embedded)
 
@@ -78,7 +83,7 @@ class Run:
     async def started(self) -> AsyncIterator[None]:
         """Go back to the newest checkpoint and start the parts; close them in reverse order."""
         state = self.plan.checkpoints.latest()
-        self.step = self._saved_step = state.step if state else 0
+        self.step = state.step if state else 0
         self.accuracy = state.eval_accuracy if state else None
         self.tasks = TaskStream(self._train_tasks, self.config.seed, state.tasks if state else None)
         self.records = Records(self.plan.directory.path, state.records if state else {})
@@ -89,7 +94,8 @@ class Run:
             f"and {len(self._eval_tasks)} for evaluation.\nRun directory: {self.plan.directory.path}"
         )
         async with AsyncExitStack() as stack:
-            stack.enter_context(self.interrupts.installed(self.plan.directory.stop_request))
+            in_job = self.config.compute.scheduler == "slurm"
+            stack.enter_context(self.interrupts.installed(self.plan.directory.stop_request, in_job=in_job))
             stack.enter_context(self.terminal.bars)
             stack.push_async_callback(self._trainer.close)
             stack.push_async_callback(self._engine.close)
@@ -115,11 +121,13 @@ class Run:
         """Train on the samples, and count the step and its tasks as done."""
         with self.terminal.phase("update") as progress:
             await self._engine.sleep()
-            self._whole = (
-                False  # If the update fails between two mini-batches, its weights must not be saved.
-            )
+            self._whole = False  # Weights from the middle of an update must not be saved.
             log.debug(f"Update {self.step + 1} starts.")
-            metrics = await self._trainer.update(samples, self.step + 1, progress)
+            try:
+                metrics = await self._trainer.update(samples, self.step + 1, progress)
+            except RunError:  # Known failures come before an optimizer step, which may be the only one.
+                self._whole = self.config.train.mini_batches * self.config.train.epochs == 1
+                raise
         self.tasks.consume(tasks)
         self.step, self.accuracy, self._whole = self.step + 1, None, True
         return metrics
@@ -155,18 +163,17 @@ class Run:
     async def checkpoint(self, *, always: bool = False) -> None:
         """Save the finished steps, if a checkpoint is due or `always` is set."""
         checkpoints = self.plan.checkpoints
-        if (
-            self.step > self._saved_step
-            and self._whole
-            and (always or checkpoints.is_due(self.step, self.accuracy))
-        ):
-            state = DriverState(
-                self.step, self.tasks.state(), self.records.lengths(), random_state(), self.accuracy
-            )
-            with self.interrupts.held(), self.terminal.phase("checkpoint"):
-                with checkpoints.saving(state) as folder:
-                    await self._trainer.save(folder)
-                self._saved_step = self.step
+        if not self.step or not self._whole or not (always or checkpoints.is_due(self.step, self.accuracy)):
+            return
+        state = DriverState(
+            self.step, self.tasks.state(), self.records.lengths(), random_state(), self.accuracy
+        )
+        if self.step in checkpoints.steps():
+            if self.accuracy != checkpoints.read(self.step).eval_accuracy:
+                checkpoints.amend(state)
+            return
+        with self.interrupts.held(), self.terminal.phase("checkpoint"), checkpoints.saving(state) as folder:
+            await self._trainer.save(folder)
 
     async def export(self) -> None:
         """Write `final/`."""

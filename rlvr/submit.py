@@ -8,7 +8,7 @@ from pathlib import Path
 from rlvr.cluster import slurm
 from rlvr.cluster.environment import environment_changes
 from rlvr.cluster.snapshot import own_code, take_snapshot
-from rlvr.cluster.wrappers import SCRIPTS, image_of, wrapped_python
+from rlvr.cluster.wrappers import SCRIPTS, image_of, in_container, venv_of, wrapped_python
 from rlvr.config import Config
 from rlvr.data.splits import load_splits
 from rlvr.driver import HeadJob
@@ -31,15 +31,18 @@ def submit(config: Config, template: Template, lane: str | None = None) -> None:
             return
         submission, folder = _submission(config, template, plan.model, lane), _job_folder(config, template)
         folder.mkdir(0o700, parents=True)
-        take_snapshot([*own_code(template.root), *map(shipped, SCRIPTS.values())], folder / "code")
-        (folder / "plan.pickle").write_bytes(pickle.dumps(plan))
-        environment_changes(folder / "environment.json", image_of(config.compute))
+        take_snapshot([*own_code(template.roots), *map(shipped, SCRIPTS.values())], folder / "code")
+        submission.logs.mkdir(0o700, exist_ok=True)  # The script holds compute.setup.
+        with (folder / "plan.pickle").open("wb") as file:
+            pickle.dump(plan, file)
+        environment_changes(folder / "environment.json", image_of(config.compute), venv_of(config.compute))
         job = submission.submit(HeadJob(folder, plan.directory.live))
         Status("queued", job=job).write(plan.directory)
     path = shlex.quote(str(plan.directory.path))
+    rlvr = f"{shlex.quote(str(shipped(SCRIPTS['container'])))} python -m rlvr" if in_container() else "rlvr"
     log.info(
         f"Submitted job {job.id}. Run directory: {plan.directory.path}\n"
-        f"  rlvr status {path}\n  tail -F {shlex.quote(job.log)}\n  rlvr stop {path}"
+        f"  {rlvr} status {path}\n  tail -F {shlex.quote(job.log)}\n  {rlvr} stop {path}"
     )
 
 
@@ -86,9 +89,11 @@ def _submission(
         raise RunError(f"run.dir: SLURM reads the % in {directory.path} as a pattern. Choose another name.")
     options = slurm.sbatch_options(config.compute, config.user.slurm, lane or f"rlvr-{template.folder.name}")
     if lane:
-        options["dependency"] = "singleton"
+        extra = options["additional_parameters"]
+        extra["dependency"] = ",".join(filter(None, ["singleton", extra.get("dependency")]))
     # The snapshot comes first, and PYTHONSAFEPATH keeps the working folder from getting ahead of it.
-    path = f'{shlex.quote(str(code))}:"${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(template.root))}'
+    path = shlex.quote(str(code)) + '"${PYTHONPATH:+:$PYTHONPATH}"'
+    path += "".join(f":{shlex.quote(str(root))}" for root in template.roots)
     options["setup"] = [
         *config.compute.setup,
         f"export PYTHONSAFEPATH=1 PYTHONPATH={path}",

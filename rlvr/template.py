@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlvr.cluster.snapshot import is_installed
 from rlvr.errors import RunError
 
 
@@ -40,9 +41,9 @@ class Template:
         return cls(package, Path(spec.origin).parent)
 
     @property
-    def root(self) -> Path:
-        """The folder that the template is imported from."""
-        return self.folder.parents[self.package.count(".")]
+    def roots(self) -> list[Path]:
+        """The folder that the template is imported from, unless that is the environment's own."""
+        return [] if is_installed(self.folder) else [self.folder.parents[self.package.count(".")]]
 
     def choices(self, group: str) -> list[str]:
         """List what `group=` can be set to."""

@@ -90,10 +90,14 @@ def test_the_command_line_beats_the_experiment_which_beats_the_template():
 
 def test_no_spread_is_explained_and_secrets_are_not_stored(tiny, tmp_path, capsys):
     reward = "reward={_target_: tests.test_launch.constant, api_key: hunter2}"
-    run = train(tiny(), tmp_path / "run", reward, "train.steps=2")
+    run = train(
+        tiny(), tmp_path / "run", reward, "train.steps=2", "compute.setup=['export HF_TOKEN=hunter3']"
+    )
     output = capsys.readouterr().out
     assert output.count("No group had any spread in reward") == 1 and "rollout.max_new_tokens" in output
-    assert not any(b"hunter2" in file.read_bytes() for file in run.rglob("*") if file.is_file())
+    assert "hunter" not in (run / "config.yaml").read_text()
+    readable = [file for file in run.rglob("*") if file.is_file() and file.stat().st_mode & 0o077]
+    assert not any(b"hunter" in file.read_bytes() for file in readable)
 
 
 @pytest.mark.parametrize("result", ["raise", "none", "nan", "text"])
@@ -157,6 +161,9 @@ def refused(tiny, tmp_path, capsys, monkeypatch):
         ("train.mini_batches=3", "groups stay whole"),
         ("experiment=gsm9k", "gsm8k"),
         ("compute=killarney/l40s_3x", "killarney/l40s_2x"),
+        ("data.train.people=40", "tasks.py, line"),
+        ("compute.sbatch.job-name=mine", "needs to set job_name itself"),
+        ("rollout.vllm.args.api_key=x", "would show on a command line"),
         ("compute.nodes=2", "several nodes need SLURM"),
         ("compute.wrappers.vllm=container", "needs an image"),
         ("rollout.vllm.args.tensor_parallel_size=2", "does not divide"),
@@ -190,6 +197,21 @@ def test_a_model_with_a_missing_file(refused, tiny, tmp_path, file, expected):
     model = shutil.copytree(tiny(), tmp_path / "model")
     (model / file).unlink()
     assert expected in refused(f"model.name={model}")
+
+
+def test_damaged_weights_are_explained(tiny, tmp_path, capsys):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    (model / "model.safetensors").write_bytes((model / "model.safetensors").read_bytes()[:5000])
+    assert launch(GRPO, arguments(model, tmp_path / "run")) == 1
+    assert "Download it again" in capsys.readouterr().err
+
+
+def test_longrope_is_kept_to_the_length_at_which_batches_do_not_interfere(refused, tiny, tmp_path):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config["rope_parameters"] |= {"rope_type": "longrope", "original_max_position_embeddings": 64}
+    (model / "config.json").write_text(json.dumps(config))
+    assert "context of 64" in refused(f"model.name={model}", "rollout.max_new_tokens=100")
 
 
 def test_a_folder_that_is_not_a_run_is_left_alone(refused, tmp_path):

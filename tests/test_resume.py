@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -8,6 +9,7 @@ import time
 import pytest
 
 from rlvr.launch import launch
+from rlvr.training.update import Updater
 from tests.launching import (
     GRPO,
     arguments,
@@ -148,6 +150,33 @@ def test_without_run_dir_the_same_settings_resume_and_others_start_anew(tiny, tm
 def test_keep_last_and_keep_best(tiny, tmp_path):
     options = ["reward=tests.test_resume.by_step", "eval.every=1", "train.steps=9", "checkpoint.keep_last=2"]
     assert checkpoints(train(tiny(), tmp_path / "run", *options)) == [3, 8, 9]
+
+
+def test_an_evaluation_made_on_resume_counts_for_keep_best(tiny, tmp_path):
+    options = ["reward=tests.test_resume.by_step", "eval.every=1"]
+    run = train(tiny(), tmp_path / "run", *options, "train.steps=3", "eval.limit=0")
+    assert checkpoints(train(tiny(), run, *options, "train.steps=6")) == [3, 6]
+
+
+def test_a_finished_run_without_checkpoints_is_not_overwritten(tiny, tmp_path, capsys):
+    run = train(tiny(), tmp_path / "run", "train.steps=1")
+    shutil.rmtree(run / "checkpoints")
+    assert launch(GRPO, arguments(tiny(), run)) == 1
+    assert "no checkpoint to go on from" in capsys.readouterr().err and len(metrics(run)) == 2
+
+
+def test_out_of_memory_for_good_saves_the_steps_before_it(tiny, tmp_path, monkeypatch, capsys):
+    backward = Updater._backward
+
+    def failing(*arguments):
+        if len(metrics(tmp_path)) > 3:
+            raise MemoryError
+        return backward(*arguments)
+
+    monkeypatch.setattr(Updater, "_backward", failing)
+    assert launch(GRPO, arguments(tiny(), tmp_path, "checkpoint.every=0")) == 1
+    assert "Out of memory in the update" in capsys.readouterr().err
+    assert checkpoints(tmp_path) == [3]
 
 
 @pytest.fixture

@@ -66,8 +66,6 @@ def stop(run: Path, wait: float) -> None:
 def _try_to_stop(directory: RunDirectory, deadline: float) -> bool:
     """Take the next step towards stopping a run, and tell whether there is nothing more to do."""
     status = Status.observe(directory)
-    if not status.is_live:
-        return True
     working = status.state == "running" and Status.read(directory).state == "running"
     if working and not directory.stop_request.exists():
         log.info(f"{directory.path}: asking it to save and stop")
@@ -75,8 +73,8 @@ def _try_to_stop(directory: RunDirectory, deadline: float) -> bool:
             directory.stop_request.touch()
     if working and time.monotonic() < deadline:
         return False
-    if status.job:
-        status.job.cancel()
-        if (stored := Status.read(directory)).is_live:
+    if status.job and status.state != "finished":
+        status.job.cancel()  # Even a job that is ending may be on its way back into the queue.
+        if status.is_live and (stored := Status.read(directory)).is_live:
             replace(stored, state="stopped", detail="cancelled").write(directory)
     return True

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rlvr.settings import Section
 
@@ -43,7 +43,7 @@ class ComputeConfig(Section):
     warning_seconds: int = Field(default=300, ge=0)
     """How long before the time limit to start saving. At most a third of the limit is used."""
     sbatch: dict[str, str | int | bool] = Field(default_factory=dict)
-    """More options for sbatch, such as `{constraint: ib, exclude: node7}`."""
+    """More options for sbatch, such as `{constraint: ib, exclude: node7}`. `false` removes one of ours."""
     setup: list[str] = Field(default_factory=list)
     """Shell lines that the job runs first, such as `module load apptainer`."""
     scratch: str | None = None
@@ -57,6 +57,17 @@ class ComputeConfig(Section):
     """For the `container` wrapper. Left out, `$RLVR_IMAGE`."""
     binds: list[str] = Field(default_factory=list)
     """More folders for the container to see, besides the run, the model and the working folder."""
+
+    @field_validator("sbatch")
+    @classmethod
+    def _spell_alike(cls, options: dict[str, str | int | bool]) -> dict[str, str | int | bool]:
+        """Let `--mail-type` and `mail_type` be the same option, and refuse those that a run relies on."""
+        options = {key.lstrip("-").replace("-", "_"): value for key, value in options.items()}
+        if ours := sorted(
+            options.keys() & {"job_name", "output", "error", "array", "nodes", "ntasks_per_node"}
+        ):
+            raise ValueError(f"the run needs to set {ours[0]} itself. Remove it")
+        return options
 
     @model_validator(mode="after")
     def _check_nodes(self) -> Self:

@@ -33,17 +33,25 @@ def prepare_node() -> None:
     os.environ.pop("ROCR_VISIBLE_DEVICES", None)  # Some sites set it beside CUDA's, which vLLM refuses.
 
 
-def package_versions() -> dict[str, str]:
-    """Return the version of every installed package."""
-    return dict(sorted((package.name, package.version) for package in distributions() if package.name))
+def package_versions(venv: Path | None = None) -> dict[str, str]:
+    """Return the version of every package in this environment, or in another."""
+    path = sys.path
+    if venv and venv != Path(sys.prefix):
+        path = [
+            *os.environ.get("PYTHONPATH", "").split(":"),
+            *map(str, venv.glob("lib/python*/site-packages")),
+        ]
+    return dict(
+        sorted((package.name, package.version) for package in distributions(path=path) if package.name)
+    )
 
 
-def environment_changes(record: Path, image: Path | None) -> list[str]:
-    """Compare this Python's packages, and the image, with a record. What it lacks so far is added to it.
+def environment_changes(record: Path, image: Path | None, venv: Path) -> list[str]:
+    """Compare an environment's packages, and the image, with a record. What it lacks so far is added to it.
 
-    A launcher and its job may rightly use different Pythons, so each is compared with itself only.
+    A launcher outside an image cannot see the packages in it, so the job's first start records those.
     """
-    now = {sys.prefix: package_versions()}
+    now = {str(venv): package_versions(venv)}
     if image and image.is_file():
         now["image"] = {str(image): f"{image.stat().st_size} bytes at {image.stat().st_mtime:.0f}"}
     known = json.loads(record.read_text()) if record.exists() else {}

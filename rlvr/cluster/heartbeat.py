@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from rlvr.files import write_text
+from rlvr.files import read_json, write_text
 
 INTERVAL = 1.0
 
@@ -25,7 +25,4 @@ class Heartbeat:
     @classmethod
     def read(cls, path: Path) -> "Heartbeat | None":
         """Return the heartbeat in a file, or None before the first one."""
-        try:
-            return cls(**json.loads(path.read_text()))
-        except FileNotFoundError:
-            return None
+        return cls(**values) if (values := read_json(path)) else None

@@ -18,7 +18,7 @@ from typing import Any
 
 from rlvr.cluster.config import ComputeConfig
 from rlvr.cluster.local import JobSpec, LocalJob
-from rlvr.files import write_text
+from rlvr.files import read_json, write_text
 
 
 def _mailbox(live: Path, node: int) -> Path:
@@ -52,8 +52,7 @@ class RemoteJob:
 
     def _state(self) -> dict[str, Any]:
         """Read what the node last said of the job."""
-        path = self._request.with_suffix(".json")
-        return json.loads(path.read_text()) if path.exists() else {}
+        return read_json(self._request.with_suffix(".json"))
 
 
 Job = LocalJob | RemoteJob
@@ -83,11 +82,13 @@ class Nodes:
 
 
 def serve_node(node: int, live: Path) -> None:
-    """Run this node's jobs, until the driver has withdrawn them all."""
+    """Run this node's jobs, until the driver has cleared the mailbox away."""
     jobs: dict[Path, LocalJob] = {}
     reported: dict[Path, bool] = {}
     try:
-        while (requests := set(_mailbox(live, node).glob("*.request"))) or not jobs:
+        mailbox = _mailbox(live, node)
+        while not jobs or mailbox.exists():
+            requests = set(mailbox.glob("*.request"))
             for request in requests - jobs.keys():
                 jobs[request] = LocalJob(pickle.loads(request.read_bytes()))
             for request, job in jobs.items():

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,20 +18,19 @@ from rlvr.errors import RunError
 # The state of the submitting job, which would break or even re-run a child. The user's SBATCH_ defaults stay.
 INHERITED = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_")
 KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+VARIABLE_NAMES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
+"""Where the SBATCH_ variable of an option has another name."""
+TIME_LIMIT_SIGNAL = signal.SIGWINCH
+"""Harmless to vLLM and to an image's mount, unlike SIGUSR2; and Apptainer passes it on, unlike SIGURG."""
 
 
 def sbatch_options(compute: ComputeConfig, user: SlurmUserConfig, name: str) -> dict[str, Any]:
     """Return submitit's parameters for a job with one task on each node."""
     cpus = compute.cpus_per_gpu * compute.ranks_per_node
     gres = ":".join(filter(None, ["gpu", compute.gpu_type, str(compute.gpus_per_node)]))
-    # SIGURG is ignored by default, whereas submitit's SIGUSR2 kills vLLM and the mount of a container image.
-    warning = f"URG@{min(compute.warning_seconds, compute.time_limit_minutes * 20)}"
-    extra = {
-        key.lstrip("-").replace("-", "_"): value
-        for key, value in compute.sbatch.items()
-        if value is not False
-    }
-    return {
+    warning = f"{TIME_LIMIT_SIGNAL:d}@{min(compute.warning_seconds, compute.time_limit_minutes * 20)}"
+    extra = {key: value for key, value in compute.sbatch.items() if value is not False}
+    options = {
         "job_name": name,
         "partition": compute.partition,
         "account": user.account,
@@ -46,6 +46,7 @@ def sbatch_options(compute: ComputeConfig, user: SlurmUserConfig, name: str) -> 
         "srun_args": ["--kill-on-bad-exit=1", "--cpu-bind=none", "--export=ALL", f"--cpus-per-task={cpus}"],
         "additional_parameters": {"signal": warning} | extra,
     }
+    return options | dict.fromkeys(options.keys() & compute.sbatch.keys())
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Submission:
 
     def check(self) -> None:
         """Ask SLURM whether it would take the job, without submitting it."""
-        with _clean_environment():
+        with _clean_environment(self.options):
             _run(["sbatch", "--test-only"], self.script(), _refusal)
 
     def submit(self, function: Callable[[], None]) -> "SlurmJob":
@@ -70,7 +71,7 @@ class Submission:
         from submitit.core.utils import FailedJobError
 
         try:
-            with _clean_environment(), contextlib.redirect_stderr(io.StringIO()):
+            with _clean_environment(self.options), contextlib.redirect_stderr(io.StringIO()):
                 job = self._executor().submit(function)
         except FailedJobError as error:
             raise RunError(_refusal(str(error))) from error
@@ -110,7 +111,7 @@ class SlurmJob:
 
     def cancel(self) -> None:
         """Cancel the job, if it is still there."""
-        if self.state():
+        if available() and self.state():
             _run(["scancel", self.id])
 
 
@@ -147,12 +148,14 @@ def _run(command: Sequence[str], text: str = "", explain: Callable[[str], str] |
 
 
 @contextlib.contextmanager
-def _clean_environment() -> Iterator[None]:
-    """Hide the job and the container that we may be in, for a new job starts on the bare host."""
+def _clean_environment(options: dict[str, Any]) -> Iterator[None]:
+    """Hide the job and the container that we may be in, and the variables that would beat `options`."""
     saved = dict(os.environ)
     hidden = INHERITED + (("APPTAINER_", "SINGULARITY_") if in_container() else ())
+    given = [key for key, value in (options | options["additional_parameters"]).items() if value is not None]
+    beaten = {f"SBATCH_{VARIABLE_NAMES.get(key, key.upper())}" for key in [*given, "output", "error"]}
     for name in saved:
-        if name.startswith(hidden) and name not in KEPT:
+        if name in beaten or (name.startswith(hidden) and name not in KEPT):
             del os.environ[name]
     if host_path := os.environ.pop("RLVR_HOST_PATH", None):
         os.environ["PATH"] = f"{host_path}:{saved['PATH']}"

@@ -5,7 +5,7 @@ import shutil
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -15,16 +15,21 @@ MAX_FILE_BYTES = 2**20
 MAX_FILES = 20_000
 
 
-def own_code(root: Path) -> list[Path]:
-    """List the code that may be edited: rlvr, what is imported but not installed, and `root`'s modules."""
+def is_installed(path: Path) -> bool:
+    """Tell whether a path belongs to this Python's environment."""
     folders = [*sysconfig.get_paths().values(), *site.getsitepackages(), site.getusersitepackages()]
-    installed = [Path(folder) for folder in folders]
-    found = {path.name: path for path in root.glob("*.py")}
+    return any(path.is_relative_to(folder) for folder in folders if folder != sysconfig.get_path("data"))
+
+
+def own_code(roots: Sequence[Path]) -> list[Path]:
+    """List the code that may be edited: rlvr, what is imported but not installed, and what is in `roots`."""
+    found = {path.name: path for root in roots for path in root.glob("*.py")}
+    found |= {path.parent.name: path.parent for root in roots for path in root.glob("[!.]*/__init__.py")}
     for name, module in list(sys.modules.items()):
         if name.isidentifier() and not name.startswith("_") and (spec := getattr(module, "__spec__", None)):
             places = list(spec.submodule_search_locations or ([spec.origin] if spec.has_location else []))
             for path in map(Path, places[:1]):
-                if name == "rlvr" or not any(path.is_relative_to(folder) for folder in installed):
+                if name == "rlvr" or not is_installed(path):
                     found[path.name] = path
     return [path for path in found.values() if path.exists()]
 

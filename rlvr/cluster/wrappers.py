@@ -18,6 +18,11 @@ def image_of(compute: ComputeConfig) -> Path | None:
     return expand_path(image) if image else None
 
 
+def venv_of(compute: ComputeConfig) -> Path:
+    """Return the virtual environment that config or environment names, or else this one."""
+    return expand_path(compute.venv or os.environ.get("RLVR_VENV") or sys.prefix)
+
+
 def wrapped_python(kind: str, compute: ComputeConfig, scripts: Path, folders: Sequence[Path]) -> str | None:
     """Return the shell command for a kind of job's Python, or None if the job has no wrapper.
 
@@ -31,7 +36,7 @@ def wrapped_python(kind: str, compute: ComputeConfig, scripts: Path, folders: Se
             f"compute.wrappers.{kind}: there is no script {script}. Give venv, container or a path."
         )
     if wrapper != "container":
-        venv = variables["RLVR_VENV"] = expand_path(compute.venv or os.environ.get("RLVR_VENV") or sys.prefix)
+        venv = variables["RLVR_VENV"] = venv_of(compute)
         if wrapper == "venv" and not (venv / "bin" / "python3").exists():
             raise RunError(f"compute.venv: {venv} has no bin/python3. Give the folder that `uv sync` made.")
     image = image_of(compute)

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,15 @@ def read_source(key: str, source: Source, template: str) -> list[Task]:
     elif "hub" in source:
         tasks = [_to_task(row, place) for place, row in _hub_rows(key, HubSource.model_validate(source))]
     else:
-        tasks = list(load_target(key, source, template)())
+        generate = load_target(key, source, template)
+        try:
+            tasks = list(generate())
+        except Exception as error:
+            where = traceback.extract_tb(error.__traceback__)[:2][-1]
+            raise RunError(
+                f"{key}: {source['_target_']} raised {first_line(error)} "
+                f"({where.filename}, line {where.lineno}). Check the function and the keys under {key}."
+            ) from error
         if not all(isinstance(task, Task) for task in tasks):
             raise RunError(f"{key}: {source['_target_']} yields something else than rlvr.Task objects.")
     if not tasks:

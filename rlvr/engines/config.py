@@ -29,6 +29,10 @@ class VllmConfig(Section):
         flags = {key.strip("-").replace("-", "_"): value for key, value in flags.items()}
         if not isinstance(width := flags.get("tensor_parallel_size", 1), int) or width < 1:
             raise ValueError("tensor_parallel_size must be a whole number of GPUs")
+        if secret := sorted(flags.keys() & {"api_key", "hf_token"}):
+            raise ValueError(
+                f"{secret[0]} would show on a command line, and the server needs none. Remove it"
+            )
         return flags
 
     @property

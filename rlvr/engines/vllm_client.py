@@ -43,7 +43,9 @@ class VllmClient:
             if time.monotonic() > deadline:
                 raise self._failure("was not up within rollout.vllm.start_timeout")
             await asyncio.sleep(0.5)
-        raise self._failure("stopped while starting")
+        raise self._failure(
+            "stopped while starting (if its cache is too small, lower rollout.max_prompt_tokens)"
+        )
 
     async def sleep(self) -> None:
         """Drain, and free the GPU. Weights are dropped, but an adapter's base waits in host memory."""

@@ -19,7 +19,7 @@ class ChatFormat:
 
     def __init__(self, model: ModelFiles, config: RolloutConfig) -> None:
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(model.folder)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
             added = self._tokenizer.added_tokens_decoder.values()
             special = sorted((token.content for token in added if token.special), key=len, reverse=True)
             self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")

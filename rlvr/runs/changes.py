@@ -15,12 +15,15 @@ FIXED = re.compile(r"model\.revision|train\.lora\.(rank|modules)")
 SECRET = re.compile(
     r"(.*_)?(api_?key|secret(_key)?|password|(access|auth|api|hf)_token)|token", re.IGNORECASE
 )
+ASSIGNMENT = re.compile(r"""\b([A-Z_]+)=("[^"]*"|'[^']*'|\S+)""")
 
 
 def without_secrets(value: Any) -> Any:
-    """Copy a config with the values of keys such as `api_key` blanked out."""
+    """Copy a config with the values of keys and shell variables such as `api_key` blanked out."""
     if isinstance(value, dict):
         return {k: "***" if v and SECRET.fullmatch(str(k)) else without_secrets(v) for k, v in value.items()}
+    if isinstance(value, str):
+        return ASSIGNMENT.sub(lambda m: f"{m[1]}=***" if SECRET.fullmatch(m[1]) else m[0], value)
     return [without_secrets(item) for item in value] if isinstance(value, list) else value
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlvr.errors import RunError, first_line
-from rlvr.files import atomic_folder, remove_folder
+from rlvr.files import atomic_folder, remove_folder, write_text
 from rlvr.runs.config import CheckpointConfig
 
 
@@ -95,6 +95,10 @@ class Checkpoints:
         steps = self.steps()
         for step in set(steps[: -self._config.keep_last]) - set(self._best({})):
             remove_folder(self.path(step))
+
+    def amend(self, state: DriverState) -> None:
+        """Replace the driver's part of a checkpoint whose step was evaluated after it was saved."""
+        write_text(self.path(state.step) / "state.json", json.dumps(asdict(state)))
 
     def _best(self, others: dict[int, float]) -> list[int]:
         """Return the best of the saved steps and `others`. In a tie the earlier step wins."""

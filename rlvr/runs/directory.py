@@ -63,8 +63,9 @@ class RunDirectory:
         )
         write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         self.logs.mkdir(exist_ok=True)
+        record = json.dumps(code | {"config": config}, indent=2)  # A diff may hold a secret.
         number = len(list(self.logs.glob("launch-*.json"))) + 1
-        write_text(self.logs / f"launch-{number:04d}.json", json.dumps(code | {"config": config}, indent=2))
+        write_text(self.logs / f"launch-{number:04d}.json", record, private=True)
 
     def is_locked(self) -> bool:
         """Tell whether a process is writing to the run."""

@@ -5,8 +5,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
+from rlvr.cluster import slurm
 from rlvr.cluster.slurm import SlurmJob
-from rlvr.files import write_text
+from rlvr.files import read_json, write_text
 from rlvr.runs.directory import RunDirectory
 
 
@@ -22,8 +23,7 @@ class Status:
     @classmethod
     def read(cls, directory: RunDirectory) -> "Status":
         """Return the stored status."""
-        path = directory.path / "status.json"
-        values = json.loads(path.read_text()) if path.exists() else {}
+        values = read_json(directory.path / "status.json")
         job = values.pop("job", None)
         return cls(**values, job=SlurmJob(**job) if job else None)
 
@@ -36,13 +36,14 @@ class Status:
     def observe(cls, directory: RunDirectory) -> "Status":
         """Return the status as the queue, or without a job the lock, bears it out."""
         status = cls.read(directory)
-        if status.job and status.state != "finished" and (seen := status.job.state()):
+        job = status.job if slurm.available() else None  # The run may have been copied off its cluster.
+        if job and status.state != "finished" and (seen := job.state()):
             state, where = seen
             if state == "PENDING":
                 return cls("queued", f"SLURM's reason: {where.strip('()')}", status.job, status.warnings)
-            if state != "COMPLETING" and status.is_live:
+            if state != "COMPLETING":  # Whatever is stored may be from before a requeue.
                 return cls("running", f"{state.lower()} on {where}", status.job, status.warnings)
-        if not status.is_live or (not status.job and directory.is_locked()):
+        if not status.is_live or (not job and directory.is_locked()):
             return status
         status = cls.read(directory)  # It may have ended in good order just now.
         return cls("died", "", status.job, status.warnings) if status.is_live else status

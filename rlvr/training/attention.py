@@ -46,6 +46,8 @@ def _window(*, local_size: int | None = None, **_: Any) -> int | None:
     return local_size
 
 
+# cuDNN plans anew for each shape, and here nearly every block and every decoded token has its own.
+torch.backends.cuda.enable_cudnn_sdp(False)
 AttentionInterface.register(HOOK, _hook)
 AttentionMaskInterface.register(HOOK, _window)
 

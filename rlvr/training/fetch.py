@@ -1,6 +1,7 @@
 """Find a model's files, and refuse a model that cannot be trained. Nothing here imports torch."""
 
 import json
+import logging
 import os
 import sys
 from contextlib import nullcontext
@@ -11,6 +12,8 @@ from typing import Any
 from rlvr.cluster.config import expand_path
 from rlvr.errors import RunError, first_line
 from rlvr.training.config import ModelConfig
+
+log = logging.getLogger(__name__)
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 WEIGHTS = "model*.safetensors"
@@ -43,7 +46,12 @@ class ModelFiles:
     @property
     def context(self) -> int | None:
         """The longest sequence that the model takes, if it has a limit."""
-        return self.text_config.get("max_position_embeddings") or self.text_config.get("n_positions")
+        config = self.text_config
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        if rope.get("rope_type", rope.get("type")) in ("longrope", "su"):
+            # Past this length, one long sequence changes the logits of all the others in its batch.
+            return (rope | config).get("original_max_position_embeddings")
+        return config.get("max_position_embeddings") or config.get("n_positions")
 
 
 def model_identity(name: str) -> str:
@@ -66,6 +74,9 @@ def fetch_model(
         raise RunError(f"model.name: there is no folder {name}. Check the path, or give a hub name.")
     elif copies := [] if pinned or config.revision else _site_copies(name, site):
         files = ModelFiles(name, copies[0], None)
+        log.info(
+            f"Using the site's {copies[0]} for {name}; compute.model_folder=null takes the hub's instead."
+        )
     else:
         folder = _download(name, pinned or config.revision, SMALL_FILES, quiet=True)
         files = ModelFiles(name, folder, folder.name)

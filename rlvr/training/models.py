@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
@@ -21,13 +22,20 @@ transformers_logging.disable_progress_bar()
 
 def load_model(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
     """Load a model on the CPU, and refuse a folder that lacks some of its weights."""
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=dtype,
-        output_loading_info=True,
-        generation_config=GenerationConfig(),  # Never used, and some published ones cannot be saved again.
-        **options,
-    )
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            output_loading_info=True,
+            trust_remote_code=False,
+            generation_config=GenerationConfig(),  # Never used, and some published ones cannot be saved.
+            **options,
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise RunError(
+            f"transformers cannot load {folder} as a causal model ({first_line(error)[:200]}). "
+            "Download it again, or choose another model.name."
+        ) from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise RunError(f"{folder} lacks weights such as {missing[0]}. Give a whole causal language model.")

@@ -67,7 +67,12 @@ class RankJob:
             try:
                 worker = Worker(self.spec, self._join(), progress)
                 while header := incoming.read(LENGTH_BYTES):
-                    result = worker.handle(*pickle.loads(incoming.read(int.from_bytes(header))))
+                    try:
+                        result = worker.handle(*pickle.loads(incoming.read(int.from_bytes(header))))
+                    except RunError as error:
+                        if self.ranks > 1:
+                            raise
+                        result = error  # No other rank is left waiting, so this one can still save.
                     driver.sendall(frame(("result", result)))
             except Exception as error:
                 if isinstance(error, RunError) or is_disk_full(error):

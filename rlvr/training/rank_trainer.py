@@ -54,7 +54,10 @@ class RankTrainer(Trainer):
             data = frame((message, *arguments))
             for writer in self._ranks:
                 writer.write(data)
-            return [await self._results.get() for _ in self._ranks][0]  # noqa: RUF015 - all must answer
+            results = [await self._results.get() for _ in self._ranks]
+            if isinstance(results[0], RunError):
+                raise results[0]
+            return results[0]
 
         if self.lost.done():
             raise self.lost.result()

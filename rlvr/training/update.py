@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rlvr.algorithms.losses import clipped_loss, kl_divergence, mismatch_weights, token_weights
-from rlvr.errors import RunError
+from rlvr.errors import BudgetError, RunError
 from rlvr.training.hardware import is_out_of_memory
 from rlvr.training.packing import path_of, share_out
 from rlvr.training.policy import Policy
@@ -171,7 +171,7 @@ class Updater:
     def _within_memory(self, work: Callable[[], T], samples: Sequence[Sample]) -> T:
         """Run `work`, with half the token budget each time that memory runs out.
 
-        A sharded rank cannot start again, because the others are waiting for it in a collective.
+        A sharded rank cannot do so in place, for the others are waiting in a collective: the driver must.
         """
         while True:
             try:
@@ -179,11 +179,13 @@ class Updater:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                rounds = share_out(samples, self.budget, 1, tree=self.policy.scorer.tree)
+                rounds = share_out(samples, self.budget, self.policy.ranks.size, tree=self.policy.scorer.tree)
                 largest = min(self.budget, rounds[0][0].tokens) if rounds else 0
-                if self.policy.ranks.sharded or largest <= max(map(len, map(path_of, samples)), default=0):
+                if largest <= max(map(len, map(path_of, samples)), default=0):
                     raise RunError(f"Out of memory in the update. {SAVE_MEMORY}") from None
             self.budget = largest // 2
+            if self.policy.ranks.sharded:
+                raise BudgetError(self.budget)
             log.warning(
                 f"Out of memory in the update: trying again with train.micro_batch_tokens={self.budget}."
             )

@@ -142,3 +142,45 @@ def test_offloaded_ranks_survive_ctrl_c_and_train_as_one_thread_does(tiny, tmp_p
         load_file(train(tiny(), f, *same) / "final/model.safetensors") for f in (run, tmp_path / "one")
     )
     torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
+
+
+OUT_OF_MEMORY = """
+import os, runpy, sys, torch
+from rlvr.training.scorer import Scorer
+from rlvr.training.packing import Tree, path_of
+forward = Scorer.forward
+def limited(self, samples):
+    if len(Tree.of(list(map(path_of, samples))).tokens) > 130 and torch.distributed.get_rank() == 1:
+        raise torch.OutOfMemoryError()
+    return forward(self, samples)
+Scorer.forward = limited
+sys.argv = ["submitit", sys.argv[-1]]
+runpy.run_module("submitit.core._submit", run_name="__main__")
+"""
+
+
+def test_sharded_ranks_out_of_memory_start_again_with_half_the_budget(tiny, tmp_path, capsys):
+    (tmp_path / "fault.py").write_text(OUT_OF_MEMORY)
+    (tmp_path / "wrapper.sh").write_text(f'exec {sys.executable} {tmp_path}/fault.py "$@"')
+    options = [
+        "compute.gpus_per_node=2",
+        f"compute.wrappers.trainer={tmp_path}/wrapper.sh",
+        "rollout.group_size=16",
+    ]
+    run = train(tiny(), tmp_path / "run", *options, "train.steps=2")
+    assert "Out of memory in the update: resuming with" in capsys.readouterr().out
+    assert [line["step"] for line in metrics(run)] == [0, 1, 2]
+
+
+def test_a_preset_can_replace_our_memory_option(tiny, tmp_path, capsys, no_slurm):
+    options = ["compute=generic/gpu_1x", "compute.sbatch={mem: false, mem-per-gpu: 40G}", "dry_run=true"]
+    train(tiny(), tmp_path / "run", *options)
+    assert re.findall(r"--mem\S*", capsys.readouterr().out) == ["--mem-per-gpu=40G"]
+
+
+def test_a_run_that_was_copied_off_its_cluster_resumes(tiny, tmp_path, no_slurm):
+    run = train(tiny(), tmp_path / "run", "train.steps=1")
+    job = {"id": "7", "name": "rlvr-grpo", "log": "gone"}
+    (run / "status.json").write_text(json.dumps({"state": "running", "job": job}))
+    assert main(["status", str(run)]) == 0
+    assert metrics(train(tiny(), run, "train.steps=2"))[-1]["step"] == 2

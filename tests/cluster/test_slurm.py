@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from rlvr.cli.new import new
+from rlvr.cluster.slurm import TIME_LIMIT_SIGNAL
 from tests.cluster.rig import job_id, logs, stored_status
 from tests.launching import groups, metrics, train, wait_for
 from tests.tiny import SERVABLE, save_model
@@ -156,7 +157,8 @@ def test_a_sweep_is_capped_and_resumes_without_accounting(cluster_without_accoun
 def test_queued_and_requeued_jobs_run_the_code_and_data_of_their_launch(cluster, tiny, tmp_path):
     work, run, site = tmp_path / "my work", tmp_path / "run", tmp_path / "site"
     new("grpo", work / "mine")
-    (work / "helper.py").write_text("VALUE = 0.25")
+    (work / "helper").mkdir()
+    (work / "helper" / "__init__.py").write_text("VALUE = 0.25")
     (work / "mine" / "reward.py").write_text(
         "def fixed(task, episode):\n import helper\n return helper.VALUE"
     )
@@ -166,7 +168,7 @@ def test_queued_and_requeued_jobs_run_the_code_and_data_of_their_launch(cluster,
     assert "SLURM's reason: JobHeld" in cluster.rlvr("status", run)
 
     shutil.rmtree(work / "mine")
-    (work / "helper.py").write_text("VALUE = 0.75")
+    (work / "helper" / "__init__.py").write_text("VALUE = 0.75")
     (work / "data.jsonl").unlink()
     (site / "extra-1.0.dist-info").mkdir(parents=True)
     (site / "extra-1.0.dist-info" / "METADATA").write_text("Name: extra\nVersion: 1.0\n")
@@ -180,12 +182,32 @@ def test_queued_and_requeued_jobs_run_the_code_and_data_of_their_launch(cluster,
     cluster.run("scontrol", "update", f"job={job_id(run)}", "StartTime=now")
     cluster.wait_for(lambda: len(metrics(run)) > steps + 2, run)
 
-    cluster.run("scancel", "--signal=URG", job_id(run))  # as SLURM does before the time limit
+    cluster.run(
+        "scancel", f"--signal={TIME_LIMIT_SIGNAL:d}", job_id(run)
+    )  # as SLURM does before the time limit
     cluster.finish(run, "stopped")
     assert "The time limit is near" in logs(run)
     assert [line["step"] for line in metrics(run)] == list(range(1, len(metrics(run)) + 1))
     assert (run / "checkpoints" / f"step-{len(metrics(run)):06d}").exists()
     assert {line["reward"] for line in metrics(run)} == {0.25}
+
+
+def test_a_real_time_limit_saves_and_stops(cluster, tiny, tmp_path):
+    run = tmp_path / "run"
+    cluster.launch(tiny(), run, ENDLESS, "checkpoint.every=0", "compute.time_limit_minutes=2")
+    cluster.finish(run, "stopped")
+    assert "The time limit is near" in logs(run)
+    assert (run / "checkpoints" / f"step-{metrics(run)[-1]['step']:06d}").exists()
+
+
+def test_stop_reaches_a_job_that_is_being_requeued(cluster, tiny, tmp_path):
+    run = tmp_path / "run"
+    cluster.launch(tiny(), run, ENDLESS)
+    cluster.wait_for(lambda: metrics(run), run)
+    cluster.run("scontrol", "requeue", job_id(run))
+    cluster.rlvr("stop", run)
+    wait_for(lambda: not cluster.queue() and not cluster.processes(), 30, 0.5)
+    assert logs(run).count("Starting with JobEnvironment") == 1
 
 
 def test_what_slurm_refuses_is_shown_at_once(cluster, tiny, tmp_path):
@@ -210,7 +232,8 @@ def test_a_job_that_cannot_use_its_gpu_says_so(cluster, tiny, tmp_path):
 
 def test_a_job_cancelled_behind_our_back_is_reported_as_dead(cluster_without_accounting, tiny, tmp_path):
     cluster, run = cluster_without_accounting, tmp_path / "run"
-    cluster.launch(tiny(), run, HELD)
+    cluster.launch(tiny(), run, HELD, SBATCH_JOB_NAME="mine", SBATCH_TIMELIMIT="7", SBATCH_PARTITION="high")
+    assert cluster.run("squeue", "-h", "-o", "%j %l %P").split() == ["rlvr-grpo", "3:00:00", "high"]
     cluster.run("scancel", job_id(run))
     assert ": died" in cluster.rlvr("status", run)
     assert "Submitted job" in cluster.launch(tiny(), run, HELD)

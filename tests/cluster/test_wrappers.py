@@ -8,6 +8,7 @@ import pytest
 
 from rlvr.cluster import slurm
 from rlvr.cluster.config import ComputeConfig, SlurmUserConfig
+from rlvr.cluster.slurm import TIME_LIMIT_SIGNAL
 from rlvr.cluster.wrappers import in_container
 from tests.cluster.rig import REPOSITORY, RIGS, job_id, logs
 from tests.launching import metrics, varied
@@ -41,7 +42,7 @@ def test_arguments_and_the_exit_code_pass_through(wrapped):
     assert process.returncode == 7
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR2])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR2, TIME_LIMIT_SIGNAL])
 def test_signals_pass_through(wrapped, number):
     code = f"import os, signal, time; signal.signal({number:d}, lambda *_: os._exit(9))"
     with wrapped(code + "; print(flush=True); time.sleep(60)") as process:
@@ -86,7 +87,7 @@ def test_launcher_and_head_job_in_an_image_and_a_job_submitted_from_there(cluste
     cluster.launch(tiny(), run, *preset, reward, "train.steps=100000", python=[CONTAINER, "python"], **image)
     cluster.wait_for(lambda: len(metrics(run)) > 2 and "child:" in logs(run, "child"), run)
     assert ": running" in cluster.run(CONTAINER, "python", "-m", "rlvr", "status", run, **image)
-    cluster.run("scancel", "--signal=URG", job_id(run))
+    cluster.run("scancel", f"--signal={TIME_LIMIT_SIGNAL:d}", job_id(run))
     cluster.finish(run, "stopped")
     assert (run / "checkpoints" / f"step-{metrics(run)[-1]['step']:06d}").exists()
     assert "head: container=True prefix=/opt/venv" in logs(run)

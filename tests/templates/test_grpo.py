@@ -19,11 +19,18 @@ from templates.rl.rlvr.grpo.tasks import number_lookup
         ("-$7", "-7", 1),
         ("pages 3-7", "7", 1),
         (r"\boxed{1{,}080.00}", "1,080", 1),
+        ("0.00001", 1e-05, 1),
         ("about .5", "5", 0),
     ],
 )
 def test_reward(response, reference, reward):
     assert correct_number(Task("?", reference), Episode(response=response)) == reward
+
+
+@pytest.mark.parametrize("reference", [r"\frac{1}{2}", "3/2", "two"])
+def test_reward_does_not_guess_at_a_reference_that_is_no_plain_number(reference):
+    with pytest.raises(ValueError, match="no plain number"):
+        correct_number(Task("?", reference), Episode(response="2"))
 
 
 def test_reward_accepts_every_gsm8k_solution(gsm8k):

@@ -23,6 +23,7 @@ reward:
 rollout:
   prompts_per_step: 4
   group_size: 8
+  max_prompt_tokens: 1024
   max_new_tokens: 12
   temperature: 1.0
 

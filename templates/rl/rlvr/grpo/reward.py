@@ -1,7 +1,7 @@
 """The reward."""
 
 import re
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 
 from rlvr import Episode, Task
 
@@ -17,7 +17,8 @@ def last_number(text: str) -> Decimal | None:
 
 def correct_number(task: Task, episode: Episode) -> float:
     """Give 1 if the reply's last number is the reference, and 0 if not."""
-    expected = last_number(str(task.reference))
-    if expected is None:
-        raise ValueError(f"the reference {task.reference!r} is not a number, so reward.py needs another rule")
+    try:
+        expected = Decimal(str(task.reference).replace(",", "").replace("$", ""))
+    except InvalidOperation:
+        raise ValueError(f"the reference {task.reference!r} is no plain number; edit reward.py") from None
     return float(last_number(episode.response) == expected)
