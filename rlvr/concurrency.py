@@ -1,10 +1,27 @@
 """Wait for several things, and leave nothing running when one fails."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+class Signal:
+    """Lets tasks wait for a condition that plain functions make true."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def send(self) -> None:
+        """Have those who wait check again."""
+        self._event.set()
+        self._event.clear()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """Return at a moment when the condition holds."""
+        while not condition():
+            await self._event.wait()
 
 
 async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

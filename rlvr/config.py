@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from rlvr.algorithms.config import AlgorithmConfig
-from rlvr.cluster.config import ComputeConfig, SweepConfig, UserConfig
+from rlvr.cluster.config import ComputeConfig, RequeueConfig, SweepConfig, UserConfig
 from rlvr.data.config import DataConfig
 from rlvr.errors import RunError
 from rlvr.rollout.config import EvalConfig, RolloutConfig
@@ -32,10 +32,11 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     run: RunConfig = RunConfig()
     compute: ComputeConfig = ComputeConfig()
+    requeue: RequeueConfig = RequeueConfig()
     user: UserConfig = UserConfig()
     sweep: SweepConfig = SweepConfig()
     dry_run: bool = False
-    """Print the job's script and an estimate of memory and disk, and start nothing."""
+    """Print the jobs' scripts and an estimate of memory and disk, and start nothing."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the order of tasks, the sampling and LoRA's initial weights."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -54,7 +55,12 @@ class Config(Section):
             raise ValueError(
                 "train.mini_batches is more than rollout.prompts_per_step, and groups stay whole. Lower it"
             )
-        if self.compute.ranks_per_node % self.rollout.vllm.tensor_parallel:
+        if self.rollout.max_staleness and self.algorithm.mismatch == "none":
+            raise ValueError(
+                "rollout.max_staleness needs the loss to correct for the older policy. "
+                "Set algorithm.mismatch to truncate or mask"
+            )
+        if self.rollout.colocate and self.compute.ranks_per_node % self.rollout.vllm.tensor_parallel:
             raise ValueError(
                 "rollout.vllm.args.tensor_parallel_size does not divide compute.gpus_per_node. Change either"
             )

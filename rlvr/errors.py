@@ -9,6 +9,10 @@ class RunError(Exception):
     """A problem that the user can mend. The message names the cause and the cure."""
 
 
+class LostError(RunError):
+    """A process that the run relies on is gone. Another start may go better."""
+
+
 class BudgetError(RunError):
     """Sharded ranks ran out of memory, and may fit if they start again with the token `budget`."""
 

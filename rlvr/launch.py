@@ -14,7 +14,8 @@ from rlvr.cluster.config import expand_path
 from rlvr.config import Config, config_keys, validate
 from rlvr.driver import run_here
 from rlvr.errors import RunError
-from rlvr.plan import Plan, directory_of
+from rlvr.places import directory_of
+from rlvr.plan import Plan
 from rlvr.runs.changes import without_secrets
 from rlvr.runs.status import Status
 from rlvr.submit import dry_run, submit

@@ -34,13 +34,12 @@ async def train(run: Run) -> None:
 async def step(run: Run) -> None:
     """Roll out, update, hand the new weights to the engine, and evaluate if that is due."""
     start = time.perf_counter()
-    tasks = run.tasks.take(run.config.rollout.prompts_per_step)
-    groups = await run.rollout(tasks)
+    tasks, groups = await run.rollout()  # With staleness, later steps' rollouts go on from here.
     samples = assign_advantages(groups, run.config.algorithm)
     metrics = {}
     try:
         with run.interrupts.held():
-            metrics = rollout_metrics(groups) | await run.update(samples, tasks)
+            metrics = rollout_metrics(groups, run.step) | await run.update(samples, tasks)
             run.records.add_groups("train", run.step, groups)
             metrics |= run.terminal.seconds("rollout", "update") | {"seconds": time.perf_counter() - start}
         await run.sync_weights()

@@ -1,31 +1,25 @@
 """A run's living parts, and the verbs that the loop is written in."""
 
-import importlib.util
 import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from rlvr.concurrency import unless
 from rlvr.data.stream import TaskStream
-from rlvr.engines.base import Engine
-from rlvr.engines.embedded import EmbeddedEngine
-from rlvr.engines.vllm import VllmEngine
 from rlvr.errors import RunError
 from rlvr.files import atomic_folder, remove_folder
 from rlvr.interrupts import Interrupts
+from rlvr.parts import choose_hardware, make_children, make_engine, make_trainer
 from rlvr.plan import Plan, load_functions
 from rlvr.rollout.chat import ChatFormat
 from rlvr.rollout.collector import Collector
 from rlvr.rollout.gateway import Gateway
+from rlvr.rollout.pipeline import Pipeline
 from rlvr.runs.checkpoints import DriverState, random_state, set_random_state
 from rlvr.tracking.metrics import eval_metrics
 from rlvr.tracking.records import Records
 from rlvr.tracking.terminal import Terminal
-from rlvr.training.hardware import Hardware
-from rlvr.training.policy import TrainerSpec
-from rlvr.training.rank_trainer import RankTrainer
-from rlvr.training.trainer import ThreadTrainer, Trainer
-from rlvr.types import Group, Metrics, Sample, Task, derive_seed
+from rlvr.types import Group, Metrics, Progress, Sample, Task, derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -38,46 +32,17 @@ class Run:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.config = plan, plan.config
-        config, compute = plan.config, plan.config.compute
+        config = plan.config
         agent, reward = load_functions(config, plan.template)
-        given_gpus = compute.scheduler == "slurm" and compute.gpus_per_node and config.device == "auto"
-        self._hardware = Hardware.choose("cuda" if given_gpus else config.device, config.precision)
+        self._hardware, self._children = choose_hardware(plan), make_children(plan)
         chat = ChatFormat(plan.model, config.rollout)
         splits = plan.splits.without_long_prompts(chat.fits, chat.max_prompt_tokens)
         self._train_tasks, self._eval_tasks = splits.train, splits.eval[: config.eval.limit]
-        self._engine = self._make_engine(chat.max_prompt_tokens + chat.max_new_tokens)
+        max_length = chat.max_prompt_tokens + chat.max_new_tokens
+        self._engine = make_engine(plan, self._hardware, self._children, max_length)
         self._gateway = Gateway(self._engine, chat)
         self._collector = Collector(self._gateway, agent, reward)
         self.interrupts = Interrupts()
-
-    def _make_engine(self, max_length: int) -> Engine:
-        """Make the engine that the config asks for."""
-        rollout, base = self.config.rollout, self.plan.model.folder
-        installed = self.config.compute.wrappers.vllm or importlib.util.find_spec("vllm")
-        on_gpu = self._hardware.device.type == "cuda"
-        unfit = on_gpu and self.config.train.lora.rank and self._hardware.dtype.itemsize == 4
-        if rollout.engine == "vllm" and unfit:
-            raise RunError(
-                "vLLM's LoRA kernels cannot compute in fp32. Set precision=bf16 or rollout.engine=embedded."
-            )
-        if rollout.engine == "vllm" or (rollout.engine == "auto" and installed and on_gpu and not unfit):
-            return VllmEngine(base, self._hardware, rollout.vllm, self.plan.nodes(), max_length)
-        return EmbeddedEngine(base, self._hardware, rollout.embedded)
-
-    def _make_trainer(self) -> Trainer:
-        """Make the trainer: a thread for the simplest runs, and otherwise a process for each rank."""
-        config, compute = self.config, self.config.compute
-        spec = TrainerSpec(
-            self.plan.model.folder, config.train, config.algorithm, config.rollout.temperature, config.seed
-        )
-        if (
-            compute.scheduler == "slurm"
-            or compute.ranks > 1
-            or compute.wrappers.trainer
-            or config.train.cpu_offload
-        ):
-            return RankTrainer(spec, self._hardware, self.plan.nodes())
-        return ThreadTrainer(spec, self._hardware)
 
     @asynccontextmanager
     async def started(self) -> AsyncIterator[None]:
@@ -86,9 +51,10 @@ class Run:
         self.step = state.step if state else 0
         self.accuracy = state.eval_accuracy if state else None
         self.tasks = TaskStream(self._train_tasks, self.config.seed, state.tasks if state else None)
-        self.records = Records(self.plan.directory.path, state.records if state else {})
+        self._pipeline = Pipeline(self.tasks, self._collect, self.config.rollout, self.config.train.steps)
+        self.records = Records(self.plan.directory.own, state.records if state else {})
         self.terminal = Terminal(self.step, self.config.train.steps)
-        self._trainer, self._whole = self._make_trainer(), True
+        self._trainer, self._whole = make_trainer(self.plan, self._hardware), True
         log.info(
             f"Training {self.plan.model.name} on {self._hardware}, with {len(self._train_tasks)} tasks "
             f"and {len(self._eval_tasks)} for evaluation.\nRun directory: {self.plan.directory.path}"
@@ -98,9 +64,11 @@ class Run:
             stack.enter_context(self.interrupts.installed(self.plan.directory.stop_request, in_job=in_job))
             stack.enter_context(self.terminal.bars)
             stack.push_async_callback(self._trainer.close)
+            stack.push_async_callback(self._children.close)
             stack.push_async_callback(self._engine.close)
             await self._gateway.start()
             stack.push_async_callback(self._gateway.close)
+            stack.push_async_callback(self._pipeline.close)
             with self.terminal.phase("load"):
                 await self._trainer.start(
                     self.plan.checkpoints.path(self.step) / "trainer" if state else None
@@ -110,12 +78,15 @@ class Run:
                 set_random_state(state.random)
             yield
 
-    async def rollout(self, tasks: Mapping[int, Task]) -> list[Group]:
-        """Play and grade a group of episodes for each task."""
-        config, seed = self.config.rollout, derive_seed(self.config.seed, "train")
+    async def rollout(self) -> tuple[dict[int, Task], list[Group]]:
+        """Return the next step's tasks, by their draw, and a graded group for each."""
         with self.terminal.phase("rollout") as progress:
-            work = self._collector.collect(tasks, config.group_size, config.temperature, seed, progress)
-            return await unless(self._trainer.lost, work)
+            return await unless(self._trainer.lost, self._pipeline.next(self.step, progress))
+
+    async def _collect(self, tasks: Mapping[int, Task], progress: Progress) -> list[Group]:
+        """Play and grade a group of training episodes for each task."""
+        config, seed = self.config.rollout, derive_seed(self.config.seed, "train")
+        return await self._collector.collect(tasks, config.group_size, config.temperature, seed, progress)
 
     async def update(self, samples: list[Sample], tasks: Mapping[int, Task]) -> Metrics:
         """Train on the samples, and count the step and its tasks as done."""
@@ -134,7 +105,7 @@ class Run:
 
     async def sync_weights(self) -> None:
         """Publish the trainer's weights as version `step`, and have the engine load them."""
-        versions = self.plan.directory.live / "weights"
+        versions = self.plan.directory.own / "live" / "weights"
         with self.terminal.phase("sync"):
             with self.interrupts.held(), atomic_folder(versions / f"v{self.step}", durable=False) as folder:
                 await self._trainer.publish(folder)
@@ -142,7 +113,10 @@ class Run:
                     await self._trainer.park()
                     log.debug("The trainer has left the GPUs.")
             await self._engine.load(versions / f"v{self.step}", self.step)
-            remove_folder(versions / f"v{self.step - 1}")
+            for old in (
+                set(versions.glob("v*")) - {versions / f"v{self.step}"} - self._engine.weights_in_use()
+            ):
+                remove_folder(old)
 
     async def evaluate(self) -> Metrics:
         """Evaluate the current weights, if that is due and not yet done."""
@@ -179,6 +153,6 @@ class Run:
         """Write `final/`."""
         with self.interrupts.held(), self.terminal.phase("export"):
             await self._engine.sleep()  # Sharded weights are gathered on the GPUs.
-            with atomic_folder(self.plan.directory.final) as folder:
+            with atomic_folder(self.plan.directory.own / "final") as folder:
                 await self._trainer.export(folder)
             log.info(f"Done. The model is in {self.plan.directory.final}")

@@ -3,18 +3,23 @@
 import logging
 import pickle
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
+from rlvr.claim import claim
 from rlvr.cluster import slurm
+from rlvr.cluster.batch import Submission, sbatch_options
+from rlvr.cluster.children import CANCEL_AT_EXIT, PREFIX, REAP, reaper_for
 from rlvr.cluster.environment import environment_changes
 from rlvr.cluster.snapshot import own_code, take_snapshot
 from rlvr.cluster.wrappers import SCRIPTS, image_of, in_container, venv_of, wrapped_python
 from rlvr.config import Config
 from rlvr.data.splits import load_splits
-from rlvr.driver import HeadJob
 from rlvr.errors import RunError, explained
 from rlvr.estimate import estimate
-from rlvr.plan import Plan, container_folders, directory_of, load_functions
+from rlvr.head_job import HeadJob
+from rlvr.places import container_folders, directory_of
+from rlvr.plan import Plan, load_functions
 from rlvr.runs.status import Status
 from rlvr.template import Template, shipped
 from rlvr.training.fetch import ModelFiles, fetch_model
@@ -24,20 +29,23 @@ log = logging.getLogger(__name__)
 
 def submit(config: Config, template: Template, lane: str | None = None) -> None:
     """Pin a run's code, data and model, and queue it. Jobs that share a `lane` run one after another."""
-    _submission(config, template, None, lane).check()  # before any download
+    for submission in filter(None, _submissions(config, template, None, lane)):
+        submission.check()  # before any download
     plan = Plan.make(config, template)
-    with explained(plan.directory.path), plan.claim() as unfinished:
+    with explained(plan.directory.path), claim(plan) as unfinished:
         if not unfinished:
             return
-        submission, folder = _submission(config, template, plan.model, lane), _job_folder(config, template)
+        (head, replica), folder = (
+            _submissions(config, template, plan.model, lane),
+            _job_folder(config, template),
+        )
         folder.mkdir(0o700, parents=True)
         take_snapshot([*own_code(template.roots), *map(shipped, SCRIPTS.values())], folder / "code")
-        submission.logs.mkdir(0o700, exist_ok=True)  # The script holds compute.setup.
         with (folder / "plan.pickle").open("wb") as file:
-            pickle.dump(plan, file)
+            pickle.dump(replace(plan, replica=replica), file)
         environment_changes(folder / "environment.json", image_of(config.compute), venv_of(config.compute))
-        job = submission.submit(HeadJob(folder, plan.directory.live))
-        Status("queued", job=job).write(plan.directory)
+        job = head.submit(HeadJob(folder, plan.directory.live))
+        Status("queued", job=job).write(plan.directory.own)
     path = shlex.quote(str(plan.directory.path))
     rlvr = f"{shlex.quote(str(shipped(SCRIPTS['container'])))} python -m rlvr" if in_container() else "rlvr"
     log.info(
@@ -47,7 +55,7 @@ def submit(config: Config, template: Template, lane: str | None = None) -> None:
 
 
 def dry_run(config: Config, template: Template, lane: str | None = None) -> None:
-    """Print the job's script and what it will need. No weights or data are downloaded, and no run is made."""
+    """Print the jobs' scripts and what they need. No weights or data are downloaded, and no run is made."""
     load_functions(config, template)
     sources = [config.data.train, config.data.eval]
     if any(isinstance(source, dict) and "hub" in source for source in sources):
@@ -63,15 +71,24 @@ def dry_run(config: Config, template: Template, lane: str | None = None) -> None
     if model:
         log.info(estimate(config, model))
     if config.compute.scheduler == "slurm":
-        submission = _submission(config, template, model, lane)
-        log.info(f"The one job, in which the backprop ranks and vLLM servers run:\n\n{submission.script()}")
-        if slurm.available():
-            try:
-                submission.check()
-                log.info("SLURM would accept it.")
-            except RunError as error:
-                log.warning(f"A real launch from here would stop: {error}")
+        _show(config, *_submissions(config, template, model, lane))
     log.info("This was a dry run: nothing was started.")
+
+
+def _show(config: Config, head: Submission, replica: Submission | None) -> None:
+    """Print every job's script, and whether SLURM would take them."""
+    log.info(f"The head job, which holds the driver, the ranks and colocated servers:\n\n{head.script()}")
+    if replica:
+        reaper = reaper_for(config.compute, config.user.slurm, head.logs, "HEAD").script(REAP)
+        log.info(f"It queues {config.rollout.replicas} of this rollout job:\n\n{replica.script()}")
+        log.info(f"And this job, which cancels them if the head job cannot:\n\n{reaper}")
+    if slurm.available():
+        try:
+            for submission in filter(None, [head, replica]):
+                submission.check()
+            log.info("SLURM would accept it.")
+        except RunError as error:
+            log.warning(f"A real launch from here would stop: {error}")
 
 
 def _job_folder(config: Config, template: Template) -> Path:
@@ -80,25 +97,34 @@ def _job_folder(config: Config, template: Template) -> Path:
     return jobs / str(max((int(path.name) for path in jobs.glob("[0-9]*")), default=0) + 1)
 
 
-def _submission(
+def _submissions(
     config: Config, template: Template, model: ModelFiles | None, lane: str | None
-) -> slurm.Submission:
-    """Describe the batch job."""
+) -> tuple[Submission, Submission | None]:
+    """Describe the head job, and the job of each replica if there are any."""
     directory, code = directory_of(config, template), _job_folder(config, template) / "code"
     if "%" in str(directory.path):
         raise RunError(f"run.dir: SLURM reads the % in {directory.path} as a pattern. Choose another name.")
-    options = slurm.sbatch_options(config.compute, config.user.slurm, lane or f"rlvr-{template.folder.name}")
-    if lane:
-        extra = options["additional_parameters"]
-        extra["dependency"] = ",".join(filter(None, ["singleton", extra.get("dependency")]))
     # The snapshot comes first, and PYTHONSAFEPATH keeps the working folder from getting ahead of it.
     path = shlex.quote(str(code)) + '"${PYTHONPATH:+:$PYTHONPATH}"'
     path += "".join(f":{shlex.quote(str(root))}" for root in template.roots)
-    options["setup"] = [
+    setup = [
         *config.compute.setup,
         f"export PYTHONSAFEPATH=1 PYTHONPATH={path}",
         "export HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1",
     ]
-    python = wrapped_python("head", config.compute, code, container_folders(directory, template, model))
+    folders, user = container_folders(directory, template, model), config.user.slurm
+    python = wrapped_python("head", config.compute, code, folders)
     assert python
-    return slurm.Submission(options, python, directory.logs / "slurm")
+
+    name = lane or f"rlvr-{template.folder.name}"
+    options = sbatch_options(config.compute, user, name, requeue=config.requeue.enabled)
+    if lane:
+        extra = options["additional_parameters"]
+        extra["dependency"] = ",".join(filter(None, ["singleton", extra.get("dependency")]))
+    head = Submission(options | {"setup": [CANCEL_AT_EXIT, *setup]}, python, directory.logs / "slurm")
+    if not config.rollout.replicas:
+        return head, None
+    compute = config.rollout.replica.compute(config.compute, config.rollout.replica_vllm)
+    options = sbatch_options(compute, user, f"{PREFIX}HEAD") | {"setup": setup}
+    python = wrapped_python("vllm", config.compute, code, folders) or python
+    return head, Submission(options, python, directory.logs / "replicas", "rollout.replica")

@@ -9,7 +9,7 @@ from pathlib import Path
 from rlvr.config import Config, validate
 from rlvr.errors import RunError
 from rlvr.files import write_text
-from rlvr.plan import directory_of, runs_folder, settings_hash
+from rlvr.places import directory_of, runs_folder, settings_hash
 from rlvr.runs.config import RunConfig
 from rlvr.runs.directory import SWEEP_FILE
 from rlvr.template import Template, split_sweep

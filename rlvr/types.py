@@ -52,8 +52,8 @@ class Call:
     prompt_ids: list[int]
     sampled_ids: list[int]
     logprobs: list[float]
-    version: int
-    """The number of steps that the weights had been trained for."""
+    versions: list[int]
+    """For each sampled token, the number of steps that its weights had been trained for."""
     truncated: bool
 
 

@@ -10,6 +10,8 @@ import random
 import sys
 import time
 
+import psutil
+
 from rlvr.launch import launch
 
 GRPO = "templates.rl.rlvr.grpo"
@@ -28,6 +30,18 @@ def noisy(task, episode):
 async def slow(task, episode, seconds=0.02):
     await asyncio.sleep(random.SystemRandom().random() * seconds)
     return varied(task, episode)
+
+
+async def paced(task, episode, brake):
+    """Take a second while the file `brake` exists."""
+    await asyncio.sleep(os.path.exists(brake))  # noqa: ASYNC240, PTH110
+    return varied(task, episode)
+
+
+def kill_the_ranks(task, episode):
+    for process in psutil.Process().children(recursive=True):
+        process.kill()
+    return 0
 
 
 def late_agent(task, instructions):
@@ -105,6 +119,29 @@ def metrics(folder):
 def groups(folder, kind="train"):
     with gzip.open(folder / "episodes" / f"{kind}.jsonl.gz") as file:
         return [json.loads(line) for line in file]
+
+
+def few_tasks(folder):
+    """Overrides for ten tasks, and for steps that are slow until the returned file is deleted."""
+    rows = [json.dumps({"question": f"q{number}", "answer": number}) for number in range(10)]
+    (folder / "ten.jsonl").write_text("\n".join(rows))
+    (brake := folder / "brake").touch()
+    reward = f"reward={{_target_:tests.launching.paced,brake:{brake}}}"
+    return [f"data.train={folder / 'ten.jsonl'}", "data.holdout=0", reward], brake
+
+
+def assert_whole_history(folder, steps, staleness):
+    """Every step is there once, every epoch has each of `few_tasks` once, and no token is too old."""
+    assert [line["step"] for line in metrics(folder)] == list(range(1, steps + 1))
+    played = groups(folder)
+    assert [group["step"] for group in played] == sorted([*range(1, steps + 1)] * 2)
+    for first in range(0, len(played), 10):
+        assert sorted(group["task"]["reference"] for group in played[first : first + 10]) == list(range(10))
+    episodes = [(group["step"], episode) for group in played for episode in group["episodes"]]
+    assert all(episode["score"] and len(episode["calls"]) == 1 for _, episode in episodes)
+    ages = {step - 1 - version for step, e in episodes for version in e["calls"][0]["versions"]}
+    assert min(ages) == 0 and min(1, staleness) <= max(ages) <= staleness
+    assert max(line["staleness_max"] for line in metrics(folder)) == max(ages)
 
 
 def assert_same_run(folder, expected):

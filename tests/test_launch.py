@@ -43,7 +43,9 @@ def test_a_run_learns_and_leaves_what_it_promises(tiny, tmp_path, capsys, monkey
     assert all({"reward", "loss", "seconds"} <= line.keys() and line["logprob_gap"] < 1e-5 for line in steps)
     assert steps[-1]["reward"] > steps[0]["reward"] + 0.3
     for group in groups(run):
-        assert {call["version"] for e in group["episodes"] for call in e["calls"]} == {group["step"] - 1}
+        assert {v for e in group["episodes"] for call in e["calls"] for v in call["versions"]} == {
+            group["step"] - 1
+        }
     assert not {g["task_id"] for g in groups(run)} & {g["task_id"] for g in groups(run, "eval")}
 
     assert AutoModelForCausalLM.from_pretrained(run / "final").generation_config.eos_token_id == 2
@@ -145,6 +147,10 @@ def refused(tiny, tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
+        ("rollout.colocate=false", "Set rollout.replicas"),
+        ("rollout={replicas: 1, engine: embedded}", "replicas are vLLM servers"),
+        ("requeue=yes", "Choose from: off, on"),
+        ("compute.sbatch.requeue=true", "requeue=on or requeue=off"),
         ("train.lrr=1", "train.lrr is not a config key. Did you mean train.lr?"),
         ("trian.steps=1", "Did you mean train.steps?"),
         ("lr=1", "Did you mean train.lr?"),

@@ -14,6 +14,8 @@ from tests.launching import (
     GRPO,
     arguments,
     assert_same_run,
+    assert_whole_history,
+    few_tasks,
     groups,
     metrics,
     output_of,
@@ -32,7 +34,7 @@ def checkpoints(run):
 
 def by_step(task, episode):
     """Right only for the weights of step 3."""
-    return float(episode.calls[0].version == 3)
+    return float(episode.calls[0].versions[0] == 3)
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +80,18 @@ def test_a_signal_saves_and_says_how_to_resume(tiny, tmp_path, unbroken, number)
     output = output_of(run).read_text()
     assert f"python -m {GRPO}.launch model.name=" in output and "Traceback" not in output
     assert_same_run(train(tiny(), run, *UNRULY), unbroken)
+
+
+def test_with_staleness_each_task_is_consumed_once_an_epoch_through_kills(tiny, tmp_path):
+    run, (options, brake) = tmp_path / "run", few_tasks(tmp_path)
+    options += ["rollout.max_staleness=2", "train.steps=20", "checkpoint.every=3"]
+    for step in (4, 11):
+        process = start(tiny(), run, *options)
+        wait_for(lambda step=step: len(metrics(run)) >= step)
+        process.kill()
+        process.join()
+    brake.unlink()
+    assert_whole_history(train(tiny(), run, *options), 20, staleness=2)
 
 
 def test_a_live_run_is_refused(tiny, tmp_path, capsys):

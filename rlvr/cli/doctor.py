@@ -14,12 +14,13 @@ from pathlib import Path
 from rlvr.cli.new import templates
 from rlvr.cli.status import POLL_SECONDS, describe, read_metrics
 from rlvr.cluster import slurm
+from rlvr.cluster.batch import Submission, sbatch_options
 from rlvr.cluster.config import expand_path
 from rlvr.cluster.wrappers import wrapped_python
 from rlvr.config import Config, validate
 from rlvr.errors import RunError
 from rlvr.launch import start
-from rlvr.plan import directory_of, runs_folder
+from rlvr.places import directory_of, runs_folder
 from rlvr.runs.config import RunConfig
 from rlvr.runs.status import Status
 from rlvr.template import Template, shipped
@@ -70,8 +71,8 @@ def _slurm(config: Config) -> str:
     """Check that SLURM would take the preset's job."""
     if config.compute.scheduler == "local":
         return "found; check a preset with compute=CLUSTER/PRESET" if slurm.available() else "not needed"
-    options = slurm.sbatch_options(config.compute, config.user.slurm, "rlvr-doctor")
-    slurm.Submission(options, "python3", Path.cwd()).check()
+    options = sbatch_options(config.compute, config.user.slurm, "rlvr-doctor")
+    Submission(options, "python3", Path.cwd()).check()
     return "it would accept this preset's job"
 
 
@@ -110,7 +111,7 @@ def _wrapper(kind: str, config: Config) -> str:
     script = "\n".join([*config.compute.setup, f"{python} -c {shlex.quote(code)}"])
     found = (_output(["bash", "-c", script]).splitlines() or [""])[-1].split()
     serves = kind == "vllm" or (kind == "head" and not config.compute.wrappers.vllm)
-    needed = names if kind == "vllm" or (serves and config.rollout.engine == "vllm") else names[:-1]
+    needed = names if kind == "vllm" or (serves and config.rollout.needs_vllm) else names[:-1]
     if missing := [name for name in needed if name not in found]:
         raise RunError(
             f"its Python lacks {', '.join(missing)}. Run `uv sync --extra vllm`, or rebuild the image."
@@ -147,5 +148,7 @@ def _trial(config: Config, template: Template) -> str:
         raise RunError(
             f"logprob_gap is {gap:.2g}: the engine's weights are not the trainer's. See {directory.logs}"
         )
-    engine = "vLLM" if (directory.logs / "vllm").exists() else "the embedded engine"
+    engine = (
+        "vLLM" if config.rollout.replicas or (directory.logs / "vllm").exists() else "the embedded engine"
+    )
     return f"{config.train.steps} steps on {engine}, with a logprob_gap of at most {gap:.1e}"

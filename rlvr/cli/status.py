@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from rlvr.cluster import slurm
 from rlvr.cluster.logs import log_tail
 from rlvr.runs.checkpoints import saved_steps
 from rlvr.runs.directory import RunDirectory, find_runs
@@ -29,6 +30,9 @@ def describe(directory: RunDirectory, status: Status) -> str:
     parts = [f"{directory.path}: {status.state}{job}", status.detail, *status.warnings]
     if status.state != "new":
         parts.append(_progress(directory))
+    if status.state == "running" and status.children and slurm.available():
+        children = slurm.queue(status.children).items()
+        parts += [f"its job {job}: {seen}" for job, seen in children if seen.where != "Dependency"]
     if status.state == "died":
         parts.append("It was killed or cancelled before it could say why. The same command resumes it.")
         parts += [log_tail(Path(status.job.log))] if status.job else []
@@ -76,5 +80,7 @@ def _try_to_stop(directory: RunDirectory, deadline: float) -> bool:
     if status.job and status.state != "finished":
         status.job.cancel()  # Even a job that is ending may be on its way back into the queue.
         if status.is_live and (stored := Status.read(directory)).is_live:
-            replace(stored, state="stopped", detail="cancelled").write(directory)
+            replace(stored, state="stopped", detail="cancelled").write(directory.path)
+    if status.children and slurm.available():
+        slurm.cancel_named(status.children)
     return True

@@ -1,13 +1,26 @@
-"""The `compute`, `user` and `sweep` sections."""
+"""The `compute`, `requeue`, `user` and `sweep` sections."""
 
 import getpass
 import os
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from rlvr.settings import Section
+
+
+def _spell_alike(options: dict[str, str | int | bool]) -> dict[str, str | int | bool]:
+    """Let `--mail-type` and `mail_type` be the same option, and refuse those that a run relies on."""
+    options = {key.lstrip("-").replace("-", "_"): value for key, value in options.items()}
+    if options.get("requeue") or options.get("no_requeue"):
+        raise ValueError("requeue=on or requeue=off decides that. Remove it")
+    if ours := sorted(options.keys() & {"job_name", "output", "error", "array", "nodes", "ntasks_per_node"}):
+        raise ValueError(f"the run needs to set {ours[0]} itself. Remove it")
+    return options
+
+
+SbatchOptions = Annotated[dict[str, str | int | bool], AfterValidator(_spell_alike)]
 
 
 class WrapperConfig(Section):
@@ -18,7 +31,7 @@ class WrapperConfig(Section):
     trainer: str | None = None
     """The backprop ranks. Left out, they use the driver's Python."""
     vllm: str | None = None
-    """The vLLM servers. Left out, they use the driver's Python."""
+    """The vLLM servers. Left out, they use the driver's Python, and replicas the head's wrapper."""
 
 
 class ComputeConfig(Section):
@@ -39,10 +52,12 @@ class ComputeConfig(Section):
     partition: str | None = None
     """Left out, the cluster's default."""
     time_limit_minutes: int = Field(default=180, ge=1)
-    """The job saves and stops shortly before this; the same command goes on from there."""
+    """The job saves shortly before this, and stops or with `requeue=on` queues again."""
     warning_seconds: int = Field(default=300, ge=0)
     """How long before the time limit to start saving. At most a third of the limit is used."""
-    sbatch: dict[str, str | int | bool] = Field(default_factory=dict)
+    disk_delay_seconds: float = Field(default=60, ge=0)
+    """The longest that one node takes to see what another did on the shared disk. NFS's default is 60."""
+    sbatch: SbatchOptions = Field(default_factory=dict)
     """More options for sbatch, such as `{constraint: ib, exclude: node7}`. `false` removes one of ours."""
     setup: list[str] = Field(default_factory=list)
     """Shell lines that the job runs first, such as `module load apptainer`."""
@@ -57,17 +72,6 @@ class ComputeConfig(Section):
     """For the `container` wrapper. Left out, `$RLVR_IMAGE`."""
     binds: list[str] = Field(default_factory=list)
     """More folders for the container to see, besides the run, the model and the working folder."""
-
-    @field_validator("sbatch")
-    @classmethod
-    def _spell_alike(cls, options: dict[str, str | int | bool]) -> dict[str, str | int | bool]:
-        """Let `--mail-type` and `mail_type` be the same option, and refuse those that a run relies on."""
-        options = {key.lstrip("-").replace("-", "_"): value for key, value in options.items()}
-        if ours := sorted(
-            options.keys() & {"job_name", "output", "error", "array", "nodes", "ntasks_per_node"}
-        ):
-            raise ValueError(f"the run needs to set {ours[0]} itself. Remove it")
-        return options
 
     @model_validator(mode="after")
     def _check_nodes(self) -> Self:
@@ -85,6 +89,15 @@ class ComputeConfig(Section):
     def ranks(self) -> int:
         """The number of backprop ranks."""
         return self.nodes * self.ranks_per_node
+
+
+class RequeueConfig(Section):
+    """Whether a job comes back. `requeue=on` and `requeue=off` set this."""
+
+    enabled: bool = False
+    """Queue the job again after its time limit, preemption, a lost node or a crash."""
+    max_attempts: int = Field(default=3, ge=1)
+    """Give up after so many crashes or time limits without a new checkpoint."""
 
 
 class SlurmUserConfig(Section):

@@ -24,12 +24,11 @@ def prepare_node() -> None:
     base = base if os.access(base, os.W_OK) else Path("/tmp")
     root = base / f"rlvr-cache-{os.getuid()}"
     root.mkdir(0o700, exist_ok=True)
-    if (
-        root.lstat().st_uid != os.getuid() or root.lstat().st_mode & 0o077
-    ):  # The caches hold code that we run.
+    if root.lstat().st_uid != os.getuid() or root.lstat().st_mode & 0o077:  # They hold code that we run.
         root = Path(tempfile.mkdtemp(prefix="rlvr-cache-", dir=base))
     for name in COMPILE_CACHES:
-        os.environ.setdefault(name, str(root / name.lower()))
+        if name not in os.environ or "/rlvr-cache-" in os.environ[name]:  # or it is another node's
+            os.environ[name] = str(root / name.lower())
     os.environ.pop("ROCR_VISIBLE_DEVICES", None)  # Some sites set it beside CUDA's, which vLLM refuses.
 
 

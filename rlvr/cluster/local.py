@@ -41,6 +41,11 @@ def _kill(processes: Iterable[psutil.Process]) -> None:
             process.kill()
 
 
+def end_this_job() -> None:
+    """Kill this process, and all that it started."""
+    _kill([*psutil.Process().children(recursive=True), psutil.Process()])
+
+
 @dataclass(frozen=True)
 class _Task:
     """The job's side: it mends what the executor did to the environment, and watches its owner."""
@@ -62,7 +67,7 @@ class _Task:
         """End with the owner."""
         while is_alive(owner):
             time.sleep(0.5)
-        _kill([*psutil.Process().children(recursive=True), psutil.Process()])
+        end_this_job()
 
 
 class LocalJob:
@@ -70,6 +75,8 @@ class LocalJob:
 
     It is deaf to Ctrl-C and SIGTERM, which reach every process: the driver needs it in order to save.
     """
+
+    waiting = ""
 
     def __init__(self, spec: JobSpec) -> None:
         import submitit
@@ -80,9 +87,8 @@ class LocalJob:
             visible = ",".join(names[spec.gpus.start : spec.gpus.stop])
         executor = submitit.LocalExecutor(spec.logs, python=spec.python)
         executor.update_parameters(timeout_min=FOREVER_MINUTES, stderr_to_stdout=True)
-        mask = signal.pthread_sigmask(
-            signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM]
-        )  # The job inherits it.
+        # The job inherits the mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
         try:
             self._job = executor.submit(_Task(spec.function, os.getpid(), visible))
         finally:

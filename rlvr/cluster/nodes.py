@@ -5,7 +5,6 @@ SLURM runs one task on each node. The first is the driver, which starts its own 
 """
 
 import json
-import os
 import pickle
 import secrets
 import tempfile
@@ -14,21 +13,45 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from rlvr.cluster.config import ComputeConfig
 from rlvr.cluster.local import JobSpec, LocalJob
+from rlvr.cluster.slurm import Life
 from rlvr.files import read_json, write_text
+
+
+class Job(Protocol):
+    """A process that the driver has asked for: here, on another of its nodes, or through the queue."""
+
+    @property
+    def running(self) -> bool:
+        """Whether the job has yet to end."""
+        ...
+
+    @property
+    def waiting(self) -> str:
+        """Why the job has yet to start, if it has."""
+        ...
+
+    @property
+    def log(self) -> Path:
+        """The job's output."""
+        ...
+
+    def kill(self) -> object:
+        """End the job."""
 
 
 def _mailbox(live: Path, node: int) -> Path:
     """Name a node's folder of requests. A requeued job must not find those of its earlier life."""
-    life = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_RESTART_COUNT', 0)}"
-    return live / f"node-{node}-of-{life}"
+    return live / f"node-{node}-of-{Life.current()}"
 
 
 class RemoteJob:
     """A job on another node."""
+
+    waiting = ""
 
     def __init__(self, spec: JobSpec, mailbox: Path) -> None:
         self._request, self._logs = mailbox / f"{secrets.token_hex(4)}.request", spec.logs
@@ -53,9 +76,6 @@ class RemoteJob:
     def _state(self) -> dict[str, Any]:
         """Read what the node last said of the job."""
         return read_json(self._request.with_suffix(".json"))
-
-
-Job = LocalJob | RemoteJob
 
 
 @dataclass(frozen=True)

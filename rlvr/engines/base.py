@@ -2,8 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from rlvr.types import derive_seed
+
+
+class Route:
+    """Requests with the same route go to the same server, whose cache holds the start that they share."""
 
 
 @dataclass(frozen=True)
@@ -15,37 +21,61 @@ class Request:
     temperature: float
     seed: int
     stop_ids: frozenset[int]
+    route: Route = field(default_factory=Route)
 
 
 @dataclass(frozen=True)
 class Completion:
-    """The sampled ids, stop token included, and their log-probabilities at the request's temperature."""
+    """The sampled ids, stop token included, each with its log-probability and its version of the weights."""
 
     ids: list[int]
     logprobs: list[float]
-    version: int
+    versions: list[int]
+
+    def __add__(self, more: "Completion") -> "Completion":
+        return Completion(self.ids + more.ids, self.logprobs + more.logprobs, self.versions + more.versions)
+
+
+NOTHING = Completion([], [], [])
 
 
 class Engine(ABC):
-    """Samples from one version of the weights at a time. `load` comes first, and `close` last."""
+    """Samples from the newest weights that it was given. `load` comes first, and `close` last."""
 
     takes_turns = False
     """Whether it needs the trainer's GPUs to itself, from each `load` to the next `sleep`."""
 
-    @abstractmethod
-    async def load(self, weights: Path, version: int) -> None:
-        """Switch to a published model or adapter, and forget all that the old weights computed."""
+    async def generate(self, request: Request) -> Completion:
+        """Sample one completion. If that is interrupted, go on from the tokens so far."""
+        done = await self._sample(request)
+        while len(done.ids) < request.max_tokens and request.stop_ids.isdisjoint(done.ids[-1:]):
+            rest = replace(
+                request,
+                prompt_ids=request.prompt_ids + done.ids,
+                max_tokens=request.max_tokens - len(done.ids),
+                seed=derive_seed(request.seed, len(done.ids)) if done.ids else request.seed,
+            )
+            done += await self._sample(rest)
+        return done
 
     @abstractmethod
-    async def generate(self, request: Request) -> Completion:
-        """Sample one completion."""
+    async def _sample(self, request: Request) -> Completion:
+        """Sample until the request ends or is interrupted, perhaps before its first token."""
+
+    @abstractmethod
+    async def load(self, weights: Path, version: int) -> None:
+        """Interrupt all requests, and switch to a published model or adapter with an empty cache."""
 
     @abstractmethod
     async def close(self) -> None:
         """Stop all work and free what the engine holds."""
 
     async def sleep(self) -> None:  # noqa: B027 - only an engine that takes turns has anything to do
-        """Finish the requests in hand, and give the GPUs up until the next `load`."""
+        """Give the trainer's GPUs up until the next `load`."""
+
+    def weights_in_use(self) -> set[Path]:
+        """Return the folders from earlier calls of `load` that may still be read."""
+        return set()
 
     def expect(self) -> Callable[[], None]:
         """Announce that a request may come. Call the result just before making it, or when none will come."""

@@ -1,9 +1,10 @@
 """The engines' parts of the `rollout` section."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field
 
+from rlvr.cluster.config import ComputeConfig, SbatchOptions
 from rlvr.settings import Section
 
 
@@ -14,28 +15,57 @@ class EmbeddedConfig(Section):
     """The most tokens whose keys and values one batch may hold."""
 
 
+def _spell_alike(flags: dict[str, Any]) -> dict[str, Any]:
+    """Let `--max-num-seqs` and `max_num_seqs` be the same flag."""
+    flags = {key.strip("-").replace("-", "_"): value for key, value in flags.items()}
+    if not isinstance(width := flags.get("tensor_parallel_size", 1), int) or width < 1:
+        raise ValueError("tensor_parallel_size must be a whole number of GPUs")
+    if secret := sorted(flags.keys() & {"api_key", "hf_token"}):
+        raise ValueError(f"{secret[0]} would show on a command line, and the server needs none. Remove it")
+    return flags
+
+
+VllmFlags = Annotated[dict[str, Any], AfterValidator(_spell_alike)]
+
+
 class VllmConfig(Section):
-    """The vLLM server."""
+    """The vLLM servers."""
 
     start_timeout: float = Field(default=900, gt=0)
-    """Seconds to wait for the server to come up."""
-    args: dict[str, Any] = Field(default_factory=dict)
+    """Seconds for a server to come up once it has left the queue, and to load weights."""
+    hang_seconds: float = Field(default=180, ge=1)
+    """A server is replaced after so long without a heartbeat, or without a token while it has work."""
+    max_restarts: int = Field(default=5, ge=0)
+    """How often in a row a server is replaced. Five minutes of service clear the count."""
+    args: VllmFlags = Field(default_factory=dict)
     """More flags for `vllm serve`, such as `{tensor_parallel_size: 2, enforce_eager: true}`."""
-
-    @field_validator("args")
-    @classmethod
-    def _spell_alike(cls, flags: dict[str, Any]) -> dict[str, Any]:
-        """Let `--max-num-seqs` and `max_num_seqs` be the same flag."""
-        flags = {key.strip("-").replace("-", "_"): value for key, value in flags.items()}
-        if not isinstance(width := flags.get("tensor_parallel_size", 1), int) or width < 1:
-            raise ValueError("tensor_parallel_size must be a whole number of GPUs")
-        if secret := sorted(flags.keys() & {"api_key", "hf_token"}):
-            raise ValueError(
-                f"{secret[0]} would show on a command line, and the server needs none. Remove it"
-            )
-        return flags
 
     @property
     def tensor_parallel(self) -> int:
         """The GPUs of one server."""
         return self.args.get("tensor_parallel_size", 1)
+
+
+class ReplicaConfig(Section):
+    """A replica's job. It has as many GPUs as its server's `tensor_parallel_size`."""
+
+    gpu_type: str | None = None
+    """Left out, `compute.gpu_type`; `any` takes whatever is free."""
+    partition: str | None = None
+    """Left out, `compute.partition`. Several can be listed, with commas."""
+    time_limit_minutes: int | None = Field(default=None, ge=1)
+    """Left out, `compute.time_limit_minutes`. A replica that reaches it is replaced."""
+    cpus_per_gpu: int | None = Field(default=None, ge=1)
+    """Left out, `compute.cpus_per_gpu`."""
+    memory_gb_per_gpu: int | None = Field(default=None, ge=1)
+    """Left out, `compute.memory_gb_per_gpu`."""
+    sbatch: SbatchOptions | None = None
+    """Options for sbatch, such as `{qos: scavenger}`. Left out, `compute.sbatch`."""
+    args: VllmFlags = Field(default_factory=dict)
+    """Flags for `vllm serve`, laid over `rollout.vllm.args`."""
+
+    def compute(self, head: ComputeConfig, vllm: VllmConfig) -> ComputeConfig:
+        """Return the job's machine."""
+        own = self.model_dump(exclude={"args"}, exclude_none=True)
+        own |= {"nodes": 1, "gpus_per_node": vllm.tensor_parallel if head.gpus_per_node else 0}
+        return head.model_copy(update=own | ({"gpu_type": None} if self.gpu_type == "any" else {}))

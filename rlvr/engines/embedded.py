@@ -3,13 +3,12 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rlvr.engines.base import Completion, Engine, Request
+from rlvr.engines.base import NOTHING, Completion, Engine, Request
 from rlvr.engines.config import EmbeddedConfig
 from rlvr.engines.decoders import Decoder, SharedDecoder, choose_decoder
 from rlvr.engines.few_rows import speed_up_linears
@@ -41,11 +40,12 @@ class EmbeddedEngine(Engine):
         self._expected: set[object] = set()
         self._changed = asyncio.Event()
         self._server: asyncio.Task[None] | None = None
-        self._closed = False
+        self._interrupted = False
         self._thread = ThreadPoolExecutor(1, "engine")
 
     async def load(self, weights: Path, version: int) -> None:
-        """Load weights, after the batches in hand."""
+        """Load weights, once the batch in hand has its next token."""
+        self._interrupted = True
         await asyncio.wrap_future(self._thread.submit(self._load, weights, version))
 
     def expect(self) -> Callable[[], None]:
@@ -58,7 +58,7 @@ class EmbeddedEngine(Engine):
 
         return arrived
 
-    async def generate(self, request: Request) -> Completion:
+    async def _sample(self, request: Request) -> Completion:
         """Queue a request, and wait for its batch."""
         self._waiting.append((request, future := asyncio.get_running_loop().create_future()))
         if self._server is None or self._server.done():
@@ -67,7 +67,7 @@ class EmbeddedEngine(Engine):
 
     async def close(self) -> None:
         """Abandon the batch in hand at its next token, and end the thread."""
-        self._closed = True
+        self._interrupted = True
         if self._server:
             self._server.cancel()
         self._thread.shutdown()
@@ -108,7 +108,7 @@ class EmbeddedEngine(Engine):
             self._model = load_model(weights, dtype, **options).to(device)
         speed_up_linears(self._model)
         self._decoder = self._decoder or choose_decoder(self._model)
-        self._version = version
+        self._version, self._interrupted = version, False
 
     @torch.inference_mode()
     def _decode(self, taken: Waiting) -> None:
@@ -118,16 +118,17 @@ class EmbeddedEngine(Engine):
         mix = self._decoder is SharedDecoder
         for batch in plan_batches(requests, self._config.cache_tokens, mix_prompts=mix):
             chosen, futures = [requests[i] for i in batch], [taken[i][1] for i in batch]
-            if self._closed or all(future.done() for future in futures):
+            if self._interrupted or all(future.done() for future in futures):
+                for future in futures:
+                    _answer(future, NOTHING)
                 continue
             longest = max(request.max_tokens for request in chosen)
             decoder = self._decoder(self._model, [request.prompt_ids for request in chosen], longest)
-            for i, ids, logprobs in decode(decoder, chosen, lambda i, f=futures: self._closed or f[i].done()):
-                completion = Completion(ids, logprobs, self._version)
-                futures[i].get_loop().call_soon_threadsafe(_answer, futures[i], completion)
+            ended = decode(decoder, chosen, lambda i, f=futures: self._interrupted or f[i].done())
+            for i, ids, logprobs in ended:
+                _answer(futures[i], Completion(ids, logprobs, [self._version] * len(ids)))
 
 
 def _answer(future: asyncio.Future[Completion], completion: Completion) -> None:
-    """Answer a request, unless its caller has left."""
-    with suppress(asyncio.InvalidStateError):
-        future.set_result(completion)
+    """Answer a request from the engine's thread, unless its caller has left."""
+    future.get_loop().call_soon_threadsafe(lambda: future.done() or future.set_result(completion))

@@ -1,115 +1,163 @@
-"""Talk to one vLLM server. Any failure stops the run, so that none can pass for the policy's."""
+"""Talk to one vLLM server. Whatever goes wrong raises `ServerError`, and so never passes for the policy's."""
 
 import asyncio
-import time
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import httpx2
+import aiohttp
 
-from rlvr.cluster.heartbeat import Heartbeat
-from rlvr.cluster.logs import log_tail
-from rlvr.cluster.nodes import Job
-from rlvr.engines.base import Completion, Request
+from rlvr.engines.base import NOTHING, Completion, Request
+from rlvr.engines.config import VllmConfig
 from rlvr.errors import RunError, first_line
 
 BASE_NAME = "policy"
-MAX_CONNECTIONS = 512
+DRAIN_SECONDS = 5
+TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.* (\S+)$", re.MULTILINE)
+
+
+class ServerError(Exception):
+    """The server is of no more use. The message completes a sentence that starts with its name."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A published model, or an adapter of some rank."""
+
+    path: Path
+    version: int
+    lora_rank: int = 0
 
 
 class VllmClient:
-    """A server's job, and its HTTP routes."""
+    """A server's HTTP routes."""
 
-    def __init__(self, job: Job, heartbeat: Path, secret: str) -> None:
-        self._job, self._heartbeat = job, heartbeat
-        self._name, self.version = BASE_NAME, -1
-        self._asleep = False
-        self._slots = asyncio.Semaphore(MAX_CONNECTIONS)
-        self.http = httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {secret}"},
-            timeout=httpx2.Timeout(None, connect=60),
-            # A kept connection can be closed by the server just as it is used again.
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=False,
+    def __init__(self, url: str, secret: str, config: VllmConfig, loaded: Weights | None) -> None:
+        self.loaded, self.asleep = loaded, False
+        self.in_flight: set[asyncio.Task[Completion]] = set()
+        self.answered = 0
+        self._config, self._name, self._paused = config, BASE_NAME, False
+        self._http = aiohttp.ClientSession(
+            url, headers={"Authorization": f"Bearer {secret}"}, connector=aiohttp.TCPConnector(limit=0)
         )
 
-    async def wait_until_up(self, seconds: float) -> None:
-        """Wait until the heartbeat gives an address."""
-        deadline = time.monotonic() + seconds
-        while self._job.running:
-            if (beat := Heartbeat.read(self._heartbeat)) and beat.url:
-                self.http.base_url = beat.url
-                return
-            if time.monotonic() > deadline:
-                raise self._failure("was not up within rollout.vllm.start_timeout")
-            await asyncio.sleep(0.5)
-        raise self._failure(
-            "stopped while starting (if its cache is too small, lower rollout.max_prompt_tokens)"
-        )
+    async def sample(self, request: Request) -> Completion:
+        """Sample. A request that `sleep`, `load` or `close` cuts short returns the tokens so far."""
+        self.in_flight.add(task := asyncio.create_task(self._sample(request)))
+        try:
+            await asyncio.wait([task])
+        finally:
+            self.in_flight.discard(task)
+            task.cancel()
+        return NOTHING if task.cancelled() else task.result()
 
     async def sleep(self) -> None:
         """Drain, and free the GPU. Weights are dropped, but an adapter's base waits in host memory."""
-        await self._call("POST", "/pause?mode=wait")
-        await self._call("POST", f"/sleep?level={2 if self._name == BASE_NAME else 1}")
-        self._asleep = (await self._call("GET", "/is_sleeping")).json()["is_sleeping"]
-        if not self._asleep:
-            raise self._failure("did not go to sleep")
+        await self._pause()
+        await self._control(f"/sleep?level={1 if self.loaded and self.loaded.lora_rank else 2}", slow=True)
+        self.asleep = json.loads(await self._control("/is_sleeping", method="GET"))["is_sleeping"]
+        if not self.asleep:
+            raise ServerError("did not go to sleep")
 
-    async def load(self, weights: Path, version: int, *, adapter: bool) -> None:
+    async def load(self, weights: Weights) -> None:
         """Wake or drain, replace the weights or the adapter, and clear the prefix cache."""
-        await self._call("POST", "/wake_up?tags=weights" if self._asleep else "/pause?mode=wait")
-        if adapter:
+        await (self._control("/wake_up?tags=weights", slow=True) if self.asleep else self._pause())
+        if weights.lora_rank:
             if self._name != BASE_NAME:
-                await self._call("POST", "/v1/unload_lora_adapter", {"lora_name": self._name})
-            self._name = f"{BASE_NAME}-{version}"
-            await self._call(
-                "POST", "/v1/load_lora_adapter", {"lora_name": self._name, "lora_path": str(weights)}
-            )
+                await self._control("/v1/unload_lora_adapter", {"lora_name": self._name})
+            self._name = f"{BASE_NAME}-{weights.version}"
+            adapter = {"lora_name": self._name, "lora_path": str(weights.path)}
+            await self._control("/v1/load_lora_adapter", adapter, slow=True)
         else:
-            reload = {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}}
-            await self._call("POST", "/collective_rpc", reload)
-        if self._asleep:  # The cache comes last, so that loading has room to work in.
-            await self._call("POST", "/wake_up")
-        if not (await self._call("POST", "/reset_prefix_cache")).json()["success"]:
-            raise self._failure("kept its prefix cache, which the old weights computed")
-        await self._call("POST", "/resume")
-        self.version, self._asleep = version, False
+            reload = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.path)}}
+            await self._control("/collective_rpc", reload, slow=True)
+        if self.asleep:  # The cache comes last, so that loading has room to work in.
+            await self._control("/wake_up", slow=True)
+        if not json.loads(await self._control("/reset_prefix_cache"))["success"]:
+            raise ServerError("kept its prefix cache, which the old weights computed")
+        await self._control("/resume")
+        self.loaded, self.asleep, self._paused = weights, False, False
 
-    async def generate(self, request: Request) -> Completion:
-        """Sample through the completions route, with token ids both ways."""
-        async with self._slots:
-            version = self.version
-            body = {
-                "model": self._name,
-                "prompt": request.prompt_ids,
-                "max_tokens": request.max_tokens,
-                "temperature": request.temperature,
-                "seed": request.seed,
-                "stop_token_ids": sorted(request.stop_ids),
-                "logprobs": 0,
-                "return_token_ids": True,
-            }
-            choice = (await self._call("POST", "/v1/completions", body)).json()["choices"][0]
-        if choice["finish_reason"] not in ("stop", "length"):
-            raise self._failure(f"ended a request with {choice['finish_reason']!r}")
-        return Completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], version)
+    async def tokens_so_far(self, seconds: float) -> float | None:
+        """Return how many tokens the server has computed, or None if it does not say in time."""
+        try:
+            _, text = await self._request("GET", "/metrics", None, seconds)
+        except ServerError:
+            return None
+        return sum(map(float, TOKEN_COUNTERS.findall(text)))
 
     async def close(self) -> None:
-        """Kill the server."""
-        self._job.kill()
-        await self.http.aclose()
+        """Give up the requests in flight, and hang up."""
+        for task in self.in_flight:
+            task.cancel()
+        await self._http.close()
 
-    async def _call(self, method: str, route: str, body: dict[str, Any] | None = None) -> httpx2.Response:
-        """Call a route that must succeed."""
+    async def _sample(self, request: Request) -> Completion:
+        """Call the completions route, with token ids both ways. One mishap is forgiven."""
+        with suppress(ServerError):
+            return await self._complete(request)
         try:
-            response = await self.http.request(method, route, json=body)
-        except httpx2.HTTPError as error:
-            raise self._failure(f"did not answer {route} ({first_line(error)})") from error
-        if not response.is_success:
-            raise self._failure(f"answered {route} with {response.status_code} ({response.text[:300]})")
-        return response
+            return await self._complete(request)
+        except ServerError:
+            if self._paused:
+                return NOTHING
+            raise
 
-    def _failure(self, what: str) -> RunError:
-        """Describe a failure of the server, with the end of its log."""
-        cure = "Mend what its log shows, or set rollout.engine=embedded."
-        return RunError(f"vLLM {what}. {cure}\n{log_tail(self._job.log)}")
+    async def _complete(self, request: Request) -> Completion:
+        """Make one attempt."""
+        if self._paused or not self.loaded:
+            return NOTHING
+        version = self.loaded.version
+        body = {
+            "model": self._name,
+            "prompt": request.prompt_ids,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed,
+            "stop_token_ids": sorted(request.stop_ids),
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
+        status, text = await self._request("POST", "/v1/completions", body, None)
+        if status == 400:  # Any other server would refuse it too.
+            raise RunError(f"vLLM refused a request ({text[:300]}). Check rollout.vllm.args.")
+        if status != 200:
+            raise ServerError(f"answered a request with {status} ({text[:300]})")
+        choice = json.loads(text)["choices"][0]
+        ids, reason = choice["token_ids"] or [], choice["finish_reason"]
+        if reason == "length" and len(ids) < request.max_tokens:
+            raise RunError("vLLM's context is too short. Remove max_model_len from rollout.vllm.args.")
+        if not ids or reason not in ("stop", "length", "abort"):
+            raise ServerError(f"ended a request with {reason!r}")
+        self.answered += 1
+        return Completion(ids, choice["logprobs"]["token_logprobs"], [version] * len(ids))
+
+    async def _pause(self) -> None:
+        """Have all requests return what they have. None may be left, to be served by the next weights."""
+        self._paused = True
+        await self._control("/pause?mode=abort")
+        if self.in_flight:
+            for straggler in (await asyncio.wait(self.in_flight, timeout=DRAIN_SECONDS))[1]:
+                straggler.cancel()
+
+    async def _control(
+        self, route: str, body: Any = None, *, method: str = "POST", slow: bool = False
+    ) -> str:
+        """Call a route that must succeed."""
+        seconds = self._config.start_timeout if slow else self._config.hang_seconds
+        status, text = await self._request(method, route, body, seconds)
+        if status != 200:
+            raise ServerError(f"answered {route} with {status} ({text[:300]})")
+        return text
+
+    async def _request(self, method: str, route: str, body: Any, seconds: float | None) -> tuple[int, str]:
+        """Return a reply's status and text."""
+        timeout = aiohttp.ClientTimeout(total=seconds)
+        try:
+            async with self._http.request(method, route, json=body, timeout=timeout) as response:
+                return response.status, await response.text("utf-8", "replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ServerError(f"did not answer {route} ({first_line(error)})") from error

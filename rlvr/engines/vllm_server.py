@@ -23,6 +23,7 @@ ENVIRONMENT = {
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",  # The client hangs up first, so never uses a closing connection.
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": LOOPBACK,  # Its workers' own ports stay off the network.
 }

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from itertools import count, islice
 
 from rlvr.concurrency import all_of
+from rlvr.engines.base import Route
 from rlvr.errors import RunError, first_line
 from rlvr.rewards.grading import Reward, grade
 from rlvr.rollout.agent import AgentFactory, run_agent
@@ -25,10 +26,10 @@ class Collector:
         self, tasks: Mapping[int, Task], size: int, temperature: float, seed: int, progress: Progress
     ) -> list[Group]:
         """Return a group of `size` episodes for each task. A task's key and `seed` fix its sampling."""
-        finished = count(1)
+        finished, routes = count(1), {key: Route() for key in tasks}
 
         async def play(key: int, place: int) -> Episode:
-            episode = await self._play(tasks[key], derive_seed(seed, key, place), temperature)
+            episode = await self._play(tasks[key], derive_seed(seed, key, place), temperature, routes[key])
             progress(next(finished), len(tasks) * size)
             return episode
 
@@ -37,9 +38,9 @@ class Collector:
         _check_failures([episode for group in groups for episode in group.episodes])
         return groups
 
-    async def _play(self, task: Task, seed: int, temperature: float) -> Episode:
+    async def _play(self, task: Task, seed: int, temperature: float, route: Route) -> Episode:
         """Run the agent on a task, and grade the result."""
-        with self._gateway.line(seed, temperature) as line:
+        with self._gateway.line(seed, temperature, route) as line:
             await asyncio.sleep(0)  # Every episode opens its line before any makes a call.
             episode = Episode(line.calls)
             try:

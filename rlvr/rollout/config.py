@@ -1,10 +1,10 @@
 """The `rollout` and `eval` sections."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from rlvr.engines.config import EmbeddedConfig, VllmConfig
+from rlvr.engines.config import EmbeddedConfig, ReplicaConfig, VllmConfig
 from rlvr.settings import Section
 
 
@@ -21,8 +21,15 @@ class RolloutConfig(Section):
     """Longer prompts are counted and left out. Left out, it is what the model's context leaves."""
     temperature: float = Field(default=1.0, ge=0.01)
     """Used by the sampler and by the trainer's log-probabilities alike."""
+    max_staleness: int = Field(default=0, ge=0)
+    """How many updates old a token may be when it is trained on. Above 0, rollouts overlap updates."""
     engine: Literal["auto", "embedded", "vllm"] = "auto"
-    """`auto` is vLLM when it is installed and there is a GPU."""
+    """`auto` is vLLM when it is installed and there is a GPU, or when there are replicas."""
+    colocate: bool = True
+    """Run vLLM on the trainer's GPUs, in turns. Without that, only replicas roll out."""
+    replicas: int = Field(default=0, ge=0)
+    """More vLLM servers on GPUs of their own: on SLURM, each in a job that is queued separately."""
+    replica: ReplicaConfig = ReplicaConfig()
     embedded: EmbeddedConfig = EmbeddedConfig()
     vllm: VllmConfig = VllmConfig()
 
@@ -36,6 +43,27 @@ class RolloutConfig(Section):
                 "Remove it, and lower rollout.temperature if need be"
             )
         return values
+
+    @model_validator(mode="after")
+    def _check_engines(self) -> Self:
+        """Refuse a run with no engine, or with two kinds."""
+        if self.replicas and self.engine == "embedded":
+            raise ValueError("replicas are vLLM servers. Set rollout.engine=vllm, or rollout.replicas=0")
+        if not self.colocate and not self.replicas:
+            raise ValueError(
+                "colocate=false leaves nothing to roll out on. Set rollout.replicas to 1 or more"
+            )
+        return self
+
+    @property
+    def needs_vllm(self) -> bool:
+        """Whether no other engine will do."""
+        return self.engine == "vllm" or self.replicas > 0
+
+    @property
+    def replica_vllm(self) -> VllmConfig:
+        """The settings of a replica's server."""
+        return self.vllm.model_copy(update={"args": self.vllm.args | self.replica.args})
 
 
 class EvalConfig(Section):

@@ -1,10 +1,11 @@
 """An OpenAI-compatible endpoint with one URL for each episode, which records the tokens of every call."""
 
 import asyncio
+import resource
 import secrets
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import fastapi
@@ -13,7 +14,7 @@ import uvicorn
 from fastapi.responses import JSONResponse
 from openai import AsyncOpenAI
 
-from rlvr.engines.base import Engine, Request
+from rlvr.engines.base import Engine, Request, Route
 from rlvr.errors import first_line
 from rlvr.rollout.chat import ChatFormat
 from rlvr.rollout.protocol import ChatRequest, RequestError, chat_response
@@ -27,6 +28,7 @@ class Line:
     client: AsyncOpenAI
     seed: int
     temperature: float
+    route: Route
     arrived: Callable[[], None]
     calls: list[Call] = field(default_factory=list)
     requests: int = 0
@@ -58,6 +60,9 @@ class Gateway:
 
     async def start(self) -> None:
         """Listen."""
+        with suppress(ValueError, OSError):  # Each call in flight holds a connection or two.
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         listener = socket.create_server(("127.0.0.1", 0))
         self._url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(self._app, lifespan="off", log_config=None, timeout_graceful_shutdown=1)
@@ -73,11 +78,11 @@ class Gateway:
         await self._serving
 
     @contextmanager
-    def line(self, seed: int, temperature: float) -> Iterator[Line]:
+    def line(self, seed: int, temperature: float, route: Route | None = None) -> Iterator[Line]:
         """Open an episode's URL."""
         token = secrets.token_urlsafe(16)
         client = self._client.with_options(base_url=f"{self._url}/episodes/{token}/v1")
-        line = self._lines[token] = Line(client, seed, temperature, self._engine.expect())
+        line = self._lines[token] = Line(client, seed, temperature, route or Route(), self._engine.expect())
         try:
             yield line
         finally:
@@ -111,11 +116,14 @@ class Gateway:
         line.requests += 1
         line.arrived()
         try:
-            done = await self._engine.generate(Request(prompt, limit, line.temperature, seed, chat.stop_ids))
+            sequence = Request(prompt, limit, line.temperature, seed, chat.stop_ids, line.route)
+            done = await self._engine.generate(sequence)
         except Exception as error:
             line.engine_error = error  # The agent may swallow the refusal; the run must still see it.
             raise RequestError(f"The engine failed ({first_line(error)}).", "engine_failed") from error
         truncated = done.ids[-1] not in chat.stop_ids
-        call = Call(messages, chat.decode(done.ids), prompt, done.ids, done.logprobs, done.version, truncated)
+        call = Call(
+            messages, chat.decode(done.ids), prompt, done.ids, done.logprobs, done.versions, truncated
+        )
         line.calls.append(call)
         return call

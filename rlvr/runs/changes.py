@@ -6,7 +6,8 @@ from typing import Any
 from rlvr.errors import RunError
 
 FREE = re.compile(
-    r"(run|compute|user|sweep|dry_run|checkpoint|eval|device|precision|rollout\.(engine|embedded|vllm)"
+    r"(run|compute|requeue|user|sweep|dry_run|checkpoint|eval|device|precision"
+    r"|rollout\.(engine|embedded|vllm|colocate|replicas?)"
     r"|train\.(steps|micro_batch_tokens|gradient_checkpointing|cpu_offload))(\..*)?"
 )
 """Resources, length and what is only observed."""

@@ -73,7 +73,8 @@ class Checkpoints:
             return DriverState(**json.loads((self.path(step) / "state.json").read_text()))
         except (OSError, ValueError, TypeError) as error:
             raise RunError(
-                f"{self.path(step)} is damaged ({first_line(error)}). Move it away to go on without it."
+                f"{self.path(step).resolve()} is damaged ({first_line(error)}). "
+                "Move it away to go on without it."
             ) from error
 
     def latest(self) -> DriverState | None:

@@ -1,19 +1,15 @@
-"""The layout of a run directory, whose run it holds, and who may write to it."""
+"""The layout of a run directory, and whose run it holds."""
 
 import json
 import os
-import shutil
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from rlvr.errors import RunError, first_line
-from rlvr.files import remove_leftovers, write_text
+from rlvr.files import write_text
 
 FORMAT_VERSION = 1
 SWEEP_FILE = "sweep.json"
@@ -30,6 +26,11 @@ class RunDirectory:
         self.live = self.path / "live"
         """What only the running launch needs: published weights, heartbeats and secrets."""
         self.stop_request = self.live / "stop"
+
+    @property
+    def own(self) -> Path:
+        """The way in for writing: a link to `path`, there only while this process owns the run."""
+        return self.live / f"{socket.gethostname()}-{os.getpid()}"
 
     def identity(self) -> dict[str, Any]:
         """Read `run.json`, which is empty for a new run. Refuse a folder that holds something else."""
@@ -66,41 +67,6 @@ class RunDirectory:
         record = json.dumps(code | {"config": config}, indent=2)  # A diff may hold a secret.
         number = len(list(self.logs.glob("launch-*.json"))) + 1
         write_text(self.logs / f"launch-{number:04d}.json", record, private=True)
-
-    def is_locked(self) -> bool:
-        """Tell whether a process is writing to the run."""
-        try:
-            with FileLock(self.path / ".lock", blocking=False):
-                return False
-        except (Timeout, PermissionError):  # Another user's run cannot be tried, and is taken at its word.
-            return True
-
-    @contextmanager
-    def locked(self, patience: float = 1) -> Iterator[None]:
-        """Be the only writer, and clear up after a killed one. The lock ends with its process."""
-        owner = self.path / ".owner"
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            (lock := FileLock(self.path / ".lock")).acquire(timeout=patience)
-        except Timeout:
-            who = owner.read_text() if owner.exists() else "a process"
-            raise RunError(
-                f"run.dir: {self.path} is in use by {who}. Stop that run, or choose another run.dir."
-            ) from None
-        except OSError as error:
-            raise RunError(
-                f"run.dir: cannot write to {self.path} ({error.strerror}). Choose another."
-            ) from error
-        try:
-            shutil.rmtree(self.live, ignore_errors=True)
-            self.live.mkdir(0o700, exist_ok=True)
-            remove_leftovers(self.path)
-            remove_leftovers(self.checkpoints)
-            owner.write_text(f"process {os.getpid()} on {socket.gethostname()}")
-            yield
-        finally:
-            shutil.rmtree(self.live, ignore_errors=True)
-            lock.release()
 
 
 def find_runs(path: Path) -> list[RunDirectory]:

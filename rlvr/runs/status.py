@@ -2,13 +2,15 @@
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 from rlvr.cluster import slurm
 from rlvr.cluster.slurm import SlurmJob
 from rlvr.files import read_json, write_text
 from rlvr.runs.directory import RunDirectory
+from rlvr.runs.ownership import is_locked
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Status:
     detail: str = ""
     job: SlurmJob | None = None
     warnings: list[str] = field(default_factory=list)
+    children: str | None = None
+    """The name of the jobs that the job's latest life may have queued."""
 
     @classmethod
     def read(cls, directory: RunDirectory) -> "Status":
@@ -27,26 +31,27 @@ class Status:
         job = values.pop("job", None)
         return cls(**values, job=SlurmJob(**job) if job else None)
 
-    def write(self, directory: RunDirectory) -> None:
+    def write(self, folder: Path) -> None:
         """Store the status, unless the disk is too full even for that."""
         with suppress(OSError):
-            write_text(directory.path / "status.json", json.dumps(asdict(self), indent=2))
+            write_text(folder / "status.json", json.dumps(asdict(self), indent=2))
 
     @classmethod
     def observe(cls, directory: RunDirectory) -> "Status":
         """Return the status as the queue, or without a job the lock, bears it out."""
         status = cls.read(directory)
         job = status.job if slurm.available() else None  # The run may have been copied off its cluster.
-        if job and status.state != "finished" and (seen := job.state()):
-            state, where = seen
-            if state == "PENDING":
-                return cls("queued", f"SLURM's reason: {where.strip('()')}", status.job, status.warnings)
-            if state != "COMPLETING":  # Whatever is stored may be from before a requeue.
-                return cls("running", f"{state.lower()} on {where}", status.job, status.warnings)
-        if not status.is_live or (not job and directory.is_locked()):
+        if job and status.state != "finished" and (seen := job.look()):
+            if seen.state != "COMPLETING":  # Whatever is stored may be from before a requeue.
+                return replace(
+                    status, state="queued" if seen.state == "PENDING" else "running", detail=str(seen)
+                )
+            if status.state == "queued":  # It has requeued itself.
+                return status
+        if not status.is_live or (not job and is_locked(directory)):
             return status
         status = cls.read(directory)  # It may have ended in good order just now.
-        return cls("died", "", status.job, status.warnings) if status.is_live else status
+        return replace(status, state="died", detail="") if status.is_live else status
 
     @property
     def is_live(self) -> bool:

@@ -6,15 +6,18 @@ from statistics import fmean
 from rlvr.types import Group, Metrics
 
 
-def rollout_metrics(groups: Sequence[Group]) -> Metrics:
-    """Sum up a training rollout."""
+def rollout_metrics(groups: Sequence[Group], version: int) -> Metrics:
+    """Sum up a rollout that the weights of `version` are about to be trained on."""
     episodes = [episode for group in groups for episode in group.episodes]
     rewards = [episode.score.reward for episode in episodes if episode.score]
+    versions = [sampler for episode in episodes for call in episode.calls for sampler in call.versions]
     return {
         "reward": fmean(rewards or [0]),
         "no_signal_share": fmean(not any(e.advantage for e in group.episodes) for group in groups),
         "truncated_share": fmean(episode.outcome == "truncated" for episode in episodes),
-        "sampled_tokens": sum(len(call.sampled_ids) for episode in episodes for call in episode.calls),
+        "sampled_tokens": len(versions),
+        "staleness": version - fmean(versions or [version]),
+        "staleness_max": version - min(versions, default=version),
         "prompts_too_long": sum(any(e.outcome == "prompt_too_long" for e in g.episodes) for g in groups),
         "unscored_episodes": len(episodes) - len(rewards),
     }

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -69,11 +69,16 @@ class Terminal:
     def phase(self, name: str) -> Iterator[types.Progress]:
         """Show and time one phase."""
         bar, start = self.bars.add_task(name, total=None), time.perf_counter()
+
+        def progress(done: int, total: int) -> None:
+            with suppress(KeyError):  # A thread may report after the phase has been abandoned.
+                self.bars.update(bar, completed=done, total=total)
+
         try:
-            yield lambda done, total: self.bars.update(bar, completed=done, total=total)
+            yield progress
         finally:
             self._seconds[name] = time.perf_counter() - start
-            self.bars.update(bar, visible=False)
+            self.bars.remove_task(bar)
 
     def seconds(self, *phases: str) -> types.Metrics:
         """Return how long the phases last took."""

@@ -11,7 +11,7 @@ from typing import Any
 from rlvr.cluster.logs import log_tail
 from rlvr.cluster.nodes import Job, Nodes
 from rlvr.concurrency import unless
-from rlvr.errors import RunError
+from rlvr.errors import LostError, RunError
 from rlvr.training.hardware import Hardware
 from rlvr.training.policy import TrainerSpec
 from rlvr.training.rank_job import LENGTH_BYTES, RankJob, frame
@@ -112,7 +112,7 @@ class RankTrainer(Trainer):
         while not (ended := [rank for rank, job in enumerate(self._jobs) if not job.running]):  # noqa: ASYNC110 - a process's end is no event
             await asyncio.sleep(0.5)
         self._lose(
-            RunError(
+            LostError(
                 f"Backprop rank {ended[0]} has ended. If its log shows no error it was killed, most often "
                 "for lack of host memory: raise compute.memory_gb_per_gpu.\n"
                 + log_tail(self._jobs[ended[0]].log)

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -45,6 +45,24 @@ class Cluster:
 
     def queue(self):
         return self.run("squeue", "-h", "-o", "%T").split()
+
+    def replicas(self, state):
+        """List the ids of the rollout jobs in a state."""
+        rows = [line.split() for line in self.run("squeue", "-h", "-o", "%i %T %j %b").splitlines()]
+        return [i for i, now, name, gpus in rows if now == state and "child" in name and "gpu" in gpus]
+
+    def job_processes(self, job):
+        """List a job's processes, its batch script included."""
+        found = []
+        for process in self.processes(""):
+            with suppress(psutil.Error):
+                found += [process] * (process.environ().get("SLURM_JOB_ID") == job)
+        return found
+
+    def preempt(self, job):
+        """Have a more important job take a job's node for a moment."""
+        node = self.run("squeue", "-h", "-j", job, "-o", "%N").strip()
+        self.run("sbatch", "-W", "-p", "high", "-w", node, "--exclusive", "-o", "/dev/null", "--wrap", "true")
 
     def wait_for(self, condition, run):
         """Wait for something that a job must do before it ends."""

@@ -44,6 +44,16 @@ def test_every_preset_has_a_dry_run(preset, tiny, tmp_path, capsys, no_slurm):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_dry_run_shows_the_rollout_jobs_and_the_reaper(tiny, tmp_path, capsys, no_slurm):
+    options = ["compute=killarney/h100_4x", "requeue=on", "dry_run=true", "rollout.replicas=3"]
+    options += ["rollout.replica={gpu_type: any, sbatch: {qos: scavenger}, args: {tensor_parallel_size: 2}}"]
+    train(tiny(), tmp_path / "run", *options)
+    _, head, replica, reaper = capsys.readouterr().out.split("#!/bin/bash")
+    assert "--gres=gpu:h100:4\n" in head and "--requeue\n" in head and "It queues 3 of this" in head
+    assert all(f"#SBATCH --{part}\n" in replica for part in ["gres=gpu:2", "qos=scavenger", "no-requeue"])
+    assert "--dependency=afterany:HEAD" in reaper and "gres" not in reaper
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
 def test_the_estimate_counts_the_parameters(family):
     model = make_model(family)

@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file
 
 from rlvr.cli.new import new
-from rlvr.cluster.slurm import TIME_LIMIT_SIGNAL
 from tests.cluster.rig import job_id, logs, stored_status
 from tests.launching import groups, metrics, train, wait_for
 from tests.tiny import SERVABLE, save_model
@@ -94,14 +93,14 @@ def test_colocated_vllm_on_a_killarney_preset(cluster, tmp_path):
 
     # What the server saw, and what the driver did in between.
     seen = re.findall(r'"(?:POST|GET) /(?:v1/)?(\S+) HTTP/1.1" 200', logs(run, "vllm"))
-    seen = " ".join(route for route in seen if route != "openapi.json")
+    seen = " ".join(route for route in seen if route not in ("openapi.json", "metrics"))
     turn = (
-        r"pause\?mode=wait sleep\?level=2 is_sleeping wake_up\?tags=weights collective_rpc wake_up "
+        r"pause\?mode=abort sleep\?level=2 is_sleeping wake_up\?tags=weights collective_rpc wake_up "
         r"reset_prefix_cache resume "
     )
     assert re.match(rf"((completions )+{turn}){{3}}", seen), seen
     events = re.findall(r"asleep|Update|left the GPUs|awake", (run / "logs" / "run.log").read_text())
-    assert events[:13] == ["left the GPUs", *["asleep", "Update", "left the GPUs", "awake"] * 3]
+    assert events[:13] == (["left the GPUs", "awake", "asleep", "Update"] * 4)[:13]
 
 
 @pytest.mark.vllm
@@ -164,6 +163,7 @@ def test_queued_and_requeued_jobs_run_the_code_and_data_of_their_launch(cluster,
     )
     (work / "data.jsonl").write_text('{"question": "old", "answer": 1}')
     options = ["reward=.reward.fixed", "data.train=data.jsonl", "data.holdout=0", ENDLESS, HELD]
+    options.append("requeue=on")
     cluster.launch(tiny(), run, *options, template="mine", cwd=work, PYTHONPATH=str(site))
     assert "SLURM's reason: JobHeld" in cluster.rlvr("status", run)
 
@@ -182,32 +182,11 @@ def test_queued_and_requeued_jobs_run_the_code_and_data_of_their_launch(cluster,
     cluster.run("scontrol", "update", f"job={job_id(run)}", "StartTime=now")
     cluster.wait_for(lambda: len(metrics(run)) > steps + 2, run)
 
-    cluster.run(
-        "scancel", f"--signal={TIME_LIMIT_SIGNAL:d}", job_id(run)
-    )  # as SLURM does before the time limit
+    cluster.rlvr("stop", run)
     cluster.finish(run, "stopped")
-    assert "The time limit is near" in logs(run)
     assert [line["step"] for line in metrics(run)] == list(range(1, len(metrics(run)) + 1))
     assert (run / "checkpoints" / f"step-{len(metrics(run)):06d}").exists()
     assert {line["reward"] for line in metrics(run)} == {0.25}
-
-
-def test_a_real_time_limit_saves_and_stops(cluster, tiny, tmp_path):
-    run = tmp_path / "run"
-    cluster.launch(tiny(), run, ENDLESS, "checkpoint.every=0", "compute.time_limit_minutes=2")
-    cluster.finish(run, "stopped")
-    assert "The time limit is near" in logs(run)
-    assert (run / "checkpoints" / f"step-{metrics(run)[-1]['step']:06d}").exists()
-
-
-def test_stop_reaches_a_job_that_is_being_requeued(cluster, tiny, tmp_path):
-    run = tmp_path / "run"
-    cluster.launch(tiny(), run, ENDLESS)
-    cluster.wait_for(lambda: metrics(run), run)
-    cluster.run("scontrol", "requeue", job_id(run))
-    cluster.rlvr("stop", run)
-    wait_for(lambda: not cluster.queue() and not cluster.processes(), 30, 0.5)
-    assert logs(run).count("Starting with JobEnvironment") == 1
 
 
 def test_what_slurm_refuses_is_shown_at_once(cluster, tiny, tmp_path):
@@ -216,6 +195,7 @@ def test_what_slurm_refuses_is_shown_at_once(cluster, tiny, tmp_path):
         ("user.slurm.qos=gold", "Invalid qos"),
         ("compute.partition=nowhere", "invalid partition"),
         ("compute.gpu_type=h100", "Requested node configuration is not available"),
+        ("rollout={replicas: 1, replica: {gpu_type: h100}}", "rollout.replica.gpu_type"),
     ]:
         output = cluster.launch(tiny(), tmp_path / "run", override, status=1)
         assert output.startswith("error: SLURM refused the job") and reason in output

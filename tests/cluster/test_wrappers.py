@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rlvr.cluster import slurm
+from rlvr.cluster.batch import Submission, sbatch_options
 from rlvr.cluster.config import ComputeConfig, SlurmUserConfig
 from rlvr.cluster.slurm import TIME_LIMIT_SIGNAL
 from rlvr.cluster.wrappers import in_container
@@ -69,8 +69,8 @@ def submitting(task, episode, folder, python):
     """A reward that, the first time, submits a job from wherever the driver runs."""
     if not Path(folder).exists():
         print(f"head: container={in_container()} prefix={sys.prefix}")
-        options = slurm.sbatch_options(ComputeConfig(gpus_per_node=0), SlurmUserConfig(), "child")
-        slurm.Submission(options, python, Path(folder)).submit(child)
+        options = sbatch_options(ComputeConfig(gpus_per_node=0), SlurmUserConfig(), "child")
+        Submission(options, python, Path(folder)).submit(child)
     return varied(task, episode)
 
 

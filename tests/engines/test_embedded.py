@@ -1,5 +1,6 @@
 import asyncio
 import random
+import time
 
 import pytest
 import torch
@@ -86,6 +87,31 @@ def test_a_groups_prompt_is_computed_once(tiny):
     assert with_engine(tiny(), work) == [len(LONG), 20, 20]
 
 
+def test_a_reload_interrupts_and_each_token_has_the_probability_of_its_version(tiny, tmp_path):
+    models = [AutoModelForCausalLM.from_pretrained(tiny()), make_model(seed=1)]
+    models[1].save_pretrained(tmp_path)
+
+    async def work(engine):
+        await engine.load(tiny(), 0)
+        passes = []
+        engine._model.register_forward_hook(lambda *_: passes.append(time.sleep(0.02)))
+        calls = asyncio.gather(
+            *(engine.generate(Request([5, 6], 100, 1.0, i, frozenset())) for i in range(4))
+        )
+        await asyncio.sleep(0.3)
+        await engine.load(tmp_path, 1)
+        return await calls
+
+    for done in with_engine(tiny(), work):
+        assert (
+            len(done.ids) == 100 and set(done.versions) == {0, 1} and done.versions == sorted(done.versions)
+        )
+        own = [own_logprobs(model, [5, 6], done.ids, 1.0) for model in models]
+        assert done.logprobs == pytest.approx(
+            [own[v][i].item() for i, v in enumerate(done.versions)], abs=1e-4
+        )
+
+
 def test_the_order_of_arrival_changes_no_bit(tiny):
     async def work(engine):
         await engine.load(tiny(), 0)
@@ -119,7 +145,7 @@ def test_each_version_replaces_the_last(tiny, tmp_path, family, rank):
             policy.export(tmp_path / f"whole{version}")
             policy.publish(tmp_path / f"v{version}")
             completions = await generate(engine, tmp_path / f"v{version}", version=version)
-            assert {completion.version for completion in completions} == {version}
+            assert {v for completion in completions for v in completion.versions} == {version}
             assert_sampled_from(
                 AutoModelForCausalLM.from_pretrained(tmp_path / f"whole{version}"), completions
             )

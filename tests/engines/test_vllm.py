@@ -1,6 +1,7 @@
 """Against a real vLLM server. Without a GPU, run pytest through tests/rigs/vllm-cpu/run.sh."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager
 
 import httpx2
@@ -14,7 +15,8 @@ from rlvr.cluster.local import is_alive
 from rlvr.cluster.nodes import Nodes
 from rlvr.engines.base import Request
 from rlvr.engines.config import VllmConfig
-from rlvr.engines.vllm import VllmEngine
+from rlvr.engines.pool import Pool
+from rlvr.engines.vllm import VllmServers
 from rlvr.errors import RunError
 from rlvr.launch import launch
 from rlvr.training.hardware import Hardware
@@ -35,9 +37,8 @@ def model(tmp_path_factory):
 async def serving(model, folder):
     hardware = Hardware.choose(precision="fp32")
     (folder / "live").mkdir()
-    engine = VllmEngine(
-        model, hardware, VllmConfig(), Nodes(ComputeConfig(), folder / "live", folder / "logs"), 512
-    )
+    servers = VllmServers(model, hardware, Nodes(ComputeConfig(), folder / "live", folder / "logs"), 512)
+    engine = Pool(servers.colocated(VllmConfig(max_restarts=0)))
     try:
         await engine.load(model, 0)
         yield engine
@@ -50,26 +51,44 @@ async def check_logprobs(engine, reference, version):
     completions = await asyncio.gather(*map(engine.generate, requests))
     assert len({tuple(completion.ids) for completion in completions}) == 8
     for completion in completions:
-        assert completion.version == version
+        assert set(completion.versions) == {version}
         expected = own_logprobs(reference, PROMPT, completion.ids, 0.7)
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
     return completions
 
 
 async def check_the_prompt_was_shared(engine):
-    lines = (await engine.servers[0].http.get("/metrics")).text.splitlines()
+    lines = (await engine.members[0].client._control("/metrics", method="GET")).splitlines()
     hits = sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:prefix_cache_hits_total"))
     assert hits >= 7 * 256
 
 
-async def check_every_route_wants_the_secret(engine):
-    routes = (await engine.servers[0].http.get("/openapi.json")).json()["paths"]
+async def check_every_route_wants_the_secret(engine, url):
+    routes = json.loads(await engine.members[0].client._control("/openapi.json", method="GET"))["paths"]
     assert {"/collective_rpc", "/invocations", "/health"} <= routes.keys()
-    async with httpx2.AsyncClient(base_url=engine.servers[0].http.base_url, trust_env=False) as stranger:
+    async with httpx2.AsyncClient(base_url=url, trust_env=False) as stranger:
         for route, methods in [*routes.items(), ("/metrics", ["get"])]:
             for method in methods:
                 for headers in ({}, {"Authorization": "Bearer wrong"}):
                     assert (await stranger.request(method, route, headers=headers)).status_code == 401, route
+
+
+async def check_a_reload_in_the_middle_of_calls(engine, folder):
+    """Each token has the log-probability of the version that it carries."""
+    await engine.load(folder / "v1", 1)
+    before = await engine.members[0].client.tokens_so_far(10)
+    calls = asyncio.gather(
+        *(engine.generate(Request([5, 6], 400, 1, seed, frozenset())) for seed in range(4))
+    )
+    while await engine.members[0].client.tokens_so_far(10) < before + 40:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    await engine.load(folder / "v2", 2)
+    done = await calls
+    assert any(set(completion.versions) == {1, 2} for completion in done)
+    for completion in done:
+        own = {v: own_logprobs(make_model(seed=v, **SERVABLE), [5, 6], completion.ids, 1) for v in (1, 2)}
+        expected = [own[version][i].item() for i, version in enumerate(completion.versions)]
+        assert completion.logprobs == pytest.approx(expected, abs=1e-3)
 
 
 def test_one_server_through_its_life(model, tmp_path):
@@ -77,7 +96,8 @@ def test_one_server_through_its_life(model, tmp_path):
         async with serving(model, tmp_path) as engine:
             first = (await check_logprobs(engine, make_model(**SERVABLE), 0))[0]
             await check_the_prompt_was_shared(engine)
-            await check_every_route_wants_the_secret(engine)
+            (heartbeat,) = tmp_path.glob("live/*/heartbeat-*.json")
+            await check_every_route_wants_the_secret(engine, Heartbeat.read(heartbeat).url)
             stopped = await engine.generate(Request(PROMPT, 6, 0.7, 2**59, frozenset([2, first.ids[2]])))
             assert stopped.ids == first.ids[: first.ids.index(first.ids[2]) + 1]
 
@@ -94,12 +114,13 @@ def test_one_server_through_its_life(model, tmp_path):
                 await engine.load(folder, version)
                 await check_logprobs(engine, changed, version)
 
+            await check_a_reload_in_the_middle_of_calls(engine, tmp_path)
             with pytest.raises(RunError, match="are gone"):
                 await engine.load(tmp_path / "nothing", 3)
             await check_logprobs(engine, changed, 2)
 
             (file,) = tmp_path.glob("live/*/secret")
-            server = psutil.Process(Heartbeat.read(file.with_name("heartbeat-0-0.json")).pid)
+            server = psutil.Process(Heartbeat.read(heartbeat).pid)
             assert file.stat().st_mode & 0o077 == 0
             assert file.read_text() not in " ".join(server.cmdline())
             assert not any(file.read_bytes() in log.read_bytes() for log in tmp_path.glob("logs/vllm/*"))
@@ -125,7 +146,8 @@ def test_a_run_learns_with_one_server_start(model, tmp_path):
 
 def test_lora_and_no_server_outlives_a_killed_driver(model, tmp_path):
     run = tmp_path / "run"
-    driver = start(model, run, *VLLM, "train.lora.rank=4", "algorithm.kl_coef=0.001", "train.steps=10000")
+    options = ["train.lora.rank=4", "algorithm.kl_coef=0.001", "train.steps=10000"]
+    driver = start(model, run, *VLLM, *options)
     try:
         wait_for(lambda: len(metrics(run)) > 5 or not driver.is_alive(), 400)
         assert driver.is_alive(), output_of(run).read_text()

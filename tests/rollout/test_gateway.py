@@ -32,10 +32,10 @@ class Scripted(Engine):
 
     async def close(self): ...
 
-    async def generate(self, request):
+    async def _sample(self, request):
         if isinstance(self.reply, Exception):
             raise self.reply
-        return Completion(self.reply, [-1.0] * len(self.reply), 0)
+        return Completion(self.reply, [-1.0] * len(self.reply), [0] * len(self.reply))
 
 
 def chat_format(folder):
@@ -95,7 +95,7 @@ def test_a_call_over_tcp_is_recorded_as_sampled(tiny):
     )
     expected = own_logprobs(make_model(), call.prompt_ids, call.sampled_ids, 0.7)
     assert call.logprobs == pytest.approx(expected.tolist(), abs=1e-5)
-    assert (call.version, len(call.sampled_ids), reply.usage.completion_tokens) == (7, 5, 5)
+    assert (call.versions, len(call.sampled_ids), reply.usage.completion_tokens) == ([7] * 5, 5, 5)
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (call.text, "length")
 
 

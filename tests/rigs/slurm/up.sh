@@ -61,7 +61,6 @@ AuthInfo=cred_expire=5
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-SlurmctldParameters=preempt_send_user_signal
 NodeName=n1 NodeAddr=127.0.0.11 Port=17001 CPUs=64 RealMemory=2000000 Gres=gpu:l40s:2
 NodeName=n2 NodeAddr=127.0.0.12 Port=17002 CPUs=64 RealMemory=2000000 Gres=gpu:l40s:2
 NodeName=n3 NodeAddr=127.0.0.13 Port=17003 CPUs=64 RealMemory=2000000 Gres=gpu:a100:2

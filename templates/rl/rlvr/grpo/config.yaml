@@ -2,6 +2,7 @@
 defaults:
   - algorithm: grpo
   - compute: local
+  - requeue: "off"
   - _self_
   - experiment: null
 

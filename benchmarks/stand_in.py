@@ -1,0 +1,103 @@
+"""A stand-in for vLLM's routes, for faults and scale. It counts up from the prompt's last token."""
+
+import asyncio
+import itertools
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aiohttp import web
+
+from rlvr.cluster.heartbeat import Heartbeat
+
+
+@dataclass
+class StandIn:
+    """A server and its job in one. A token's log-probability is minus the version that really sampled it."""
+
+    heartbeat: Path
+    seconds_per_token: float
+    version: int = 0
+    running: bool = True
+    waiting: str = ""
+    log: Path = Path("nowhere")
+    stuck: bool = False
+    """Answer every route, and compute nothing."""
+    status: int = 200
+    """The answer to every request for tokens."""
+    asleep: bool = False
+    prompts: list[int] | None = None
+    """Give it a list, and it notes the first token of every prompt."""
+    _paused: asyncio.Event = field(default_factory=asyncio.Event)
+    _tokens: int = 0
+    _active: int = 0
+
+    async def serve(self, beat_seconds: float = 1) -> None:
+        """Serve until killed."""
+        app = web.Application()
+        app.add_routes(
+            [web.post("/v1/completions", self._complete), web.route("*", "/{r:.*}", self._control)]
+        )
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.001)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        try:
+            while self.running:
+                self.beat(f"http://127.0.0.1:{runner.addresses[0][1]}")
+                await asyncio.sleep(beat_seconds)
+        finally:
+            await runner.cleanup()
+
+    def beat(self, url: str) -> None:
+        """Write the heartbeat."""
+        Heartbeat(0, url).write(self.heartbeat)
+
+    def kill(self) -> None:
+        """Stop serving."""
+        self.running = False
+
+    async def _complete(self, request: web.Request) -> web.Response:
+        """Answer after the time that the tokens take, or at a pause with those so far."""
+        body, start = await request.json(), time.monotonic()
+        if self._paused.is_set() or self.status != 200:
+            return web.Response(status=503 if self._paused.is_set() else self.status)
+        if self.prompts is not None:
+            self.prompts.append(body["prompt"][0])
+        count, reason, self._active = body["max_tokens"], "length", self._active + 1
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if self.stuck else count * self.seconds_per_token):
+                    await self._paused.wait()
+                count, reason = min(count, int((time.monotonic() - start) / self.seconds_per_token)), "abort"
+        finally:
+            self._active -= 1
+        ids = list(itertools.islice(itertools.count(body["prompt"][-1] + 1), count))
+        logprobs = {"token_logprobs": [-float(self.version)] * count}
+        return web.json_response(
+            {"choices": [{"token_ids": ids, "logprobs": logprobs, "finish_reason": reason}]}
+        )
+
+    async def _control(self, request: web.Request) -> web.Response:
+        """Serve the other routes."""
+        match request.path:
+            case "/metrics":
+                self._tokens += self._active * (not self.stuck)
+                return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {self._tokens}.0\n')
+            case "/pause":
+                self._paused.set()
+            case "/resume":
+                self._paused.clear()
+            case "/sleep" | "/wake_up":
+                self.asleep = request.path == "/sleep"
+            case "/collective_rpc":
+                folder = Path((await request.json())["kwargs"]["weights_path"])
+                self.version = int((folder / "model.safetensors").read_text())
+        return web.json_response({"success": True, "is_sleeping": self.asleep})
+
+
+def publish(folder: Path, version: int) -> Path:
+    """Write weights that a stand-in can load."""
+    (path := folder / f"v{version}").mkdir()
+    (path / "model.safetensors").write_text(str(version))
+    return path

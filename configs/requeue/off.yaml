@@ -1,0 +1,2 @@
+# The job runs once. The command that launched it resumes the run.
+enabled: false

@@ -1,0 +1,151 @@
+"""One place in the pool: a task that keeps a server in it, on the weights that the pool wants."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Literal
+
+from rlvr.cluster.logs import log_tail
+from rlvr.concurrency import Signal, all_of, unless
+from rlvr.engines.base import NOTHING, Completion, Request
+from rlvr.engines.config import VllmConfig
+from rlvr.engines.vllm_client import ServerError, VllmClient, Weights
+from rlvr.engines.watchdog import Server, wait_until_up, watch
+from rlvr.errors import LostError, RunError
+
+log = logging.getLogger(__name__)
+
+MAX_IN_FLIGHT = 1024
+FIRST_DELAY, LONGEST_DELAY, PROVEN_SECONDS = 2.0, 300.0, 300.0
+
+State = Literal["down", "starting", "changing", "steady"]
+"""A steady server does what was asked of it: it serves the wanted weights, or sleeps."""
+
+
+class Member:
+    """`aim` says what the server should do, and `supervise` makes it so, again after each loss.
+
+    `start` asks for a server. It is given the weights to start with, unless they are an adapter.
+    """
+
+    def __init__(
+        self, name: str, start: Callable[[Weights], Awaitable[Server]], config: VllmConfig, *, colocated: bool
+    ) -> None:
+        self.name, self.colocated, self._start, self._config = name, colocated, start, config
+        self.state: State = "down"
+        self.waiting = ""
+        """Why the server has yet to start."""
+        self.calls = 0
+        self.reading: Path | None = None
+        self.client: VllmClient | None = None
+        self._wanted: Weights | None = None
+        self._slots, self._changed = asyncio.Semaphore(MAX_IN_FLIGHT), Signal()
+        self.on_change: Callable[[], None] = lambda: None
+
+    @property
+    def takes_calls(self) -> bool:
+        """Whether it has the wanted weights, or is on its way to them."""
+        return self.state in ("changing", "steady") and self._wanted is not None
+
+    def aim(self, weights: Weights | None) -> None:
+        """Ask for other weights, or with None for sleep."""
+        self._wanted = weights
+        self._become("changing" if self.state == "steady" else self.state)
+
+    async def sample(self, request: Request) -> Completion:
+        """Sample from the wanted weights. If the server is lost or sent to sleep, return what there is."""
+        self.calls += 1
+        try:
+            async with self._slots:
+                await self._changed.until(lambda: self.state == "steady" or not self.takes_calls)
+                if not self.client or not self.takes_calls:
+                    return NOTHING
+                broken = self._broken
+                try:
+                    return await self.client.sample(request)
+                except ServerError as error:
+                    if not broken.done():
+                        broken.set_result(error)
+                        self._become("changing")
+                    return NOTHING
+        finally:
+            self.calls -= 1
+
+    async def supervise(self) -> None:
+        """Replace lost servers, with back-off, until that has been tried too often."""
+        losses, self._has_served = 0, not self.colocated
+        while True:
+            await self._changed.until(lambda: self._wanted is not None)
+            self._up_since, self._log = float("inf"), None
+            try:
+                await self._keep_one_server()
+            except (ServerError, RunError) as error:
+                what = f"could not start. {error}" if isinstance(error, RunError) else f"{error}."
+                tail = f"\n{log_tail(self._log)}" if self._log else ""
+                cure = "Mend what its log shows, or set rollout.engine=embedded."
+                if not self._has_served:  # Nothing gets in the way of a colocated server but its settings.
+                    raise RunError(f"{self.name} {what} {cure}{tail}") from error
+                losses = 1 if time.monotonic() - self._up_since > PROVEN_SECONDS else losses + 1
+                if losses > self._config.max_restarts:
+                    raise LostError(
+                        f"{self.name} {what} It has used up rollout.vllm.max_restarts. {cure}{tail}"
+                    ) from error
+                delay = min(FIRST_DELAY * 3 ** (losses - 1), LONGEST_DELAY)
+                log.warning(f"{self.name} {what} It is replaced in {delay:.0f} s.{tail}")
+                await asyncio.sleep(delay)
+
+    async def _keep_one_server(self) -> None:
+        """Start a server, and look after it until it fails or the pool closes."""
+        first = self._wanted
+        assert first
+        self.reading, self._broken = first.path, asyncio.get_running_loop().create_future()
+        self._become("starting")
+        server = None
+        try:
+            server = await self._start(first)
+            url = await wait_until_up(server, self._config, self._report)
+            self.client = VllmClient(url, server.secret, self._config, None if first.lora_rank else first)
+            self._up_since, self.waiting = time.monotonic(), ""
+            log.info(f"{self.name} is up.")
+            self._become("changing")
+            work = [self._follow(self.client), watch(server, self.client, self._config)]
+            await unless(self._broken, all_of(work))
+        finally:
+            client, self.client, self.reading, self.waiting = self.client, None, None, ""
+            self._broken.cancel()
+            if server:
+                self._log = server.job.log
+                server.job.kill()
+            if self._has_served:  # If not, the run is about to end, and must not go on as if all were well.
+                self._become("down")
+            if client:
+                await client.close()
+
+    async def _follow(self, client: VllmClient) -> None:
+        """Bring the server to the wanted state, which may change again meanwhile."""
+        while True:
+            if (wanted := self._wanted) is None and not client.asleep:
+                await client.sleep()
+            elif wanted and (client.asleep or client.loaded != wanted):
+                self.reading = wanted.path
+                await client.load(wanted)
+            elif self._broken.done():
+                return
+            else:
+                self.reading, self._has_served = None, True
+                self._become("steady")
+                await self._changed.until(lambda: self.state != "steady")
+
+    def _report(self, waiting: str) -> None:
+        """Say why the server waits, when that changes."""
+        if self.waiting != waiting:
+            self.waiting = waiting
+            log.info(f"{self.name}: {waiting}")
+
+    def _become(self, state: State) -> None:
+        """Set the state, and wake those who wait for one."""
+        self.state = state
+        self._changed.send()
+        self.on_change()

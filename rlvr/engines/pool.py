@@ -1,0 +1,113 @@
+"""The engine that is any number of vLLM servers, which come and go.
+
+A call only ever runs on the newest weights, and a lost server costs it nothing but time. For a frozen
+model, call `load` once.
+"""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from rlvr.concurrency import Signal
+from rlvr.engines.base import Completion, Engine, Request, Route
+from rlvr.engines.member import Member
+from rlvr.engines.vllm_client import Weights
+from rlvr.errors import LostError, RunError
+
+log = logging.getLogger(__name__)
+
+REMINDER_SECONDS = 300
+
+
+class Pool(Engine):
+    """The first `load` starts a supervisor for each member; `close` ends them and their servers."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.members = list(members)
+        self._colocated = [member for member in members if member.colocated]
+        self.takes_turns = bool(self._colocated)
+        self._routes: WeakKeyDictionary[Route, Member] = WeakKeyDictionary()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._changed = Signal()
+        self._failure: Exception | None = None
+        for member in members:
+            member.on_change = self._changed.send
+
+    async def load(self, weights: Path, version: int) -> None:
+        """Send all servers to new weights, and wait for the colocated ones. Calls wait for the others."""
+        wanted = _inspect(weights, version)
+        for member in self.members:
+            member.aim(wanted)
+        if not self._tasks:
+            self._tasks = [asyncio.create_task(self._supervise(member)) for member in self.members]
+            self._tasks.append(asyncio.create_task(self._remind()))
+            await asyncio.sleep(0)
+        await self._colocated_settle()
+        log.debug(f"All colocated servers are awake, with version {version}.")
+
+    async def sleep(self) -> None:
+        """Return once every colocated server has confirmed that it sleeps. Its calls move or wait."""
+        for member in self._colocated:
+            member.aim(None)
+        await self._colocated_settle()
+        log.debug("All colocated servers are asleep.")
+
+    def weights_in_use(self) -> set[Path]:
+        """A queued server starts with the weights that were newest when it was asked for."""
+        return {member.reading for member in self.members if member.reading}
+
+    async def close(self) -> None:
+        """Kill the servers."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _sample(self, request: Request) -> Completion:
+        """Sample on the route's server. A new route, or one whose server is gone, takes the least busy."""
+        await self._until(lambda: any(member.takes_calls for member in self.members))
+        member = self._routes.get(request.route)
+        if not member or not member.takes_calls:
+            member = min((m for m in self.members if m.takes_calls), key=lambda m: m.calls)
+            self._routes[request.route] = member
+        return await member.sample(request)
+
+    async def _supervise(self, member: Member) -> None:
+        """Go on without a member that gives up, unless it is the last or its failure is of another kind."""
+        try:
+            await member.supervise()
+        except Exception as error:
+            self.members.remove(member)
+            if isinstance(error, LostError) and self.members:
+                log.warning(f"The run goes on with {len(self.members)} server(s). {error}")
+            else:
+                self._failure = self._failure or error
+            self._changed.send()
+
+    async def _remind(self) -> None:
+        """Keep saying why nothing happens, while no server is up."""
+        while True:
+            await asyncio.sleep(REMINDER_SECONDS)
+            if not any(member.client for member in self.members):
+                states = "; ".join(f"{m.name}: {m.waiting or m.state}" for m in self.members)
+                log.info(f"Still waiting for a server. {states}")
+
+    async def _colocated_settle(self) -> None:
+        """Wait until no colocated server is on its way to or from the GPUs."""
+        await self._until(lambda: all(member.state in ("steady", "down") for member in self._colocated))
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """Wait for a condition, or raise the pool's failure."""
+        await self._changed.until(lambda: bool(self._failure) or condition())
+        if self._failure:
+            raise self._failure
+
+
+def _inspect(folder: Path, version: int) -> Weights:
+    """Tell a model from an adapter. A missing path would kill a server."""
+    if not any(folder.glob("*.safetensors")):
+        raise RunError(f"The weights in {folder} are gone. Run the same command again to resume.")
+    adapter = folder / "adapter_config.json"
+    return Weights(folder, version, json.loads(adapter.read_text())["r"] if adapter.exists() else 0)

@@ -1,0 +1,34 @@
+"""Where a run lives, and which folders it needs."""
+
+from pathlib import Path
+
+from rlvr.cluster.config import expand_path
+from rlvr.config import Config
+from rlvr.runs.changes import science, without_secrets
+from rlvr.runs.directory import RunDirectory
+from rlvr.template import Template
+from rlvr.training.fetch import ModelFiles
+from rlvr.types import digest
+
+
+def settings_hash(config: Config) -> str:
+    """Hash the settings that change the result. Keys at their defaults are left out, so new keys are too."""
+    return digest(science(without_secrets(config.model_dump(exclude_defaults=True))))[:8]
+
+
+def runs_folder(config: Config) -> Path:
+    """Return the folder for runs that have no `run.dir`."""
+    scratch = config.compute.scratch
+    return expand_path(scratch) / "rlvr" / "runs" if scratch else Path("runs").absolute()
+
+
+def directory_of(config: Config, template: Template) -> RunDirectory:
+    """Name a run by its settings, so that the same command resumes it and another starts a new one."""
+    default = runs_folder(config) / f"{template.folder.name}-{settings_hash(config)}"
+    return RunDirectory(Path(config.run.dir or default))
+
+
+def container_folders(directory: RunDirectory, template: Template, model: ModelFiles | None) -> list[Path]:
+    """List what a container must see. The files of a hub model are links into its cache's blobs."""
+    folders = [directory.path, Path.cwd(), *template.roots]
+    return [*folders, model.folder.parents[2] if model.revision else model.folder] if model else folders

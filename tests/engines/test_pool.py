@@ -1,0 +1,233 @@
+"""The pool's faults, on stand-in servers. tests/cluster/test_elastic.py has them on real ones."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager
+from functools import partial
+
+import pytest
+
+from benchmarks.stand_in import StandIn, publish
+from rlvr.engines import member, pool, watchdog
+from rlvr.engines.base import Request, Route
+from rlvr.engines.config import VllmConfig
+from rlvr.engines.member import Member
+from rlvr.engines.pool import Pool
+from rlvr.engines.watchdog import Server
+from rlvr.errors import LostError, RunError
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(member, "FIRST_DELAY", 0.05)
+    monkeypatch.setattr(watchdog, "TICK", 0.02)
+
+
+class Place:
+    """Starts a stand-in each time that it is asked, unless it is held in the queue or broken."""
+
+    def __init__(self, folder, colocated=False, held=False, broken=False):
+        self.folder, self.colocated, self.held, self.broken = folder, colocated, held, broken
+        self.servers, self.tasks, self.times = [], [], []
+
+    @property
+    def server(self):
+        return self.servers[-1]
+
+    async def start(self, weights):
+        server = StandIn(self.folder / f"{id(self)}-{len(self.servers)}", 0.01, prompts=[])
+        server.running, server.waiting = not self.broken, "SLURM's reason: Resources" * self.held
+        self.servers.append(server)
+        self.times.append(time.monotonic())
+        self.tasks.append(asyncio.create_task(self._serve(server, weights)))
+        return Server(server, server.heartbeat, "secret")
+
+    async def _serve(self, server, weights):
+        await until(lambda: not self.held)
+        server.version = int((weights.path / "model.safetensors").read_text())
+        await server.serve(0.05)
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+@asynccontextmanager
+async def serving(folder, *places, **settings):
+    config = VllmConfig(**{"hang_seconds": 1, "start_timeout": 5} | settings)
+    engine = Pool([Member(f"s{i}", p.start, config, colocated=p.colocated) for i, p in enumerate(places)])
+    try:
+        async with asyncio.timeout(60):
+            await engine.load(publish(folder, 0), 0)
+            await until(
+                lambda: all(
+                    m.client or p.held or p.broken for m, p in zip(engine.members, places, strict=False)
+                )
+            )
+            yield engine
+    finally:
+        await engine.close()
+        for task in (task for place in places for task in place.tasks):
+            task.cancel()
+    assert not any(server.running for place in places for server in place.servers)
+
+
+def call(engine, tokens=5, first=0, route=None):
+    """Start a call, and check that it gets each token once, in order, under its true version."""
+
+    async def checked():
+        done = await engine.generate(Request([first], tokens, 1, 0, frozenset(), route or Route()))
+        assert done.ids == list(range(first + 1, first + tokens + 1))
+        assert done.versions == [-logprob for logprob in done.logprobs]
+        return done
+
+    return asyncio.create_task(checked())
+
+
+@pytest.fixture
+def place(tmp_path):
+    return partial(Place, tmp_path)
+
+
+def test_groups_stay_together_and_are_spread_evenly(place, tmp_path):
+    async def main():
+        async with serving(tmp_path, *(places := [place() for _ in range(4)])) as engine:
+            routes = [Route() for _ in range(12)]
+            for _turn in range(2):
+                await asyncio.gather(*(call(engine, 5, i, r) for i, r in enumerate(routes) for _ in range(4)))
+            assert [(len(p.server.prompts), len(set(p.server.prompts))) for p in places] == [(24, 3)] * 4
+            del routes
+            await asyncio.sleep(0)
+            assert not engine._routes
+
+    asyncio.run(main())
+
+
+def test_a_reload_does_not_wait_and_tokens_carry_their_version(place, tmp_path):
+    async def main():
+        async with serving(tmp_path, place(colocated=True), place()) as engine:
+            calls = [call(engine, 200) for _ in range(8)]
+            for version in (1, 2):
+                await asyncio.sleep(0.3)
+                await engine.load(publish(tmp_path, version), version)
+                assert not any(task.done() for task in calls)
+            for done in await asyncio.gather(*calls):
+                assert set(done.versions) == {0, 1, 2} and done.versions == sorted(done.versions)
+
+    asyncio.run(main())
+
+
+def test_a_late_server_joins_at_the_current_weights(place, tmp_path, warnings_log, caplog):
+    async def main():
+        async with serving(tmp_path, place(), late := place(held=True), start_timeout=0.3) as engine:
+            await call(engine, 50)
+            for version in (1, 2):
+                await engine.load(publish(tmp_path, version), version)
+                await call(engine)
+            assert engine.weights_in_use() == {tmp_path / "v0"}
+            late.held = False
+            await until(lambda: engine.members[1].client)
+            done = await asyncio.gather(call(engine), call(engine))
+            assert late.server.prompts and {v for d in done for v in d.versions} == {2}
+            assert not engine.weights_in_use() and len(late.servers) == 1
+
+    caplog.set_level("INFO", "rlvr")
+    asyncio.run(main())
+    assert "s1: SLURM's reason: Resources" in caplog.text and not warnings_log()
+
+
+def test_waiting_for_the_only_server_is_never_silent(place, tmp_path, warnings_log, caplog, monkeypatch):
+    async def main():
+        async with serving(tmp_path, late := place(held=True)) as engine:
+            waiting = call(engine)
+            await until(lambda: "Still waiting for a server. s0: SLURM's reason: Resources" in caplog.text)
+            late.held = False
+            assert (await waiting).versions == [0] * 5
+
+    monkeypatch.setattr(pool, "REMINDER_SECONDS", 0.1)
+    caplog.set_level("INFO", "rlvr")
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("colocated", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"running": False}, "s0 "),
+        ({"status": 500}, "s0 answered a request with 500"),
+        ({"stuck": True}, "s0 has work, but has computed nothing"),
+        ({"stuck": True, "beat": lambda url: None}, "s0 has had no heartbeat"),
+    ],
+)
+def test_calls_outlive_their_server(place, tmp_path, warnings_log, fault, reason, colocated):
+    async def main():
+        async with serving(tmp_path, first := place(colocated), place()) as engine:
+            vars(first.server).update(fault)
+            await asyncio.gather(*(call(engine, 30) for _ in range(8)))
+            await until(lambda: len(first.servers) == 2 and engine.members[0].client)
+            await asyncio.gather(call(engine), call(engine))
+            assert first.server.prompts and not first.servers[0].running
+
+    asyncio.run(main())
+    assert reason in warnings_log() and "It is replaced" in warnings_log()
+
+
+def test_a_sleeping_or_slow_server_is_not_dropped(place, tmp_path, warnings_log):
+    async def main():
+        async with serving(tmp_path, only := place(colocated=True)) as engine:
+            long = call(engine, 250)
+            await asyncio.sleep(2)
+            await engine.sleep()
+            await asyncio.sleep(2)
+            assert only.server.asleep and not long.done()
+            await engine.load(publish(tmp_path, 1), 1)
+            assert set((await long).versions) == {0, 1} and len(only.servers) == 1
+
+    asyncio.run(main())
+    assert not warnings_log()
+
+
+def test_calls_move_to_a_replica_while_the_trainer_has_the_gpus(place, tmp_path):
+    async def main():
+        async with serving(tmp_path, near := place(colocated=True), place()) as engine:
+            calls = [call(engine, 50) for _ in range(4)]
+            await asyncio.sleep(0.1)
+            await engine.sleep()
+            await asyncio.gather(*calls)
+            near.server.kill()
+            await until(lambda: engine.members[0].state == "down")
+            await asyncio.sleep(0.3)
+            assert len(near.servers) == 1  # It must not start on GPUs that the trainer is using.
+            await engine.load(publish(tmp_path, 1), 1)
+            await until(lambda: engine.members[0].state == "steady")
+            assert near.server.version == 1
+
+    asyncio.run(main())
+
+
+def test_replacement_backs_off_and_has_a_limit(place, tmp_path, warnings_log):
+    async def main():
+        async with serving(tmp_path, bad := place(broken=True), good := place(), max_restarts=3) as engine:
+            await until(lambda: len(engine.members) == 1)
+            assert len(bad.times) == 4 and bad.times[3] - bad.times[2] >= 0.45
+            await call(engine)
+            good.broken = True
+            good.server.kill()
+            with pytest.raises(LostError, match=r"used up rollout\.vllm\.max_restarts"):
+                await call(engine, 1000)
+
+    asyncio.run(main())
+    assert "The run goes on with 1 server" in warnings_log()
+
+
+def test_a_request_that_is_refused_stops_the_run_and_no_server(place, tmp_path):
+    async def main():
+        async with serving(tmp_path, only := place()) as engine:
+            only.server.status = 400
+            with pytest.raises(RunError, match="refused a request"):
+                await call(engine)
+            assert only.server.running
+
+    asyncio.run(main())

@@ -1,0 +1,61 @@
+import multiprocessing
+import threading
+import time
+
+import pytest
+
+from rlvr.cluster import lease
+from rlvr.cluster.slurm import Life
+from rlvr.errors import RunError
+from rlvr.files import atomic_folder
+from rlvr.runs.directory import RunDirectory
+from rlvr.runs.ownership import depose, owned
+from rlvr.runs.status import Status
+from rlvr.tracking.records import Records
+
+
+def old_head(directory, pipe):
+    """Own the run, wait to be woken, and then try every kind of write."""
+    with owned(directory, Life("7", 1)):
+        records = Records(directory.own, {})
+        records.add_metrics(1, {})
+        with (directory.own / "metrics.jsonl").open("a") as already_open:
+            pipe.send("waiting")
+            pipe.recv()
+            already_open.write("late")
+        with pytest.raises(OSError):
+            records.add_metrics(2, {})
+        Status("failed").write(directory.own)
+        with atomic_folder(directory.own / "checkpoints" / "step-000002"):
+            pass
+
+
+def test_a_deposed_owner_changes_nothing(tmp_path):
+    directory, (ours, theirs) = RunDirectory(tmp_path), multiprocessing.Pipe()
+    old = multiprocessing.get_context("fork").Process(target=old_head, args=(directory, theirs), daemon=True)
+    old.start()
+    assert ours.poll(30) and ours.recv() == "waiting"
+    for not_a_successor in (Life("7", 1), Life("7", 0), Life("8", 2)):
+        depose(directory, not_a_successor, 0)
+        with pytest.raises(RunError, match=f"in use by process {old.pid}"), owned(directory, patience=0):
+            pass
+
+    depose(directory, Life("7", 2), 0.1)
+    with owned(directory):
+        ours.send("wake")
+        old.join(30)
+        assert old.exitcode == 0 and directory.own.is_symlink()
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["episodes", "metrics.jsonl"]
+
+
+def test_a_lease_holds_while_it_is_renewed(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "INTERVAL", 0.02)
+    child = threading.Thread(target=lease.wait_for_expiry, args=[tmp_path / "lease", 0.5], daemon=True)
+    with lease.renewed(tmp_path / "lease", lambda: None):
+        child.start()
+        time.sleep(1.5)
+        assert child.is_alive()
+    child.join(10)
+    assert not child.is_alive()
+    lease.wait_for_expiry(tmp_path / "gone" / "lease", float("inf"))
