@@ -48,7 +48,7 @@ def estimate(config: Config, files: ModelFiles) -> str:
     parked += compute.ranks_per_node * serving * bool(train.lora.rank)
     host = max(loading, parked) + (3 * compute.ranks_per_node + 1) * PROCESS_BYTES
     kept = config.checkpoint.keep_last + config.checkpoint.keep_best + 1
-    disk = kept * 12 * trained + 2 * number * trained + 4 * size
+    disk = kept * 12 * trained + (2 + config.rollout.replicas) * number * trained + 4 * size
     asked = f" ({compute.memory_gb_per_gpu * compute.ranks_per_node} asked for)" * (
         compute.scheduler == "slurm"
     )

@@ -54,6 +54,8 @@ def test_a_head_that_slurm_has_given_up_on_can_write_nothing(cluster, tiny, tmp_
     for process in pythons:
         process.resume()
     wait_for(lambda: not any(map(is_alive, pythons)), 20, 0.1)
+    for process in filter(is_alive, old):  # What is left is the batch script and its srun.
+        process.kill()
     brake.unlink()
     cluster.finish(run)
     assert_whole_history(run, STEPS, staleness=0)
