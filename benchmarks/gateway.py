@@ -146,10 +146,10 @@ async def with_agents(chat: ChatFormat, steps: int, prompts: int, staleness: int
 
 def main() -> None:
     """Print a line of JSON for each measurement."""
-    parts = {
+    parts = {  # Memory comes first, before there is any freed memory to hide a leak in.
+        "memory": partial(with_agents, steps=200, prompts=8, staleness=2),
         "http": over_http,
         "agents": partial(with_agents, steps=16, prompts=IN_FLIGHT // GROUP_SIZE // 2, staleness=1),
-        "memory": partial(with_agents, steps=200, prompts=8, staleness=2),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=list(parts), action="append", help="default: all")

@@ -60,7 +60,9 @@ class Pool(Engine):
         return {member.reading for member in self.members if member.reading}
 
     async def close(self) -> None:
-        """Kill the servers."""
+        """Kill the servers, and fail the calls that are left."""
+        self._failure = self._failure or RunError("The servers have been shut down.")
+        self._changed.send()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
