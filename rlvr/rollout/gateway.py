@@ -56,7 +56,7 @@ class Gateway:
         self._engine, self._chat = engine, chat
         self._lines: dict[str, Line] = {}
         self._app = fastapi.FastAPI(openapi_url=None)
-        self._app.post("/episodes/{token}/v1/chat/completions")(self._chat_completions)
+        self._app.add_route("/episodes/{token}/v1/chat/completions", self._chat_completions, ["POST"])
 
     async def start(self) -> None:
         """Listen."""
@@ -89,12 +89,11 @@ class Gateway:
             line.arrived()
             del self._lines[token]
 
-    async def _chat_completions(self, token: str, http: fastapi.Request) -> JSONResponse:
+    async def _chat_completions(self, http: fastapi.Request) -> JSONResponse:
         """Answer one request, or refuse it in OpenAI's error format."""
         try:
-            if token not in self._lines:
+            if not (line := self._lines.get(http.path_params["token"])):
                 raise RequestError("No running episode has this URL.", "episode_not_found", 404)
-            line = self._lines[token]
             request = ChatRequest.parse(await http.body())
             return JSONResponse(chat_response(await self._call(line, request), request.model))
         except RequestError as error:
