@@ -85,7 +85,8 @@ class TreeAttention:
         # Each key head is one batch entry, whose heads are the query heads that share it.
         query = query.unflatten(0, (len(key), -1))
         key, value = (x[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
-        return scaled_dot_product_attention(query, key, value, mask, scale=scale).flatten(0, 1)
+        with torch.autocast("cpu", enabled=False):
+            return scaled_dot_product_attention(query, key, value, mask, scale=scale).flatten(0, 1)
 
 
 class _Blockwise(torch.autograd.Function):
@@ -100,7 +101,7 @@ class _Blockwise(torch.autograd.Function):
         ctx.tree, ctx.rest = tree, rest
         output = query.new_empty(query.shape[1], query.shape[0], value.shape[2]).transpose(0, 1)
         for queries, keys in tree.blocks:
-            parts = query[:, queries], key.index_select(1, keys), value.index_select(1, keys)
+            parts = _block(query[:, queries], key, value, keys)
             output[:, queries] = tree.attend_block(keys, *parts, *rest)
         return output
 
@@ -111,14 +112,20 @@ class _Blockwise(torch.autograd.Function):
         to_query = torch.empty_like(query)
         to_key, to_value = (torch.zeros_like(x, dtype=torch.float32) for x in (key, value))
         for queries, keys in ctx.tree.blocks:
-            parts = query[:, queries], key.index_select(1, keys), value.index_select(1, keys)
+            parts = _block(query[:, queries], key, value, keys)
             with torch.enable_grad():
                 output = ctx.tree.attend_block(keys, *(x.requires_grad_() for x in parts), *ctx.rest)
-            gradients = torch.autograd.grad(output, parts, outputs[0][:, queries])
+            gradients = torch.autograd.grad(output, parts, outputs[0][:, queries].to(output.dtype))
             to_query[:, queries] = gradients[0]
             to_key.index_add_(1, keys, gradients[1].float())
             to_value.index_add_(1, keys, gradients[2].float())
         return to_query, to_key.to(key.dtype), to_value.to(value.dtype), None, None, None
+
+
+def _block(query: Tensor, key: Tensor, value: Tensor, keys: Tensor) -> list[Tensor]:
+    """Gather a block's inputs. On a CPU they become fp32, for which attention takes half the time of bf16."""
+    parts = [query, key.index_select(1, keys), value.index_select(1, keys)]
+    return [part.float() for part in parts] if query.is_cpu else parts
 
 
 def row_inputs(tokens: Tensor, positions: Tensor, attend: Attend) -> dict[str, Any]:
