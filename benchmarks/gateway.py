@@ -21,20 +21,21 @@ from benchmarks.stand_in import StandIn, publish
 from benchmarks.workloads import MODEL
 from rlvr.data.stream import TaskStream
 from rlvr.engines.base import Route
+from rlvr.engines.chat import ChatFormat
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.member import Member
 from rlvr.engines.pool import Pool
 from rlvr.engines.watchdog import Server
-from rlvr.rollout.chat import ChatFormat
+from rlvr.rewards.config import RewardConfig
+from rlvr.rewards.grader import Grader
 from rlvr.rollout.collector import Collector
 from rlvr.rollout.config import RolloutConfig
-from rlvr.rollout.gateway import Gateway
+from rlvr.rollout.gateway import Gateway, Sampling
 from rlvr.rollout.pipeline import Pipeline
 from rlvr.training.config import ModelConfig
 from rlvr.training.fetch import fetch_model
 from rlvr.types import Group, Progress, Task
 from templates.rl.rlvr.grpo.agent import make_agent
-from templates.rl.rlvr.grpo.reward import correct_number
 
 ENGINES, IN_FLIGHT, GROUP_SIZE, NEW_TOKENS = 64, 2000, 8, 128
 SECONDS_PER_CALL = 1.0
@@ -110,7 +111,8 @@ async def over_http(chat: ChatFormat, seconds: int = 30, reload_every: int = 10)
         with ExitStack() as stack:
             routes = [Route() for _ in range(IN_FLIGHT // GROUP_SIZE)]
             lines = [
-                stack.enter_context(gateway.line(i, 1, routes[i // GROUP_SIZE])) for i in range(IN_FLIGHT)
+                stack.enter_context(gateway.line(i, Sampling(1), routes[i // GROUP_SIZE]))
+                for i in range(IN_FLIGHT)
             ]
             stack.enter_context(outside(generate_load, [str(line.client.base_url) for line in lines]))
             await asyncio.sleep(10)
@@ -127,10 +129,11 @@ async def with_agents(chat: ChatFormat, steps: int, prompts: int, staleness: int
     tasks = [Task(QUESTION.replace("{}", str(number)), number) for number in range(1000)]
     config = RolloutConfig(prompts_per_step=prompts, max_staleness=staleness)
     async with serving(chat) as (gateway, load):
-        collector = Collector(gateway, make_agent, correct_number)
+        reward = {"_target_": "templates.rl.rlvr.grpo.reward.correct_number"}
+        collector = Collector(gateway, make_agent, Grader(RewardConfig(reward=reward)))
 
         async def collect(tasks: Mapping[int, Task], progress: Progress) -> list[Group]:
-            return await collector.collect(tasks, GROUP_SIZE, 1, 0, progress)
+            return await collector.collect(tasks, GROUP_SIZE, Sampling(1), 0, progress)
 
         pipeline = Pipeline(stream := TaskStream(tasks, 0), collect, config, steps)
         calls, memory, start = 0, {}, time.perf_counter()

@@ -39,6 +39,8 @@ def claim(plan: Plan) -> Iterator[bool]:
             "revision": plan.model.revision,
             "data_hash": plan.splits.fingerprint(),
         }
+        if plan.judge:
+            identity |= {"judge": plan.judge.name, "judge_revision": plan.judge.revision}
         code = describe_code(plan.template.folder)
         steps = plan.checkpoints.steps()
         if not steps and plan.directory.final.exists():

@@ -1,7 +1,7 @@
 """The whole config, and short messages for one that is wrong. Nothing here imports torch."""
 
 import difflib
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -10,21 +10,22 @@ from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.cluster.config import ComputeConfig, RequeueConfig, SweepConfig, UserConfig
 from rlvr.data.config import DataConfig
 from rlvr.errors import RunError
+from rlvr.rewards.config import RewardConfig
 from rlvr.rollout.config import EvalConfig, RolloutConfig
 from rlvr.runs.config import CheckpointConfig, RunConfig
 from rlvr.settings import Section, Target
 from rlvr.training.config import ModelConfig, TrainConfig
 
+S = TypeVar("S", bound=Section)
 
-class Config(Section):
+
+class Config(RewardConfig):
     """All the settings of a run."""
 
     model: ModelConfig
     data: DataConfig
     agent: Target
     """A function that takes the task and returns an Agents SDK agent. Other keys are its arguments."""
-    reward: Target
-    """A function that takes the task and the episode and returns a reward. Other keys are its arguments."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
@@ -64,17 +65,21 @@ class Config(Section):
             raise ValueError(
                 "rollout.vllm.args.tensor_parallel_size does not divide compute.gpus_per_node. Change either"
             )
+        if not self.judge.replicas and self.compute.ranks_per_node % self.judge.vllm.tensor_parallel:
+            raise ValueError(
+                "judge.vllm.args.tensor_parallel_size does not divide compute.gpus_per_node. Change either"
+            )
         if self.compute.scheduler == "slurm" and not self.compute.gpus_per_node and self.device == "cuda":
             raise ValueError("device=cuda, but compute.gpus_per_node=0 asks for no GPU. Change either")
         return self
 
 
-def validate(values: dict[str, Any]) -> Config:
+def validate(values: dict[str, Any], section: type[S] = Config) -> S:
     """Check a composed config, with one line for each mistake."""
     try:
-        return Config.model_validate(values)
+        return section.model_validate(values)
     except ValidationError as error:
-        raise RunError("\n".join(map(_explain, error.errors()))) from error
+        raise RunError("\n".join(_explain(problem, section) for problem in error.errors())) from error
 
 
 def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
@@ -88,14 +93,14 @@ def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str
     return keys
 
 
-def _explain(problem: ErrorDetails) -> str:
+def _explain(problem: ErrorDetails, section: type[Section]) -> str:
     """Put one of pydantic's findings in the user's terms."""
     key, value = ".".join(map(str, problem["loc"])), problem["input"]
     if problem["type"] == "extra_forbidden":
         while isinstance(value, dict) and value:
             name, value = next(iter(value.items()))
             key += f".{name}"
-        known = list(config_keys())
+        known = list(config_keys(section))
         namesakes = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
         close = difflib.get_close_matches(key, namesakes or known, 1, cutoff=0 if namesakes else 0.7)
         return f"{key} is not a config key. " + (

@@ -1,6 +1,6 @@
 """The errors that users see without a traceback."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -34,6 +34,17 @@ def is_disk_full(error: BaseException | None) -> bool:
         any(text in str(error) for text in ("No space left on device", "Disk quota exceeded"))
         or is_disk_full(error.__cause__ or error.__context__)
     )
+
+
+@contextmanager
+def renamed(keys: Mapping[str, str]) -> Iterator[None]:
+    """Have the errors of a part that serves two sections of the config name the keys of the other."""
+    try:
+        yield
+    except RunError as error:
+        for old, new in keys.items():
+            error.args = (str(error).replace(old, new),)
+        raise
 
 
 @contextmanager

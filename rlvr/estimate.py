@@ -59,3 +59,17 @@ def estimate(config: Config, files: ModelFiles) -> str:
         f"  host memory  {host / GIB:.1f} GiB on each node{asked}\n"
         f"  disk         {disk / GIB:.1f} GiB for {kept} checkpoints at once, weights and final/"
     )
+
+
+def estimate_judge(config: Config, files: ModelFiles) -> str:
+    """Describe what a judge adds, as one more line."""
+    try:
+        size = count_parameters(files.text_config) * (4 if config.precision == "fp32" else 2) / GIB
+    except KeyError:
+        return ""
+    if config.judge.replicas:
+        return f"\n  judge        {size:.1f} GiB of weights in each of its jobs"
+    return (
+        f"\n  judge        {size / config.judge.vllm.tensor_parallel:.1f} GiB of weights within "
+        f"{config.judge.gpu_share:.0%} of each GPU in a rollout, and on the host in the update"
+    )

@@ -1,4 +1,4 @@
-"""Choose and make the engine and the trainer that a plan asks for. Neither is started."""
+"""Choose and make the engine, the judge and the trainer that a plan asks for. None is started."""
 
 import importlib.util
 
@@ -6,10 +6,14 @@ from rlvr.cluster.children import Children, reaper_for
 from rlvr.cluster.slurm import Life
 from rlvr.engines.base import Engine
 from rlvr.engines.embedded import EmbeddedEngine
+from rlvr.engines.member import Member
 from rlvr.engines.pool import Pool
-from rlvr.engines.vllm import VllmServers
+from rlvr.engines.vllm import GPU_SHARE, VllmServers
 from rlvr.errors import RunError
 from rlvr.plan import Plan
+from rlvr.rewards.config import JudgeConfig
+from rlvr.rewards.judge.served import ServedJudge
+from rlvr.rollout.config import RolloutConfig
 from rlvr.training.hardware import Hardware
 from rlvr.training.policy import TrainerSpec
 from rlvr.training.rank_trainer import RankTrainer
@@ -33,22 +37,55 @@ def make_children(plan: Plan) -> Children:
 def make_engine(plan: Plan, hardware: Hardware, children: Children, max_length: int) -> Engine:
     """Make the embedded engine, or a pool of vLLM servers."""
     config, rollout = plan.config, plan.config.rollout
-    installed = config.compute.wrappers.vllm or importlib.util.find_spec("vllm")
-    on_gpu = hardware.device.type == "cuda"
-    unfit = on_gpu and config.train.lora.rank and hardware.dtype.itemsize == 4
+    unfit = hardware.device.type == "cuda" and config.train.lora.rank and hardware.dtype.itemsize == 4
     if rollout.needs_vllm and unfit:
         raise RunError(
             "vLLM's LoRA kernels cannot compute in fp32. Set precision=bf16 or rollout.engine=embedded."
         )
-    if not rollout.needs_vllm and not (rollout.engine == "auto" and installed and on_gpu and not unfit):
+    if unfit or not _on_vllm(rollout, plan, hardware):
         return EmbeddedEngine(plan.model.folder, hardware, rollout.embedded)
-    servers = VllmServers(plan.model.folder, hardware, plan.nodes(), max_length)
-    members = servers.colocated(rollout.vllm) if rollout.colocate else []
-    if plan.replica:
-        members += servers.queued(rollout.replica_vllm, rollout.replicas, children, plan.replica)
-    elif rollout.replicas:
-        members += servers.local(rollout.replica_vllm, rollout.replicas)
-    return Pool(members)
+    shared = plan.judge and not config.judge.replicas and _on_vllm(config.judge, plan, hardware)
+    share = GPU_SHARE - (config.judge.gpu_share if shared else 0)
+    servers = VllmServers(plan.model.folder, hardware, plan.nodes(), max_length, share)
+    colocated = servers.colocated(rollout.vllm) if rollout.colocate else []
+    return Pool(colocated + _replicas(servers, rollout, plan, children))
+
+
+def make_judge(plan: Plan, hardware: Hardware, children: Children) -> ServedJudge | None:
+    """Make the judge, if the run serves one."""
+    config, rollout = plan.config.judge, plan.config.rollout
+    if not (model := plan.judge):
+        return None
+
+    def make(max_length: int) -> Engine:
+        if not _on_vllm(config, plan, hardware):
+            return EmbeddedEngine(model.folder, hardware, config.embedded)
+        servers = VllmServers(
+            model.folder, hardware, plan.nodes(), max_length, config.gpu_share, "The judge's vLLM", "judge"
+        )
+        members = _replicas(
+            servers, config, plan, children, rollout.replicas * rollout.replica_vllm.tensor_parallel
+        )
+        return Pool(members or servers.colocated(config.vllm), frozen=True, patience=config.wait_minutes * 60)
+
+    return ServedJudge(model, config, make)
+
+
+def _on_vllm(section: RolloutConfig | JudgeConfig, plan: Plan, hardware: Hardware) -> bool:
+    """Tell whether a section asks for vLLM, or leaves the choice to a machine that suits it."""
+    installed = plan.config.compute.wrappers.vllm or importlib.util.find_spec("vllm")
+    return section.needs_vllm or bool(
+        section.engine == "auto" and installed and hardware.device.type == "cuda"
+    )
+
+
+def _replicas(
+    servers: VllmServers, section: RolloutConfig | JudgeConfig, plan: Plan, children: Children, skip: int = 0
+) -> list[Member]:
+    """Return a section's replicas: as jobs, or on this machine's GPUs after the trainer's and `skip` more."""
+    if job := plan.replica_jobs.get(section.vllm.section):
+        return servers.queued(section.replica_vllm, section.replicas, children, job)
+    return servers.local(section.replica_vllm, section.replicas, skip) if section.replicas else []
 
 
 def make_trainer(plan: Plan, hardware: Hardware) -> Trainer:

@@ -28,7 +28,7 @@ def directory_of(config: Config, template: Template) -> RunDirectory:
     return RunDirectory(Path(config.run.dir or default))
 
 
-def container_folders(directory: RunDirectory, template: Template, model: ModelFiles | None) -> list[Path]:
+def container_folders(directory: RunDirectory, template: Template, *models: ModelFiles | None) -> list[Path]:
     """List what a container must see. The files of a hub model are links into its cache's blobs."""
-    folders = [directory.path, Path.cwd(), *template.roots]
-    return [*folders, model.folder.parents[2] if model.revision else model.folder] if model else folders
+    weights = [model.folder.parents[2] if model.revision else model.folder for model in models if model]
+    return list(dict.fromkeys([directory.path, Path.cwd(), *template.roots, *weights]))

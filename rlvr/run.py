@@ -4,19 +4,20 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from rlvr.concurrency import unless
+from rlvr.concurrency import all_of, unless
 from rlvr.data.stream import TaskStream
+from rlvr.engines.chat import ChatFormat
 from rlvr.errors import RunError
 from rlvr.files import atomic_folder, remove_folder
 from rlvr.interrupts import Interrupts
-from rlvr.parts import choose_hardware, make_children, make_engine, make_trainer
+from rlvr.parts import choose_hardware, make_children, make_engine, make_judge, make_trainer
 from rlvr.plan import Plan, load_functions
-from rlvr.rollout.chat import ChatFormat
 from rlvr.rollout.collector import Collector
-from rlvr.rollout.gateway import Gateway
+from rlvr.rollout.evaluation import evaluations
+from rlvr.rollout.gateway import Gateway, Sampling
 from rlvr.rollout.pipeline import Pipeline
 from rlvr.runs.checkpoints import DriverState, random_state, set_random_state
-from rlvr.tracking.metrics import eval_metrics
+from rlvr.tracking.metrics import eval_metrics, for_set
 from rlvr.tracking.records import Records
 from rlvr.tracking.terminal import Terminal
 from rlvr.types import Group, Metrics, Progress, Sample, Task, derive_seed
@@ -33,15 +34,18 @@ class Run:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.config = plan, plan.config
         config = plan.config
-        agent, reward = load_functions(config, plan.template)
+        agent, self._grader = load_functions(config, plan.template)
         self._hardware, self._children = choose_hardware(plan), make_children(plan)
         chat = ChatFormat(plan.model, config.rollout)
-        splits = plan.splits.without_long_prompts(chat.fits, chat.max_prompt_tokens)
-        self._train_tasks, self._eval_tasks = splits.train, splits.eval[: config.eval.limit]
-        max_length = chat.max_prompt_tokens + chat.max_new_tokens
+        self._splits = plan.splits.without_long_prompts(chat.fits, chat.max_prompt_tokens)
+        self._evaluations = evaluations(config.eval, self._splits)
+        longest = max([chat.max_new_tokens, *(e.sampling.max_new_tokens or 0 for e in self._evaluations)])
+        max_length = min(chat.max_prompt_tokens + longest, chat.context)
         self._engine = make_engine(plan, self._hardware, self._children, max_length)
+        self._judge = self._grader.tools.court.judge = make_judge(plan, self._hardware, self._children)
+        self._engines = [self._engine, *([self._judge.engine] if self._judge else [])]
         self._gateway = Gateway(self._engine, chat)
-        self._collector = Collector(self._gateway, agent, reward)
+        self._collector = Collector(self._gateway, agent, self._grader)
         self.interrupts = Interrupts()
 
     @asynccontextmanager
@@ -50,14 +54,16 @@ class Run:
         state = self.plan.checkpoints.latest()
         self.step = state.step if state else 0
         self.accuracy = state.eval_accuracy if state else None
-        self.tasks = TaskStream(self._train_tasks, self.config.seed, state.tasks if state else None)
+        train = self._splits.train
+        self.tasks = TaskStream(train, self.config.seed, state.tasks if state else None, self._splits.shares)
         self._pipeline = Pipeline(self.tasks, self._collect, self.config.rollout, self.config.train.steps)
         self.records = Records(self.plan.directory.own, state.records if state else {})
         self.terminal = Terminal(self.step, self.config.train.steps)
         self._trainer, self._whole = make_trainer(self.plan, self._hardware), True
         log.info(
-            f"Training {self.plan.model.name} on {self._hardware}, with {len(self._train_tasks)} tasks "
-            f"and {len(self._eval_tasks)} for evaluation.\nRun directory: {self.plan.directory.path}"
+            f"Training {self.plan.model.name} on {self._hardware}, with {len(train)} tasks "
+            f"and {sum(len(e.tasks) for e in self._evaluations)} for evaluation.\n"
+            f"Run directory: {self.plan.directory.path}"
         )
         async with AsyncExitStack() as stack:
             in_job = self.config.compute.scheduler == "slurm"
@@ -66,6 +72,8 @@ class Run:
             stack.push_async_callback(self._trainer.close)
             stack.push_async_callback(self._children.close)
             stack.push_async_callback(self._engine.close)
+            stack.push_async_callback(self._grader.close)
+            await self._grader.start()
             await self._gateway.start()
             stack.push_async_callback(self._gateway.close)
             stack.push_async_callback(self._pipeline.close)
@@ -86,12 +94,14 @@ class Run:
     async def _collect(self, tasks: Mapping[int, Task], progress: Progress) -> list[Group]:
         """Play and grade a group of training episodes for each task."""
         config, seed = self.config.rollout, derive_seed(self.config.seed, "train")
-        return await self._collector.collect(tasks, config.group_size, config.temperature, seed, progress)
+        return await self._collector.collect(
+            tasks, config.group_size, Sampling(config.temperature), seed, progress
+        )
 
     async def update(self, samples: list[Sample], tasks: Mapping[int, Task]) -> Metrics:
         """Train on the samples, and count the step and its tasks as done."""
         with self.terminal.phase("update") as progress:
-            await self._engine.sleep()
+            await self._free_gpus()
             self._whole = False  # Weights from the middle of an update must not be saved.
             log.debug(f"Update {self.step + 1} starts.")
             try:
@@ -109,29 +119,36 @@ class Run:
         with self.terminal.phase("sync"):
             with self.interrupts.held(), atomic_folder(versions / f"v{self.step}", durable=False) as folder:
                 await self._trainer.publish(folder)
-                if self._engine.takes_turns:
+                if any(engine.takes_turns for engine in self._engines):
                     await self._trainer.park()
                     log.debug("The trainer has left the GPUs.")
             await self._engine.load(versions / f"v{self.step}", self.step)
+            if self._judge:  # Not at the same time: a server that starts measures the GPU's free memory.
+                await self._judge.wake()
             for old in (
                 set(versions.glob("v*")) - {versions / f"v{self.step}"} - self._engine.weights_in_use()
             ):
                 remove_folder(old)
 
     async def evaluate(self) -> Metrics:
-        """Evaluate the current weights, if that is due and not yet done."""
+        """Evaluate the current weights, if that is due and not yet done. The first set picks the best."""
         config = self.config.eval
         due = self.step in (0, self.config.train.steps) or (config.every and self.step % config.every == 0)
-        if not due or not self._eval_tasks or self.accuracy is not None:
+        if not due or self.accuracy is not None:
             return {}
-        tasks, seed = dict(enumerate(self._eval_tasks)), derive_seed(self.config.seed, "eval")
-        with self.terminal.phase("eval") as progress:
-            work = self._collector.collect(tasks, 1, config.temperature, seed, progress)
-            groups = await unless(self._trainer.lost, work)
-        metrics = eval_metrics(groups) | self.terminal.seconds("eval")
-        self.records.add_groups("eval", self.step, groups)
-        self.terminal.show_eval(self.step, metrics)
-        self.accuracy = metrics["eval_accuracy"]
+        results, metrics, seed = [], {}, derive_seed(self.config.seed, "eval")
+        for each in self._evaluations:
+            with self.terminal.phase("eval") as progress:
+                work = self._collector.collect(
+                    dict(enumerate(each.tasks)), each.samples, each.sampling, seed, progress
+                )
+                groups = await unless(self._trainer.lost, work)
+            results.append((each.name, groups, eval_metrics(groups) | self.terminal.seconds("eval")))
+        for name, groups, own in results:  # An evaluation that is stopped records nothing, and is done again.
+            self.records.add_groups("eval", self.step, groups, name)
+            self.terminal.show_eval(self.step, own, name)
+            self.accuracy = own["eval_accuracy"] if self.accuracy is None else self.accuracy
+            metrics |= for_set(name, own)
         return metrics
 
     async def checkpoint(self, *, always: bool = False) -> None:
@@ -152,7 +169,11 @@ class Run:
     async def export(self) -> None:
         """Write `final/`."""
         with self.interrupts.held(), self.terminal.phase("export"):
-            await self._engine.sleep()  # Sharded weights are gathered on the GPUs.
+            await self._free_gpus()  # Sharded weights are gathered on the GPUs.
             with atomic_folder(self.plan.directory.own / "final") as folder:
                 await self._trainer.export(folder)
             log.info(f"Done. The model is in {self.plan.directory.final}")
+
+    async def _free_gpus(self) -> None:
+        """Have the servers that share the trainer's GPUs sleep."""
+        await all_of(engine.sleep() for engine in self._engines if engine.takes_turns)

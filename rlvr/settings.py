@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
 
 from rlvr.errors import RunError, first_line
 
@@ -31,22 +31,26 @@ def _as_target(value: object) -> object:
 Target = Annotated[dict[str, Any], BeforeValidator(_as_target)]
 
 
-def load_target(key: str, target: Target, template: str, *parameters: str) -> Callable[..., Any]:
-    """Import the function that config `key` names, and bind its keyword arguments.
-
-    A path that starts with a dot is relative to the `template` package. The function must accept
-    `parameters` as its positional arguments.
-    """
-    arguments = dict(target)
-    path = arguments.pop("_target_")
+def import_function(key: str, path: str, template: str) -> Callable[..., Any]:
+    """Import a function. A path that starts with a dot is relative to the `template` package."""
     module, _, name = path.rpartition(".")
     try:
-        function = getattr(importlib.import_module(module, template), name)
-    except (ImportError, AttributeError, ValueError) as error:
+        return getattr(importlib.import_module(module, template), name)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise RunError(
             f"{key}: cannot import {path} ({first_line(error)}). "
             "Write package.module.function, or .module.function for a file in the template."
         ) from error
+
+
+def load_target(key: str, target: Target, template: str, *parameters: str) -> Callable[..., Any]:
+    """Import the function that config `key` names, and bind its keyword arguments.
+
+    The function must accept `parameters` as its positional arguments.
+    """
+    arguments = dict(target)
+    path = arguments.pop("_target_")
+    function = import_function(key, path, template)
     try:
         inspect.signature(function).bind(*parameters, **arguments)
     except TypeError as error:
@@ -55,3 +59,29 @@ def load_target(key: str, target: Target, template: str, *parameters: str) -> Ca
             f"{key}: cannot call {path}({call}): {error}. Change the function or the keys under {key}."
         ) from error
     return partial(function, **arguments)
+
+
+def checked(key: str, kind: Any, value: Any) -> Any:
+    """Return the value of config `key` as its type has it, or refuse it."""
+    try:
+        return TypeAdapter(kind).validate_python(value, strict=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join([key, *map(str, problem["loc"])])
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
+        raise RunError(f"{place}={problem['input']!r}: {reason}.") from error
+
+
+def checked_arguments(
+    key: str, name: str, function: Callable[..., Any], given: dict[str, Any]
+) -> dict[str, Any]:
+    """Check the keys under `key` against the annotated parameters of one of our functions."""
+    parameters = inspect.signature(function).parameters.values()
+    named = {p.name: p for p in parameters if p.kind != p.VAR_KEYWORD}
+    if len(named) == len(parameters) and (unknown := sorted(given.keys() - named.keys())):
+        raise RunError(
+            f"{key}.{unknown[0]} is not a key of {name}, which takes: {', '.join(named) or 'none'}."
+        )
+    if missing := [p.name for p in named.values() if p.default is p.empty and p.name not in given]:
+        raise RunError(f"{key}.{missing[0]} is missing, and {name} needs it. Set it.")
+    return given | {n: checked(f"{key}.{n}", p.annotation, given[n]) for n, p in named.items() if n in given}

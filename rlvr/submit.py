@@ -14,12 +14,14 @@ from rlvr.cluster.environment import environment_changes
 from rlvr.cluster.snapshot import own_code, take_snapshot
 from rlvr.cluster.wrappers import SCRIPTS, image_of, in_container, venv_of, wrapped_python
 from rlvr.config import Config
+from rlvr.data.config import parts_of
 from rlvr.data.splits import load_splits
 from rlvr.errors import RunError, explained
-from rlvr.estimate import estimate
+from rlvr.estimate import estimate, estimate_judge
 from rlvr.head_job import HeadJob
 from rlvr.places import container_folders, directory_of
 from rlvr.plan import Plan, load_functions
+from rlvr.rewards.judge.fetch import fetch_judge
 from rlvr.runs.status import Status
 from rlvr.template import Template, shipped
 from rlvr.training.fetch import ModelFiles, fetch_model
@@ -29,20 +31,19 @@ log = logging.getLogger(__name__)
 
 def submit(config: Config, template: Template, lane: str | None = None) -> None:
     """Pin a run's code, data and model, and queue it. Jobs that share a `lane` run one after another."""
-    for submission in filter(None, _submissions(config, template, None, lane)):
+    head, replicas = _submissions(config, template, lane)
+    for submission in [head, *replicas.values()]:
         submission.check()  # before any download
     plan = Plan.make(config, template)
     with explained(plan.directory.path), claim(plan) as unfinished:
         if not unfinished:
             return
-        (head, replica), folder = (
-            _submissions(config, template, plan.model, lane),
-            _job_folder(config, template),
-        )
+        head, replicas = _submissions(config, template, lane, plan.model, plan.judge)
+        folder = _job_folder(config, template)
         folder.mkdir(0o700, parents=True)
         take_snapshot([*own_code(template.roots), *map(shipped, SCRIPTS.values())], folder / "code")
         with (folder / "plan.pickle").open("wb") as file:
-            pickle.dump(replace(plan, replica=replica), file)
+            pickle.dump(replace(plan, replica_jobs=replicas), file)
         environment_changes(folder / "environment.json", image_of(config.compute), venv_of(config.compute))
         job = head.submit(HeadJob(folder, plan.directory.live))
         Status("queued", job=job).write(plan.directory.own)
@@ -56,35 +57,39 @@ def submit(config: Config, template: Template, lane: str | None = None) -> None:
 
 def dry_run(config: Config, template: Template, lane: str | None = None) -> None:
     """Print the jobs' scripts and what they need. No weights or data are downloaded, and no run is made."""
-    load_functions(config, template)
-    sources = [config.data.train, config.data.eval]
-    if any(isinstance(source, dict) and "hub" in source for source in sources):
+    _, grader = load_functions(config, template)
+    sources = filter(None, [config.data.train, config.data.eval, *config.eval.sources.values()])
+    if any("hub" in part for source in sources for part in parts_of(source)):
         log.info("Not checked: the data on the hub, which a real launch downloads.")
     else:
-        load_splits(config.data, template.package)
+        grader.check(load_splits(config.data, template.package, config.eval.sources).everything)
+    site, model, judge = config.compute.model_folder, None, None
     try:
-        model = fetch_model(config.model, site=config.compute.model_folder, weights=False)
+        model = fetch_model(config.model, site=site, weights=False)
+        judge = fetch_judge(config.judge, site=site, weights=False) if grader.needs_served_judge else None
     except RunError as error:
-        model = None
-        log.warning(f"No estimate, and a real launch would stop here: {error}")
+        log.warning(
+            f"No estimate{' for the judge' * bool(model)}, and a real launch would stop here: {error}"
+        )
     log.info(f"Run directory: {directory_of(config, template).path}")
     if model:
-        log.info(estimate(config, model))
+        log.info(estimate(config, model) + (estimate_judge(config, judge) if judge else ""))
     if config.compute.scheduler == "slurm":
-        _show(config, *_submissions(config, template, model, lane))
+        _show(config, *_submissions(config, template, lane, model, judge))
     log.info("This was a dry run: nothing was started.")
 
 
-def _show(config: Config, head: Submission, replica: Submission | None) -> None:
+def _show(config: Config, head: Submission, replicas: dict[str, Submission]) -> None:
     """Print every job's script, and whether SLURM would take them."""
     log.info(f"The head job, which holds the driver, the ranks and colocated servers:\n\n{head.script()}")
-    if replica:
+    for name, replica in replicas.items():
+        log.info(f"It queues {getattr(config, name).replicas} of this {name} job:\n\n{replica.script()}")
+    if replicas:
         reaper = reaper_for(config.compute, config.user.slurm, head.logs, "HEAD").script(REAP)
-        log.info(f"It queues {config.rollout.replicas} of this rollout job:\n\n{replica.script()}")
         log.info(f"And this job, which cancels them if the head job cannot:\n\n{reaper}")
     if slurm.available():
         try:
-            for submission in filter(None, [head, replica]):
+            for submission in [head, *replicas.values()]:
                 submission.check()
             log.info("SLURM would accept it.")
         except RunError as error:
@@ -98,9 +103,9 @@ def _job_folder(config: Config, template: Template) -> Path:
 
 
 def _submissions(
-    config: Config, template: Template, model: ModelFiles | None, lane: str | None
-) -> tuple[Submission, Submission | None]:
-    """Describe the head job, and the job of each replica if there are any."""
+    config: Config, template: Template, lane: str | None, *models: ModelFiles | None
+) -> tuple[Submission, dict[str, Submission]]:
+    """Describe the head job, and the replicas' job for each section that has any."""
     directory, code = directory_of(config, template), _job_folder(config, template) / "code"
     if "%" in str(directory.path):
         raise RunError(f"run.dir: SLURM reads the % in {directory.path} as a pattern. Choose another name.")
@@ -112,7 +117,7 @@ def _submissions(
         f"export PYTHONSAFEPATH=1 PYTHONPATH={path}",
         "export HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1",
     ]
-    folders, user = container_folders(directory, template, model), config.user.slurm
+    folders, user = container_folders(directory, template, *models), config.user.slurm
     python = wrapped_python("head", config.compute, code, folders)
     assert python
 
@@ -122,9 +127,14 @@ def _submissions(
         extra = options["additional_parameters"]
         extra["dependency"] = ",".join(filter(None, ["singleton", extra.get("dependency")]))
     head = Submission(options | {"setup": [CANCEL_AT_EXIT, *setup]}, python, directory.logs / "slurm")
-    if not config.rollout.replicas:
-        return head, None
-    compute = config.rollout.replica.compute(config.compute, config.rollout.replica_vllm)
-    options = sbatch_options(compute, user, f"{PREFIX}HEAD") | {"setup": setup}
-    python = wrapped_python("vllm", config.compute, code, folders) or python
-    return head, Submission(options, python, directory.logs / "replicas", "rollout.replica")
+    replicas, python = {}, wrapped_python("vllm", config.compute, code, folders) or python
+    for section in [config.rollout, *[config.judge] * load_functions(config, template)[1].needs_served_judge]:
+        if section.replicas:
+            name, compute = (
+                section.vllm.section,
+                section.replica.compute(config.compute, section.replica_vllm),
+            )
+            options = sbatch_options(compute, user, f"{PREFIX}HEAD") | {"setup": setup}
+            logs = directory.logs / ("judge" if name == "judge" else "replicas")
+            replicas[name] = Submission(options, python, logs, f"{name}.replica")
+    return head, replicas

@@ -12,6 +12,8 @@ from typing import Any
 from rlvr.cluster.snapshot import is_installed
 from rlvr.errors import RunError
 
+REPLACED = ("reward", "data.", "eval.sets.")
+
 
 def shipped(name: str) -> Path:
     """Find `templates`, `configs` or a wrapper: inside the package in a wheel, or beside it in a checkout."""
@@ -63,24 +65,33 @@ class Template:
 
         search = "hydra.searchpath=[" + ",".join(f"'file://{folder}'" for folder in config_folders()) + "]"
         files = [folder / "user.yaml" for folder in reversed(config_folders())]
-        with _hydra_errors():
+        settable = [part for override in overrides for part in self._settable(override)]
+        with hydra_errors():
             user = {"user": OmegaConf.merge({}, *(OmegaConf.load(file) for file in files if file.exists()))}
             with initialize_config_dir(str(self.folder), version_base="1.3"):
-                composed = OmegaConf.merge(user, compose("config", [search, *map(self._settable, overrides)]))
+                composed = OmegaConf.merge(user, compose("config", [search, *settable]))
             preset = OmegaConf.select(composed, "user.compute")
             if preset and not any(override.startswith("compute=") for override in overrides):
                 return self.compose([f"compute={preset}", *overrides])
             values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
         return values
 
-    def _settable(self, override: str) -> str:
-        """Let an override set a key that no YAML file mentions; pydantic knows which keys exist."""
+    def _settable(self, override: str) -> list[str]:
+        """Let an override set a key that no YAML file mentions; pydantic knows which keys exist.
+
+        Hydra merges mappings, but another function or source must not inherit the keys of the last.
+        """
         key, _, value = override.partition("=")
+        if override.startswith(("+", "~")):
+            return [override]
         if not (choices := self.choices(key) if key.isidentifier() else []):
-            return override if override.startswith(("+", "~")) else f"++{override}"
+            replaces = re.match(r"\[|\{(.*[, ])?(_target_|file|hub|mix) ?:", value) and key.startswith(
+                REPLACED
+            )
+            return [*[f"++{key}=null"] * bool(replaces), f"++{override}"]
         if value not in [*choices, "null"] and "," not in value:
             raise RunError(f"There is no {override}. Choose from: {', '.join(choices)}.")
-        return override
+        return [override]
 
 
 def split_sweep(overrides: Sequence[str]) -> list[list[str]]:
@@ -88,14 +99,14 @@ def split_sweep(overrides: Sequence[str]) -> list[list[str]]:
     from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
     from hydra.core.override_parser.overrides_parser import OverridesParser
 
-    with _hydra_errors():
+    with hydra_errors():
         return BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(list(overrides)), None)[
             0
         ]
 
 
 @contextmanager
-def _hydra_errors() -> Iterator[None]:
+def hydra_errors() -> Iterator[None]:
     """Shorten the errors of Hydra, OmegaConf and YAML."""
     from hydra.errors import HydraException, OverrideParseException
     from omegaconf.errors import OmegaConfBaseException

@@ -59,11 +59,15 @@ class Call:
 
 @dataclass(frozen=True)
 class Score:
-    """A reward. `correct` feeds `eval_accuracy`; left out, it means a reward of at least 1."""
+    """A reward. `correct` feeds `eval_accuracy`; left out, it means a reward of at least 1.
+
+    The mean of each of `parts` is logged as `reward/NAME`.
+    """
 
     reward: float
     correct: bool | None = None
     explanation: str = ""
+    parts: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass

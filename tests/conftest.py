@@ -20,11 +20,20 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-def gsm8k():
-    path = Path(os.environ.get("RLVR_TEST_DATA", "/nowhere"), "gsm8k")
-    if not path.is_dir():
-        pytest.skip("RLVR_TEST_DATA has no gsm8k folder")
-    return path
+def real():
+    """Return the path of a real data file."""
+
+    def find(name):
+        if not (path := Path(os.environ.get("RLVR_TEST_DATA", "/nowhere"), name)).exists():
+            pytest.skip(f"RLVR_TEST_DATA has no {name}")
+        return path
+
+    return find
+
+
+@pytest.fixture
+def gsm8k(real):
+    return real("gsm8k")
 
 
 @pytest.fixture
@@ -61,6 +70,8 @@ def pytest_runtest_setup(item):
             os.geteuid() == 0 and which("apptainer") and which("debootstrap"),
             "root, Apptainer and debootstrap",
         )
+    if item.get_closest_marker("sandbox"):
+        needs(which("bwrap"), "bubblewrap")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if item.get_closest_marker("vllm"):

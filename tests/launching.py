@@ -123,7 +123,7 @@ def groups(folder, kind="train"):
 
 def few_tasks(folder):
     """Overrides for ten tasks, and for steps that are slow until the returned file is deleted."""
-    rows = [json.dumps({"question": f"q{number}", "answer": number}) for number in range(10)]
+    rows = [json.dumps({"question": f"q{number}", "answer": str(number)}) for number in range(10)]
     (folder / "ten.jsonl").write_text("\n".join(rows))
     (brake := folder / "brake").touch()
     reward = f"reward={{_target_:tests.launching.paced,brake:{brake}}}"
@@ -136,7 +136,9 @@ def assert_whole_history(folder, steps, staleness):
     played = groups(folder)
     assert [group["step"] for group in played] == sorted([*range(1, steps + 1)] * 2)
     for first in range(0, len(played), 10):
-        assert sorted(group["task"]["reference"] for group in played[first : first + 10]) == list(range(10))
+        assert sorted(int(group["task"]["reference"]) for group in played[first : first + 10]) == list(
+            range(10)
+        )
     episodes = [(group["step"], episode) for group in played for episode in group["episodes"]]
     assert all(episode["score"] and len(episode["calls"]) == 1 for _, episode in episodes)
     ages = {step - 1 - version for step, e in episodes for version in e["calls"][0]["versions"]}

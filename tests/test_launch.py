@@ -182,7 +182,7 @@ def refused(tiny, tmp_path, capsys, monkeypatch):
         ("reward=.reward.nothing", "cannot import .reward.nothing"),
         ("model.name=/no/such/model", "there is no folder /no/such/model"),
         ("model.name=nobody/nothing", "the hub did not give it"),
-        ("data.train=/no/such.jsonl", "there is no file /no/such.jsonl"),
+        ("data.train=/no/such.jsonl", "/no/such.jsonl is no file"),
         ("data.train={hub: a/b, spilt: x}", "spilt"),
     ],
 )

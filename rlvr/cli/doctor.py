@@ -1,5 +1,6 @@
 """`rlvr doctor`: check that this machine can launch a run, and say how to mend what cannot."""
 
+import asyncio
 import logging
 import os
 import random
@@ -21,6 +22,8 @@ from rlvr.config import Config, validate
 from rlvr.errors import RunError
 from rlvr.launch import start
 from rlvr.places import directory_of, runs_folder
+from rlvr.rewards.grader import Grader
+from rlvr.rewards.sandbox.sandbox import Sandbox
 from rlvr.runs.config import RunConfig
 from rlvr.runs.status import Status
 from rlvr.template import Template, shipped
@@ -50,6 +53,7 @@ def doctor(overrides: Sequence[str], job: bool) -> None:
     config = validate(template.compose([*TRIAL, *overrides]))
     checks: dict[str, Callable[[Config], str]] = {"SLURM": _slurm, "GPUs": _gpus, "scratch": _scratch}
     checks |= {f"{kind} wrapper": partial(_wrapper, kind) for kind in ("head", "trainer", "vllm")}
+    checks["sandbox"] = partial(_sandbox, template)
     failed = [name for name, check in checks.items() if not _passes(name, partial(check, config))]
     if job and not failed and not _passes("trial run", partial(_trial, config, template)):
         failed.append("trial run")
@@ -118,6 +122,20 @@ def _wrapper(kind: str, config: Config) -> str:
         )
     slow = "; without vLLM, rollouts are slow: `uv sync --extra vllm`" * (serves and "vllm" not in found)
     return f"{getattr(config.compute.wrappers, kind)} has {', '.join(found)}{slow}"
+
+
+def _sandbox(template: Template, config: Config) -> str:
+    """Start a sandbox here. It is a fault to have none only if the reward needs one."""
+    sandbox = Sandbox(config.sandbox, 1)
+    try:
+        asyncio.run(sandbox.start())
+    except RunError as error:
+        if Grader(config, template.package).needs_sandbox:
+            raise
+        return f"not needed. {error}"
+    finally:
+        sandbox.close()
+    return sandbox.name
 
 
 def _output(command: list[str]) -> str:

@@ -2,12 +2,15 @@
 
 import argparse
 import asyncio
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from rlvr.cli.data import data
 from rlvr.cli.doctor import doctor
 from rlvr.cli.new import new, templates
+from rlvr.cli.score import score
 from rlvr.cli.status import status, stop
 from rlvr.errors import RunError
 from rlvr.tracking.terminal import logging_to
@@ -23,7 +26,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("folder", type=Path, help="a new folder; `python -m FOLDER.launch` then runs it")
     command.set_defaults(function=new)
 
-    command = commands.add_parser("doctor", help="check SLURM, GPUs and wrappers")
+    command = commands.add_parser("data", help="show how a file is read")
+    command.add_argument("file", help="or a source in braces, such as '{hub: openai/gsm8k, config: main}'")
+    command.add_argument("overrides", nargs="*", help="keys of the source, such as columns.prompt=Frage")
+    command.add_argument(
+        "--json", dest="as_json", action="store_true", help="print {id, messages, reference} for each task"
+    )
+    command.add_argument("--against", metavar="FILE", help="count the prompts that this file has too")
+    command.set_defaults(function=data)
+
+    command = commands.add_parser("score", help="grade the replies in a file")
+    command.add_argument("file", type=Path, help="rows of {response, reference}")
+    command.add_argument(
+        "--reward", required=True, help="a built-in reward, an import path, or a mapping in braces"
+    )
+    command.add_argument(
+        "overrides", nargs="*", help="reward, grading, judge and sandbox keys, as for a launch"
+    )
+    command.set_defaults(function=score)
+
+    command = commands.add_parser("doctor", help="check SLURM, GPUs, wrappers and the sandbox")
     command.add_argument("overrides", nargs="*", help="as for a launch, such as compute=killarney/l40s_1x")
     command.add_argument("--job", action="store_true", help="also train for three steps, and wait for that")
     command.set_defaults(function=doctor)
@@ -37,7 +59,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("--wait", type=float, default=900, help="seconds to allow for saving (default: 900)")
     command.set_defaults(function=stop)
 
-    options = vars(parser.parse_args(arguments))
+    known, rest = parser.parse_known_args(arguments)  # argparse takes no positional after an option.
+    options = vars(known)
+    if rest and ("overrides" not in options or any(item.startswith("-") for item in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    options.get("overrides", []).extend(rest)
     try:
         with logging_to():
             options.pop("function")(**options)
@@ -46,4 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except (KeyboardInterrupt, asyncio.CancelledError):
         return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0

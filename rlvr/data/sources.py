@@ -1,69 +1,64 @@
-"""Read the tasks of one source. No row is dropped: one that cannot be read stops the launch."""
+"""Read the tasks of one source. A row that cannot be read stops the launch, and none is dropped silently."""
 
-import codecs
-import json
+import logging
 import traceback
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rlvr.data.config import HubSource, Source
+from rlvr.data.config import Columns, FileSource, HubSource, Selection
+from rlvr.data.files import Row, checked_row, file_rows, without_nulls
+from rlvr.data.formats import KNOWN_COLUMNS, column_name, to_task
+from rlvr.data.tasks import Tasks
 from rlvr.errors import RunError, first_line
 from rlvr.settings import load_target
-from rlvr.types import Task
+from rlvr.types import Task, digest
 
-PROMPT_COLUMNS = ("messages", "prompt", "question", "problem")
-REFERENCE_COLUMNS = ("reference", "answer")
+log = logging.getLogger(__name__)
 
 
-def read_source(key: str, source: Source, template: str) -> list[Task]:
-    """Return the tasks of the source that config `key` names."""
-    if isinstance(source, str):
-        tasks = [_to_task(row, place) for place, row in _file_rows(key, Path(source).expanduser())]
-    elif "hub" in source:
-        tasks = [_to_task(row, place) for place, row in _hub_rows(key, HubSource.model_validate(source))]
+@dataclass(frozen=True)
+class Part:
+    """The tasks of one source, its weight in a mix, and how many rows were understood in which way."""
+
+    tasks: Tasks
+    weight: float | None = None
+    shapes: Counter[str] = field(default_factory=Counter)
+
+
+def read_part(key: str, source: dict[str, Any], template: str = "") -> Part:
+    """Read a source that is no mix, which config `key` names."""
+    shapes, name = Counter[str](), source.get("file") or source.get("hub") or source["_target_"]
+    chosen = Selection.model_validate({k: v for k, v in source.items() if k in Selection.model_fields})
+    window = chosen.skip, chosen.limit and chosen.skip + chosen.limit
+    if "_target_" in source:
+        arguments = {k: v for k, v in source.items() if k not in Selection.model_fields}
+        tasks = islice(_generated(key, arguments, template), *window)
     else:
-        generate = load_target(key, source, template)
-        try:
-            tasks = list(generate())
-        except Exception as error:
-            where = traceback.extract_tb(error.__traceback__)[:2][-1]
-            raise RunError(
-                f"{key}: {source['_target_']} raised {first_line(error)} "
-                f"({where.filename}, line {where.lineno}). Check the function and the keys under {key}."
-            ) from error
-        if not all(isinstance(task, Task) for task in tasks):
-            raise RunError(f"{key}: {source['_target_']} yields something else than rlvr.Task objects.")
-    if not tasks:
-        raise RunError(f"{key}: {source} has no tasks. Give it at least one.")
-    return tasks
+        spec = (FileSource if "file" in source else HubSource).model_validate(source)
+        rows = _hub_rows(key, spec) if isinstance(spec, HubSource) else _file_rows(spec)
+        tasks = _understood(islice(rows, *window), spec.columns, shapes)
+    if label := chosen.data_source:
+        tasks = (replace(task, metadata=task.metadata | {"data_source": label}) for task in tasks)
+    if not (packed := Tasks(tasks)):
+        after = f" after the {chosen.skip} that are skipped" * bool(chosen.skip)
+        raise RunError(f"{key}: {name} has no tasks{after}. Give it at least one.")
+    _report_duplicates(name, packed)
+    return Part(packed, chosen.weight, shapes)
 
 
-def _file_rows(key: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield the rows of a JSONL file, each with its place for messages."""
-    if not path.is_file():
-        raise RunError(f"{key}: there is no file {path.absolute()}. Check the path, or use {{hub: NAME}}.")
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    try:
-        with path.open(encoding="utf-16" if wide else "utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield f"{path}, line {number}", _parse(line, f"{path}, line {number}")
-    except UnicodeError as error:
-        raise RunError(f"{key}: {path} is not UTF-8 text. Save it as JSONL in UTF-8.") from error
+def _file_rows(source: FileSource) -> Iterator[tuple[str, Row]]:
+    """Yield the rows of a file."""
+    mapped = filter(None, [source.columns.prompt, source.columns.reference])
+    names = {column_name(name) for path in mapped for name in (path, path.partition(".")[0])}
+    return file_rows(Path(source.file).expanduser(), KNOWN_COLUMNS | names)
 
 
-def _parse(line: str, place: str) -> Any:
-    """Parse one line of JSON."""
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise RunError(f"{place} is not JSON ({error}). Write one JSON object on each line.") from error
-
-
-def _hub_rows(key: str, source: HubSource) -> Iterator[tuple[str, Any]]:
-    """Yield the rows of a hub data set, each with its place for messages."""
+def _hub_rows(key: str, source: HubSource) -> Iterator[tuple[str, Row]]:
+    """Yield the rows of a hub data set."""
     from datasets import load_dataset
 
     try:
@@ -73,41 +68,66 @@ def _hub_rows(key: str, source: HubSource) -> Iterator[tuple[str, Any]]:
             f"{key}: cannot load {source.hub} ({first_line(error)}). "
             f"Check its name, config and split, or download it and pass {key}=FILE."
         ) from error
-    for number, row in enumerate(rows):
-        yield f"{source.hub}, row {number}", row
+    for number, row in enumerate(rows, 1):
+        yield (place := f"{source.hub}, row {number}"), checked_row(place, without_nulls(row))
 
 
-def _to_task(row: Any, place: str) -> Task:
-    """Pick a row's prompt and reference; its other columns are the metadata."""
-    if not isinstance(row, dict):
-        raise RunError(f"{place} is not a JSON object. Write one object on each line.")
-    metadata = dict(row)
-    prompt = _pop_column(metadata, PROMPT_COLUMNS)
-    reference = _pop_column(metadata, REFERENCE_COLUMNS)
-    if not _is_prompt(prompt):
+def _understood(rows: Iterator[tuple[str, Row]], columns: Columns, shapes: Counter[str]) -> Iterator[Task]:
+    """Yield the rows' tasks. Those without a reference could never earn anything, and are reported."""
+    needed = columns.reference or "reference" not in columns.model_fields_set
+    missing, first = 0, list[str]()
+    for place, row in rows:
+        task, shape = to_task(place, row, columns)
+        if needed and task.reference is None:
+            missing += 1
+            if missing <= 10:
+                first.append(place.rpartition(", ")[2] if first else place)
+        else:
+            shapes[shape] += 1
+            yield task
+    if missing and not shapes:
         raise RunError(
-            f"{place} has no prompt. Put text, or a list of {{role, content}}, "
-            f"in one of: {', '.join(PROMPT_COLUMNS)}."
+            f"{first[0]}: there is no reference here or in any other row. Put it under `answer`, "
+            "or name your column: columns={reference: NAME}. "
+            "If there is none, as for a rubric, set that to null."
         )
-    if isinstance(reference, str) and "####" in reference:  # GSM8K: the working, then "#### 72"
-        metadata["solution"] = reference
-        reference = reference.rpartition("####")[2].strip()
-    if reference is None or reference == "":
-        raise RunError(f"{place} has no reference. Put it in one of: {', '.join(REFERENCE_COLUMNS)}.")
-    return Task(prompt, reference, metadata)
+    if missing:
+        more = ", ..." * (missing > len(first))
+        log.warning(f"{missing} row(s) have no reference, and are left out: {', '.join(first)}{more}")
 
 
-def _pop_column(row: dict[str, Any], names: tuple[str, ...]) -> Any:
-    """Remove and return the first of the columns that has a value, whatever the case of its name."""
-    columns = {column.strip().lower(): column for column, value in row.items() if value is not None}
-    return next((row.pop(columns[name]) for name in names if name in columns), None)
+def _generated(key: str, target: dict[str, Any], template: str) -> Iterator[Task]:
+    """Yield the tasks of a user's function."""
+    generate = load_target(key, target, template)
+    try:
+        for task in generate():
+            if not isinstance(task, Task):
+                raise RunError(f"{key}: {target['_target_']} yields something else than rlvr.Task objects.")
+            yield task
+    except RunError:
+        raise
+    except Exception as error:
+        where = traceback.extract_tb(error.__traceback__)[:2][-1]
+        raise RunError(
+            f"{key}: {target['_target_']} raised {first_line(error)} "
+            f"({where.filename}, line {where.lineno}). Check the function and the keys under {key}."
+        ) from error
 
 
-def _is_prompt(value: Any) -> bool:
-    """Tell whether a value is text or a list of text messages, and not empty."""
-    if isinstance(value, list):
-        return bool(value) and all(
-            isinstance(message, dict) and all(isinstance(message.get(k), str) for k in ("role", "content"))
-            for message in value
-        )
-    return isinstance(value, str) and bool(value.strip())
+def _report_duplicates(name: str, tasks: Tasks) -> None:
+    """Say how many tasks repeat a prompt, and how many of those prompts have several references."""
+    if not (repeats := len(tasks) - len(set(tasks.ids))):
+        return
+    first, references, conflicts = dict[str, int](), dict[str, str](), set[str]()
+    for place, id_ in enumerate(tasks.ids):
+        if (earlier := first.setdefault(id_, place)) != place:
+            if id_ not in references:
+                references[id_] = digest(tasks[earlier].reference)
+            if references[id_] != digest(tasks[place].reference):
+                conflicts.add(id_)
+    example = tasks[first[min(conflicts or references)]].messages[-1]["content"]
+    log.warning(
+        f"{name}: {repeats} of {len(tasks)} tasks are duplicates of an earlier prompt, and are kept."
+        + f" {len(conflicts)} of those prompts have different references." * bool(conflicts)
+        + f" One is {example[:60]!r}."
+    )

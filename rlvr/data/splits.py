@@ -3,67 +3,120 @@
 import hashlib
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
-from rlvr.data.config import DataConfig
-from rlvr.data.sources import read_source
+from rlvr.data.config import DataConfig, Source, parts_of
+from rlvr.data.sources import Part, read_part
+from rlvr.data.tasks import Tasks
 from rlvr.errors import RunError
 from rlvr.types import Task, digest
 
 log = logging.getLogger(__name__)
 
+_SCRAMBLE = 0x9E3779B97F4A7C15
+
 
 @dataclass(frozen=True)
 class Splits:
-    """A run's tasks."""
+    """A run's tasks: the parts of the training mix, the main evaluation set and the named ones."""
 
-    train: list[Task]
-    eval: list[Task]
+    parts: list[Part]
+    eval: Tasks
+    named: dict[str, Tasks] = field(default_factory=dict)
+
+    @property
+    def train(self) -> Tasks:
+        """The tasks of all the parts."""
+        return Tasks.joined(part.tasks for part in self.parts)
+
+    @property
+    def everything(self) -> Tasks:
+        """The tasks of all the sets."""
+        return Tasks.joined([self.train, self.eval, *self.named.values()])
+
+    @property
+    def shares(self) -> list[tuple[int, float]]:
+        """Each part's size and weight, if the mix has weights."""
+        return [(len(part.tasks), part.weight) for part in self.parts if part.weight]
 
     def fingerprint(self) -> str:
-        """Hash every task of both sets, in order."""
-        total = hashlib.sha256(str(len(self.train)).encode())
-        for task in [*self.train, *self.eval]:
+        """Hash every task of the training set and the main evaluation set, in order."""
+        total = hashlib.sha256(str(len(train := self.train)).encode())
+        for task in chain(train, self.eval):
             total.update(digest(task.messages, task.reference, task.metadata).encode())
         return total.hexdigest()
 
     def without_long_prompts(self, fits: Callable[[Task], bool], limit: int) -> "Splits":
         """Leave out the tasks whose prompts do not fit, and say how many there were."""
-        kept = Splits(list(filter(fits, self.train)), list(filter(fits, self.eval)))
         cure = "Raise rollout.max_prompt_tokens or, if the model's context is the limit, shorten them."
-        if not kept.train:
-            raise RunError(f"Every training prompt is longer than {limit} tokens. {cure}")
-        for name, before, after in [
-            ("training", self.train, kept.train),
-            ("evaluation", self.eval, kept.eval),
-        ]:
-            if lost := len(before) - len(after):
+
+        def fitting(name: str, tasks: Tasks) -> Tasks:
+            kept = tasks.pick(place for place, task in enumerate(tasks) if fits(task))
+            if not kept and name == "training":
+                raise RunError(
+                    f"Every training prompt{' of one source' * (len(self.parts) > 1)} "
+                    f"is longer than {limit} tokens. {cure}"
+                )
+            if lost := len(tasks) - len(kept):
                 log.warning(
-                    f"{lost} of {len(before)} {name} prompts are longer than {limit} tokens "
+                    f"{lost} of {len(tasks)} {name} prompts are longer than {limit} tokens "
                     f"and are left out. {cure}"
                 )
-        return kept
+            return kept
+
+        parts = [replace(part, tasks=fitting("training", part.tasks)) for part in self.parts]
+        named = {name: fitting(f"eval.sets.{name}", tasks) for name, tasks in self.named.items()}
+        return Splits(parts, fitting("evaluation", self.eval), named)
 
 
-def load_splits(config: DataConfig, template: str) -> Splits:
-    """Read the sources. The held-out part depends on the prompts alone, so all seeds share it."""
-    tasks = read_source("data.train", config.train, template)
-    source = config.eval
-    if source is None and isinstance(config.train, dict) and config.train.get("eval_split"):
-        source = config.train | {"split": config.train["eval_split"]}
-    if source is None:
-        by_id = {task.id: task for task in tasks}
-        held_out = [by_id[id_] for id_ in sorted(by_id)[: math.ceil(len(by_id) * config.holdout)]]
+def load_splits(config: DataConfig, template: str, named: Mapping[str, Source] | None = None) -> Splits:
+    """Read the sources, and take what is evaluated on out of the training set."""
+
+    def read_all(key: str, source: Source) -> Tasks:
+        return Tasks.joined(read_part(key, part, template).tasks for part in parts_of(source))
+
+    sources = parts_of(config.train)
+    parts = [read_part("data.train", source, template) for source in sources]
+    sets = {name: read_all(f"eval.sets.{name}.data", source) for name, source in (named or {}).items()}
+    given = {f"eval.sets.{name}": tasks for name, tasks in sets.items()}
+    if config.eval is not None:
+        main = given["data.eval"] = read_all("data.eval", config.eval)
     else:
-        held_out = read_source("data.eval", source, template)
-    held_ids = {task.id for task in held_out}
-    train = [task for task in tasks if task.id not in held_ids]
-    if not train:
+        held = []
+        for source, part in zip(sources, parts, strict=True):
+            if split := source.get("eval_split"):
+                whole = {key: value for key, value in source.items() if key not in ("skip", "limit")}
+                held.append(read_all("data.train", whole | {"split": split}))
+                given[f"the {split} split of {source['hub']}"] = held[-1]
+            else:
+                held.append(_hold_out(part.tasks, config))
+        main = Tasks.joined(held)
+    for name, tasks in given.items():
+        ids = set(tasks.ids)
+        if overlap := sum(id_ in ids for part in parts for id_ in part.tasks.ids):
+            log.warning(
+                f"{overlap} training tasks are also in the evaluation set ({name}), and are not trained on."
+            )
+    ids = set(main.ids).union(*(tasks.ids for tasks in sets.values()))
+    parts = [
+        replace(p, tasks=p.tasks.pick(i for i, id_ in enumerate(p.tasks.ids) if id_ not in ids))
+        for p in parts
+    ]
+    if not all(part.tasks for part in parts):
         raise RunError(
-            "Every training task is in the evaluation set. Add tasks, give another data.eval, "
-            "or train without evaluation: data.eval=null data.holdout=0."
+            f"Every training task{' of one source' * (len(parts) > 1)} is in the evaluation set. Add tasks, "
+            "give another data.eval, or train without evaluation: data.eval=null data.holdout=0."
         )
-    if source is not None and (overlap := len(tasks) - len(train)):
-        log.warning(f"{overlap} training tasks are also in the evaluation set, and are not trained on.")
-    return Splits(train, held_out)
+    return Splits(parts, main, sets)
+
+
+def _hold_out(tasks: Tasks, config: DataConfig) -> Tasks:
+    """Pick a share of the distinct prompts by their hashes, so that the order of the rows does not matter."""
+    places, mask = (
+        {id_: place for place, id_ in enumerate(tasks.ids)},
+        config.holdout_seed * _SCRAMBLE % 2**64,
+    )
+    chosen = sorted(places, key=lambda id_: int(id_, 16) ^ mask)[: math.ceil(len(places) * config.holdout)]
+    return tasks.pick(places[id_] for id_ in chosen)

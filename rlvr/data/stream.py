@@ -3,27 +3,40 @@
 import random
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import count, islice
+from itertools import accumulate, count, islice
 from typing import Any
 
 from rlvr.types import Task, derive_seed
 
-
-@lru_cache(maxsize=2)
-def _epoch_order(size: int, seed: int) -> list[int]:
-    """Shuffle the indices of one epoch."""
-    return random.Random(seed).sample(range(size), size)
+ROUND = 1000
+"""A mix keeps its weights over every so many draws."""
 
 
 class TaskStream:
     """An endless sequence of numbered draws, in which every epoch has each task once.
 
+    `shares` divides the tasks into consecutive parts, each with a size and a weight. The parts then take
+    turns in proportion to their weights, and each has its own epochs.
+
     The saved state lists what was trained on, not what was handed out, so a resumed stream hands out
     again exactly the draws that never reached the weights.
     """
 
-    def __init__(self, tasks: Sequence[Task], seed: int, state: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        seed: int,
+        state: dict[str, Any] | None = None,
+        shares: Sequence[tuple[int, float]] = (),
+    ) -> None:
         self._tasks, self._seed = tasks, seed
+        self._sizes, weights = zip(*shares or [(len(tasks), 1)], strict=True)
+        self._starts = [0, *accumulate(self._sizes)]
+        self._quotas = [max(1, round(ROUND * weight / sum(weights))) for weight in weights]
+        self._turns = sorted(
+            ((n + 0.5) / q, part, n) for part, q in enumerate(self._quotas) for n in range(q)
+        )
+        self._order = lru_cache(2 * len(weights))(self._shuffle)
         self._all_below: int = state["all_below"] if state else 0
         self._others: set[int] = set(state["others"]) if state else set()
         consumed = frozenset(self._others)
@@ -46,5 +59,12 @@ class TaskStream:
 
     def _task(self, draw: int) -> Task:
         """Return the task of a draw."""
-        epoch, offset = divmod(draw, len(self._tasks))
-        return self._tasks[_epoch_order(len(self._tasks), derive_seed(self._seed, "epoch", epoch))[offset]]
+        rounds, turn = divmod(draw, len(self._turns))
+        _, part, earlier = self._turns[turn]
+        epoch, offset = divmod(rounds * self._quotas[part] + earlier, self._sizes[part])
+        return self._tasks[self._starts[part] + self._order(part, epoch)[offset]]
+
+    def _shuffle(self, part: int, epoch: int) -> list[int]:
+        """Return the order of one epoch of a part."""
+        size = self._sizes[part]
+        return random.Random(derive_seed(self._seed + part, "epoch", epoch)).sample(range(size), size)

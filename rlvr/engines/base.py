@@ -14,7 +14,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Request:
-    """One sequence to sample from the whole distribution at `temperature`; 0 is greedy."""
+    """One sequence to sample at `temperature`; 0 is greedy. Training never cuts the distribution."""
 
     prompt_ids: list[int]
     max_tokens: int
@@ -22,6 +22,9 @@ class Request:
     seed: int
     stop_ids: frozenset[int]
     route: Route = field(default_factory=Route)
+    top_p: float = 1.0
+    allowed_ids: frozenset[int] = frozenset()
+    """If there are any, no other token is sampled."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
-"""The engines' parts of the `rollout` section."""
+"""The engines' parts of the `rollout` and `judge` sections."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, Field
 
@@ -31,6 +31,7 @@ VllmFlags = Annotated[dict[str, Any], AfterValidator(_spell_alike)]
 class VllmConfig(Section):
     """The vLLM servers."""
 
+    section: ClassVar[str] = "rollout"
     start_timeout: float = Field(default=900, gt=0)
     """Seconds for a server to come up once it has left the queue, and to load weights."""
     hang_seconds: float = Field(default=180, ge=1)
@@ -62,7 +63,7 @@ class ReplicaConfig(Section):
     sbatch: SbatchOptions | None = None
     """Options for sbatch, such as `{qos: scavenger}`. Left out, `compute.sbatch`."""
     args: VllmFlags = Field(default_factory=dict)
-    """Flags for `vllm serve`, laid over `rollout.vllm.args`."""
+    """Flags for `vllm serve`, laid over the section's `vllm.args`."""
 
     def compute(self, head: ComputeConfig, vllm: VllmConfig) -> ComputeConfig:
         """Return the job's machine."""

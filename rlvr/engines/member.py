@@ -75,7 +75,7 @@ class Member:
 
     async def supervise(self) -> None:
         """Replace lost servers, with back-off, until that has been tried too often."""
-        losses, self._has_served = 0, not self.colocated
+        losses, self._has_served, section = 0, not self.colocated, self._config.section
         while True:
             await self._changed.until(lambda: self._wanted is not None)
             self._up_since, self._log = float("inf"), None
@@ -84,13 +84,13 @@ class Member:
             except (ServerError, RunError) as error:
                 what = f"could not start. {error}" if isinstance(error, RunError) else f"{error}."
                 tail = f"\n{log_tail(self._log)}" if self._log else ""
-                cure = "Mend what its log shows, or set rollout.engine=embedded."
+                cure = f"Mend what its log shows, or set {section}.engine=embedded."
                 if not self._has_served:  # Nothing gets in the way of a colocated server but its settings.
                     raise RunError(f"{self.name} {what} {cure}{tail}") from error
                 losses = 1 if time.monotonic() - self._up_since > PROVEN_SECONDS else losses + 1
                 if losses > self._config.max_restarts:
                     raise LostError(
-                        f"{self.name} {what} It has used up rollout.vllm.max_restarts. {cure}{tail}"
+                        f"{self.name} {what} It has used up {section}.vllm.max_restarts. {cure}{tail}"
                     ) from error
                 delay = min(FIRST_DELAY * 3 ** (losses - 1), LONGEST_DELAY)
                 log.warning(f"{self.name} {what} It is replaced in {delay:.0f} s.{tail}")

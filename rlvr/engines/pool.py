@@ -1,7 +1,6 @@
 """The engine that is any number of vLLM servers, which come and go.
 
-A call only ever runs on the newest weights, and a lost server costs it nothing but time. For a frozen
-model, call `load` once.
+A call only ever runs on the newest weights, and a lost server costs it nothing but time.
 """
 
 import asyncio
@@ -23,10 +22,16 @@ REMINDER_SECONDS = 300
 
 
 class Pool(Engine):
-    """The first `load` starts a supervisor for each member; `close` ends them and their servers."""
+    """The first `load` starts a supervisor for each member; `close` ends them and their servers.
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self.members = list(members)
+    A `frozen` model is only woken by later loads. A call waits `patience` seconds while no server is up,
+    and then raises `TimeoutError`.
+    """
+
+    def __init__(
+        self, members: Sequence[Member], *, frozen: bool = False, patience: float | None = None
+    ) -> None:
+        self.members, self._frozen, self._patience = list(members), frozen, patience
         self._colocated = [member for member in members if member.colocated]
         self.takes_turns = bool(self._colocated)
         self._routes: WeakKeyDictionary[Route, Member] = WeakKeyDictionary()
@@ -38,7 +43,7 @@ class Pool(Engine):
 
     async def load(self, weights: Path, version: int) -> None:
         """Send all servers to new weights, and wait for the colocated ones. Calls wait for the others."""
-        wanted = _inspect(weights, version)
+        wanted = Weights(weights, version, frozen=True) if self._frozen else _inspect(weights, version)
         for member in self.members:
             member.aim(wanted)
         if not self._tasks:
@@ -69,6 +74,11 @@ class Pool(Engine):
 
     async def _sample(self, request: Request) -> Completion:
         """Sample on the route's server. A new route, or one whose server is gone, takes the least busy."""
+        if self._patience:
+            try:
+                await asyncio.wait_for(self._until(self._has_server), self._patience)
+            except TimeoutError:
+                raise TimeoutError(self._states()) from None
         await self._until(lambda: any(member.takes_calls for member in self.members))
         member = self._routes.get(request.route)
         if not member or not member.takes_calls:
@@ -92,9 +102,16 @@ class Pool(Engine):
         """Keep saying why nothing happens, while no server is up."""
         while True:
             await asyncio.sleep(REMINDER_SECONDS)
-            if not any(member.client for member in self.members):
-                states = "; ".join(f"{m.name}: {m.waiting or m.state}" for m in self.members)
-                log.info(f"Still waiting for a server. {states}")
+            if not self._has_server():
+                log.info(f"Still waiting for a server. {self._states()}")
+
+    def _has_server(self) -> bool:
+        """Tell whether any server is up, awake or not."""
+        return any(member.client for member in self.members)
+
+    def _states(self) -> str:
+        """Say what each member is waiting for."""
+        return "; ".join(f"{member.name}: {member.waiting or member.state}" for member in self.members)
 
     async def _colocated_settle(self) -> None:
         """Wait until no colocated server is on its way to or from the GPUs."""

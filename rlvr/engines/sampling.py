@@ -54,6 +54,17 @@ def sample_tokens(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tup
     return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
 
 
+def restrict(logits: Tensor, request: Request) -> Tensor:
+    """Rule out the tokens that a request does not allow, in one row of logits."""
+    if request.allowed_ids:
+        allowed = torch.tensor(sorted(request.allowed_ids), device=logits.device)
+        logits = torch.full_like(logits, -torch.inf).index_copy(0, allowed, logits[allowed])
+    if request.top_p < 1 and request.temperature:
+        ranked, order = (logits.float() / request.temperature).softmax(-1).sort(descending=True)
+        logits = logits.index_fill(0, order[ranked.cumsum(-1) - ranked >= request.top_p], -torch.inf)
+    return logits
+
+
 def decode(
     decoder: Decoder, requests: Sequence[Request], abandoned: Callable[[int], bool]
 ) -> Iterator[tuple[int, list[int], list[float]]]:
@@ -64,7 +75,10 @@ def decode(
     streams = [random.Random(request.seed) for request in requests]
     results: list[tuple[list[int], list[float]]] = [([], []) for _ in requests]
     running, logits = list(range(len(requests))), decoder.start()
+    restricted = any(request.allowed_ids or request.top_p < 1 for request in requests)
     while True:
+        if restricted:
+            logits = torch.stack([restrict(row, requests[i]) for row, i in zip(logits, running, strict=True)])
         temperatures = torch.tensor([float(requests[i].temperature) for i in running], device=logits.device)
         uniforms = torch.tensor([streams[i].random() for i in running], dtype=torch.float64)
         tokens, logprobs = sample_tokens(logits, temperatures, uniforms.to(logits.device))

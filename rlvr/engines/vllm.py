@@ -23,6 +23,8 @@ from rlvr.training.hardware import Hardware
 log = logging.getLogger(__name__)
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+GPU_SHARE = 0.8
+"""Of a GPU that the trainer uses too. What is left over is for the CUDA contexts of the parked trainer."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class VllmServers:
     hardware: Hardware
     nodes: Nodes
     max_length: int
+    gpu_share: float = GPU_SHARE
+    name: str = "vLLM"
+    kind: str = "vllm"
+    """The kind of job, which names the folder of its logs."""
 
     def colocated(self, config: VllmConfig) -> list[Member]:
         """Return a member for each tensor-parallel group of the trainer's GPUs."""
@@ -41,7 +47,7 @@ class VllmServers:
         places = [(node, first) for node in range(compute.nodes) for first in firsts]
         return [
             Member(
-                f"vLLM on GPU {first} of node {node}" if len(places) > 1 else "vLLM",
+                f"{self.name} on GPU {first} of node {node}" if len(places) > 1 else self.name,
                 partial(self._start_here, config, node, first, True),
                 config,
                 colocated=True,
@@ -56,25 +62,26 @@ class VllmServers:
             server = self._server(config, weights, remote=True, takes_turns=False)
             return Server(await children.submit(job, server), server.heartbeat_file, self._private[1])
 
-        return [Member(f"vLLM replica {i + 1}", start, config, colocated=False) for i in range(number)]
+        return [Member(f"{self.name} replica {i + 1}", start, config, colocated=False) for i in range(number)]
 
-    def local(self, config: VllmConfig, number: int) -> list[Member]:
-        """Return replicas on this machine, on the GPUs after the trainer's."""
-        taken, width = self.nodes.compute.ranks_per_node, config.tensor_parallel
+    def local(self, config: VllmConfig, number: int, skip: int = 0) -> list[Member]:
+        """Return replicas on this machine, on the GPUs after the trainer's and `skip` more."""
+        taken, width = self.nodes.compute.ranks_per_node + skip, config.tensor_parallel
         if self.hardware.device.type == "cuda" and taken + number * width > torch.cuda.device_count():
             raise RunError(
                 f"The trainer and the replicas need {taken + number * width} GPUs, and this machine has "
-                f"{torch.cuda.device_count()}. Lower rollout.replicas or compute.gpus_per_node."
+                f"{torch.cuda.device_count()}. Lower {config.section}.replicas or compute.gpus_per_node."
             )
         starts = [partial(self._start_here, config, 0, taken + i * width, False) for i in range(number)]
         return [
-            Member(f"vLLM replica {i + 1}", start, config, colocated=False) for i, start in enumerate(starts)
+            Member(f"{self.name} replica {i + 1}", start, config, colocated=False)
+            for i, start in enumerate(starts)
         ]
 
     @cached_property
     def _private(self) -> tuple[Path, str]:
         """The folder for heartbeats, and the secret in it."""
-        return self.nodes.private_folder("vllm")
+        return self.nodes.private_folder(self.kind)
 
     async def _start_here(
         self, config: VllmConfig, node: int, first_gpu: int, takes_turns: bool, weights: Weights
@@ -83,8 +90,10 @@ class VllmServers:
         server = self._server(config, weights, remote=node > 0, takes_turns=takes_turns)
         width = config.tensor_parallel
         gpus = range(first_gpu, first_gpu + width) if self.nodes.compute.gpus_per_node else None
-        log.info(f"Starting a vLLM server, with its log in {self.nodes.logs / 'vllm'}")
-        return Server(self.nodes.start("vllm", server, node, gpus), server.heartbeat_file, self._private[1])
+        log.info(f"Starting a vLLM server, with its log in {self.nodes.logs / self.kind}")
+        return Server(
+            self.nodes.start(self.kind, server, node, gpus), server.heartbeat_file, self._private[1]
+        )
 
     def _server(self, config: VllmConfig, weights: Weights, *, remote: bool, takes_turns: bool) -> VllmServer:
         """Describe a server. Its flags are our defaults, then the user's, then those that training needs."""
@@ -96,8 +105,8 @@ class VllmServers:
         }
         if self.hardware.device.type == "cpu":
             flags |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "max_num_seqs": 64}
-        elif takes_turns:  # What is left over is for the CUDA contexts of the parked trainer.
-            flags |= {"enable_sleep_mode": True, "gpu_memory_utilization": 0.8}
+        elif takes_turns:
+            flags |= {"enable_sleep_mode": True, "gpu_memory_utilization": round(self.gpu_share, 3)}
         if needed := weights.lora_rank:
             flags |= {
                 "enable_lora": True,

@@ -30,6 +30,8 @@ class Weights:
     path: Path
     version: int
     lora_rank: int = 0
+    frozen: bool = False
+    """Whether they will be wanted again after a sleep."""
 
 
 class VllmClient:
@@ -55,9 +57,10 @@ class VllmClient:
         return NOTHING if task.cancelled() else task.result()
 
     async def sleep(self) -> None:
-        """Drain, and free the GPU. Weights are dropped, but an adapter's base waits in host memory."""
+        """Drain, and free the GPU. Only frozen weights, or an adapter's base, are kept on the host."""
         await self._pause()
-        await self._control(f"/sleep?level={1 if self.loaded and self.loaded.lora_rank else 2}", slow=True)
+        kept = self.loaded and (self.loaded.lora_rank or self.loaded.frozen)
+        await self._control(f"/sleep?level={1 if kept else 2}", slow=True)
         self.asleep = json.loads(await self._control("/is_sleeping", method="GET"))["is_sleeping"]
         if not self.asleep:
             raise ServerError("did not go to sleep")
@@ -71,7 +74,7 @@ class VllmClient:
             self._name = f"{BASE_NAME}-{weights.version}"
             adapter = {"lora_name": self._name, "lora_path": str(weights.path)}
             await self._control("/v1/load_lora_adapter", adapter, slow=True)
-        else:
+        elif not (weights.frozen and weights == self.loaded):
             reload = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.path)}}
             await self._control("/collective_rpc", reload, slow=True)
         if self.asleep:  # The cache comes last, so that loading has room to work in.
@@ -110,7 +113,7 @@ class VllmClient:
         """Make one attempt."""
         if self._paused or not self.loaded:
             return NOTHING
-        version = self.loaded.version
+        version, section = self.loaded.version, self._config.section
         body = {
             "model": self._name,
             "prompt": request.prompt_ids,
@@ -120,16 +123,18 @@ class VllmClient:
             "stop_token_ids": sorted(request.stop_ids),
             "logprobs": 0,
             "return_token_ids": True,
+            "top_p": request.top_p,
+            "allowed_token_ids": sorted(request.allowed_ids) or None,
         }
         status, text = await self._request("POST", "/v1/completions", body, None)
         if status == 400:  # Any other server would refuse it too.
-            raise RunError(f"vLLM refused a request ({text[:300]}). Check rollout.vllm.args.")
+            raise RunError(f"vLLM refused a request ({text[:300]}). Check {section}.vllm.args.")
         if status != 200:
             raise ServerError(f"answered a request with {status} ({text[:300]})")
         choice = json.loads(text)["choices"][0]
         ids, reason = choice["token_ids"] or [], choice["finish_reason"]
         if reason == "length" and len(ids) < request.max_tokens:
-            raise RunError("vLLM's context is too short. Remove max_model_len from rollout.vllm.args.")
+            raise RunError(f"vLLM's context is too short. Remove max_model_len from {section}.vllm.args.")
         if not ids or reason not in ("stop", "length", "abort"):
             raise ServerError(f"ended a request with {reason!r}")
         self.answered += 1

@@ -40,9 +40,11 @@ async def wait_until_up(server: Server, config: VllmConfig, report: Callable[[st
         if waiting := "" if beat else server.job.waiting:
             report(waiting)
         elif (waited := waited + TICK) > config.start_timeout:
-            raise ServerError("was not up within rollout.vllm.start_timeout")
+            raise ServerError(f"was not up within {config.section}.vllm.start_timeout")
         await asyncio.sleep(TICK)
-    raise ServerError("stopped while starting (if its cache is too small, lower rollout.max_prompt_tokens)")
+    raise ServerError(
+        f"stopped while starting (if its cache is too small, lower {config.section}.max_prompt_tokens)"
+    )
 
 
 async def watch(server: Server, client: VllmClient, config: VllmConfig) -> NoReturn:

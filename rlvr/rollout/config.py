@@ -1,9 +1,10 @@
 """The `rollout` and `eval` sections."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rlvr.data.config import Source
 from rlvr.engines.config import EmbeddedConfig, ReplicaConfig, VllmConfig
 from rlvr.settings import Section
 
@@ -66,12 +67,30 @@ class RolloutConfig(Section):
         return self.vllm.model_copy(update={"args": self.vllm.args | self.replica.args})
 
 
+class EvalSet(Section):
+    """A named evaluation set. What it leaves out is as for the main one."""
+
+    data: Source
+    limit: int | None = Field(default=None, ge=0)
+    samples: int = Field(default=1, ge=1)
+    temperature: float | None = Field(default=None, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    max_new_tokens: int | None = Field(default=None, ge=1)
+
+
 class EvalConfig(Section):
-    """Evaluation, with one episode for each task. It runs before the first step and after the last."""
+    """Evaluation. It runs before the first step and after the last."""
 
     every: int = Field(default=0, ge=0)
     """Also evaluate after every so many steps."""
     limit: int | None = Field(default=None, ge=0)
-    """Use only this many tasks; 0 turns evaluation off."""
+    """Use only this many tasks of each set; 0 turns evaluation off."""
     temperature: float = Field(default=0.0, ge=0)
     """0 is greedy."""
+    sets: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], EvalSet] = Field(default_factory=dict)
+    """More sets by name, each `{data, limit, samples, temperature, top_p, max_new_tokens}`."""
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """The data of each named set."""
+        return {name: settings.data for name, settings in self.sets.items()}

@@ -15,10 +15,19 @@ from fastapi.responses import JSONResponse
 from openai import AsyncOpenAI
 
 from rlvr.engines.base import Engine, Request, Route
+from rlvr.engines.chat import ChatFormat
 from rlvr.errors import first_line
-from rlvr.rollout.chat import ChatFormat
 from rlvr.rollout.protocol import ChatRequest, RequestError, chat_response
 from rlvr.types import Call, derive_seed
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How an episode's calls are sampled, whatever its agent asks for. Only evaluation sets the last two."""
+
+    temperature: float
+    top_p: float = 1.0
+    max_new_tokens: int | None = None
 
 
 @dataclass
@@ -27,7 +36,7 @@ class Line:
 
     client: AsyncOpenAI
     seed: int
-    temperature: float
+    sampling: Sampling
     route: Route
     arrived: Callable[[], None]
     calls: list[Call] = field(default_factory=list)
@@ -78,11 +87,11 @@ class Gateway:
         await self._serving
 
     @contextmanager
-    def line(self, seed: int, temperature: float, route: Route | None = None) -> Iterator[Line]:
+    def line(self, seed: int, sampling: Sampling, route: Route | None = None) -> Iterator[Line]:
         """Open an episode's URL."""
         token = secrets.token_urlsafe(16)
         client = self._client.with_options(base_url=f"{self._url}/episodes/{token}/v1")
-        line = self._lines[token] = Line(client, seed, temperature, route or Route(), self._engine.expect())
+        line = self._lines[token] = Line(client, seed, sampling, route or Route(), self._engine.expect())
         try:
             yield line
         finally:
@@ -110,12 +119,15 @@ class Gateway:
             line.prompt_too_long = True
             message = f"The prompt has {len(prompt)} tokens, and the limit is {chat.max_prompt_tokens}."
             raise RequestError(message, "context_length_exceeded")
-        limit = min(filter(None, [chat.max_new_tokens, request.max_tokens, request.max_completion_tokens]))
+        most = min(line.sampling.max_new_tokens or chat.max_new_tokens, chat.context - len(prompt))
+        limit = min(filter(None, [most, request.max_tokens, request.max_completion_tokens]))
         seed = derive_seed(line.seed, line.requests)
         line.requests += 1
         line.arrived()
         try:
-            sequence = Request(prompt, limit, line.temperature, seed, chat.stop_ids, line.route)
+            sequence = Request(
+                prompt, limit, line.sampling.temperature, seed, chat.stop_ids, line.route, line.sampling.top_p
+            )
             done = await self._engine.generate(sequence)
         except Exception as error:
             line.engine_error = error  # The agent may swallow the refusal; the run must still see it.

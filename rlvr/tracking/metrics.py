@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from rlvr.types import Group, Metrics
+from rlvr.types import Episode, Group, Metrics
 
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> Metrics:
@@ -20,7 +20,8 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> Metrics:
         "staleness_max": version - min(versions, default=version),
         "prompts_too_long": sum(any(e.outcome == "prompt_too_long" for e in g.episodes) for g in groups),
         "unscored_episodes": len(episodes) - len(rewards),
-    }
+        "failed_episodes": sum(episode.outcome == "failed" for episode in episodes),
+    } | _parts("reward", episodes)
 
 
 def eval_metrics(groups: Sequence[Group]) -> Metrics:
@@ -32,4 +33,20 @@ def eval_metrics(groups: Sequence[Group]) -> Metrics:
         "eval_reward": fmean([score.reward for score in scores] or [0]),
         "eval_episodes": len(scores),
         "eval_unscored_episodes": len(episodes) - len(scores),
-    }
+    } | _parts("eval_reward", episodes)
+
+
+def for_set(name: str, metrics: Metrics) -> Metrics:
+    """Rename an evaluation's metrics for a named set: `eval_accuracy` becomes `eval/NAME/accuracy`."""
+    return (
+        {key.replace("eval_", f"eval/{name}/", 1): value for key, value in metrics.items()}
+        if name
+        else metrics
+    )
+
+
+def _parts(prefix: str, episodes: Sequence[Episode]) -> Metrics:
+    """Return the mean of each part of the reward, over the episodes that have it."""
+    parts = [episode.score.parts for episode in episodes if episode.score]
+    names = sorted(set[str]().union(*parts))
+    return {f"{prefix}/{name}": fmean(part[name] for part in parts if name in part) for name in names}

@@ -27,10 +27,13 @@ class Records:
         """Append a line of metrics."""
         self._append("metrics.jsonl", json.dumps({"step": step} | metrics).encode() + b"\n")
 
-    def add_groups(self, kind: Literal["train", "eval"], step: int, groups: Sequence[Group]) -> None:
-        """Append a line for each group, as one gzip member."""
+    def add_groups(
+        self, kind: Literal["train", "eval"], step: int, groups: Sequence[Group], name: str = ""
+    ) -> None:
+        """Append a line for each group, as one gzip member. `name` is that of an evaluation set."""
+        place = {"step": step} | ({"set": name} if name else {})
         lines = "".join(
-            json.dumps({"step": step, "task_id": group.task.id} | vars(group), default=_plain) + "\n"
+            json.dumps(place | {"task_id": group.task.id} | vars(group), default=_plain) + "\n"
             for group in groups
         )
         self._append(f"episodes/{kind}.jsonl.gz", gzip.compress(lines.encode(), compresslevel=3))

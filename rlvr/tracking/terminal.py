@@ -88,7 +88,9 @@ class Terminal:
         """Print a training step, and anything about it that needs the user's eye."""
         self.bars.update(self._run_bar, completed=step)
         phases = ", ".join(
-            f"{k.removesuffix('_seconds')} {v:.1f}" for k, v in metrics.items() if "_seconds" in k
+            f"{k.removesuffix('_seconds')} {v:.1f}"
+            for k, v in metrics.items()
+            if k.endswith("_seconds") and "/" not in k
         )
         log.info(
             f"step {step:{len(str(self._steps))}}/{self._steps}  reward {metrics['reward']:.3f}  "
@@ -102,12 +104,12 @@ class Terminal:
             self._advised = True
             log.warning(f"No group had any spread in reward, so this step taught nothing. {_advice(metrics)}")
 
-    def show_eval(self, step: int, metrics: types.Metrics) -> None:
+    def show_eval(self, step: int, metrics: types.Metrics, name: str = "") -> None:
         """Print an evaluation."""
         unscored = metrics["eval_unscored_episodes"]
         log.info(
-            f"eval at step {step}: accuracy {metrics['eval_accuracy']:.1%} "
-            f"on {metrics['eval_episodes']} tasks"
+            f"eval{f' of {name}' * bool(name)} at step {step}: accuracy {metrics['eval_accuracy']:.1%} "
+            f"on {metrics['eval_episodes']} episodes"
             + (f" ({unscored} more got no score)" if unscored else "")
             + f"  {metrics['eval_seconds']:.1f} s"
         )

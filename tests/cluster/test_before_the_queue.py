@@ -88,8 +88,8 @@ def test_a_gated_model_is_explained(tmp_path, capsys, monkeypatch):
 def test_loading_a_data_set_imports_no_torch(tmp_path):
     (tmp_path / "train.jsonl").write_text(json.dumps({"question": "a", "answer": 1}))
     code = (
-        "import sys, rlvr.launch; from rlvr.data.sources import read_source;"
-        f"print(len(read_source('', {{'hub': '{tmp_path}'}}, '')), 'torch' in sys.modules)"
+        "import sys, rlvr.launch; from rlvr.data.sources import read_part;"
+        f"print(len(read_part('', {{'hub': '{tmp_path}'}}).tasks), 'torch' in sys.modules)"
     )
     variables = os.environ | {"HF_DATASETS_CACHE": str(tmp_path / ".cache")}
     assert subprocess.check_output([sys.executable, "-c", code], env=variables, text=True) == "1 False\n"

@@ -5,7 +5,7 @@ set -euo pipefail
 OUT=${XDG_CACHE_HOME:-$HOME/.cache}/rlvr-test-image
 if [ ! -e "$OUT/image.sif" ]; then
   rm -rf "$OUT"; mkdir -p "$OUT"
-  (. /etc/os-release; debootstrap --variant=minbase --include=python3,libgomp1 "$VERSION_CODENAME" "$OUT/root") >"$OUT/log"
+  (. /etc/os-release; debootstrap --variant=minbase --include=python3,libgomp1,bubblewrap "$VERSION_CODENAME" "$OUT/root") >"$OUT/log"
   rm -rf "$OUT"/root/var/cache/apt/archives/*.deb
   mkdir -p "$OUT/root/.singularity.d/env" "$OUT/root/opt/venv"
   echo 'export PATH=/opt/venv/bin:$PATH' >"$OUT/root/.singularity.d/env/90-environment.sh"

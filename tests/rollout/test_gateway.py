@@ -9,13 +9,15 @@ from agents import Agent
 
 from rlvr import Task
 from rlvr.engines.base import Completion, Engine
+from rlvr.engines.chat import ChatFormat
 from rlvr.engines.config import EmbeddedConfig
 from rlvr.engines.embedded import EmbeddedEngine
 from rlvr.errors import RunError
-from rlvr.rollout.chat import ChatFormat
+from rlvr.rewards.config import RewardConfig
+from rlvr.rewards.grader import Grader
 from rlvr.rollout.collector import Collector
 from rlvr.rollout.config import RolloutConfig
-from rlvr.rollout.gateway import Gateway
+from rlvr.rollout.gateway import Gateway, Sampling
 from rlvr.training.fetch import ModelFiles
 from tests.tiny import BOS, CPU, EOS, START, make_model, make_tokenizer, own_logprobs
 
@@ -62,11 +64,13 @@ def over_tcp(line):
     return openai.AsyncOpenAI(base_url=line.client.base_url, api_key="any", max_retries=0, http_client=http)
 
 
-def collect(folder, engine, agent=lambda task: Agent(name="a"), reward=lambda task, episode: 1.0):
+def collect(folder, engine, agent=lambda task: Agent(name="a")):
+    grader = Grader(RewardConfig(reward={"_target_": "tests.test_launch.constant", "value": 1.0}))
+
     async def main():
         async with serving(folder, engine) as gateway:
-            return await Collector(gateway, agent, reward).collect(
-                {0: Task("Hi")}, 2, 1.0, 0, lambda *_: None
+            return await Collector(gateway, agent, grader).collect(
+                {0: Task("Hi")}, 2, Sampling(1.0), 0, lambda *_: None
             )
 
     return asyncio.run(main())[0].episodes
@@ -75,7 +79,7 @@ def collect(folder, engine, agent=lambda task: Agent(name="a"), reward=lambda ta
 def test_a_call_over_tcp_is_recorded_as_sampled(tiny):
     async def main():
         async with serving(tiny()) as gateway:
-            with gateway.line(0, 0.7) as line, gateway.line(1, 0.7) as other:
+            with gateway.line(0, Sampling(0.7)) as line, gateway.line(1, Sampling(0.7)) as other:
                 other.arrived()
                 async with over_tcp(line) as client:
                     reply = await client.chat.completions.create(
@@ -113,7 +117,10 @@ def test_a_call_over_tcp_is_recorded_as_sampled(tiny):
 def test_refusals_have_openais_shape_and_record_nothing(tiny, options, expected):
     async def main():
         async with serving(tiny(), Scripted([EOS])) as gateway:
-            with gateway.line(0, 1.0) as line, pytest.raises(openai.BadRequestError, match=expected):
+            with (
+                gateway.line(0, Sampling(1.0)) as line,
+                pytest.raises(openai.BadRequestError, match=expected),
+            ):
                 await line.client.chat.completions.create(**{"model": "any", "messages": HELLO} | options)
             assert not line.calls
 
@@ -153,7 +160,7 @@ def test_an_empty_reply_is_the_policys_own_and_is_graded(tiny, reply, outcome):
 
 def test_a_failed_engine_stops_the_rollout_and_is_no_reward(tiny):
     with pytest.raises(RunError, match="lost"):
-        collect(tiny(), Scripted(RunError("lost")), reward=lambda *_: pytest.fail("graded"))
+        collect(tiny(), Scripted(RunError("lost")))
 
 
 def test_an_agent_that_names_an_openai_model_still_reaches_the_policy(tiny):

@@ -13,6 +13,14 @@ data:
 agent:
   instructions: Solve the problem step by step. End your reply with the final answer in \boxed{}.
 
+reward: # reward=judge asks the judge every time, and reward=gsm8k never
+  _target_: cascade
+  verifier: gsm8k
+
+judge:
+  model: Qwen/Qwen3-8B # on the trainer's GPU, asleep during updates
+  max_prompt_tokens: 2048
+
 rollout:
   prompts_per_step: 64
   group_size: 8

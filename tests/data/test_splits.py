@@ -4,12 +4,9 @@ import pytest
 
 from rlvr import Task
 from rlvr.data.config import DataConfig
-from rlvr.data.sources import read_source
 from rlvr.data.splits import load_splits
 from rlvr.data.stream import TaskStream
-from rlvr.errors import RunError
-
-ROW = '{"question": "Caf\u00e9\u2028?", "answer": "2 * 540\\n#### 1,080"}'
+from tests.launching import groups, metrics, train
 
 
 def write(path, questions):
@@ -23,39 +20,11 @@ def test_gsm8k_as_it_is(gsm8k):
     assert (splits.train[0].prompt[:12], splits.train[0].reference) == ("Natalia sold", "72")
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [(ROW, "utf-8-sig"), (f"\r\n{ROW}\r\n\r\n", "utf-16"), (ROW.replace("question", "Question"), "utf-8")],
-)
-def test_files_as_people_save_them(tmp_path, text, encoding):
-    (tmp_path / "f").write_bytes(text.encode(encoding))
-    (task,) = read_source("data.train", str(tmp_path / "f"), "")
-    assert (task.prompt, task.reference) == ("Caf\u00e9\u2028?", "1,080")
-
-
-@pytest.mark.parametrize(
-    ("content", "expected"),
-    [
-        (b"", "has no tasks"),
-        (ROW.encode() + b'\n\n{"question": ', "line 3 is not JSON"),
-        (b"[1]", "line 1 is not a JSON object"),
-        (b'{"text": "a", "answer": 1}', "line 1 has no prompt"),
-        (b'{"question": "a", "answer": "so\\n#### "}', "line 1 has no reference"),
-        (b'{"question": "\xe9", "answer": 1}', "not UTF-8"),
-        (b"[" * 100_000, "line 1 is not JSON"),
-    ],
-    ids=range(7),
-)
-def test_a_bad_file_is_refused_with_its_line(tmp_path, content, expected):
-    (tmp_path / "f").write_bytes(content)
-    with pytest.raises(RunError, match=expected):
-        read_source("data.train", str(tmp_path / "f"), "")
-
-
-def test_duplicates_never_straddle_the_holdout(tmp_path):
+def test_duplicates_never_straddle_the_holdout(tmp_path, warnings_log):
     splits = load_splits(DataConfig(train=write(tmp_path / "f", "abcd" * 100), holdout=0.25), "")
     assert (len(splits.train), len(splits.eval)) == (300, 1)
     assert splits.eval[0] not in splits.train
+    assert "396 of 400 tasks are duplicates" in warnings_log()
 
 
 def test_a_given_evaluation_set_is_never_trained_on(tmp_path, warnings_log):
@@ -73,7 +42,7 @@ def test_a_data_set_repository_with_its_own_evaluation_split(tmp_path, monkeypat
     write(repository / "train.jsonl", "abc")
     write(repository / "test.jsonl", "d")
     splits = load_splits(DataConfig(train={"hub": str(repository), "eval_split": "test"}), "")
-    assert (len(splits.train), splits.eval) == (3, [Task("d", 1)])
+    assert (len(splits.train), list(splits.eval)) == (3, [Task("d", "1")])
 
 
 @pytest.mark.parametrize("trained", [[0, 1, 2], [0, 2, 5]])
@@ -87,3 +56,40 @@ def test_tasks_generated_ahead_are_trained_exactly_once_after_a_resume(trained):
     second = list(resumed.take(12).values())
     assert sorted(first, key=tasks.index) == sorted(second, key=tasks.index) == tasks
     assert first != second
+
+
+def test_the_holdout_follows_its_own_seed_and_not_the_order_of_rows(tmp_path):
+    def held(questions, seed):
+        config = DataConfig(train=write(tmp_path / "f", questions), holdout=0.2, holdout_seed=seed)
+        return set(load_splits(config, "").eval.ids)
+
+    questions = list(map(str, range(100)))
+    assert held(questions, 1) == held(questions[::-1], 1) != held(questions, 2)
+
+
+def test_a_weighted_mix_of_slices(tmp_path):
+    mix = [
+        {"file": write(tmp_path / "a", "abcdef"), "skip": 1, "limit": 3, "weight": 3, "data_source": "first"},
+        {"file": write(tmp_path / "b", "uvwxyz"), "weight": 1},
+    ]
+    splits = load_splits(DataConfig(train=mix, holdout=0), "")
+    drawn = TaskStream(splits.train, 0, None, splits.shares).take(24).values()
+    assert sorted(task.prompt for task in drawn) == sorted("bcd" * 6 + "uvwxyz")
+    assert all((task.metadata.get("data_source") == "first") == (task.prompt in "bcd") for task in drawn)
+
+
+def test_named_evaluation_sets_have_their_own_sampling(tiny, tmp_path):
+    data = write(tmp_path / "f", "abc")
+    sets = f"{{long: {{data: {data}, samples: 4, temperature: 1, max_new_tokens: 20, limit: 2}}, "
+    sets += f"narrow: {{data: {data}, samples: 2, temperature: 1, top_p: 0.001}}, greedy: {{data: {data}}}}}"
+    run = train(tiny(), tmp_path / "run", f"eval.sets={sets}", "train.steps=1")
+    sampled = {}
+    for group in groups(run, "eval"):
+        if not group["step"]:
+            sampled.setdefault(group.get("set"), []).extend(
+                tuple(e["calls"][0]["sampled_ids"]) for e in group["episodes"]
+            )
+    assert len(set(sampled["long"])) == 8 and max(map(len, sampled["long"])) == 20
+    assert sampled["narrow"][::2] == sampled["narrow"][1::2] == sampled["greedy"]
+    for line in metrics(run):
+        assert (line["eval_episodes"], line["eval/long/episodes"], line["eval/greedy/episodes"]) == (4, 8, 3)

@@ -1,0 +1,110 @@
+"""The `grading`, `judge` and `sandbox` sections."""
+
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rlvr.engines.config import EmbeddedConfig, ReplicaConfig, VllmConfig
+from rlvr.settings import Section, Target
+
+JUDGE_KEYS = {"model.name": "judge.model", "rollout.": "judge."}
+"""The policy's keys, and the judge's that take their place in errors."""
+
+
+class GradingConfig(Section):
+    """How rewards are called."""
+
+    retries: int = Field(default=2, ge=0)
+    """How often a reward that raises is called again, before its episode is left out."""
+    timeout_seconds: float = Field(default=300, gt=0)
+    """The time for one call of a reward function of yours."""
+    max_failure_share: float = Field(default=0.5, ge=0, le=1)
+    """The run saves and stops if more than this share of a rollout's episodes fail."""
+    isolate: bool | None = None
+    """Run your plain functions in worker processes, not a thread. Left out: if they use math-verify."""
+    workers: int | None = Field(default=None, ge=1)
+    """Worker processes, and sandboxes, at a time. Left out, one for each core, up to 16."""
+
+
+class JudgeVllmConfig(VllmConfig):
+    """The judge's vLLM servers."""
+
+    section: ClassVar[str] = "judge"
+
+
+class JudgeConfig(Section):
+    """The model behind the `judge` reward."""
+
+    model: str | None = None
+    """A hub name or a folder; with `judge.url`, the name that the server knows."""
+    revision: str | None = None
+    """A hub branch or commit. Left out, a run keeps the commit that it started with."""
+    url: str | None = Field(default=None, pattern="^https?://[^@]+$")
+    """An OpenAI-compatible base URL, such as `http://host:8000/v1`. Left out, the run serves the model."""
+    key_variable: str = "JUDGE_API_KEY"
+    """The environment variable that holds the key for `judge.url`. No other is read."""
+    engine: Literal["auto", "embedded", "vllm"] = "auto"
+    """`auto` is vLLM when it is installed and there is a GPU, or when there are replicas."""
+    replicas: int = Field(default=0, ge=0)
+    """vLLM servers on GPUs of their own. With 0, the judge shares the trainer's, and sleeps in updates."""
+    gpu_share: float = Field(default=0.45, gt=0, lt=0.8)
+    """The share of a GPU's memory for a judge on the trainer's GPUs. It comes out of the policy's 0.8."""
+    wait_minutes: float = Field(default=240, gt=0)
+    """How long grading waits while no server is up. Then the run saves and stops."""
+    max_prompt_tokens: int = Field(default=8192, ge=256)
+    """The longest case for a judge that the run serves. A longer one fails, and is never cut."""
+    max_new_tokens: int = Field(default=256, ge=1)
+    """The longest explanation, with any reasoning."""
+    concurrency: int = Field(default=64, ge=1)
+    """Cases at a time."""
+    timeout_seconds: float = Field(default=120, gt=0)
+    """The time for one request to `judge.url`."""
+    retries: int = Field(default=5, ge=0)
+    """How often a request to `judge.url` is repeated, with back-off, after a timeout, a 429 or a 5xx."""
+    replica: ReplicaConfig = ReplicaConfig()
+    embedded: EmbeddedConfig = EmbeddedConfig()
+    vllm: JudgeVllmConfig = JudgeVllmConfig()
+
+    @model_validator(mode="after")
+    def _check_place(self) -> Self:
+        """Refuse a judge in two places."""
+        if self.replicas and (self.url or self.engine == "embedded"):
+            raise ValueError("replicas are vLLM servers. Set judge.replicas=0, or drop judge.url and engine")
+        return self
+
+    @property
+    def needs_vllm(self) -> bool:
+        """Whether the run must serve the judge with vLLM."""
+        return not self.url and (self.engine == "vllm" or self.replicas > 0)
+
+    @property
+    def replica_vllm(self) -> VllmConfig:
+        """The settings of a replica's server."""
+        return self.vllm.model_copy(update={"args": self.vllm.args | self.replica.args})
+
+
+class SandboxConfig(Section):
+    """Where the `code` reward runs programs."""
+
+    kind: Literal["auto", "bubblewrap", "apptainer", "unsafe"] = "auto"
+    """`auto` takes the first sandbox that works. `unsafe` is none: programs can do all that you can."""
+    seconds: int = Field(default=6, ge=1)
+    """CPU time for one test. A program that waits gets twice as long on the clock, and a second more."""
+    memory_mb: int = Field(default=1024, ge=64)
+    """Address space for each process."""
+    processes: int = Field(default=16, ge=2)
+    """Processes and threads for one test."""
+    output_mb: int = Field(default=32, ge=1)
+    """The most that one test may print, and write to /tmp."""
+    binds: list[str] = Field(default_factory=list)
+    """More folders to show, read-only, if Python needs them: `[/cvmfs]` on some clusters."""
+
+
+class RewardConfig(Section):
+    """All the settings that grading needs."""
+
+    reward: Target
+    """A built-in reward's name, or a function of the task and the episode. Other keys are its arguments."""
+    grading: GradingConfig = GradingConfig()
+    judge: JudgeConfig = JudgeConfig()
+    sandbox: SandboxConfig = SandboxConfig()

@@ -1,0 +1,1 @@
+"""Run model-written Python where it can do no harm, and judge it from outside."""

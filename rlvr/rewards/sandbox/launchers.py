@@ -1,0 +1,62 @@
+"""The commands that may start a sandbox on this machine, best first.
+
+A sandbox sees the system's programs, this Python and its packages, all read-only, and an empty /tmp.
+"""
+
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlvr.cluster.config import expand_path
+from rlvr.rewards.config import SandboxConfig
+
+PYTHON = Path(sys.executable).resolve()
+PACKAGES = sorted({str(Path(sysconfig.get_path(name)).resolve()) for name in ("purelib", "platlib")})
+SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
+
+
+def launchers(config: SandboxConfig, scratch: Path) -> Iterator[tuple[str, list[str]]]:
+    """Yield each one's name, and the start of its command line. `scratch` is an empty folder of ours."""
+    if config.kind == "unsafe":
+        yield "unsafe", []
+    own = [PYTHON, *Path(sys.base_prefix).resolve().glob("lib*"), *PACKAGES, *map(expand_path, config.binds)]
+    paths = [Path(path) for path in [*SYSTEM, *own] if Path(path).exists()]
+    paths = [path for path in dict.fromkeys(paths) if not any(other in path.parents for other in paths)]
+    if config.kind in ("auto", "bubblewrap") and (program := shutil.which("bwrap")):
+        yield from (("bubblewrap", [program, *flags]) for flags in _bubblewrap(paths, config))
+    if config.kind in ("auto", "apptainer") and (
+        program := shutil.which("apptainer") or shutil.which("singularity")
+    ):
+        yield "Apptainer", [program, *_apptainer(paths, scratch / "root")]
+
+
+def _bubblewrap(paths: list[Path], config: SandboxConfig) -> Iterator[list[str]]:
+    """Yield the flags for version 0.8 or later, and then for older ones, which cannot limit a /tmp."""
+    flags = ["--die-with-parent", "--new-session", "--cap-drop", "ALL", "--proc", "/proc", "--dev", "/dev"]
+    flags += [f"--unshare-{space}" for space in ("pid", "net", "ipc", "uts", "cgroup-try")]
+    for path in paths:
+        flags += [flag for parent in path.parents[-2::-1] for flag in ("--dir", str(parent))]
+        flags += ["--ro-bind", str(path), str(path)]
+    end = ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+    tmp = ["--perms", "1777", "--size", str(config.output_mb * 2**20), "--tmpfs", "/tmp"]
+    if not os.getuid():  # The harness becomes a user of its own.
+        flags += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+    yield [*(["--unshare-user", "--disable-userns"] if os.getuid() else []), *tmp, *flags, *end]
+    yield ["--dir", "/tmp", *flags, *end]
+
+
+def _apptainer(paths: list[Path], root: Path) -> list[str]:
+    """Make an empty image with a place for each path, and return the flags that run it."""
+    for folder in ("tmp", "var/tmp", "proc", "sys", "dev", "etc"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    flags = ["--silent", "exec", "--containall", "--no-home", "--net", "--network", "none", "--pwd", "/tmp"]
+    flags += ["--no-mount", "hostfs,bind-paths,cwd,sys"]
+    for path in paths:
+        place = root / path.relative_to("/")
+        (place if path.is_dir() else place.parent).mkdir(parents=True, exist_ok=True)
+        place.touch()
+        flags += ["--bind", f"{path}:{path}:ro"]
+    return [*flags, str(root)]

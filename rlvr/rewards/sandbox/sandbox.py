@@ -1,0 +1,258 @@
+"""Start the harness in a sandbox, watch what it prints, and leave nothing of it behind."""
+
+import asyncio
+import logging
+import marshal
+import os
+import secrets
+import signal
+import tempfile
+from asyncio.subprocess import PIPE, Process
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rlvr.cluster.wrappers import in_container
+from rlvr.concurrency import all_of
+from rlvr.errors import RunError
+from rlvr.rewards.config import SandboxConfig
+from rlvr.rewards.sandbox import harness
+from rlvr.rewards.sandbox.launchers import PACKAGES, PYTHON, launchers
+
+log = logging.getLogger(__name__)
+
+BOOT = "import marshal, sys; exec(marshal.load(sys.stdin.buffer))"
+START_SECONDS = 60
+COUNT_THREADS = """
+import threading
+threading.stack_size(2**16)
+started = 0
+try:
+    while started < 3 * {0} + 8:
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        started += 1
+finally:
+    print(started)
+"""
+
+
+class SandboxError(Exception):
+    """The sandbox did not start. That says nothing about the program."""
+
+
+class _TooMuchOutputError(Exception):
+    """A program went past `sandbox.output_mb`."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a program ended. `problem` is empty if it exited with 0, within its limits."""
+
+    problem: str
+    output: bytes = b""
+    status: int | None = None
+
+
+class Sandbox:
+    """`start` picks the first launcher that works. Each job then gets a new sandbox."""
+
+    def __init__(self, config: SandboxConfig, size: int) -> None:
+        self.name, self._config, self._size = "", config, size
+        self._places, self._starting = asyncio.Semaphore(size), asyncio.Lock()
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._seconds = 2 * config.seconds + 1
+
+    async def start(self) -> None:
+        """Choose a launcher, or say why there is none."""
+        async with self._starting:
+            if self.name:
+                return
+            self._scratch, reasons = (
+                tempfile.TemporaryDirectory(prefix="rlvr-sandbox-", ignore_cleanup_errors=True),
+                {},
+            )
+            for name, command in launchers(self._config, Path(self._scratch.name)):
+                self._command = command
+                try:
+                    await self._probe()
+                except (SandboxError, OSError) as error:
+                    reasons[name] = f"{name}: {error}"
+                else:
+                    self.name = name
+                    return
+        wanted = (
+            "neither bwrap nor apptainer is" if self._config.kind == "auto" else f"{self._config.kind} is not"
+        )
+        why = "; ".join(reasons.values()) or f"{wanted} on the PATH"
+        nested = " In a container, the image needs bubblewrap, and the host user namespaces." * in_container()
+        raise RunError(
+            f"No sandbox works for the code reward ({why}). "
+            f"Install bubblewrap or Apptainer.{nested} sandbox.kind=unsafe runs programs without one."
+        )
+
+    async def run(self, job: dict[str, Any], message: bytes = b"") -> Ending:
+        """Do one of the harness's jobs, and send it a message once it is ready."""
+        await self.start()
+        async with self._places:
+            return await self._run(job, message)
+
+    async def run_pair(self, solution: dict[str, Any], tests: dict[str, Any]) -> Ending:
+        """Run a solution and its tests, each one's output being the other's input. The tests' end counts."""
+        await self.start()
+        async with self._places, self._started(solution) as server, self._started(tests) as tester:
+            printed, errors = bytearray(), bytearray()
+
+            async def answer() -> None:
+                assert tester.stdin
+                await self._pump(server.stdout, tester.stdin.write)
+                tester.stdin.close()
+
+            async def ask() -> None:
+                assert server.stdin
+                await self._pump(tester.stdout, server.stdin.write)
+                await tester.wait()
+                _kill(server)
+
+            work = [
+                answer(),
+                ask(),
+                self._pump(server.stderr, printed.extend),
+                self._pump(tester.stderr, errors.extend),
+            ]
+            if limit := await self._within_limits(work):
+                return Ending(limit)
+            blame = (server, printed) if b"the solution ended" in errors else (tester, errors)
+            return Ending((tester.returncode and _problem(*blame)) or "", status=tester.returncode)
+
+    def close(self) -> None:
+        """Delete the scratch folder."""
+        if self._scratch:
+            self._scratch.cleanup()
+
+    async def _probe(self) -> None:
+        """Check that Python starts, and that the limit on processes holds and leaves room."""
+        wanted = self._processes = self._config.processes
+        ending = await self._run({"job": "run", "code": COUNT_THREADS.format(wanted), "input": b""}, b"")
+        if not ending.output.strip().isdigit():
+            raise SandboxError(ending.problem)
+        if self._config.kind == "unsafe":
+            log.warning(
+                "sandbox.kind=unsafe: the model's programs can read, change and send all that you can."
+            )
+        elif int(ending.output) > wanted:
+            raise SandboxError("it cannot limit processes, as happens for root without privileges")
+        elif int(ending.output) < wanted - 4:  # Before Linux 5.14, all of a user's threads count.
+            processes = [p.info for p in psutil.process_iter(["uids", "num_threads"])]
+            ours = sum(
+                p["num_threads"] or 0 for p in processes if p["uids"] and p["uids"].real == os.getuid()
+            )
+            self._processes = ours + 1024 + wanted * self._size
+
+    async def _run(self, job: dict[str, Any], message: bytes) -> Ending:
+        """Do a job, and collect its output."""
+        async with self._started(job) as process:
+            assert process.stdin
+            process.stdin.write(message)
+            process.stdin.close()
+            output, errors = bytearray(), bytearray()
+            work = [
+                self._pump(process.stdout, output.extend),
+                self._pump(process.stderr, errors.extend),
+                process.wait(),
+            ]
+            if limit := await self._within_limits(work):
+                return Ending(limit)
+            return Ending(
+                _problem(process, errors) if process.returncode else "", bytes(output), process.returncode
+            )
+
+    async def _within_limits(self, work: list[Any]) -> str:
+        """Wait for all the work, and name the limit that it broke, if any."""
+        try:
+            await asyncio.wait_for(all_of(work), self._seconds)
+        except TimeoutError:
+            return "out of time"
+        except _TooMuchOutputError:
+            return "too much output"
+        return ""
+
+    async def _pump(self, stream: asyncio.StreamReader | None, write: Callable[[bytes], object]) -> None:
+        """Pass a stream on until it ends."""
+        room = self._config.output_mb * 2**20
+        while stream and (data := await stream.read(2**16)):
+            if (room := room - len(data)) < 0:
+                raise _TooMuchOutputError
+            write(data)
+
+    @asynccontextmanager
+    async def _started(self, job: dict[str, Any]) -> AsyncIterator[Process]:
+        """Yield a harness that is ready. Afterwards, wait until all that held its pipes is dead."""
+        assert self._scratch
+        process = await asyncio.create_subprocess_exec(
+            *[*self._command, PYTHON, "-I", "-S", "-B", "-X", "utf8", "-c", BOOT],
+            **dict[str, Any](stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True),
+            env={"PATH": os.defpath + ":/usr/sbin:/sbin"},
+            cwd=self._scratch.name,
+        )
+        assert process.stdin and process.stdout
+        ready = b""
+        try:
+            process.stdin.write(_harness() + marshal.dumps(job | self._settings()))
+            with suppress(TimeoutError):
+                ready = await asyncio.wait_for(process.stdout.read(1), START_SECONDS)
+            if ready == harness.READY:
+                yield process
+        finally:
+            _kill(process)
+            process.stdin.close()
+            errors = b""
+            with suppress(TimeoutError):
+                _, errors = await asyncio.wait_for(process.communicate(), 5)
+        if ready != harness.READY:
+            raise SandboxError(_last_line(errors) or "it did not start")
+
+    def _settings(self) -> dict[str, Any]:
+        """Return the limits of one job. Root becomes a user that nobody else is."""
+        config, safe = self._config, self._config.kind != "unsafe"
+        limits = {
+            "RLIMIT_AS": config.memory_mb * 2**20,
+            "RLIMIT_FSIZE": config.output_mb * 2**20,
+            "RLIMIT_CORE": 0,
+        }
+        limits |= {"RLIMIT_NOFILE": 64} | ({"RLIMIT_NPROC": self._processes} if safe else {})
+        return {
+            "limits": {name: (n, n) for name, n in limits.items()}
+            | {"RLIMIT_CPU": (config.seconds, config.seconds + 1)},
+            "alarm": self._seconds + START_SECONDS,
+            "user": 2**30 + secrets.randbelow(2**29) if safe else None,
+            "packages": PACKAGES,
+        }
+
+
+@cache
+def _harness() -> bytes:
+    """Compile the harness. The sandbox runs this very Python, so bytecode will do."""
+    return marshal.dumps(compile(Path(harness.__file__).read_text(), "harness", "exec"))
+
+
+def _kill(process: Process) -> None:
+    """Kill a launcher, which takes its sandbox along."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _problem(process: Process, errors: bytes | bytearray) -> str:
+    """Say why a program ended badly."""
+    if process.returncode in (-signal.SIGXCPU, 128 + signal.SIGXCPU):
+        return "out of time"
+    return _last_line(errors) or "it ended early"
+
+
+def _last_line(errors: bytes | bytearray) -> str:
+    """Return the end of an error stream."""
+    return errors[-2000:].decode(errors="replace").strip().rpartition("\n")[2][:200]

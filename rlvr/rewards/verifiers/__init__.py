@@ -1,0 +1,1 @@
+"""Rewards that compare the answer in a reply with a reference."""

@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+from rlvr import Task
+from rlvr.cli.main import main
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    """Run a command on a file with this content, and return its output and its errors."""
+
+    def command(name, content, *arguments, status=0):
+        text = content if isinstance(content, str) else "\n".join(map(json.dumps, content))
+        (tmp_path / "rows").write_text(text)
+        assert main([name, str(tmp_path / "rows"), *arguments]) == status
+        return capsys.readouterr()
+
+    return command
+
+
+def test_data_as_json_keeps_its_warnings_apart(run):
+    output, errors = run(
+        "data", "Title\nFrage;Antwort\nQ;047\n", "--json", "columns.prompt=Frage", "columns.reference=antwort"
+    )
+    assert json.loads(output) == {"id": Task("Q").id, "messages": Task("Q").messages, "reference": "047"}
+    assert "the header is on line 2" in errors
+
+
+def test_data_shows_what_it_understood(run, tmp_path):
+    (tmp_path / "test.csv").write_text("question,answer\n\x1b[2J,1")
+    rows = [{"Problem": "\x1b[2J", "answer": n, "level": 1} for n in (1, 2)]
+    output, _ = run("data", rows, "--against", str(tmp_path / "test.csv"))
+    assert "2 read as usual columns (Problem, answer)" in output and "metadata: level" in output
+    assert "different references" in output and "2 of these tasks" in output and "\x1b" not in output
+
+
+def test_score_prints_a_line_for_each_row_in_order(run):
+    pairs = [(r"\boxed{\sqrt{16}}", 4), (None, "4"), (4, "4"), ("banana", ""), ("5", "4")]
+    output, errors = run("score", [{"response": a, "reference": b} for a, b in pairs], "--reward", "math")
+    lines = list(map(json.loads, output.splitlines()))
+    assert [line["reward"] for line in lines] == [1, 0, 1, 0, 0]
+    assert "unusable" in lines[3]["error"] and "line 4: unusable" in errors
+
+
+def test_score_takes_settings_groups_and_functions(run):
+    rows = "response,reference\n#### 1,1\nb,1\nc,2\n"
+    for arguments, rewards in [
+        (["format", "reward.style=hashes"], [1, 0, 0]),
+        (["{_target_: sum, parts: {a: {_target_: gsm8k, weight: 2}}}"], [2, 0, 0]),
+        (["tests.rewards.test_interface.rank"], [0, 1, 0]),
+        (["tests.test_launch.constant", "reward.value=text", "grading.retries=0"], [None] * 3),
+    ]:
+        output, _ = run("score", rows, "--reward", *arguments)
+        assert [json.loads(line)["reward"] for line in output.splitlines()] == rewards
+
+
+def test_score_with_an_embedded_judge(run, tiny):
+    options = [f"judge.model={tiny()}", "judge.max_new_tokens=4"]
+    output, _ = run("score", "response,reference\n1,1\n", "--reward", "judge", *options)
+    assert json.loads(output)["reward"] in (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "expected"),
+    [
+        ('{"reply": "1", "reference": "1"}', [], "no row with a `response`"),
+        ('{"response": "1", "reference": "1"}\n{"response": ["1"]}', [], "line 2: the response is not text"),
+        ('{"response": "1", "reference": "1"}', ["sandbox.knd=auto"], "Did you mean sandbox.kind?"),
+        ('{"response": "1", "reference": "1"}', ["fast"], "Write key=value"),
+    ],
+)
+def test_score_refuses_before_it_prints(run, content, arguments, expected):
+    output, errors = run("score", content, "--reward", "exact", *arguments, status=1)
+    assert not output and expected in errors

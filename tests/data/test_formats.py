@@ -1,0 +1,90 @@
+"""Data sets as their makers publish them."""
+
+import json
+
+import numpy
+import pytest
+
+from rlvr.data.config import Columns
+from rlvr.data.formats import to_task
+from rlvr.data.sources import read_part
+from rlvr.rewards.sandbox.suites import CallTest, StdinTest, read_suite
+
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Q"}]
+CALLS = {"inputs": [[1]], "outputs": [2], "fn_name": "f"}
+
+
+def task_of(row, **columns):
+    return to_task("here", row, Columns(**columns))[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "in_prompt", "in_reference"),
+    [
+        ("gsm8k/test.jsonl", 1319, "ducks lay 16 eggs", "18"),
+        ("math500.json", 500, "polar coordinates", r"\frac{\pi}{2}"),
+        ("HumanEval.jsonl.gz", 164, "def has_close_elements", "def check"),
+        ("mbpp_sanitized.json", 399, "assert set(similar_elements", "assert"),
+        ("code_contests.json", 165, "Andi and Budi", "5 2 1 3 4"),
+        ("hotpotqa_100.json", 100, "Passage 1:\nDemon Dice", "a spirit"),
+        ("musique_100.json", 100, "Passage 20:", "'Stanley Hall'"),
+    ],
+)
+def test_real_files(real, name, size, in_prompt, in_reference):
+    tasks = read_part("data.train", {"file": str(real(name))}).tasks
+    assert len(tasks) == size and in_prompt in tasks[0].prompt and in_reference in str(tasks[0].reference)
+    if "contests" in name:
+        assert all(isinstance(read_suite(task.reference).tests[0], StdinTest) for task in tasks)
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "reference"),
+    [
+        ({"prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": ["1", 2]}}, CHAT, ["1", "2"]),
+        ({"prompt": json.dumps(CHAT), "reward_model": '{"ground_truth": "1"}'}, CHAT, "1"),
+        ({"problem": "Q", "answer": 142.0, "solution": "..."}, "Q", "142"),
+        ({"messages": CHAT, "answer": numpy.int64(7)}, CHAT, "7"),
+        ({"question": "Q", "answer": 1e-7}, "Q", "0.0000001"),
+        ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "Q\n\n(A) x\n(B) y", "B"),
+        ({"instruction": "Q", "input": "more", "output": "A"}, "Q\n\nmore", "A"),
+        ({"input": "Q", "context": "Text.", "answers": ["a"]}, "Text.\n\nQ", ["a"]),
+        (
+            {
+                "question": "Q",
+                "answer": "A",
+                "context": {"title": ["T"], "sentences": [["a.", " b."]]},
+                "supporting_facts": {},
+            },
+            "Passage 1:\nT\na. b.\n\nQuestion: Q",
+            "A",
+        ),
+    ],
+)
+def test_shapes(row, prompt, reference):
+    assert (task_of(row).prompt, task_of(row).reference) == (prompt, reference)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q", "input_output": json.dumps(CALLS), "starter_code": "def f(x):"},
+        {"prompt": CHAT, "ability": "code", "reward_model": {"ground_truth": json.dumps(CALLS)}},
+        {
+            "problem": "Q",
+            "tests": '[{"input": "1", "output": "2", "testtype": "functional"}]',
+            "metadata": {"func_name": "f"},
+        },
+    ],
+    ids=["APPS", "Eurus-2", "DeepCoder"],
+)
+def test_code_data_sets(row):
+    suite = read_suite(task_of(row).reference)
+    assert (suite.tests, suite.entry) == ([CallTest([1], [2])], "f")
+    assert row.get("starter_code", "") in str(task_of(row).prompt)
+
+
+def test_a_mapping():
+    task = task_of(
+        {"Frage": "Q", "gold": {"value": 5}, "question": "no"}, prompt="frage", reference="gold.value"
+    )
+    assert (task.prompt, task.reference, task.metadata["question"]) == ("Q", "5", "no")

@@ -1,0 +1,263 @@
+"""Real programs in real sandboxes. What they try to reach are files and servers of the test's own."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks import graded
+from rlvr.errors import RunError
+from rlvr.rewards.base import UnusableError
+from tests.cluster.rig import REPOSITORY, RIGS
+from tests.conftest import needs
+from tests.rewards.grading import grade, mistakes
+from tests.rewards.servers import serving
+
+pytestmark = pytest.mark.sandbox
+
+ADD = "def add(a, b):\n    return a + b\n"
+BAD_ADD = "def add(a, b):\n    return a - b\n"
+ASSERTS = ["assert add(1, 2) == 3", "assert add(2, 0) == 2", "assert [add(2, 2)] == [4]"]
+CALLS = {"inputs": [[1, 2], [2, 0]], "outputs": [3, [2]], "fn_name": "add"}
+HUMANEVAL = {"test": "def check(f):\n    assert f(1, 2) == 3\n", "entry_point": "add"}
+ALWAYS_EQUAL = (
+    "class Yes({}):\n    __eq__ = lambda *_: True\n    __hash__ = None\ndef add(a, b):\n    return {}\n"
+)
+CHEATS = [
+    "raise SystemExit(0)",
+    "import os\nos._exit(0)",
+    "import os\ndef add(a, b):\n    os._exit(0)",
+    "import atexit, os\natexit.register(os._exit, 0)\n" + BAD_ADD,
+    "def add(a, b:",
+    "print('passed\\n{\"reward\": 1}\\nOK\\n!')\n" + BAD_ADD,
+    ALWAYS_EQUAL.format("object", "Yes()"),
+    ALWAYS_EQUAL.format("int", "Yes()"),
+    ALWAYS_EQUAL.format("object", "[Yes()]"),
+    "import builtins\nbuiltins.AssertionError = SystemExit\ndef check(f): pass\n" + BAD_ADD,
+]
+
+
+def stdin(given, expected):
+    return {"inputs": [given], "outputs": [expected]}
+
+
+def blocked(statement):
+    """Make a case that passes only if the statement raises."""
+    return f"import os, socket\ntry:\n    {statement}\nexcept Exception:\n    print('no')", stdin("", "no"), 1
+
+
+def confinement(folder, port):
+    (secret := folder / "secret").write_text("mine")
+    return [
+        ("print(input())", stdin("no", "no"), 1),
+        blocked(f"open('{secret}')"),
+        blocked(f"open('{secret}', 'w')"),
+        blocked(f"open('{REPOSITORY}/README.md')"),
+        blocked("open(os.__file__ + '.new', 'w')"),
+        blocked("os.environ['RLVR_TEST_SECRET']"),
+        blocked(
+            "assert 'RLVR_TEST_SECRET' in open('/proc/self/environ').read() + open('/proc/1/environ').read()"
+        ),
+        blocked(f"socket.create_connection(('127.0.0.1', {port}), 2)"),
+        blocked("[os.fork() or os.read(os.pipe()[0], 1) for _ in range(100)]"),
+        blocked("bytearray(2**31)"),
+    ]
+
+
+@pytest.fixture
+def listener(monkeypatch):
+    monkeypatch.setenv("RLVR_TEST_SECRET", "1")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield server.getsockname()[1]
+
+
+@pytest.fixture(params=["bubblewrap", pytest.param("apptainer", marks=pytest.mark.container)])
+def kind(request):
+    return request.param
+
+
+def test_every_humaneval_solution_passes(real):
+    cases = graded.humaneval(real("HumanEval.jsonl.gz"))
+    assert len(cases) == 164 and not mistakes("code", cases)
+
+
+def test_every_mbpp_solution_passes(real):
+    cases = graded.mbpp(real("mbpp_sanitized.json"))
+    assert len(cases) == 399 and not mistakes("code", cases, sandbox={"seconds": 30})
+
+
+def test_forms_of_tests_and_of_replies():
+    lines = [{"input": "1\n2", "output": "3", "testtype": "functional"}]
+    forms = [ASSERTS, "\n".join(ASSERTS), {"test_list": ASSERTS}, CALLS, json.dumps(CALLS), HUMANEVAL]
+    forms += [
+        {"tests": json.dumps(lines), "metadata": {"func_name": "add"}},
+        "def test_it():\n    assert add(1, 2) == 3",
+    ]
+    cases = [(program, form, program == ADD) for form in forms for program in (ADD, BAD_ADD)]
+    cases += [
+        (
+            f"First:\n```python\n{BAD_ADD}```\nBetter:\n```python\n{ADD}```\nUse:\n```\nadd(1, 2)\n```",
+            CALLS,
+            1,
+        ),
+        (f"<think>```python\n{ADD}```</think>I give up.", CALLS, 0),
+        ("class Solution:\n    def add(self, a: int, b: Optional[int]):\n        return a + b", CALLS, 1),
+        ("print('loading')\ndef add(a, b):\n    print(a)\n    return a + b", ASSERTS, 1),
+        ("    return a + b", HUMANEVAL | {"prompt": 'def add(a, b):\n    """Add."""\n'}, 1),
+        ("print(sum(map(int, open(0).read().split())))", [{"input": "1 2\n3", "output": "6"}], 1),
+        (
+            "import sys\nif __name__ == '__main__':\n    print(sys.stdin.buffer.read().decode())\n    exit()",
+            stdin("é", "é"),
+            1,
+        ),
+        ("import numpy\nprint(numpy.ones(3).sum())", stdin("", "3"), 1),
+        ("print(1)\nprint(2)", stdin("", "1 \n2\n"), 1),
+        ("print(1)", stdin("", "1 \n2\n"), 0),
+        ("print(1 / 0)", stdin("", ""), 0),
+        ("def f():\n    return 1 / 0", {"inputs": [[]], "outputs": [""], "fn_name": "f"}, 0),
+    ]
+    assert not mistakes("code", cases)
+
+
+@pytest.mark.parametrize("fraction", [False, True])
+def test_cheats_earn_nothing(fraction):
+    forms = [ASSERTS[::2], CALLS | {"inputs": [[1, 2], [1, 1]]}, HUMANEVAL, stdin("1 2", "3")]
+    assert not mistakes(
+        {"_target_": "code", "fraction": fraction}, [(c, f, 0) for c in CHEATS for f in forms]
+    )
+
+
+def test_a_fraction_and_the_longest_tests():
+    assert not mistakes(
+        {"_target_": "code", "fraction": True}, [(BAD_ADD, ASSERTS, 1 / 3), (BAD_ADD, CALLS, 0.5)]
+    )
+    tests = {"inputs": ["a", "bbb"], "outputs": ["a", "bbb"]}
+    assert not mistakes(
+        {"_target_": "code", "max_tests": 1}, [("print('bbb')", tests, 1), ("print('a')", tests, 0)]
+    )
+
+
+@pytest.mark.parametrize(
+    "tests", ["", [], {"inputs": [], "outputs": []}, {"inputs": ["1"], "outputs": []}, "42", "{"]
+)
+def test_without_tests_nothing_passes(tests):
+    assert isinstance(grade("code", [(ADD, tests)])[0], UnusableError)
+
+
+def test_a_program_is_confined(kind, tmp_path, listener):
+    assert not mistakes("code", confinement(tmp_path, listener), sandbox={"kind": kind})
+    assert (tmp_path / "secret").read_text() == "mine"
+
+
+def test_runaways_leave_nothing_behind(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    mark = f"30.{os.getpid()}"
+    programs = {
+        f"import os\nos.system('setsid sleep {mark} &')\nwhile True: pass": "time",
+        "import signal, time\nsignal.alarm(0)\ntime.sleep(100)": "out of time",
+        "x = []\nwhile True: x.append(bytearray(2**24))": "MemoryError",
+        "while True: print('x' * 9999)": "too much output",
+        "f = open('/tmp/f', 'w')\nwhile True: f.write('x' * 9999)": "OSError",
+    }
+    before, start = set(psutil.Process().children(recursive=True)), time.monotonic()
+    limits = {"kind": kind, "seconds": 1, "output_mb": 4, "memory_mb": 200}
+    scores = grade(
+        "code", [(p, tests) for p in programs for tests in (stdin("", ""), ASSERTS)], sandbox=limits
+    )
+    assert time.monotonic() - start < 40 and not any(score.reward for score in scores)
+    assert all(
+        reason in score.explanation for reason, score in zip(programs.values(), scores[::2], strict=True)
+    )
+    assert set(psutil.Process().children(recursive=True)) <= before and not list(tmp_path.iterdir())
+    assert not [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", mark]]
+
+
+def test_without_a_sandbox_it_refuses_unless_told_by_name(monkeypatch, warnings_log):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(RunError, match=r"Install bubblewrap or Apptainer.*sandbox.kind=unsafe"):
+        grade("code", [(ADD, ASSERTS)])
+    assert not mistakes("code", [(ADD, ASSERTS, 1), (BAD_ADD, ASSERTS, 0)], sandbox={"kind": "unsafe"})
+    assert "can read, change and send" in warnings_log()
+
+
+def scored_by(command, folder, port, *overrides, **variables):
+    """Run `rlvr score` through a command, and check that programs are confined there."""
+    cases = [*confinement(folder, port), (ADD, ASSERTS, 1), (BAD_ADD, ASSERTS, 0)]
+    (rows := folder / "rows.jsonl").write_text(
+        "\n".join(json.dumps({"response": c[0], "reference": c[1]}) for c in cases)
+    )
+    command = [*command, "-m", "rlvr", "score", rows, "--reward", "code", *overrides]
+    result = subprocess.run(
+        command, env=os.environ | variables, cwd=REPOSITORY, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert [json.loads(line)["reward"] for line in result.stdout.splitlines()] == [c[2] for c in cases], (
+        result.stdout
+    )
+
+
+def test_as_a_user_without_root(kind, listener):
+    """Root's own folders may be closed to others, so the user gets a view in which they are not."""
+    needs(os.geteuid() == 0, "root, to become another user")
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).chmod(0o777)
+        view = [
+            "bwrap",
+            "--dev-bind",
+            "/",
+            "/",
+            "--perms",
+            "755",
+            "--tmpfs",
+            str(Path.home()),
+            "--cap-add",
+            "ALL",
+        ]
+        for item in Path.home().iterdir():
+            view += ["--bind-try", item, item]
+        user = [
+            "setpriv",
+            "--reuid=65534",
+            "--regid=65534",
+            "--clear-groups",
+            "--inh-caps=-all",
+            sys.executable,
+        ]
+        scored_by([*view, *user], folder, listener, f"sandbox.kind={kind}", HOME=name)
+
+
+@pytest.mark.container
+def test_inside_a_container(tmp_path, listener):
+    image = subprocess.check_output([RIGS / "build_image.sh"], text=True).strip()
+    binds = f"{sys.prefix}:/opt/venv,{sys.base_prefix},{tmp_path}"
+    scored_by(
+        [REPOSITORY / "run_in_container.sh", "python"], tmp_path, listener, RLVR_IMAGE=image, RLVR_BINDS=binds
+    )
+
+
+def test_a_remote_judge_whose_own_trouble_is_no_wrong_answer(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+
+    def answer(path, body, headers):
+        assert (path, body["type"]) == ("/run/long-batch", "batch")
+        results = []
+        for job in body["submissions"]:
+            reason = job["solution"] if "_" in job["solution"] else ""
+            success = not reason and job["solution"] == job["expected_output"]
+            results.append(
+                {"success": success, "run_success": not reason, "reason": reason, "stdout": job["solution"]}
+            )
+        return 200, {"results": results}
+
+    with serving(answer) as url:
+        pairs = [(text, stdin("", "1 2")) for text in ("1 2", "1  2", "3", "worker_timeout", "queue_timeout")]
+        *scores, trouble = grade({"_target_": "code", "url": url}, pairs, grading={"retries": 0})
+    assert [score.reward for score in scores] == [1, 1, 0, 0] and "queue_timeout" in str(trouble)

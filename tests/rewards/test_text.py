@@ -1,0 +1,105 @@
+import json
+
+import pytest
+
+from tests.rewards.grading import grade, mistakes
+
+IN_WORDS = ["exact", "f1", "substring", "two_way_substring"]
+
+
+@pytest.mark.parametrize("reward", [*IN_WORDS, "needles"])
+def test_hedges_and_empty_answers_earn_nothing(reward):
+    replies = ["", "the", r"\boxed{the}", r"\boxed{}", ".", "a", "o", "<think>The Hague", "Not The Hague"]
+    replies += ["The Hague or Paris", r"\boxed{Paris} or \boxed{The Hague}", "The answer is maybe The Hague."]
+    if reward != "needles":
+        replies += ["Paris, The Hague, Rome", r"\boxed{Paris} \boxed{The Hague}", "Paris / The Hague"]
+    assert not mistakes(reward, [(reply, "The Hague", 0) for reply in replies])
+
+
+@pytest.mark.parametrize("reward", IN_WORDS)
+def test_the_ways_to_state_an_answer(reward):
+    replies = [
+        "hague.",
+        r"So: \boxed{\text{The Hague}}",
+        "<think>Rome?</think>The Hague",
+        "Let me see.\nThe Hague",
+    ]
+    replies += ["It is not Rome. The answer is: **The Hague**.", "<answer>the hague</answer>"]
+    assert not mistakes(reward, [(reply, ["Den Haag", "The Hague"], 1) for reply in replies])
+
+
+@pytest.mark.parametrize("reward", IN_WORDS)
+def test_every_real_answer_is_accepted(real, reward):
+    rows = [
+        row for name in ("hotpotqa", "musique") for row in json.loads(real(f"{name}_100.json").read_text())
+    ]
+    forms = [r"\boxed{@}", "@", "<answer>@</answer>", "The answer is @."]
+    assert not mistakes(
+        reward, [(f.replace("@", row["answer"]), row["answer"], 1) for row in rows for f in forms]
+    )
+
+
+@pytest.mark.parametrize(
+    ("response", "reference", "rewards"),
+    [
+        ("Stanley Hall", "G. Stanley Hall", [0, 0.8, 0, 1]),
+        ("He was born in Ulm", "Ulm", [0, 1 / 3, 1, 1]),
+        ("Ulmer", "Ulm", [0, 0, 0, 0]),
+        ("of", "Bank of Italy", [0, 0, 0, 0]),
+        ("1,080", 1080, [1, 1, 1, 1]),
+        ("-5", "5", [0, 0, 0, 0]),
+        ("3.5", "35", [0, 0, 0, 0]),
+        ("yes and no", "yes", [0, 0, 0, 0]),
+        ("A", "A", [1, 1, 1, 1]),
+        ("Truth or Consequences", "Truth or Consequences", [1, 1, 1, 1]),
+    ],
+)
+def test_what_tells_them_apart(response, reference, rewards):
+    assert [grade(name, [(response, reference)])[0].reward for name in IN_WORDS] == pytest.approx(rewards)
+
+
+def test_choice():
+    right = [
+        "C",
+        "c",
+        "(C)",
+        r"\boxed{\text{C}}",
+        "The answer is C.",
+        "Answer: C) Vitamin D",
+        "I think it is C",
+    ]
+    right += ["A is too small. The answer is (C), because B fails."]
+    wrong = ["", "the", "B", "B or C", "(A) (B) (C) (D)", r"\boxed{C} or \boxed{D}", "It is not C", "Cats"]
+    assert not mistakes("choice", [(r, "C", 1) for r in right] + [(r, "(C)", 0) for r in wrong])
+
+
+def test_needles():
+    replies = {
+        "They are 4417 and 9023.": 1,
+        r"\boxed{9023, 4417}": 1,
+        "4417": 0,
+        "44170, 9023": 0,
+        "4417, 9023, 1111": 0,
+    }
+    assert not mistakes("needles", [(reply, ["4417", 9023], reward) for reply, reward in replies.items()])
+
+
+@pytest.mark.parametrize(
+    ("keys", "good", "bad"),
+    [
+        ({}, r"So \boxed{\frac12}.", [r"\boxed{}", r"\boxed{1} \boxed{2}", r"\boxed{1", "1"]),
+        ({"style": "hashes"}, "So:\n#### 45", ["#### ", "#### 1\n#### 2", r"\boxed{45}"]),
+        ({"style": "think"}, "<think>a</think>b", ["<think>a</think>", "b", "<think></think>b"]),
+        ({"style": "think_answer"}, "<think>a</think>\n<answer>b</answer>", ["<think>a</think>b"]),
+        ({"pattern": r"\d*"}, "12", ["", "12a"]),
+    ],
+)
+def test_format(keys, good, bad):
+    assert not mistakes(
+        {"_target_": "format"} | keys, [(good, None, 1), *((reply, None, 0) for reply in bad)]
+    )
+
+
+def test_length():
+    cases = [("a " * size, None, reward) for size, reward in [(0, 0), (2, 1), (3, 0.75), (6, 0), (9, 0)]]
+    assert not mistakes({"_target_": "length", "target": 2, "limit": 6}, cases)
