@@ -85,8 +85,8 @@ class Workers:
             server.kill()
             server.wait()
 
-    async def _exchange(self, worker: _Worker, request: bytes, seconds: float | None) -> tuple[Any, Any]:
-        """Make one call. Only a worker that has answered is used again."""
+    async def _exchange(self, worker: _Worker, request: bytes, seconds: float | None) -> Any:
+        """Make one call, for its result and error. Only a worker that has answered is used again."""
         start, reply = time.monotonic(), None
         try:
             async with asyncio.timeout(seconds):

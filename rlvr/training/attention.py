@@ -101,8 +101,7 @@ class _Blockwise(torch.autograd.Function):
         ctx.tree, ctx.rest = tree, rest
         output = query.new_empty(query.shape[1], query.shape[0], value.shape[2]).transpose(0, 1)
         for queries, keys in tree.blocks:
-            parts = _block(query[:, queries], key, value, keys)
-            output[:, queries] = tree.attend_block(keys, *parts, *rest)
+            output[:, queries] = tree.attend_block(keys, *_block(query[:, queries], key, value, keys), *rest)
         return output
 
     @staticmethod
@@ -122,10 +121,10 @@ class _Blockwise(torch.autograd.Function):
         return to_query, to_key.to(key.dtype), to_value.to(value.dtype), None, None, None
 
 
-def _block(query: Tensor, key: Tensor, value: Tensor, keys: Tensor) -> list[Tensor]:
+def _block(query: Tensor, key: Tensor, value: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Gather a block's inputs. On a CPU they become fp32, for which attention takes half the time of bf16."""
-    parts = [query, key.index_select(1, keys), value.index_select(1, keys)]
-    return [part.float() for part in parts] if query.is_cpu else parts
+    dtype = torch.float32 if query.is_cpu else query.dtype
+    return query.to(dtype), key.index_select(1, keys).to(dtype), value.index_select(1, keys).to(dtype)
 
 
 def row_inputs(tokens: Tensor, positions: Tensor, attend: Attend) -> dict[str, Any]:

@@ -204,43 +204,32 @@ def scored_by(command, folder, port, *overrides, **variables):
     )
 
 
-def test_as_a_user_without_root(kind, listener):
-    """Root's own folders may be closed to others, so the user gets a view in which they are not."""
+@pytest.fixture
+def nobody():
+    """Yield a command prefix for a user without root, and their home. They can read this Python."""
     needs(os.geteuid() == 0, "root, to become another user")
     with tempfile.TemporaryDirectory() as name:
-        (folder := Path(name)).chmod(0o777)
-        view = [
-            "bwrap",
-            "--dev-bind",
-            "/",
-            "/",
-            "--perms",
-            "755",
-            "--tmpfs",
-            str(Path.home()),
-            "--cap-add",
-            "ALL",
-        ]
-        for item in Path.home().iterdir():
-            view += ["--bind-try", item, item]
-        user = [
-            "setpriv",
-            "--reuid=65534",
-            "--regid=65534",
-            "--clear-groups",
-            "--inh-caps=-all",
-            sys.executable,
-        ]
-        scored_by([*view, *user], folder, listener, f"sandbox.kind={kind}", HOME=name)
+        Path(name).chmod(0o777)
+        view = ["bwrap", "--dev-bind", "/", "/", "--perms", "755", "--tmpfs", Path.home(), "--cap-add", "ALL"]
+        view += [flag for item in Path.home().iterdir() for flag in ("--bind-try", item, item)]
+        user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--inh-caps=-all"]
+        stay = ["sh", "-c", '"$@"; exit', "-"]  # The view must outlast Apptainer's move to one of its own.
+        yield [*view, *stay, *user, "env", f"HOME={name}"], Path(name)
+
+
+def test_as_a_user_without_root(kind, nobody, listener):
+    scored_by([*nobody[0], sys.executable], nobody[1], listener, f"sandbox.kind={kind}")
 
 
 @pytest.mark.container
-def test_inside_a_container(tmp_path, listener):
-    image = subprocess.check_output([RIGS / "build_image.sh"], text=True).strip()
-    binds = f"{sys.prefix}:/opt/venv,{sys.base_prefix},{tmp_path}"
-    scored_by(
-        [REPOSITORY / "run_in_container.sh", "python"], tmp_path, listener, RLVR_IMAGE=image, RLVR_BINDS=binds
-    )
+def test_inside_a_container_it_works_or_says_why_not(nobody, listener):
+    (user, home), image = nobody, subprocess.check_output([RIGS / "build_image.sh"], text=True).strip()
+    inside = {"RLVR_IMAGE": str(Path(image).with_name("root"))}
+    inside["RLVR_BINDS"] = f"{sys.prefix}:/opt/venv,{sys.base_prefix},{home}"
+    python = [REPOSITORY / "run_in_container.sh", "python"]
+    scored_by([*user, *python], home, listener, **inside)
+    with pytest.raises(AssertionError, match=r"No sandbox works .*bwrap: .* In a container"):
+        scored_by(python, home, listener, **inside)  # The wrapper leaves root no privileges.
 
 
 def test_a_remote_judge_whose_own_trouble_is_no_wrong_answer(monkeypatch):

@@ -100,7 +100,7 @@ def serve(job: dict[str, Any]) -> None:
 
     requests, replies = _private_channel()
     space = _load("solution", job["setup"], job["code"])
-    things = {name: thing for name, thing in space.items() if callable(thing)}
+    things: dict[str, Any] = {name: thing for name, thing in space.items() if callable(thing)}
     if (entry := job["entry"]) not in things and "Solution" in things:
         names = [name for name in vars(things["Solution"]) if not name.startswith("_")]
         things[entry] = getattr(things["Solution"](), entry if entry in names else names[0], None)

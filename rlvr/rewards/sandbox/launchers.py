@@ -52,8 +52,21 @@ def _apptainer(paths: list[Path], root: Path) -> list[str]:
     """Make an empty image with a place for each path, and return the flags that run it."""
     for folder in ("tmp", "var/tmp", "proc", "sys", "dev", "etc"):
         (root / folder).mkdir(parents=True, exist_ok=True)
-    flags = ["--silent", "exec", "--containall", "--no-home", "--net", "--network", "none", "--pwd", "/tmp"]
+    flags = [
+        "--silent",
+        "--nocolor",
+        "exec",
+        "--containall",
+        "--no-home",
+        "--net",
+        "--network",
+        "none",
+        "--pwd",
+        "/tmp",
+    ]
     flags += ["--no-mount", "hostfs,bind-paths,cwd,sys"]
+    if not os.getuid():
+        flags += ["--no-privs", "--add-caps", "CAP_SETUID,CAP_SETGID"]
     for path in paths:
         place = root / path.relative_to("/")
         (place if path.is_dir() else place.parent).mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import marshal
 import os
+import re
 import secrets
 import signal
 import tempfile
@@ -28,16 +29,18 @@ log = logging.getLogger(__name__)
 
 BOOT = "import marshal, sys; exec(marshal.load(sys.stdin.buffer))"
 START_SECONDS = 60
-COUNT_THREADS = """
-import threading
+PROBE_THREADS = 64
+PROBE = f"""
+import os, threading
 threading.stack_size(2**16)
 started = 0
 try:
-    while started < 3 * {0} + 8:
+    while started < {PROBE_THREADS}:
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         started += 1
-finally:
-    print(started)
+except RuntimeError:
+    pass
+print(started, os.getuid(), os.stat("/proc/self/ns/user").st_ino if os.path.exists("/proc/self/ns") else 0)
 """
 
 
@@ -135,23 +138,27 @@ class Sandbox:
             self._scratch.cleanup()
 
     async def _probe(self) -> None:
-        """Check that Python starts, and that the limit on processes holds and leaves room."""
-        wanted = self._processes = self._config.processes
-        ending = await self._run({"job": "run", "code": COUNT_THREADS.format(wanted), "input": b""}, b"")
-        if not ending.output.strip().isdigit():
+        """Check that Python starts and a limit on processes holds, and leave room for others' threads."""
+        self._processes = PROBE_THREADS
+        ending = await self._run({"job": "run", "code": PROBE, "input": b""}, b"")
+        if ending.problem:
             raise SandboxError(ending.problem)
         if self._config.kind == "unsafe":
             log.warning(
                 "sandbox.kind=unsafe: the model's programs can read, change and send all that you can."
             )
-        elif int(ending.output) > wanted:
+            return
+        started, user, namespace = map(int, ending.output.split())
+        if started >= PROBE_THREADS:
             raise SandboxError("it cannot limit processes, as happens for root without privileges")
-        elif int(ending.output) < wanted - 4:  # Before Linux 5.14, all of a user's threads count.
+        if started and (user != os.getuid() or _counts_apart(namespace)):  # The launcher's threads count too.
+            self._processes = self._config.processes + PROBE_THREADS - started - 1
+        else:
             processes = [p.info for p in psutil.process_iter(["uids", "num_threads"])]
             ours = sum(
                 p["num_threads"] or 0 for p in processes if p["uids"] and p["uids"].real == os.getuid()
             )
-            self._processes = ours + 1024 + wanted * self._size
+            self._processes = ours + 1024 + self._config.processes * self._size
 
     async def _run(self, job: dict[str, Any], message: bytes) -> Ending:
         """Do a job, and collect its output."""
@@ -238,6 +245,12 @@ class Sandbox:
 def _harness() -> bytes:
     """Compile the harness. The sandbox runs this very Python, so bytecode will do."""
     return marshal.dumps(compile(Path(harness.__file__).read_text(), "harness", "exec"))
+
+
+def _counts_apart(namespace: int) -> bool:
+    """Tell whether a user namespace has its own count of processes. Otherwise all of the user's count."""
+    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    return version >= (5, 14) and namespace not in (0, Path("/proc/self/ns/user").stat().st_ino)
 
 
 def _kill(process: Process) -> None:

@@ -23,7 +23,7 @@ CORRECTION = _words(
     r"|should be|i mean|no[,:]"
 )
 CONCLUSION = _words(r"so|thus|therefore|hence|then|final|finally|total|gives|but")
-NEGATED = re.compile(r"(?:\bnot|n't|\bnever|\\neq?|!=)(?: be| equal(?: to)?)?[\s$*(\\]*$", re.IGNORECASE)
+NEGATED = re.compile(r"(?:\bnot|n't|\bnever|\\neq?|!=)(?: be| equal(?: to)?)?[ $*(\\]*\Z", re.IGNORECASE)
 SENTENCE_END = re.compile(
     r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|Jr|vs|sq|Mt|No))"
     r"(?<!\b(?:Mrs|Gen|Rev|Jan|Feb|Aug|Sep|Oct|Nov|Dec))(?<!\b[ap]\.m)\.\s|\?\s|(?<=[a-z]{2})!\s|\n"
