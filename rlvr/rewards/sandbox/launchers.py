@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlvr.cluster.config import expand_path
+from rlvr.cluster.wrappers import in_container
 from rlvr.rewards.config import SandboxConfig
 
 PYTHON = Path(sys.executable).resolve()
@@ -26,7 +27,10 @@ def launchers(config: SandboxConfig, scratch: Path) -> Iterator[tuple[str, list[
     paths = [Path(path) for path in [*SYSTEM, *own] if Path(path).exists()]
     paths = [path for path in dict.fromkeys(paths) if not any(other in path.parents for other in paths)]
     if config.kind in ("auto", "bubblewrap") and (program := shutil.which("bwrap")):
-        yield from (("bubblewrap", [program, *flags]) for flags in _bubblewrap(paths, config))
+        # Apptainer makes a container's root unbindable. In a namespace of our own, it can be bound again.
+        unshare = shutil.which("unshare") if in_container() and os.getuid() else None
+        prefix = [unshare, "--map-current-user", "--mount", "--propagation", "private"] if unshare else []
+        yield from (("bubblewrap", [*prefix, program, *flags]) for flags in _bubblewrap(paths, config))
     if config.kind in ("auto", "apptainer") and (
         program := shutil.which("apptainer") or shutil.which("singularity")
     ):
