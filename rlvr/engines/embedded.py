@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rlvr.concurrency import TorchThread
 from rlvr.engines.base import NOTHING, Completion, Engine, Request
 from rlvr.engines.config import EmbeddedConfig
 from rlvr.engines.decoders import Decoder, SharedDecoder, choose_decoder
@@ -41,12 +41,12 @@ class EmbeddedEngine(Engine):
         self._changed = asyncio.Event()
         self._server: asyncio.Task[None] | None = None
         self._interrupted = False
-        self._thread = ThreadPoolExecutor(1, "engine")
+        self._thread = TorchThread("engine")
 
     async def load(self, weights: Path, version: int) -> None:
         """Load weights, once the batch in hand has its next token."""
         self._interrupted = True
-        await asyncio.wrap_future(self._thread.submit(self._load, weights, version))
+        await self._thread.run(self._load, weights, version)
 
     def expect(self) -> Callable[[], None]:
         """Hold decoding back until the result is called."""
@@ -70,7 +70,7 @@ class EmbeddedEngine(Engine):
         self._interrupted = True
         if self._server:
             self._server.cancel()
-        self._thread.shutdown()
+        self._thread.close()
         self._model = None
 
     async def _serve(self) -> None:
@@ -84,7 +84,7 @@ class EmbeddedEngine(Engine):
                     self._expected.clear()
             taken, self._waiting = self._waiting, []
             try:
-                await asyncio.wrap_future(self._thread.submit(self._decode, taken))
+                await self._thread.run(self._decode, taken)
             except Exception as error:
                 if is_out_of_memory(error):
                     error = RunError("Out of memory while sampling. Lower rollout.embedded.cache_tokens.")

@@ -2,10 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from rlvr.concurrency import TorchThread
 from rlvr.training.hardware import Hardware
 from rlvr.training.policy import TrainerSpec
 from rlvr.training.worker import Worker
@@ -60,12 +60,12 @@ class ThreadTrainer(Trainer):
     def __init__(self, spec: TrainerSpec, hardware: Hardware) -> None:
         super().__init__()
         self._worker = Worker(spec, hardware, lambda done, total: self._progress(done, total))
-        self._thread = ThreadPoolExecutor(1, "trainer")
+        self._thread = TorchThread("trainer")
 
     async def close(self) -> None:
         """Wait for the message in hand, and end the thread."""
-        self._thread.shutdown()
+        self._thread.close()
 
     async def _send(self, message: str, *arguments: Any) -> Any:
         """Run a message in the thread."""
-        return await asyncio.wrap_future(self._thread.submit(self._worker.handle, message, *arguments))
+        return await self._thread.run(self._worker.handle, message, *arguments)
