@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -24,6 +25,13 @@ def derive_seed(*parts: object) -> int:
     return int(digest(*parts)[:15], 16)
 
 
+def _tidy(value: Any) -> Any:
+    """Remove the differences between texts that nobody sees."""
+    return (
+        unicodedata.normalize("NFC", value).replace("\xa0", " ").strip() if isinstance(value, str) else value
+    )
+
+
 @dataclass(frozen=True)
 class Task:
     """A prompt (a user message, or a list of chat messages) and what a reward needs to grade the reply."""
@@ -39,8 +47,8 @@ class Task:
 
     @property
     def id(self) -> str:
-        """A hash of the prompt, so that the same question has the same id in every file."""
-        return digest(self.messages)[:16]
+        """A hash of the prompt, so that the same question has the same id in every file, however it is encoded."""
+        return digest([{key: _tidy(value) for key, value in m.items()} for m in self.messages])[:16]
 
 
 @dataclass(frozen=True)

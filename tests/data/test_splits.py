@@ -28,10 +28,15 @@ def test_duplicates_never_straddle_the_holdout(tmp_path, warnings_log):
 
 
 def test_a_given_evaluation_set_is_never_trained_on(tmp_path, warnings_log):
-    splits = load_splits(DataConfig(train=write(tmp_path / "a", "abc"), eval=write(tmp_path / "b", "cd")), "")
+    splits = load_splits(
+        DataConfig(
+            train=write(tmp_path / "a", ["a", "b", "c\xa0e\u0301 "]), eval=write(tmp_path / "b", ["c é", "d"])
+        ),
+        "",
+    )
     assert [[task.prompt for task in tasks] for tasks in (splits.train, splits.eval)] == [
         ["a", "b"],
-        ["c", "d"],
+        ["c é", "d"],
     ]
     assert "1 training tasks are also in the evaluation set" in warnings_log()
 

@@ -38,6 +38,10 @@ def _parse(text: str) -> Any:
     """Parse the whole of a text, or return None. math-verify's own search would settle for a part."""
     from latex2sympy2_extended.latex2sympy2 import NormalizationConfig, latex2sympy
 
+    from sympy import Or
+
+    if " or " in text and all(map(_is_condition, cases := [_parse(case) for case in text.split(" or ")])):
+        return Or(*cases)
     text = text.replace(r"\cr", r"\\").replace(" or ", r" \text{ or } ")
     try:
         return latex2sympy(text, normalization_config=NormalizationConfig(units=False, boxed="none"))
@@ -54,6 +58,9 @@ def _same_expression(answer: str, reference: str) -> bool:
     if ours is None or theirs is None:
         return False
     try:
+        symbols = ours.free_symbols | theirs.free_symbols
+        if [str(symbol) for symbol in symbols] == ["i"]:
+            ours, theirs = (side.xreplace(dict.fromkeys(symbols, sympy.I)) for side in (ours, theirs))
         if not all(isinstance(side, sympy.Expr) and side.is_number for side in (ours, theirs)):
             ours, theirs = _as_set(ours, theirs), _as_set(theirs, ours)
             return verify(theirs, ours, timeout_seconds=None)
@@ -61,7 +68,7 @@ def _same_expression(answer: str, reference: str) -> bool:
             side.xreplace({f: sympy.Rational(str(f)) for f in side.atoms(sympy.Float)}).doit()
             for side in (ours, theirs)
         )
-        if ours == theirs or (ours.is_Rational and theirs.is_Rational):
+        if ours == theirs or (ours.is_Rational and theirs.is_Rational) or theirs.is_infinite:
             return ours == theirs
         rounding = max(q.rounding if (q := read_quantity(text)) else 0 for text in (answer, reference))
         slack = rounding or (abs(theirs.evalf(DIGITS)) or 1) * sympy.Rational(1, 10 ** (DIGITS - 20))
@@ -73,7 +80,13 @@ def _same_expression(answer: str, reference: str) -> bool:
 def _as_set(value: Any, other: Any) -> Any:
     """Turn inequalities into intervals, if that is what they are compared with."""
     import sympy
+
+    return value.as_set() if _is_condition(value) and isinstance(other, sympy.Set) else value
+
+
+def _is_condition(value: Any) -> bool:
+    """Tell whether a parsed value is a statement, such as an inequality."""
+    import sympy
     from sympy.logic.boolalg import Boolean
 
-    is_condition = isinstance(value, Boolean) and not isinstance(value, sympy.Symbol)
-    return value.as_set() if is_condition and isinstance(other, sympy.Set) else value
+    return isinstance(value, Boolean) and not isinstance(value, sympy.Symbol)

@@ -113,7 +113,9 @@ def _phrases(text: str, start: int = 0) -> Iterator[Claim]:
         display = re.match(r"\$\$.+?\$\$|\\\[.+?\\\]", text[marker.end() : limit], re.DOTALL)
         stop = SENTENCE_END.search(text, marker.end() + (display.end() if display else 0), limit)
         end = stop.start() if stop else limit
-        yield Claim(" ".join(text[marker.end() : end].split()), marker.start(), end)
+        phrase = " ".join(text[marker.end() : end].split())
+        if not re.fullmatch(r"(?i)(?:so )?(?:the|my)(?: final| correct)?", phrase):  # "Answer: the answer is"
+            yield Claim(phrase, marker.start(), end)
 
 
 def _replaces(gap: str) -> bool:

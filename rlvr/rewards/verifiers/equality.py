@@ -21,6 +21,7 @@ _NAME = re.compile(
 _TIME = re.compile(r"0?(\d{1,2}:\d\d(?::\d\d)?) ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
 _BASE = re.compile(r"([0-9A-F]+)(?:_\{?(\d+)\}?)?")
 _OPTION = re.compile(r"(?:option |choice )?\(?([a-j])(?:\)|[).:] (?!.*(?:\bor\b|\([a-j]\))).*)?")
+_LABELLED = re.compile(r"\\text\{ ?\([A-E]\) ?\} ?(.+)")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 _MATRIX = re.compile(r"\\begin\{[pb]?matrix\}((?:(?!\\begin).)*)\\end\{[pb]?matrix\}")
 _COMMA = r"(?:, ?)?\b(?:and|or)\b|[,;]"
@@ -43,6 +44,10 @@ def same(answer: str, reference: str, algebra: Algebra, depth: int = 0) -> bool:
         return False
     if (verdict := _same_simple(answer, reference)) is not None:
         return verdict
+    if labelled := _LABELLED.fullmatch(answer):
+        return equal(labelled[1], reference)
+    if _cells(reference) and (point := _as_point(answer)):
+        return equal(point, reference)
     for compare in (_same_lists, _same_equations, _same_tuples):
         if (verdict := compare(answer, reference, equal)) is not None:
             return verdict
@@ -140,6 +145,13 @@ def _same_tuples(answer: str, reference: str, equal: Algebra) -> bool | None:
     ):
         return False
     return None
+
+
+def _as_point(text: str) -> str | None:
+    """Write `y = 3, x = 2` as (2, 3)."""
+    pairs = sorted(split(member, "=") for member in split(text, _COMMA))
+    names = {pair[0] for pair in pairs if len(pair) == 2 and re.fullmatch("[a-z]", pair[0])}
+    return f"({', '.join(pair[1] for pair in pairs)})" if len(names) == len(pairs) > 1 else None
 
 
 def _cells(text: str) -> tuple[str, list[str]] | None:

@@ -24,6 +24,7 @@ _SYMBOLS = str.maketrans(
         "~": " ",
     }
 )
+_SUFFIXES = {"K": "thousand", "M": "million", "B": "billion"}
 _ARGUMENT = r"(\{[^{}]*\}|\\[a-zA-Z]+|[^\s{}\\])"
 _REWRITES = [
     (re.compile(pattern), replacement)
@@ -35,10 +36,13 @@ _REWRITES = [
         (r"(?<=[\w)])\*\*(?=[\d(])", "^"),
         (r"\*\*|^\s*\*|\*\s*$", ""),
         (r"\\[dtc]frac", r"\\frac"),
+        (r"\\varnothing", r"\\emptyset"),
         (r"\\(?:text(?:bf|it|rm|sf|tt|normal)|mbox|mathrm)\s*\{", r"\\text{"),
         (r"\\(?:boxed|fbox|math(?:bf|it|sf)|boldsymbol|bm|underline)\s*\{((?:[^{}]|\{[^{}]*\})*)\}", r"\1"),
         (r"\\text\{\s*([^a-zA-Z{}]*|[ei]|or|and)\s*\}", r" \1 "),
         (r"\\text\{\s*(\\?\$?-?\d[^{}]*)\}", r" \1 "),
+        (r"(?<=\d)(?:\^\{?(?:\\text\{)?(?:st|nd|rd|th)\}*|st|nd|rd|th)$", ""),
+        (r"(\\\$[\d.,]+) ?([kKMB])\b", lambda m: f"{m[1]} {_SUFFIXES[m[2].upper()]}"),
         (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\degree", r" \\text{degrees}"),
         (r"\\?%", r" \\text{percent}"),
         (r"\\sqrt\s*\(([^()]*)\)|\\sqrt (\d+)|(?<![\\a-z])sqrt\(([^()]*)\)", r"\\sqrt{\1\2\3}"),
@@ -62,8 +66,14 @@ def normalise(text: str) -> str:
     text = re.sub("[€£¥₹]", r"\\$", re.sub(r"(?<!\\)\$", r"\\$" if lone_dollar else "", text))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
-    text = _FRACTION.sub(lambda m: r"\frac" + "".join(f"{{{a.strip('{}')}}}" for a in m.groups()), text)
-    return text.strip().rstrip(".,;: ")
+    return _braced(text).strip().rstrip(".,;: ")
+
+
+def _braced(text: str) -> str:
+    """Put braces around the arguments of every fraction."""
+    return _FRACTION.sub(
+        lambda m: r"\frac" + "".join(f"{{{_braced(a.strip('{}'))}}}" for a in m.groups()), text
+    )
 
 
 def plain(text: str) -> str:

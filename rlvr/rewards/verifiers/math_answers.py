@@ -29,6 +29,8 @@ _JOINER = re.compile(
     r"(?:and|to|or|and/or|(?:or |but )?(?:maybe|perhaps|possibly|(?:it )?(?:could|might|may)(?: also)? be))",
     re.IGNORECASE,
 )
+_SPOKEN_SIGN = re.compile(r"\b(?:(?i:negative)|((?:is|be|equals) )minus) (?=\$?\d)")
+_IDEOGRAPHS = re.compile("[\u3000-\u9fff\uff0c\uff1a]+")
 _ALTERNATIVE = re.compile(
     r"[\s$.,(\\)\]]*(?:(?:or |but )?(?:maybe|perhaps|possibly|it (?:could|might|may)(?: also)? be)|or) (.*)",
     re.IGNORECASE,
@@ -38,6 +40,7 @@ _ALTERNATIVE = re.compile(
 def math_answers(reply: str) -> list[str]:
     """Return a reply's final answer, normalised: several if it hedges or lists parts, or none."""
     text = without_reasoning(reply).strip()
+    text = _SPOKEN_SIGN.sub(r"\1-", text)
     if (claims := final_claims(text)) is None:
         answers = _unmarked(text)
     else:
@@ -70,6 +73,8 @@ def _without_text(text: str) -> str:
 
 def _unmarked(text: str) -> list[str]:
     """Take a reply that is all maths as it is, and from any other its last value."""
+    if re.search(r"\d", text):
+        text = _IDEOGRAPHS.sub(" words ", text)
     if "\n" not in text and not _PROSE.search(_without_text(text[:MAX_CHARACTERS])):
         return [text]
     for sentence in reversed(SENTENCE_END.split(text)):

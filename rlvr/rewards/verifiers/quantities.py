@@ -36,6 +36,14 @@ SMALL_NUMBERS = re.findall(
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
     "sixteen seventeen eighteen nineteen twenty",
 )
+_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+_IN_WORDS: dict[str, int | Fraction] = {word: number for number, word in enumerate(SMALL_NUMBERS)}
+_IN_WORDS |= {
+    f"{tens} {SMALL_NUMBERS[n] if n else ''}".strip(): 10 * t + n
+    for t, tens in enumerate(_TENS, 2)
+    for n in range(10)
+}
+_IN_WORDS |= {f"one {word}": Fraction(1, n) for n, word in enumerate(["half", "third", "quarter"], 2)}
 _NO_UNIT = re.compile(
     r"\b(?:or|not|and|plus|minus|over|factorial|root|half|halves|thirds?|quarters|fourths?|fifths?|tenths?"
     rf"|at (?:least|most)|sin|cos|tan|log|exp|[xyz]+|abc|{'|'.join(SMALL_NUMBERS)})\b|^(?:squared|cubed)"
@@ -108,8 +116,10 @@ def split_unit(text: str) -> tuple[str, Unit]:
 
 def read_quantity(text: str) -> Quantity | None:
     """Read normalised maths that is one number, with or without a unit."""
-    if (word := plain(text).lower()) in SMALL_NUMBERS:
-        return Quantity(Fraction(SMALL_NUMBERS.index(word)))
+    if (
+        number := _IN_WORDS.get(plain(text).lower().replace("-", " ") if text[:1] != "-" else "")
+    ) is not None:
+        return Quantity(Fraction(number))
     text, unit = split_unit(text)
     if not (match := _NUMBER.fullmatch(text)):
         return None
