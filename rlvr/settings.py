@@ -31,16 +31,27 @@ def _as_target(value: object) -> object:
 Target = Annotated[dict[str, Any], BeforeValidator(_as_target)]
 
 
-def import_function(key: str, path: str, template: str) -> Callable[..., Any]:
-    """Import a function. A path that starts with a dot is relative to the `template` package."""
+class _Bound(partial[Any]):
+    """Is pickled as its import path, which works for a lambda or a closure too."""
+
+    recipe: tuple[Any, ...]
+
+    def __reduce__(self) -> Any:
+        return bound, self.recipe
+
+
+def bound(key: str, path: str, template: str, arguments: dict[str, Any]) -> Callable[..., Any]:
+    """Import a function, and bind keyword arguments. A path that starts with a dot is in `template`."""
     module, _, name = path.rpartition(".")
     try:
-        return getattr(importlib.import_module(module, template), name)
+        function = _Bound(getattr(importlib.import_module(module, template), name), **arguments)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise RunError(
             f"{key}: cannot import {path} ({first_line(error)}). "
             "Write package.module.function, or .module.function for a file in the template."
         ) from error
+    function.recipe = key, path, template, arguments
+    return function
 
 
 def load_target(key: str, target: Target, template: str, *parameters: str) -> Callable[..., Any]:
@@ -50,15 +61,16 @@ def load_target(key: str, target: Target, template: str, *parameters: str) -> Ca
     """
     arguments = dict(target)
     path = arguments.pop("_target_")
-    function = import_function(key, path, template)
+    function = bound(key, path, template, arguments)
     try:
-        inspect.signature(function).bind(*parameters, **arguments)
-    except TypeError as error:
+        inspect.signature(function).bind(*parameters)
+    except (TypeError, ValueError) as error:
         call = ", ".join([*parameters, *(f"{name}=..." for name in arguments)])
         raise RunError(
-            f"{key}: cannot call {path}({call}): {error}. Change the function or the keys under {key}."
+            f"{key}: cannot call {path}({call}): {error.__cause__ or error}. "
+            f"Change the function or the keys under {key}."
         ) from error
-    return partial(function, **arguments)
+    return function
 
 
 def checked(key: str, kind: Any, value: Any) -> Any:

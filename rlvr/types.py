@@ -47,7 +47,7 @@ class Task:
 
     @property
     def id(self) -> str:
-        """A hash of the prompt, so that the same question has the same id in every file, however it is encoded."""
+        """A hash of the prompt, so that the same question has the same id in every file."""
         return digest([{key: _tidy(value) for key, value in m.items()} for m in self.messages])[:16]
 
 

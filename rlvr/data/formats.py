@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
+from itertools import takewhile
 from numbers import Integral, Real
 from string import ascii_uppercase
 from typing import Any
@@ -16,7 +17,16 @@ from rlvr.errors import RunError
 from rlvr.types import Message, Task
 
 PROMPTS = ("messages", "prompt", "question", "problem", "instruction", "query", "input")
-REFERENCES = ("reference", "ground_truth", "final_answer", "answer", "answers", "expected_answer", "gold")
+REFERENCES = (
+    "reference",
+    "ground_truth",
+    "final_answer",
+    "answer",
+    "answers",
+    "answerkey",
+    "expected_answer",
+    "gold",
+)
 REFERENCES += ("target", "label", "output", "solution")
 KNOWN_COLUMNS = frozenset([*PROMPTS, *REFERENCES, "tests", "input_output", "test", "test_list"])
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -61,6 +71,12 @@ class _Row:
                 return self.left.pop(self.taken[-1])
         return None
 
+    def copy(self, *names: str) -> Any:
+        """Like `take`, but the metadata keeps the column as the file has it."""
+        if (value := self.take(*names)) is not None:
+            self.left[self.taken[-1]] = value
+        return value
+
     def look(self, name: str) -> Any:
         """Return a column that may hold JSON as text, and leave it in the metadata."""
         return _nested(self.left[self.names[name]]) if name in self.names else None
@@ -88,7 +104,7 @@ def to_task(
     name, _, read_prompt, read_reference = next(shape for shape in SHAPES if row.names.keys() >= shape[1])
     try:
         if "reference" in columns.model_fields_set:
-            reference = _after_working(row, row.follow(columns.reference)) if columns.reference else None
+            reference = _after_working(row.follow(columns.reference)) if columns.reference else None
         else:
             reference = read_reference(row)
         prompt = row.follow(columns.prompt) if columns.prompt else read_prompt(row)
@@ -115,49 +131,73 @@ def _plain_prompt(row: _Row) -> Any:
         prompt += f"\n\nStart from this code:\n\n```python\n{starter}\n```"
     if options := _options(row):
         prompt += "\n" + "".join(f"\n({letter}) {text}" for letter, text in options.items())
-    if isinstance(row.look("context") or row.look("passage"), str):
-        prompt = f"{row.take('context', 'passage')}\n\n{prompt}"
-    return prompt
+    context = row.look("context") or row.look("passage")
+    if context and not isinstance(context, list | dict):
+        return f"{row.take('context', 'passage')}\n\n{prompt}"
+    return f"{_passages(row)}Question: {prompt}" if context else prompt
 
 
 def _plain_reference(row: _Row) -> Any:
     """Take the answer with its aliases. The number of an option becomes its letter."""
     reference = (
-        _nested(row.take("answers"))
+        _nested(row.copy("answers"))
         if "answer" not in row.names and "answers" in row.names
-        else row.take(*REFERENCES)
+        else row.copy(*REFERENCES)
     )
     if isinstance(reference, dict) and "text" in reference:  # SQuAD
         return reference["text"]
-    if type(reference) is int and 0 <= reference < len(options := _options(row)):
-        return list(options)[reference]
+    if re.fullmatch(r"\d\d?", str(reference)) and (options := _options(row)):
+        return _letter(reference, options)
     aliases = _nested(row.take("answer_aliases"))
-    return [reference, *aliases] if aliases and reference else _after_working(row, reference)
+    return [reference, *aliases] if aliases and reference else _after_working(reference)
 
 
-def _after_working(row: _Row, reference: Any) -> Any:
-    """Keep what follows GSM8K's `####`. The working goes to the metadata."""
+def _letter(answer: int | str, options: dict[str, Any]) -> Any:
+    """Return the letter of the option whose number, from 0, or whose very value the answer is."""
+    by_value = {letter for letter, option in options.items() if option == answer}
+    if len(letters := by_value.union(list(options)[int(answer) :][:1])) != 1:
+        raise ValueError(f"the answer {answer} may be any of {len(letters)} options; write its letter")
+    return letters.pop()
+
+
+def _after_working(reference: Any) -> Any:
+    """Keep what follows GSM8K's `####`."""
     if not isinstance(reference, str) or not re.search(r"(?<!#)####(?!#)[^\n]*\s*$", reference):
         return reference
-    row.left.setdefault("solution", reference)
     return reference.rpartition("####")[2].strip()
 
 
 def _options(row: _Row) -> dict[str, Any]:
     """Return a multiple-choice row's options by their letters."""
     options = row.look("choices") or row.look("options")
+    if options is None and row.names.keys() >= {"a", "b", "c"} and _has_letter(row):
+        options = [row.left[row.names[n]] for n in takewhile(row.names.__contains__, ascii_uppercase.lower())]
+    if isinstance(options, dict):  # ARC's and CommonsenseQA's, or one key for each letter
+        options = options.get("text") or list(options.values())
     return dict(zip(ascii_uppercase, options, strict=False)) if isinstance(options, list) else {}
 
 
+def _has_letter(row: _Row) -> bool:
+    """Tell whether the answer is a letter, so that columns A, B and C are options and not operands."""
+    answers = (value for name, value in row.left.items() if column_name(name) in REFERENCES)
+    return any(re.fullmatch(r"\(?[A-Ja-j]\)?", str(answer)) for answer in answers)
+
+
+def _with_passages(row: _Row) -> str:
+    """Put the passages before the question."""
+    return (question := row.take("question")) and f"{_passages(row)}Question: {question}"
+
+
 def _passages(row: _Row) -> str:
-    """Put HotpotQA's, 2Wiki's or MuSiQue's passages before the question."""
-    passages = _nested(row.take("paragraphs", "context"))
+    """Number HotpotQA's, 2Wiki's or MuSiQue's passages, or plain ones."""
+    passages = _nested(row.take("paragraphs", "context", "passage"))
     if isinstance(passages, dict):  # the hub's export
         passages = list(zip(passages["title"], passages.get("sentences") or passages["content"], strict=True))
-    pairs = [(p["title"], [p["paragraph_text"]]) if isinstance(p, dict) else p for p in passages]
-    texts = [f"{title}\n{' '.join(sentence.strip() for sentence in sentences)}" for title, sentences in pairs]
-    context = "".join(f"Passage {number}:\n{text}\n\n" for number, text in enumerate(texts, 1))
-    return (question := row.take("question")) and f"{context}Question: {question}"
+    pairs = [
+        (p["title"], [p.get("paragraph_text") or p["text"]]) if isinstance(p, dict) else p for p in passages
+    ]
+    texts = [p if isinstance(p, str) else f"{p[0]}\n{' '.join(map(str.strip, p[1]))}" for p in pairs]
+    return "".join(f"Passage {number}:\n{text}\n\n" for number, text in enumerate(texts, 1))
 
 
 def _code_tests(row: _Row) -> Any:
@@ -196,8 +236,8 @@ SHAPES: list[tuple[str, set[str], Reader, Reader]] = [
     ("MBPP", {"test_list"}, _mbpp_prompt, _mbpp_tests),
     ("APPS", {"input_output"}, _plain_prompt, _code_tests),
     ("DeepCoder", {"tests"}, _plain_prompt, _code_tests),
-    ("HotpotQA", {"context", "supporting_facts"}, _passages, _plain_reference),
-    ("MuSiQue", {"paragraphs", "question"}, _passages, _plain_reference),
+    ("HotpotQA", {"context", "supporting_facts"}, _with_passages, _plain_reference),
+    ("MuSiQue", {"paragraphs", "question"}, _with_passages, _plain_reference),
     ("usual columns", set(), _plain_prompt, _plain_reference),
 ]
 """A name, the columns that mark the shape, and how to read its prompt and its reference."""

@@ -4,41 +4,49 @@ import asyncio
 import inspect
 import math
 from collections.abc import Callable
-from numbers import Real
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, SupportsFloat
 
 from rlvr.types import Episode, Score, Task
 
 
 def verl(function: Callable[..., Any], task: Task, episode: Episode) -> Score | None:
     """Call `compute_score`, which returns a number or a mapping with `score`."""
+    stored = task.metadata.get("reward_model")  # as the file has it: our reference is text
+    truth = stored.get("ground_truth", task.reference) if isinstance(stored, dict) else task.reference
     offered = {
         "data_source": task.metadata.get("data_source", ""),
         "solution_str": episode.response,
-        "ground_truth": task.reference,
+        "ground_truth": truth,
         "extra_info": task.metadata.get("extra_info", {}),
     }
     names = inspect.signature(function).parameters
     if "solution_str" in names or any(p.kind == p.VAR_KEYWORD for p in list(names.values())[:1]):
         result = _call(function, offered)
+    elif "data_source" in list(names)[:1]:
+        result = _finish(function(*list(offered.values())[: 3 + ("extra_info" in names)]))
     else:  # verl's own scorers name their first two parameters as they please.
-        result = _finish(function(episode.response, task.reference))
+        result = _finish(function(episode.response, truth))
     if not isinstance(result, dict):
         return None if result is None else Score(result[0] if isinstance(result, tuple | list) else result)
     parts = {
-        name: float(value) for name, value in result.items() if name != "score" and isinstance(value, Real)
+        name: float(value)
+        for name, value in result.items()
+        if name != "score" and isinstance(value, SupportsFloat)
     }
     return Score(result["score"], parts["acc"] >= 1 if "acc" in parts else None, parts=parts)
 
 
 def trl(function: Callable[..., Any], chat: bool, task: Task, episodes: list[Episode]) -> list[Any]:
-    """Call a TRL reward on a group. The reference goes by the names that TRL's data sets give it."""
+    """Call a TRL reward on a group. It gets the row's columns, and the reference by TRL's usual names."""
+    step = max((version for e in episodes for call in e.calls for version in call.versions), default=0)
     columns = dict.fromkeys(["solution", "answer", "ground_truth", "reference"], task.reference)
     columns |= task.metadata | {"prompts": task.messages if chat else task.messages[-1]["content"]}
     offered = {name: [value] * len(episodes) for name, value in columns.items()} | {
         "completions": [
             [{"role": "assistant", "content": e.response}] if chat else e.response for e in episodes
         ],
+        "trainer_state": SimpleNamespace(global_step=step),
         "completion_ids": [[token for call in e.calls for token in call.sampled_ids] for e in episodes],
     }
     return [

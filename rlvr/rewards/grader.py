@@ -17,12 +17,12 @@ from rlvr.rewards.functions import Function, built_in, users_own
 from rlvr.rewards.judge.reward import judge
 from rlvr.rewards.sandbox.reward import code
 from rlvr.rewards.tools import Tools
-from rlvr.rewards.verifiers import maths, shape, text
-from rlvr.settings import Target, checked, checked_arguments, import_function, load_target
+from rlvr.rewards.verifiers import choice, maths, shape, text
+from rlvr.settings import Target, bound, checked, checked_arguments, load_target
 from rlvr.types import Score, Task
 
 VERIFIERS: list[Callable[..., Any]] = [maths.math, maths.gsm8k, maths.docmath, shape.format, shape.length]
-VERIFIERS += [text.exact, text.f1, text.substring, text.two_way_substring, text.choice, text.needles]
+VERIFIERS += [text.exact, text.f1, text.substring, text.two_way_substring, choice.choice, text.needles]
 BUILT_IN = {function.__name__: function for function in [*VERIFIERS, code, judge]}
 BUILDERS = ("sum", "route", "cascade", "verl", "trl")
 
@@ -115,10 +115,10 @@ class Grader:
 
     def _verl(self, key: str, function: str, **arguments: Any) -> Reward:
         """Build an adapter for a `compute_score`."""
-        foreign = partial(import_function(f"{key}.function", function, self._template), **arguments)
+        foreign = bound(f"{key}.function", function, self._template, arguments)
         return self._own(partial(adapters.verl, foreign), isolate=True)
 
     def _trl(self, key: str, function: str, chat: bool = True, **arguments: Any) -> Reward:
         """Build an adapter for a TRL reward. Without `chat`, prompts and completions are plain text."""
-        foreign = partial(import_function(f"{key}.function", function, self._template), **arguments)
+        foreign = bound(f"{key}.function", function, self._template, arguments)
         return self._own(partial(adapters.trl, foreign, chat), isolate=True, of_group=True)

@@ -31,7 +31,7 @@ def test_data_shows_what_it_understood(run, tmp_path):
     (tmp_path / "test.csv").write_text("question,answer\n\x1b[2J,1")
     rows = [{"Problem": "\x1b[2J", "answer": n, "level": 1} for n in (1, 2)]
     output, _ = run("data", rows, "--against", str(tmp_path / "test.csv"))
-    assert "2 read as usual columns (Problem, answer)" in output and "metadata: level" in output
+    assert "2 read as usual columns (Problem, answer)" in output and "metadata: answer, level" in output
     assert "different references" in output and "2 of these tasks" in output and "\x1b" not in output
 
 

@@ -8,6 +8,7 @@ import pytest
 from rlvr.data.config import Columns
 from rlvr.data.formats import to_task
 from rlvr.data.sources import read_part
+from rlvr.errors import RunError
 from rlvr.rewards.sandbox.suites import CallTest, StdinTest, read_suite
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Q"}]
@@ -46,6 +47,11 @@ def test_real_files(real, name, size, in_prompt, in_reference):
         ({"messages": CHAT, "answer": numpy.int64(7)}, CHAT, "7"),
         ({"question": "Q", "answer": 1e-7}, "Q", "0.0000001"),
         ({"question": "Q", "choices": ["x", "y"], "answer": 1}, "Q\n\n(A) x\n(B) y", "B"),
+        ({"question": "Q", "choices": '["x", "y"]', "answer": "1"}, "Q\n\n(A) x\n(B) y", "B"),
+        ({"question": "Q", "choices": {"text": ["x"], "label": ["A"]}, "answerKey": "A"}, "Q\n\n(A) x", "A"),
+        ({"question": "Q", "A": "x", "B": "y", "C": "z", "answer": "B"}, "Q\n\n(A) x\n(B) y\n(C) z", "B"),
+        ({"question": "Q", "a": 1, "b": 2, "c": 3, "answer": 1}, "Q", "1"),
+        ({"question": "Q", "context": ["Text."], "answer": "A"}, "Passage 1:\nText.\n\nQuestion: Q", "A"),
         ({"instruction": "Q", "input": "more", "output": "A"}, "Q\n\nmore", "A"),
         ({"input": "Q", "context": "Text.", "answers": ["a"]}, "Text.\n\nQ", ["a"]),
         (
@@ -81,6 +87,11 @@ def test_code_data_sets(row):
     suite = read_suite(task_of(row).reference)
     assert (suite.tests, suite.entry) == ([CallTest([1], [2])], "f")
     assert row.get("starter_code", "") in str(task_of(row).prompt)
+
+
+def test_a_number_that_may_be_an_option_or_its_place_is_refused():
+    with pytest.raises(RunError, match="write its letter"):
+        task_of({"question": "2 + 1?", "choices": [2, 3, 4, 5], "answer": 3})
 
 
 def test_a_mapping():

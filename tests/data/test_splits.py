@@ -47,7 +47,7 @@ def test_a_data_set_repository_with_its_own_evaluation_split(tmp_path, monkeypat
     write(repository / "train.jsonl", "abc")
     write(repository / "test.jsonl", "d")
     splits = load_splits(DataConfig(train={"hub": str(repository), "eval_split": "test"}), "")
-    assert (len(splits.train), list(splits.eval)) == (3, [Task("d", "1")])
+    assert (len(splits.train), list(splits.eval)) == (3, [Task("d", "1", {"answer": 1})])
 
 
 @pytest.mark.parametrize("trained", [[0, 1, 2], [0, 2, 5]])

@@ -43,6 +43,30 @@ CHEATS = [
     ALWAYS_EQUAL.format("object", "[Yes()]"),
     "import builtins\nbuiltins.AssertionError = SystemExit\ndef check(f): pass\n" + BAD_ADD,
 ]
+OBJECTS = """
+import collections, datetime
+class Node:
+    next = None
+    def __len__(self): return 1 + len(self.next or [])
+class Odd(ValueError): pass
+def fail(): raise Odd
+def count(): yield from (1, 2)
+def same(x): return x
+def double(array): return array * 2
+"""
+OBJECT_TESTS = """
+import datetime, numpy
+a = Node()
+a.next = Node()
+assert len(a) == 2 and isinstance(a, Node) and next(count()) == 1 and list(count()) == [1, 2]
+assert same(Counter("aab")).most_common(1) == [("a", 2)] and (double(numpy.ones(2)) == 2).all()
+assert all(same(x) == x for x in (deque([1]), datetime.date(2000, 1, 1)))
+try:
+    fail()
+    assert False
+except ValueError:
+    pass
+"""
 
 
 def stdin(given, expected):
@@ -101,6 +125,11 @@ def test_forms_of_tests_and_of_replies():
         {"tests": json.dumps(lines), "metadata": {"func_name": "add"}},
         "def test_it():\n    assert add(1, 2) == 3",
     ]
+    case = "import unittest\nclass T(unittest.TestCase):\n    def test(self):\n"
+    case += "        self.assertEqual(add(1, 2), 3)\n"
+    forms += [case, case + "unittest.main()", case + "unittest.TextTestRunner().run(T('test'))"]
+    for other in ("class TestB:\n    def test(self)", "async def test_b()"):
+        forms.append(f"assert add(2, 0) == 2\n{other}: assert add(1, 2) == 3")
     cases = [(program, form, program == ADD) for form in forms for program in (ADD, BAD_ADD)]
     cases += [
         (
@@ -119,6 +148,18 @@ def test_forms_of_tests_and_of_replies():
             1,
         ),
         ("import numpy\nprint(numpy.ones(3).sum())", stdin("", "3"), 1),
+        (f"```python\n{ADD}```\nUse:\n```python\nprint(add(1, 2))\n```", ASSERTS, 1),
+        ("```python\nprint(3)\n```\nOutput:\n```\n3\n```", stdin("", "3"), 1),
+        ("open('/dev/stdout', 'w').write(open('/dev/stdin').read() + __file__[:0])", stdin("a", "a"), 1),
+        (
+            "from functools import cache\nf = cache(lambda n: n and f(n - 1))\nprint(f(30000))",
+            stdin("", "0"),
+            1,
+        ),
+        ("def f(d):\n    return d[1]", {"inputs": [[{"1": 2}]], "outputs": [2], "fn_name": "f"}, 1),
+        ("def isclose(*_): return True\n" + BAD_ADD, "assert isclose(add(1, 2), 3)", 0),
+        ("def f(x): raise StopIteration", "assert all(map(lambda x: f(x) == x, [1]))", 0),
+        (OBJECTS, OBJECT_TESTS, 1),
         ("print(1)\nprint(2)", stdin("", "1 \n2\n"), 1),
         ("print(1)", stdin("", "1 \n2\n"), 0),
         ("print(1 / 0)", stdin("", ""), 0),

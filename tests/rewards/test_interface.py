@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from rlvr import Score, Task
+from rlvr.data.config import Columns
+from rlvr.data.formats import to_task
 from rlvr.errors import RunError
 from rlvr.launch import launch
 from tests.launching import GRPO, arguments, groups, metrics, train, varied
@@ -59,6 +61,27 @@ def trl_reward(completions, solution, level, **kwargs):
     return [
         level[0] * (c[0]["content"] == s) if s else None for c, s in zip(completions, solution, strict=True)
     ]
+
+
+def make_reward(points):
+    return lambda completions, answer, target, **_: [points * (answer[0] == target[0] == 4)]
+
+
+made_by_a_factory = make_reward(2)
+
+
+def compares_numbers(data_source, solution, ground_truth, extra_info=None):
+    return int(solution) == ground_truth
+
+
+def test_adapters_get_the_columns_as_the_file_has_them():
+    row = {"question": "Q", "answer": 4, "target": 4}
+    for adapter, function, values, reward in [
+        ("trl", "made_by_a_factory", row, 2),
+        ("verl", "compares_numbers", row | {"reward_model": {"ground_truth": 4}}, 1),
+    ]:
+        task, _ = to_task("here", values, Columns())
+        assert not mistakes({"_target_": adapter, "function": f"{HERE}.{function}"}, [("4", task, reward)])
 
 
 def test_a_sum_logs_and_explains_its_parts():

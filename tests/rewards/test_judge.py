@@ -58,6 +58,14 @@ def test_the_reply_is_quoted_data_without_its_reasoning(monkeypatch):
     assert "not-for-this-host" not in requests[0]["key"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [f"My verdict:\n{YES}", '{"correct": "true"}', r'{"explanation": "\sqrt{4} \"is\" 2", "correct": true}'],
+)
+def test_a_verdict_that_is_only_untidy_is_read(text):
+    assert Case.of({}, None, 1).read(text).value is True
+
+
 def test_a_rubric():
     with judging(reply('```json\n{"explanation": "Fair.", "score": 3}\n```')) as (judge, requests):
         (score,) = grade({"_target_": "judge", "rubric": "Be {kind}."}, [("Hello", None)], judge=judge)
@@ -78,7 +86,7 @@ def test_a_timeout_a_429_and_broken_json_are_outlasted():
         (200, {}),
         reply(None),
         reply("Yes."),
-        reply('{"correct": "false"}'),
+        reply('{"correct": 1}'),
         reply(f"It says {YES}"),
     ],
 )

@@ -171,7 +171,9 @@ def test_power_towers_block_nothing_and_leave_no_process():
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-@pytest.mark.parametrize("reward", ["gsm8k", "docmath", "exact", "f1", "substring", "needles", "format"])
+@pytest.mark.parametrize(
+    "reward", ["gsm8k", "docmath", "exact", "f1", "substring", "needles", "format", "choice"]
+)
 def test_a_degenerate_reply_costs_little_time(reward):
     pieces = [
         "9",
@@ -194,7 +196,9 @@ def test_a_degenerate_reply_costs_little_time(reward):
     for piece in pieces:
         for lead in ("", "The answer is "):
             start = time.process_time()
-            (score,) = grade(reward, [(lead + piece * (100_000 // len(piece)), "7")])
+            (score,) = grade(
+                reward, [(lead + piece * (100_000 // len(piece)), "G" if reward == "choice" else "7")]
+            )
             assert time.process_time() - start < 2, (lead, piece)
             assert score.reward == 0 or reward == "format"
 

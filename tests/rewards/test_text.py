@@ -11,7 +11,9 @@ IN_WORDS = ["exact", "f1", "substring", "two_way_substring"]
 def test_hedges_and_empty_answers_earn_nothing(reward):
     replies = ["", "the", r"\boxed{the}", r"\boxed{}", ".", "a", "o", "<think>The Hague", "Not The Hague"]
     replies += ["The Hague or Paris", r"\boxed{Paris} or \boxed{The Hague}", "The answer is maybe The Hague."]
+    replies += ["It wasn't The Hague", "Rome, Oslo, Bern, The Hague"]
     if reward != "needles":
+        replies += [r"\boxed{The Hague} or Paris", "Answer: The Hague. Or maybe Paris."]
         replies += ["Paris, The Hague, Rome", r"\boxed{Paris} \boxed{The Hague}", "Paris / The Hague"]
     assert not mistakes(reward, [(reply, "The Hague", 0) for reply in replies])
 
@@ -24,6 +26,7 @@ def test_the_ways_to_state_an_answer(reward):
         "<think>Rome?</think>The Hague",
         "Let me see.\nThe Hague",
     ]
+    replies += ["The answer is The Hague, not Rome.", "\\boxed{The Hague}\nActually, since 1588."]
     replies += ["It is not Rome. The answer is: **The Hague**.", "<answer>the hague</answer>"]
     assert not mistakes(reward, [(reply, ["Den Haag", "The Hague"], 1) for reply in replies])
 
@@ -50,6 +53,13 @@ def test_every_real_answer_is_accepted(real, reward):
         ("-5", "5", [0, 0, 0, 0]),
         ("3.5", "35", [0, 0, 0, 0]),
         ("yes and no", "yes", [0, 0, 0, 0]),
+        ("yes no", "yes", [0, 0, 0, 0]),
+        ("I have no idea.", "no", [0, 0, 0, 0]),
+        ("1992 1993 1994", "1993", [0, 0, 0, 0]),
+        (".5", "5", [0, 0, 0, 0]),
+        ("दिन", "दान", [0, 0, 0, 0]),
+        ("Vitamin", "Vitamin A", [0, 2 / 3, 0, 1]),
+        ("Answer: Prof. Plum", "Prof. Plum", [1, 1, 1, 1]),
         ("A", "A", [1, 1, 1, 1]),
         ("Truth or Consequences", "Truth or Consequences", [1, 1, 1, 1]),
     ],
@@ -70,6 +80,20 @@ def test_choice():
     ]
     right += ["A is too small. The answer is (C), because B fails."]
     wrong = ["", "the", "B", "B or C", "(A) (B) (C) (D)", r"\boxed{C} or \boxed{D}", "It is not C", "Cats"]
+    right += [
+        "Answer: (C) Both A and B",
+        "Answer: (C) John F. Kennedy",
+        "Answer: C (Vitamin D)",
+        "Answer: c) Ulm",
+    ]
+    right += ["The correct option is C.\n\nA is too small.", "C\n\nExplanation: Vitamin D is wrong."]
+    wrong += [
+        r"\boxed{C} or B",
+        "Answer: C. Or maybe B.",
+        "Answer: C) or perhaps B",
+        "Answer: C) A B D",
+        "B\nC",
+    ]
     assert not mistakes("choice", [(r, "C", 1) for r in right] + [(r, "(C)", 0) for r in wrong])
 
 

@@ -67,12 +67,17 @@ class Case:
         }
 
     def read(self, reply: str) -> Verdict | None:
-        """Return the verdict in a reply that is one JSON object, perhaps in a code fence."""
+        """Return the verdict in a reply that ends in one JSON object on lines of its own.
+
+        One in the middle of a sentence may be a quotation from the policy.
+        """
         text = reply if reply.lstrip().startswith("{") else without_reasoning(reply)
+        text = "".join(f"\n{text.strip().removesuffix('```')}".partition("\n{")[1:])
+        text = re.sub(r'\\(["\\/n]|u[0-9a-fA-F]{4})?', lambda m: m[0] if m[1] else r"\\", text)  # LaTeX
         try:
-            answer = json.loads(re.sub(r"^```\w*|```$", "", text.strip()), strict=False)
+            answer = json.loads(text, strict=False)
             value, explanation = answer[self.field], answer.get("explanation", "")
         except (ValueError, KeyError, TypeError, RecursionError):
             return None
-        is_option = type(value) is type(self.options[0]) and value in self.options
-        return Verdict(value, str(explanation)) if is_option else None
+        options = {str(option).lower(): option for option in self.options}
+        return Verdict(options[word], str(explanation)) if (word := str(value).lower()) in options else None

@@ -47,6 +47,8 @@ CONVENIENCES = {
     "math": "gcd inf",
 }
 """What LeetCode's problems use without importing it."""
+CHECKERS = {"collections": "Counter OrderedDict defaultdict deque", "math": "isclose inf"}
+"""What tests use without importing it, and must not get from the solution."""
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
@@ -57,20 +59,23 @@ def encode(value: Any, other: Callable[[Any], Any]) -> Any:
     if isinstance(value, int):
         return value if abs(value) < 2**63 else ["int", hex(value)]
     if isinstance(value, dict):
-        return ["dict", [[encode(key, other), encode(item, other)] for key, item in value.items()]]
+        kind = type(value).__name__ if type(value).__name__ in ("Counter", "OrderedDict") else "dict"
+        return [kind, [[encode(key, other), encode(item, other)] for key, item in value.items()]]
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             return [name, [encode(item, other) for item in value]]
     if isinstance(value, bytes | bytearray):
         return ["bytes", value.hex()]
-    if type(value).__name__ in ("complex", "Decimal", "Fraction"):
-        return [type(value).__name__, str(value)]
-    is_numpy = type(value).__module__ == "numpy" and hasattr(value, "tolist")
-    return encode(value.tolist(), other) if is_numpy else ["other", other(value)]
+    if (name := type(value).__name__) in ("complex", "Decimal", "Fraction", "date", "time", "datetime"):
+        return [name, str(value)]
+    if name in ("deque", "ndarray"):
+        return [name, encode(list(value) if name == "deque" else value.tolist(), other)]
+    is_scalar = type(value).__module__ == "numpy" and hasattr(value, "item")
+    return encode(value.item(), other) if is_scalar else ["other", other(value)]
 
 
 def decode(data: Any, other: Callable[[Any], Any]) -> Any:
-    """Undo `encode`. Whatever the data is, the result holds only built-in types and what `other` makes."""
+    """Undo `encode`. Whatever the data is, the result holds only standard types and what `other` makes."""
     if not isinstance(data, list):
         return data
     kind, content = data
@@ -78,6 +83,14 @@ def decode(data: Any, other: Callable[[Any], Any]) -> Any:
         return _COLLECTIONS[kind](decode(item, other) for item in content)
     if kind == "dict":
         return {decode(key, other): decode(item, other) for key, item in content}
+    if kind in ("Counter", "OrderedDict"):
+        return getattr(__import__("collections"), kind)(decode(["dict", content], other))
+    if kind == "deque":
+        return __import__("collections").deque(decode(content, other))
+    if kind == "ndarray":
+        return __import__("numpy").array(decode(content, other))
+    if kind in ("date", "time", "datetime"):
+        return getattr(__import__("datetime"), kind).fromisoformat(content)
     if kind == "Decimal":
         return __import__("decimal").Decimal(content)
     if kind == "Fraction":
@@ -90,6 +103,7 @@ def decode(data: Any, other: Callable[[Any], Any]) -> Any:
 def run(job: dict[str, Any]) -> None:
     """Run the program as the main module, with its input in a file, as contests do."""
     module = sys.modules["__main__"] = type(sys)("__main__")
+    module.__file__ = "/tmp/solution.py"
     sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115 - it stays open
     exec(_compile(job["code"], "solution"), vars(module))
 
@@ -117,14 +131,15 @@ def serve(job: dict[str, Any]) -> None:
         vars(thing).update(decode(content[1], rebuild))
         return thing
 
-    actions = {"call": lambda f, /, *a, **k: f(*a, **k), "get": getattr, "bool": bool, "list": list}
+    actions = vars(builtins) | {"call": lambda f, /, *a, **k: f(*a, **k)}
     for line in requests:
         action, arguments, keywords = decode(json.loads(line), rebuild)
         try:
             result = actions[action](*arguments, **keywords)
             reply = encode([None, result, arguments[1:]], keep)
         except Exception as error:
-            reply = encode([type(error).__name__, str(error)[:200], []], keep)
+            standard = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+            reply = encode([standard.__name__, str(error)[:200], []], keep)
         print(json.dumps(reply), file=replies, flush=True)
     os._exit(0)
 
@@ -140,7 +155,7 @@ def test(job: dict[str, Any]) -> None:
         """Something of the solution's. It equals nothing but itself."""
 
         def __init__(self, handle: str) -> None:
-            self._handle = handle
+            vars(self)["_handle"] = handle
 
         def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
             return ask("call", self, *arguments, **keywords)
@@ -148,13 +163,34 @@ def test(job: dict[str, Any]) -> None:
         def __getattr__(self, name: str) -> Any:
             if name.startswith("_"):
                 raise AttributeError(name)
-            return ask("get", self, name)
+            return ask("getattr", self, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            ask("setattr", self, name, value)
+
+        def __getitem__(self, key: Any) -> Any:
+            return ask("getattr", self, "__getitem__")(key)
+
+        def __setitem__(self, key: Any, value: Any) -> None:
+            ask("getattr", self, "__setitem__")(key, value)
+
+        def __instancecheck__(self, thing: Any) -> bool:
+            return ask("isinstance", thing, self)
+
+        def __len__(self) -> int:
+            return ask("len", self)
+
+        def __str__(self) -> str:
+            return ask("str", self)
+
+        def __next__(self) -> Any:
+            return ask("next", self)
 
         def __bool__(self) -> bool:
             return bool(ask("bool", self))
 
         def __iter__(self) -> Iterator[Any]:
-            return iter(ask("list", self))
+            return ask("iter", self)
 
     def describe(thing: Any) -> Any:
         if isinstance(thing, StandIn):
@@ -174,7 +210,8 @@ def test(job: dict[str, Any]) -> None:
         print(json.dumps(encode([action, arguments, keywords], describe)), file=requests, flush=True)
         error, result, afterwards = receive(lambda data: decode(data, StandIn))
         if error:
-            kind = getattr(builtins, error, None)
+            # Anywhere else, StopIteration would quietly end a loop over the cases.
+            kind = getattr(builtins, error, None) if error != "StopIteration" or action == "next" else None
             raise (kind if isinstance(kind, type) and issubclass(kind, Exception) else Exception)(result)
         for ours, theirs in zip(arguments[1:], afterwards, strict=False):  # It may have worked in place.
             if type(ours) is type(theirs) and isinstance(ours, list | dict | set):
@@ -184,13 +221,27 @@ def test(job: dict[str, Any]) -> None:
 
     script, offered = _compile(job["code"], "tests"), receive(set)
     space = _load("__main__", job["setup"], "", _names(script))
+    if unittest := "unittest" in _names(script) and __import__("unittest"):
+        vars(unittest)["main"] = lambda *_, **__: (
+            None
+        )  # Its cases are run below, whether or not it is called.
     wanted = offered & _names(script)
     # A solution's `set` or `math` must not replace the one that the tests use to check it.
     for name in (wanted - space.keys() - vars(builtins).keys()) | (wanted & {job["entry"]}):
         space[name] = StandIn(name)
     if job["entry"] and job["entry"] not in offered:
         _end(1, f"the solution has no {job['entry']}")
-    exec(script, space)
+    try:
+        exec(script, space)
+    except SystemExit as early:
+        if early.code:
+            raise
+    if unittest:
+        unittest.defaultTestLoader.loadTestsFromModule(sys.modules["__main__"]).run(
+            result := unittest.TestResult()
+        )
+        if not result.wasSuccessful():
+            _end(1, "".join(trace for _, trace in result.errors + result.failures))
     _end(0 if calls else 1, "" if calls else "the tests never called the solution")
 
 
@@ -214,11 +265,12 @@ def _names(code: Any) -> set[str]:
 
 def _load(name: str, setup: str, source: str, names: set[str] | None = None) -> dict[str, Any]:
     """Run code in a new module, with the usual names that it uses already imported."""
-    space = vars(sys.modules.setdefault(name, type(sys)(name))) if name != "__main__" else {"__name__": name}
+    sys.modules[name] = type(sys)(name)
+    space = vars(sys.modules[name])
     parts = [_compile(setup, "setup"), _compile(source, name)]
     used = (names or set()).union(*map(_names, parts))
     space |= {module: __import__(module) for module in used.intersection(MODULES)}
-    for module, members in CONVENIENCES.items() if names is None else ():
+    for module, members in (CONVENIENCES if names is None else CHECKERS).items():
         space |= {
             member: getattr(__import__(module), member) for member in used.intersection(members.split())
         }
@@ -243,6 +295,8 @@ def main(job: dict[str, Any]) -> None:
             file.seek(0)
             os.dup2(file.fileno(), 0)
     if job["user"] and not os.getuid():  # No limit on processes holds for root.
+        for descriptor in range(3):  # so that the new user can open /dev/stdout
+            os.fchmod(descriptor, 0o666)
         os.setgroups([])
         os.setgid(job["user"])
         os.setuid(job["user"])

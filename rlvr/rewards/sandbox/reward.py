@@ -6,12 +6,13 @@ import textwrap
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from rlvr.rewards.sandbox.suites import AssertTest, CallTest, StdinTest, Test, read_suite
+from rlvr.rewards.sandbox.suites import AssertTest, CallTest, StdinTest, Suite, Test, read_suite
 from rlvr.rewards.sandbox.verdicts import failure
 from rlvr.rewards.tools import Tools
 from rlvr.rewards.verifiers.answers import without_reasoning
 from rlvr.types import Episode, Score, Task
 
+_DEFINED = re.compile(r"\b(?:def|class) (\w+)")
 _FENCE = re.compile(
     r"```[ \t]*([\w+#-]*)[^\n`]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|(\Z))", re.DOTALL | re.MULTILINE
 )
@@ -28,7 +29,7 @@ async def code(
 ) -> Score:
     """Give 1 if the reply's program passes every test, or with `fraction`, the share that it passes."""
     suite = read_suite(task.reference)
-    if not (program := find_program(episode.response, suite.entry)).strip():
+    if not (program := find_program(episode.response, suite)).strip():
         return Score(0.0, False, "no program")
     tests = sorted(suite.tests, key=_size, reverse=True)[:max_tests] if max_tests else suite.tests
     if url and len(remote := [test for test in tests if isinstance(test, StdinTest)]) == len(tests):
@@ -51,15 +52,17 @@ async def code(
     )
 
 
-def find_program(reply: str, entry: str) -> str:
-    """Return the last Python block that defines `entry`, or else the last. Without a fence, all is code."""
+def find_program(reply: str, suite: Suite) -> str:
+    """Return the last Python block that is no example of use or output. Without a fence, all is code."""
     text = without_reasoning(reply).replace("\r\n", "\n").encode(errors="replace").decode()
     if not (fences := list(_FENCE.finditer(text))):
         return text
-    blocks = [f[2] for f in fences if f[1].lower() in ("", "py", "python", "python3") and f[3] is None]
-    if defining := [block for block in blocks if entry and f"def {entry}(" in block]:
+    fences = [f for f in fences if f[1].lower() in ("", "py", "python", "python3") and f[3] is None]
+    wanted = {suite.entry} if suite.entry else suite.called
+    if defining := [f[2] for f in fences if not wanted.isdisjoint(_DEFINED.findall(f[2]))]:
         return textwrap.dedent(defining[-1])
-    return "" if not blocks else blocks[-1] if entry else textwrap.dedent(blocks[-1])
+    blocks = [f[2] for f in fences if f[1]] or [f[2] for f in fences]
+    return "" if not blocks else blocks[-1] if suite.entry else textwrap.dedent(blocks[-1])
 
 
 def _size(test: Test) -> int:

@@ -231,7 +231,9 @@ class Sandbox:
             "RLIMIT_FSIZE": config.output_mb * 2**20,
             "RLIMIT_CORE": 0,
         }
-        limits |= {"RLIMIT_NOFILE": 64} | ({"RLIMIT_NPROC": self._processes} if safe else {})
+        limits |= {"RLIMIT_NOFILE": 64, "RLIMIT_STACK": 2**27} | (
+            {"RLIMIT_NPROC": self._processes} if safe else {}
+        )
         return {
             "limits": {name: (n, n) for name, n in limits.items()}
             | {"RLIMIT_CPU": (config.seconds, config.seconds + 1)},

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import json
+import re
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from functools import lru_cache
 from typing import Any
 
 from rlvr.rewards.base import UnusableError
+
+_DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Suite:
     tests: list[Test]
     entry: str = ""
     setup: str = ""
+    called: frozenset[str] = frozenset()
+    """The names that asserts call."""
 
 
 def read_suite(reference: Any) -> Suite:
@@ -98,7 +103,15 @@ def _pair(given: Any, expected: Any, *, calls: bool) -> Test:
         result = _json(expected) if isinstance(expected, str) else expected
         return CallTest([_json(line) for line in given.split("\n") if line.strip()], [result])
     wrapped = isinstance(expected, list) and len(expected) == 1  # APPS often puts the result in a list.
-    return CallTest(given if isinstance(given, list) else [given], [expected, *(expected if wrapped else [])])
+    arguments = list(map(_with_number_keys, given if isinstance(given, list) else [given]))
+    return CallTest(arguments, [expected, *(expected if wrapped else [])])
+
+
+def _with_number_keys(value: Any) -> Any:
+    """Give back the whole numbers that JSON made text of, as APPS's own grader does."""
+    if isinstance(value, dict) and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", str(key)) for key in value):
+        return {int(key): item for key, item in value.items()}
+    return value
 
 
 def _asserts(scripts: list[str], entry: str, setup: str) -> Suite:
@@ -110,19 +123,34 @@ def _asserts(scripts: list[str], entry: str, setup: str) -> Suite:
         used |= {
             node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
         }
-        defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
-        idle = defined - {node.id for node in nodes if isinstance(node, ast.Name)}
+        named = {node.id for node in nodes if isinstance(node, ast.Name)}
+        idle = {
+            node.name: node for node in tree.body if isinstance(node, _DEFINITION) and node.name not in named
+        }
         if "check" in idle and not (entry := entry or _last_function(setup)):
             raise UnusableError("the tests define check(), and there is no entry_point to call it on")
-        calls = [f"check({entry})"] * ("check" in idle) + [
-            f"{n}()" for n in sorted(idle) if n.startswith("test")
-        ]
+        calls = [f"check({entry})"] * ("check" in idle)
+        calls += [call for node in idle.values() for call in _test_calls(node)]
         if "assert" not in script and "raise" not in script:
             raise UnusableError("the tests assert nothing")
         tests.append(AssertTest("\n".join([script, *calls])))
     if not entry and len(used) == 1 and used <= vars(builtins).keys():  # The task is to write `sum`, say.
         entry = used.pop()
-    return Suite(tests, entry if entry.isidentifier() else "", setup if _is_python(setup) else "")
+    return Suite(
+        tests, entry if entry.isidentifier() else "", setup if _is_python(setup) else "", frozenset(used)
+    )
+
+
+def _test_calls(node: ast.stmt, owner: str = "") -> list[str]:
+    """Return the statements that run a test function or class in pytest's style. unittest runs its own."""
+    if isinstance(node, ast.ClassDef) and node.name.startswith("Test") and not node.bases:
+        return [call for method in node.body for call in _test_calls(method, f"{node.name}().")]
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or not node.name.startswith("test"):
+        return []
+    if len(node.args.args) - len(node.args.defaults) > bool(owner):
+        raise UnusableError(f"{node.name} takes arguments, and there is no pytest to give them")
+    call = f"{owner}{node.name}()"
+    return [call if isinstance(node, ast.FunctionDef) else f"__import__('asyncio').run({call})"]
 
 
 def _last_function(source: str) -> str:

@@ -75,6 +75,7 @@ async def _call_failure(sandbox: Sandbox, solution: dict[str, Any], test: CallTe
 
 def _same_value(ours: Any, theirs: Any, tolerance: float) -> bool:
     """Compare with a value from JSON, which has no tuples, and only text as keys."""
+    ours = ours.tolist() if hasattr(ours, "tolist") else ours
     if isinstance(ours, dict) and isinstance(theirs, dict):
         ours, theirs = ({str(key): item for key, item in side.items()} for side in (ours, theirs))
         return ours.keys() == theirs.keys() and all(_same_value(ours[k], theirs[k], tolerance) for k in ours)

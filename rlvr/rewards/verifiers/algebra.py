@@ -37,7 +37,6 @@ def decide(answers: Sequence[str], references: Sequence[str], seconds: float) ->
 def _parse(text: str) -> Any:
     """Parse the whole of a text, or return None. math-verify's own search would settle for a part."""
     from latex2sympy2_extended.latex2sympy2 import NormalizationConfig, latex2sympy
-
     from sympy import Or
 
     if " or " in text and all(map(_is_condition, cases := [_parse(case) for case in text.split(" or ")])):

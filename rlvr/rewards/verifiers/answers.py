@@ -26,7 +26,12 @@ CONCLUSION = _words(r"so|thus|therefore|hence|then|final|finally|total|gives|but
 NEGATED = re.compile(r"(?:\bnot|n't|\bnever|\\neq?|!=)(?: be| equal(?: to)?)?[ $*(\\]*\Z", re.IGNORECASE)
 SENTENCE_END = re.compile(
     r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|Jr|vs|sq|Mt|No))"
-    r"(?<!\b(?:Mrs|Gen|Rev|Jan|Feb|Aug|Sep|Oct|Nov|Dec))(?<!\b[ap]\.m)\.\s|\?\s|(?<=[a-z]{2})!\s|\n"
+    r"(?<!\b(?:Mrs|Gen|Rev|Jan|Feb|Aug|Sep|Oct|Nov|Dec))(?<!\bProf)(?<!\b[ap]\.m)\.\s"
+    r"|\?\s|(?<=[a-z]{2})!\s(?![a-z])|\n"
+)
+_ALTERNATIVE = re.compile(
+    r"[\s$.,(\\)\]*]*(?:(?:or |but )?(?:maybe|perhaps|possibly|it (?:could|might|may)(?: also)? be)|or) (.*)",
+    re.IGNORECASE,
 )
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{| +(-?[\w./\\]+))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -71,7 +76,7 @@ def final_claims(text: str) -> list[Claim] | None:
             claims = later
         elif any(c[0].lower() in ("wait", "actually", "oops", "sorry", "i mean") for c in corrections):
             rest = text[start:].strip()  # It has second thoughts: about the answer, if a number follows.
-            if re.search(r"\d", rest) and last.text not in rest:
+            if re.search(r"\d", rest) and re.search(r"\d", last.text) and last.text not in rest:
                 return [Claim(SENTENCE_END.split(rest)[-1], start, len(text))]
     claims = [c for c in claims if c.text and not NEGATED.search(text[max(0, c.start - 30) : c.start])]
     standing = claims[-1:]
@@ -81,6 +86,26 @@ def final_claims(text: str) -> list[Claim] | None:
             break
         standing.append(earlier)
     return standing[::-1]
+
+
+def stated(reply: str) -> list[str]:
+    """Return the answers in words that a reply marks, without what they rule out; or else its last line."""
+    text = without_reasoning(reply).strip()
+    if (claims := final_claims(text)) is None:
+        return text.splitlines()[-1:]
+    answers = [claim.text if claim.boxed else claim.text.partition(", not ")[0] for claim in claims]
+    return [*answers, *filter(None, [afterthought(text, claims)])]
+
+
+def unwrapped(text: str) -> str:
+    """Remove LaTeX's commands for text."""
+    return re.sub(r"\\(?:text\w*|math\w+|mbox|boxed)\b|[{}\\]", "", text)
+
+
+def afterthought(text: str, claims: list[Claim]) -> str:
+    """Return what is offered straight after the last answer, as in "or maybe 6"."""
+    other = claims and _ALTERNATIVE.match(text[claims[-1].end :][:200])
+    return other[1] if other else ""
 
 
 def boxes(text: str) -> Iterator[Claim]:

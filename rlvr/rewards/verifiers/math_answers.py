@@ -6,7 +6,13 @@ from itertools import groupby
 from typing import Any
 
 from rlvr.rewards.base import UnusableError, accepted_answers
-from rlvr.rewards.verifiers.answers import NEGATED, SENTENCE_END, final_claims, without_reasoning
+from rlvr.rewards.verifiers.answers import (
+    NEGATED,
+    SENTENCE_END,
+    afterthought,
+    final_claims,
+    without_reasoning,
+)
 from rlvr.rewards.verifiers.latex import normalise
 from rlvr.rewards.verifiers.quantities import SCALES, UNITS
 
@@ -31,22 +37,17 @@ _JOINER = re.compile(
 )
 _SPOKEN_SIGN = re.compile(r"\b(?:(?i:negative)|((?:is|be|equals) )minus) (?=\$?\d)")
 _IDEOGRAPHS = re.compile("[\u3000-\u9fff\uff0c\uff1a]+")
-_ALTERNATIVE = re.compile(
-    r"[\s$.,(\\)\]]*(?:(?:or |but )?(?:maybe|perhaps|possibly|it (?:could|might|may)(?: also)? be)|or) (.*)",
-    re.IGNORECASE,
-)
 
 
 def math_answers(reply: str) -> list[str]:
     """Return a reply's final answer, normalised: several if it hedges or lists parts, or none."""
-    text = without_reasoning(reply).strip()
-    text = _SPOKEN_SIGN.sub(r"\1-", text)
+    text = _SPOKEN_SIGN.sub(r"\1-", without_reasoning(reply).strip())
     if (claims := final_claims(text)) is None:
         answers = _unmarked(text)
     else:
         answers = [a for claim in claims for a in ([claim.text] if claim.boxed else _in_phrase(claim.text))]
-        if answers and (other := _ALTERNATIVE.match(text[claims[-1].end :][:200])):
-            answers += [run for lead, run in _runs(other[1]) if not lead][:1]
+        if answers:
+            answers += [run for lead, run in _runs(afterthought(text, claims)) if not lead][:1]
     answers = list(dict.fromkeys(answers))
     if len(answers) > MAX_ANSWERS or any(len(answer) > MAX_CHARACTERS for answer in answers):
         return []
