@@ -123,7 +123,7 @@ def test_resuming_at_an_epoch_boundary_restores_tasks_and_random_state(tiny, tmp
         file.write('{"step": 3, "reward": 1}\n{"step": 4, "rew')
     assert_same_run(train(tiny(), run, *options), train(tiny(), tmp_path / "whole", *options))
     references = [group["task"]["reference"] for group in groups(run)]
-    assert sorted(references[:4]) == sorted(references[4:]) == [0, 1, 2, 3]
+    assert sorted(references[:4]) == sorted(references[4:]) == list("0123")
 
 
 def test_resources_may_change_and_the_science_needs_a_flag(tiny, tmp_path, capsys):

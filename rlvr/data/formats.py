@@ -152,7 +152,7 @@ def _plain_reference(row: _Row) -> Any:
     return [reference, *aliases] if aliases and reference else _after_working(reference)
 
 
-def _letter(answer: int | str, options: dict[str, Any]) -> Any:
+def _letter(answer: Any, options: dict[str, Any]) -> Any:
     """Return the letter of the option whose number, from 0, or whose very value the answer is."""
     by_value = {letter for letter, option in options.items() if option == answer}
     if len(letters := by_value.union(list(options)[int(answer) :][:1])) != 1:

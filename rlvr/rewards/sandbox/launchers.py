@@ -8,6 +8,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from rlvr.cluster.config import expand_path
@@ -19,10 +20,19 @@ PACKAGES = sorted({str(Path(sysconfig.get_path(name)).resolve()) for name in ("p
 SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
 
 
-def launchers(config: SandboxConfig, scratch: Path) -> Iterator[tuple[str, list[str]]]:
-    """Yield each one's name, and the start of its command line. `scratch` is an empty folder of ours."""
+@dataclass(frozen=True)
+class Launcher:
+    """A command that starts Python in a sandbox, and where the packages are in there."""
+
+    name: str
+    command: list[str]
+    packages: list[str]
+
+
+def launchers(config: SandboxConfig, scratch: Path) -> Iterator[Launcher]:
+    """Yield the launchers to try. `scratch` is an empty folder of ours."""
     if config.kind == "unsafe":
-        yield "unsafe", []
+        yield Launcher("unsafe", [str(PYTHON)], PACKAGES)
     own = [PYTHON, *Path(sys.base_prefix).resolve().glob("lib*"), *PACKAGES, *map(expand_path, config.binds)]
     paths = [Path(path) for path in [*SYSTEM, *own] if Path(path).exists()]
     paths = [path for path in dict.fromkeys(paths) if not any(other in path.parents for other in paths)]
@@ -30,11 +40,13 @@ def launchers(config: SandboxConfig, scratch: Path) -> Iterator[tuple[str, list[
         # Apptainer makes a container's root unbindable. In a namespace of our own, it can be bound again.
         unshare = shutil.which("unshare") if in_container() and os.getuid() else None
         prefix = [unshare, "--map-current-user", "--mount", "--propagation", "private"] if unshare else []
-        yield from (("bubblewrap", [*prefix, program, *flags]) for flags in _bubblewrap(paths, config))
+        for flags in _bubblewrap(paths, config):
+            yield Launcher("bubblewrap", [*prefix, program, *flags, str(PYTHON)], PACKAGES)
     if config.kind in ("auto", "apptainer") and (
         program := shutil.which("apptainer") or shutil.which("singularity")
     ):
-        yield "Apptainer", [program, *_apptainer(paths, scratch / "root")]
+        command = [program, *_apptainer(paths, scratch / "root"), _moved(PYTHON)]
+        yield Launcher("Apptainer", command, list(map(_moved, PACKAGES)))
 
 
 def _bubblewrap(paths: list[Path], config: SandboxConfig) -> Iterator[list[str]]:
@@ -72,8 +84,13 @@ def _apptainer(paths: list[Path], root: Path) -> list[str]:
     if not os.getuid():
         flags += ["--no-privs", "--add-caps", "CAP_SETUID,CAP_SETGID"]
     for path in paths:
-        place = root / path.relative_to("/")
+        place = root / _moved(path).lstrip("/")
         (place if path.is_dir() else place.parent).mkdir(parents=True, exist_ok=True)
         place.touch()
-        flags += ["--bind", f"{path}:{path}:ro"]
+        flags += ["--bind", f"{path}:{_moved(path)}:ro"]
     return [*flags, str(root)]
+
+
+def _moved(path: Path | str) -> str:
+    """Place a path in Apptainer, which cannot bind below the empty folders that it gives a container."""
+    return f"/host{path}" if str(path).startswith(("/tmp/", "/var/tmp/")) else str(path)

@@ -23,7 +23,7 @@ from rlvr.concurrency import all_of
 from rlvr.errors import RunError
 from rlvr.rewards.config import SandboxConfig
 from rlvr.rewards.sandbox import harness
-from rlvr.rewards.sandbox.launchers import PACKAGES, PYTHON, launchers
+from rlvr.rewards.sandbox.launchers import launchers
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +79,8 @@ class Sandbox:
                 tempfile.TemporaryDirectory(prefix="rlvr-sandbox-", ignore_cleanup_errors=True),
                 {},
             )
-            for name, command in launchers(self._config, Path(self._scratch.name)):
-                self._command = command
+            for launcher in launchers(self._config, Path(self._scratch.name)):
+                self._launcher, name = launcher, launcher.name
                 try:
                     await self._probe()
                 except (SandboxError, OSError) as error:
@@ -201,7 +201,7 @@ class Sandbox:
         """Yield a harness that is ready. Afterwards, wait until all that held its pipes is dead."""
         assert self._scratch
         process = await asyncio.create_subprocess_exec(
-            *[*self._command, PYTHON, "-I", "-S", "-B", "-X", "utf8", "-c", BOOT],
+            *[*self._launcher.command, "-I", "-S", "-B", "-X", "utf8", "-c", BOOT],
             **dict[str, Any](stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True),
             env={"PATH": os.defpath + ":/usr/sbin:/sbin"},
             cwd=self._scratch.name,
@@ -239,7 +239,7 @@ class Sandbox:
             | {"RLIMIT_CPU": (config.seconds, config.seconds + 1)},
             "alarm": self._seconds + START_SECONDS,
             "user": 2**30 + secrets.randbelow(2**29) if safe else None,
-            "packages": PACKAGES,
+            "packages": self._launcher.packages,
         }
 
 

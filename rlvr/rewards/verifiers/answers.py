@@ -104,7 +104,7 @@ def unwrapped(text: str) -> str:
 
 def afterthought(text: str, claims: list[Claim]) -> str:
     """Return what is offered straight after the last answer, as in "or maybe 6"."""
-    other = claims and _ALTERNATIVE.match(text[claims[-1].end :][:200])
+    other = _ALTERNATIVE.match(text[claims[-1].end :][:200]) if claims else None
     return other[1] if other else ""
 
 

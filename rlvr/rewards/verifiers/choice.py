@@ -9,7 +9,8 @@ from rlvr.types import Episode, Score, Task
 _OPTION = re.compile(r"\(([A-Za-z])\)|(?<![\w'.-])(?!(?:I|A) (?!or\b|and\b|is\b)[a-z])([A-Z])(?![\w'-])")
 _LABELLED = re.compile(r"\(?([A-Z](?=[).:]| \()|[a-z](?=\)))[).:]? (.*)")
 _RIVALS = re.compile(
-    r"^\W*(?:and|or)\b|\bor \(?[A-Z]\b|(?<![a-z] )\b[A-Z][):]|\b[A-Z][):] \S|\b[A-Z]\. .*\b[A-Z]\. |^(?:\W*[A-Z]\b)+\W*$"
+    r"^\W*(?:and|or)\b|\bor \(?[A-Z]\b|"
+    r"(?<![a-z] )\b[A-Z][):]|\b[A-Z][):] \S|\b[A-Z]\. .*\b[A-Z]\. |^(?:\W*[A-Z]\b)+\W*$"
 )
 _BARE = re.compile(r"\W*[A-Z]\W*")
 
