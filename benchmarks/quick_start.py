@@ -12,11 +12,13 @@ def main() -> None:
     """Print one JSON line for each seed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", default="0,1,2")
+    parser.add_argument("--keep", type=Path, help="a new folder to keep the runs in")
     options, overrides = parser.parse_known_args()
     for seed in options.seeds.split(","):
-        with tempfile.TemporaryDirectory() as folder:
-            run = measure([*LAUNCH, f"seed={seed}", f"run.dir={folder}", *overrides], Path(folder))
-            starts = len(list(Path(folder).glob("logs/vllm/*_log.out")))
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = (options.keep or Path(temporary)) / f"seed={seed}"
+            run = measure([*LAUNCH, f"seed={seed}", f"run.dir='{folder}'", *overrides], folder)
+            starts = len(list(folder.glob("logs/vllm/*_log.out")))
         accuracies = [line["eval_accuracy"] for line in run.lines if "eval_accuracy" in line]
         result = {
             "seed": int(seed),

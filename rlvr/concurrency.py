@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -23,30 +22,6 @@ class Signal:
         """Return at a moment when the condition holds."""
         while not condition():
             await self._event.wait()
-
-
-class TorchThread:
-    """Does torch's work off the event loop, one job at a time, each in a new thread.
-
-    A thread keeps its OpenMP workers until it ends. With more of those than cores, idle or not, they all
-    sleep between operations, and waking them costs more than a small operation does.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._name, self._queue = name, ThreadPoolExecutor(1, name)
-
-    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Return a job's result."""
-
-        def in_new_thread() -> T:
-            with ThreadPoolExecutor(1, self._name) as thread:
-                return thread.submit(function, *arguments).result()
-
-        return await asyncio.wrap_future(self._queue.submit(in_new_thread))
-
-    def close(self) -> None:
-        """Wait for the job in hand."""
-        self._queue.shutdown()
 
 
 async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

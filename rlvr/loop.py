@@ -7,7 +7,7 @@ from contextlib import suppress
 from rlvr.algorithms.advantages import assign_advantages
 from rlvr.errors import RunError
 from rlvr.run import Run
-from rlvr.tracking.metrics import rollout_metrics
+from rlvr.tracking.metrics import rollout_metrics, speed_metrics
 
 
 async def train(run: Run) -> None:
@@ -33,7 +33,7 @@ async def train(run: Run) -> None:
 
 async def step(run: Run) -> None:
     """Roll out, update, hand the new weights to the engine, and evaluate if that is due."""
-    start = time.perf_counter()
+    start, idle = time.perf_counter(), run.engine_idle_seconds
     tasks, groups = await run.rollout()  # With staleness, later steps' rollouts go on from here.
     samples = assign_advantages(groups, run.config.algorithm)
     metrics = {}
@@ -43,7 +43,8 @@ async def step(run: Run) -> None:
             run.records.add_groups("train", run.step, groups)
             metrics |= run.terminal.seconds("rollout", "update") | {"seconds": time.perf_counter() - start}
         await run.sync_weights()
-        metrics |= run.terminal.seconds("sync") | {"seconds": time.perf_counter() - start}
+        metrics |= run.terminal.seconds("sync")
+        metrics |= speed_metrics(metrics, time.perf_counter() - start, run.engine_idle_seconds - idle)
         run.terminal.show_step(run.step, metrics)
         metrics |= await run.evaluate()
     finally:

@@ -20,6 +20,7 @@ from rlvr.runs.checkpoints import DriverState, random_state, set_random_state
 from rlvr.tracking.metrics import eval_metrics, for_set
 from rlvr.tracking.records import Records
 from rlvr.tracking.terminal import Terminal
+from rlvr.tracking.timeline import Timeline
 from rlvr.types import Group, Metrics, Progress, Sample, Task, derive_seed
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,11 @@ class Run:
         self.tasks = TaskStream(train, self.config.seed, state.tasks if state else None, self._splits.shares)
         self._pipeline = Pipeline(self.tasks, self._collect, self.config.rollout, self.config.train.steps)
         self.records = Records(self.plan.directory.own, state.records if state else {})
-        self.terminal = Terminal(self.step, self.config.train.steps)
+        on_gpus = self._hardware.device.type == "cuda"
+        timeline = Timeline(
+            self.plan.directory.own, self.config.compute.ranks, self._engines, on_gpus=on_gpus
+        )
+        self.terminal = Terminal(self.step, self.config.train.steps, timeline.add)
         self._trainer, self._whole = make_trainer(self.plan, self._hardware), True
         log.info(
             f"Training {self.plan.model.name} on {self._hardware}, with {len(train)} tasks "
@@ -85,6 +90,11 @@ class Run:
             if state:
                 set_random_state(state.random)
             yield
+
+    @property
+    def engine_idle_seconds(self) -> float:
+        """The time so far in which the policy's engine had no call."""
+        return self._gateway.idle_seconds
 
     async def rollout(self) -> tuple[dict[int, Task], list[Group]]:
         """Return the next step's tasks, by their draw, and a graded group for each."""

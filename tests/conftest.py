@@ -72,6 +72,8 @@ def pytest_runtest_setup(item):
         )
     if item.get_closest_marker("sandbox"):
         needs(which("bwrap"), "bubblewrap")
+    if item.get_closest_marker("browser"):
+        needs(which("chromium"), "Chromium")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if item.get_closest_marker("vllm"):

@@ -151,7 +151,7 @@ def assert_same_run(folder, expected):
     assert filecmp.cmp(*(run / "final" / "model.safetensors" for run in (folder, expected)), shallow=False)
     assert groups(folder) == groups(expected)
     ours, theirs = (
-        [{k: v for k, v in line.items() if "seconds" not in k} for line in metrics(run)]
+        [{k: v for k, v in line.items() if "second" not in k} for line in metrics(run)]
         for run in (folder, expected)
     )
     assert ours == theirs

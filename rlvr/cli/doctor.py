@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from rlvr.cli.new import templates
-from rlvr.cli.status import POLL_SECONDS, describe, read_metrics
+from rlvr.cli.status import POLL_SECONDS, describe
 from rlvr.cluster import slurm
 from rlvr.cluster.batch import Submission, sbatch_options
 from rlvr.cluster.config import expand_path
@@ -27,6 +27,8 @@ from rlvr.rewards.sandbox.sandbox import Sandbox
 from rlvr.runs.config import RunConfig
 from rlvr.runs.status import Status
 from rlvr.template import Template, shipped
+from rlvr.tracking.reading import read_metrics
+from rlvr.tracking.report.findings import LARGEST_GAP
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +39,6 @@ TRIAL = [
     "reward=rlvr.cli.doctor.coin_flip",
     "compute.time_limit_minutes=30",
 ]
-LARGEST_GAP = 0.1
-"""bf16 rounding stays well under this; weights that were not reloaded, or were mixed up, do not."""
 
 
 def coin_flip(task: object, episode: object) -> float:

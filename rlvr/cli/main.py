@@ -10,6 +10,7 @@ from pathlib import Path
 from rlvr.cli.data import data
 from rlvr.cli.doctor import doctor
 from rlvr.cli.new import new, templates
+from rlvr.cli.report import report
 from rlvr.cli.score import score
 from rlvr.cli.status import status, stop
 from rlvr.errors import RunError
@@ -53,6 +54,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = commands.add_parser("status", help="show the jobs and progress of a run or sweep")
     command.add_argument("run", type=Path, help="its directory")
     command.set_defaults(function=status)
+
+    command = commands.add_parser("report", help="write one HTML page about runs or sweeps")
+    command.add_argument("runs", type=Path, nargs="+", metavar="run", help="a directory")
+    command.add_argument("-o", "--output", type=Path, help="default: report.html in the first directory")
+    command.set_defaults(function=report)
 
     command = commands.add_parser("stop", help="save and end a run or sweep")
     command.add_argument("run", type=Path, help="its directory")

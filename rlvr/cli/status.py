@@ -1,6 +1,5 @@
 """`rlvr status` and `rlvr stop`, for a run or a sweep."""
 
-import json
 import logging
 import time
 from contextlib import suppress
@@ -12,6 +11,7 @@ from rlvr.cluster.logs import log_tail
 from rlvr.runs.checkpoints import saved_steps
 from rlvr.runs.directory import RunDirectory, find_runs
 from rlvr.runs.status import Status
+from rlvr.tracking.reading import read_metrics
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,6 @@ def describe(directory: RunDirectory, status: Status) -> str:
     elif status.job:
         parts.append(f"log: {status.job.log}")
     return "\n".join(filter(None, parts)).replace("\n", "\n  ")
-
-
-def read_metrics(directory: RunDirectory) -> list[dict[str, float]]:
-    """Read the whole lines of `metrics.jsonl`; the last may be under way."""
-    path = directory.path / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
 def _progress(directory: RunDirectory) -> str:

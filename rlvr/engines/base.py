@@ -80,6 +80,10 @@ class Engine(ABC):
         """Return the folders from earlier calls of `load` that may still be read."""
         return set()
 
+    def replicas(self) -> dict[str, int]:
+        """Return the servers that are up on GPUs of their own, each with how many."""
+        return {}
+
     def expect(self) -> Callable[[], None]:
         """Announce that a request may come. Call the result just before making it, or when none will come."""
         return lambda: None

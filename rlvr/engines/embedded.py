@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from rlvr.concurrency import TorchThread
 from rlvr.engines.base import NOTHING, Completion, Engine, Request
 from rlvr.engines.config import EmbeddedConfig
 from rlvr.engines.decoders import Decoder, SharedDecoder, choose_decoder
@@ -17,6 +16,7 @@ from rlvr.errors import RunError
 from rlvr.training.attention import HOOK
 from rlvr.training.hardware import Hardware, is_out_of_memory
 from rlvr.training.models import ADAPTER_CONFIG, load_model
+from rlvr.training.threads import TorchThread
 
 PATIENCE = 30.0
 """Seconds that requests wait for an announced one, which may itself be waiting for them."""

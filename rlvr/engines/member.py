@@ -34,6 +34,7 @@ class Member:
         self, name: str, start: Callable[[Weights], Awaitable[Server]], config: VllmConfig, *, colocated: bool
     ) -> None:
         self.name, self.colocated, self._start, self._config = name, colocated, start, config
+        self.gpus = config.tensor_parallel
         self.state: State = "down"
         self.waiting = ""
         """Why the server has yet to start."""

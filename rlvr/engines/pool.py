@@ -64,6 +64,10 @@ class Pool(Engine):
         """A queued server starts with the weights that were newest when it was asked for."""
         return {member.reading for member in self.members if member.reading}
 
+    def replicas(self) -> dict[str, int]:
+        """A server counts from when it answers."""
+        return {member.name: member.gpus for member in self.members if member.client and not member.colocated}
+
     async def close(self) -> None:
         """Kill the servers, and fail the calls that are left."""
         self._failure = self._failure or RunError("The servers have been shut down.")

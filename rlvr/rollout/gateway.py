@@ -4,6 +4,7 @@ import asyncio
 import resource
 import secrets
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -64,8 +65,14 @@ class Gateway:
     def __init__(self, engine: Engine, chat: ChatFormat) -> None:
         self._engine, self._chat = engine, chat
         self._lines: dict[str, Line] = {}
+        self._in_flight, self._idle, self._idle_since = 0, 0.0, time.perf_counter()
         self._app = fastapi.FastAPI(openapi_url=None)
         self._app.add_route("/episodes/{token}/v1/chat/completions", self._chat_completions, ["POST"])
+
+    @property
+    def idle_seconds(self) -> float:
+        """The time so far without a call in the engine."""
+        return self._idle + (0 if self._in_flight else time.perf_counter() - self._idle_since)
 
     async def start(self) -> None:
         """Listen."""
@@ -124,6 +131,7 @@ class Gateway:
         seed = derive_seed(line.seed, line.requests)
         line.requests += 1
         line.arrived()
+        self._idle, self._in_flight = self.idle_seconds, self._in_flight + 1
         try:
             sequence = Request(
                 prompt, limit, line.sampling.temperature, seed, chat.stop_ids, line.route, line.sampling.top_p
@@ -132,6 +140,8 @@ class Gateway:
         except Exception as error:
             line.engine_error = error  # The agent may swallow the refusal; the run must still see it.
             raise RequestError(f"The engine failed ({first_line(error)}).", "engine_failed") from error
+        finally:
+            self._in_flight, self._idle_since = self._in_flight - 1, time.perf_counter()
         truncated = done.ids[-1] not in chat.stop_ids
         call = Call(
             messages, chat.decode(done.ids), prompt, done.ids, done.logprobs, done.versions, truncated

@@ -11,8 +11,16 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> Metrics:
     episodes = [episode for group in groups for episode in group.episodes]
     rewards = [episode.score.reward for episode in episodes if episode.score]
     versions = [sampler for episode in episodes for call in episode.calls for sampler in call.versions]
+    lengths = [sum(len(call.sampled_ids) for call in episode.calls) for episode in episodes if episode.calls]
+    calls = [call for episode in episodes for call in episode.calls]
     return {
         "reward": fmean(rewards or [0]),
+        "pass_rate": fmean([bool(episode.score.correct) for episode in episodes if episode.score] or [0]),
+        "entropy": -fmean([logprob for call in calls for logprob in call.logprobs] or [0]),
+        "episodes": len(episodes),
+        "prompt_length": fmean([len(call.prompt_ids) for call in calls] or [0]),
+        "response_length": fmean(lengths or [0]),
+        "response_length_max": max(lengths, default=0),
         "no_signal_share": fmean(not any(e.advantage for e in group.episodes) for group in groups),
         "truncated_share": fmean(episode.outcome == "truncated" for episode in episodes),
         "sampled_tokens": len(versions),
@@ -22,6 +30,16 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> Metrics:
         "unscored_episodes": len(episodes) - len(rewards),
         "failed_episodes": sum(episode.outcome == "failed" for episode in episodes),
     } | _parts("reward", episodes)
+
+
+def speed_metrics(metrics: Metrics, seconds: float, engine_idle: float) -> Metrics:
+    """Sum up how a step's time was used."""
+    return {
+        "seconds": seconds,
+        "tokens_per_second": metrics["sampled_tokens"] / seconds,
+        "engine_idle_seconds": engine_idle,
+        "trainer_idle_seconds": metrics["rollout_seconds"],
+    }
 
 
 def eval_metrics(groups: Sequence[Group]) -> Metrics:

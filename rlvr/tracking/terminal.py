@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,9 +48,14 @@ def logging_to(file: Path | None = None) -> Iterator[None]:
 
 
 class Terminal:
-    """A bar for the run and one for the phase in hand, and a line for each step and evaluation."""
+    """A bar for the run and one for the phase in hand, and a line for each step and evaluation.
 
-    def __init__(self, first_step: int, steps: int) -> None:
+    `ended` is told the name and the seconds of each phase.
+    """
+
+    def __init__(
+        self, first_step: int, steps: int, ended: Callable[[str, float], None] = lambda *_: None
+    ) -> None:
         columns = (
             TextColumn("{task.description:10}"),
             BarColumn(),
@@ -60,7 +65,7 @@ class Terminal:
         self.bars = Progress(
             *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
         )
-        self._steps = steps
+        self._steps, self._ended = steps, ended
         self._run_bar = self.bars.add_task("run", total=steps, completed=first_step)
         self._seconds: types.Metrics = {}
         self._advised = False
@@ -79,6 +84,7 @@ class Terminal:
         finally:
             self._seconds[name] = time.perf_counter() - start
             self.bars.remove_task(bar)
+            self._ended(name, self._seconds[name])
 
     def seconds(self, *phases: str) -> types.Metrics:
         """Return how long the phases last took."""
@@ -88,9 +94,7 @@ class Terminal:
         """Print a training step, and anything about it that needs the user's eye."""
         self.bars.update(self._run_bar, completed=step)
         phases = ", ".join(
-            f"{k.removesuffix('_seconds')} {v:.1f}"
-            for k, v in metrics.items()
-            if k.endswith("_seconds") and "/" not in k
+            f"{name} {metrics[f'{name}_seconds']:.1f}" for name in ("rollout", "update", "sync")
         )
         log.info(
             f"step {step:{len(str(self._steps))}}/{self._steps}  reward {metrics['reward']:.3f}  "
@@ -102,7 +106,9 @@ class Terminal:
             log.warning(f"{too_long} prompts grew past rollout.max_prompt_tokens, and were left out.")
         if metrics["no_signal_share"] == 1 and not self._advised:
             self._advised = True
-            log.warning(f"No group had any spread in reward, so this step taught nothing. {_advice(metrics)}")
+            log.warning(
+                "No group had any spread in reward, so this step taught nothing. " + no_signal_advice(metrics)
+            )
 
     def show_eval(self, step: int, metrics: types.Metrics, name: str = "") -> None:
         """Print an evaluation."""
@@ -115,10 +121,10 @@ class Terminal:
         )
 
 
-def _advice(metrics: types.Metrics) -> str:
+def no_signal_advice(metrics: types.Metrics) -> str:
     """Say what to try when no group has a signal."""
-    if metrics["reward"] >= 1:
-        return "Every answer was right: if that goes on, use harder tasks or stop."
+    if metrics["pass_rate"] > 0.9:
+        return "The answers were right: if that goes on, use harder tasks or stop."
     if metrics["truncated_share"] > 0.5:
         return "Most answers were cut off: raise rollout.max_new_tokens."
     return (

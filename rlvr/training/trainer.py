@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from rlvr.concurrency import TorchThread
 from rlvr.training.hardware import Hardware
 from rlvr.training.policy import TrainerSpec
+from rlvr.training.threads import TorchThread
 from rlvr.training.worker import Worker
 from rlvr.types import Metrics, Progress, Sample
 

@@ -29,6 +29,7 @@ T = TypeVar("T")
 FILLER = Sample([0], [0], [0.0], [0.0], group=-1, episode=-1)
 """What a rank without work computes, with a weight of 0: FSDP2 needs every rank in every pass."""
 MAX_NON_FINITE = 5
+TOKEN_COUNTS = ("trained_tokens", "tokens_saved_by_packing")
 SAVE_MEMORY = (
     "Lower train.micro_batch_tokens, rollout.max_new_tokens or rollout.max_prompt_tokens, "
     "or set train.gradient_checkpointing=true or train.lora.rank=16."
@@ -59,7 +60,7 @@ class Updater:
         self.policy = policy
         self.train, self.algorithm = policy.spec.train, policy.spec.algorithm
         self.budget = self.train.micro_batch_tokens
-        self._non_finite = 0
+        self._non_finite = self._packed_tokens = 0
 
     def update(self, samples: Sequence[Sample], step: int, progress: Progress = lambda *_: None) -> Metrics:
         """Take the optimizer steps of one rollout, and return their mean metrics."""
@@ -85,6 +86,7 @@ class Updater:
             "logprob_gap": self._gap(samples, known),
             "skipped_updates": len(steps) - len(applied),
         }
+        summary |= {name: sum(metrics[name] for metrics in steps) for name in TOKEN_COUNTS}
         return {"loss": 0.0} | means | summary
 
     def _with_signal(self, samples: Sequence[Sample]) -> list[Sample]:
@@ -112,9 +114,10 @@ class Updater:
         if self._non_finite:
             log.warning("The loss or gradient was not finite, so this update was skipped.")
         loss, clip_share, kl = totals.tolist()
-        return {"loss": loss, "grad_norm": norm, "clip_share": clip_share} | (
-            {"kl": kl} if known.reference else {}
-        )
+        saved = sum(len(path_of(sample)) for sample in live) - self._packed_tokens
+        metrics = {"loss": loss, "grad_norm": norm, "clip_share": clip_share}
+        metrics |= dict(zip(TOKEN_COUNTS, (self._packed_tokens, saved), strict=True))
+        return metrics | ({"kl": kl} if known.reference else {})
 
     def _backward(self, samples: list[Sample], weights: dict[Sample, float], known: _Logprobs) -> Tensor:
         """Add one micro-batch to the gradient. Return its part of the loss, the clip share and the KL."""
@@ -164,6 +167,7 @@ class Updater:
         """Yield this rank's samples for each round; in the last round it may have none."""
         ranks = self.policy.ranks
         rounds = share_out(samples, self.budget, ranks.size, tree=self.policy.scorer.tree)
+        self._packed_tokens = sum(batch.tokens for batches in rounds for batch in batches)
         for done, batches in enumerate(rounds):
             progress(done, len(rounds))
             yield batches[ranks.rank].samples if ranks.rank < len(batches) else []

@@ -56,6 +56,7 @@ def test_a_replica_starts_late_and_then_freezes(cluster, model, tmp_path):
     steps = len(metrics(run))
     cluster.wait_for(lambda: len(metrics(run)) > steps + 2 and cluster.replicas("PENDING"), run)
     assert logs(run).count("It is replaced") == 1
+    assert '"replicas": {"vLLM replica 1": 0}' in (run / "logs" / "timeline.jsonl").read_text()
 
     cluster.rlvr("stop", run)
     cluster.finish(run, "stopped")

@@ -32,7 +32,10 @@ def train(models, folder):
         updater = Updater(policy)
         first, second = gradient_of(updater, samples), gradient_of(updater, samples)
         weights = torch.cat([whole(weight.detach()).flatten() for weight in policy.weights.values()])
-        results[name] = {"gradients": [first[0], second[0]], "metrics": second[1], "weights": weights}
+        metrics = {
+            key: value for key, value in second[1].items() if "tokens" not in key
+        }  # Ranks split trees.
+        results[name] = {"gradients": [first[0], second[0]], "metrics": metrics, "weights": weights}
         policy.save(folder / name / "checkpoint")
         policy.publish(folder / name / "weights")
     return results

@@ -1,0 +1,1 @@
+"""The HTML report. Python picks the data; `report.js` draws it."""

@@ -1,0 +1,81 @@
+"""A random sample of a run's groups that fits a page. Only the sampled lines are parsed."""
+
+import heapq
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+from rlvr.tracking.reading import whole_lines
+
+MAX_CHARACTERS = 8000
+"""Of one message. The middle of a longer one is left out."""
+SMALLEST_GROUP_BYTES = 1000
+MAX_HELD_BYTES = 2**28
+
+
+def sample_groups(path: Path, budget: int) -> tuple[list[dict[str, Any]], int]:
+    """Return groups whose JSON takes at most `budget` bytes, by step, and how many the file has."""
+    rng, kept, held, total = random.Random(0), list[tuple[float, bytes]](), 0, 0
+    for line in whole_lines(path):
+        heapq.heappush(kept, (rng.random(), line))
+        total, held = total + 1, held + len(line)
+        while len(kept) > 1 + budget // SMALLEST_GROUP_BYTES or (held > MAX_HELD_BYTES and len(kept) > 1):
+            held -= len(heapq.heappop(kept)[1])
+    groups = []
+    for _, line in sorted(kept, reverse=True):
+        group = _shown(json.loads(line))
+        if (budget := budget - len(as_json(group))) < 0:
+            break
+        groups.append(group)
+    return sorted(groups, key=lambda group: group["step"]), total
+
+
+def as_json(value: Any) -> str:
+    """Write JSON that cannot end the script element around it."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+
+
+def _shown(group: dict[str, Any]) -> dict[str, Any]:
+    """Keep what a reader wants of a group. What its episodes' conversations start with is kept once."""
+    task, talks = group["task"], [_conversation(episode) for episode in group["episodes"]]
+    starts = list(zip(*(talk[:-1] for talk in talks if talk), strict=False))
+    shared = next((i for i, messages in enumerate(starts) if len(set(messages)) > 1), len(starts))
+    prompt = task["prompt"] if isinstance(task["prompt"], str) else task["prompt"][-1]["content"]
+    return {
+        "step": group["step"],
+        "set": group.get("set", ""),
+        "task": group["task_id"],
+        "title": str(prompt)[-160:],
+        "reference": _short(task["reference"] or ""),
+        "messages": [messages[0] for messages in starts[:shared]],
+        "episodes": [
+            {
+                "messages": talk[shared:],
+                "tokens": sum(len(call["sampled_ids"]) for call in episode["calls"]),
+                "outcome": episode["outcome"],
+                "error": episode["error"],
+                "advantage": round(episode["advantage"], 3),
+                "score": (score := episode["score"])
+                and score | {"explanation": _short(score["explanation"])},
+            }
+            for episode, talk in zip(group["episodes"], talks, strict=True)
+        ],
+    }
+
+
+def _conversation(episode: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return an episode's roles and texts. A call that extends the last one adds only what is new."""
+    shown, known = [], []
+    for call in episode["calls"]:
+        messages = [(m["role"], m["content"]) for m in call["messages"]] + [("assistant", call["text"])]
+        shown += messages[len(known) :] if messages[: len(known)] == known else messages
+        known = messages
+    return [(role, _short(text)) for role, text in shown]
+
+
+def _short(value: Any) -> str:
+    """Leave out the middle of a long text."""
+    text, half = value if isinstance(value, str) else json.dumps(value), MAX_CHARACTERS // 2
+    lost = len(text) - MAX_CHARACTERS
+    return f"{text[:half]}\n[{lost:,} characters left out]\n{text[-half:]}" if lost > 0 else text

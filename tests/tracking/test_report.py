@@ -1,0 +1,189 @@
+import csv
+import gzip
+import json
+import shutil
+from statistics import fmean, stdev
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from benchmarks.report import make_up_run
+from rlvr import Score
+from rlvr.cli.main import main
+from rlvr.tracking.report.findings import findings
+from rlvr.tracking.report.jobs import jobs_and_phases
+from tests.launching import groups, metrics, train, varied
+
+MARKUP = "</script><script>document.title = 'ran'</script><img src=x><!-- $data"
+HEALTHY = {
+    "step": 1,
+    "reward": 0.5,
+    "pass_rate": 0.5,
+    "no_signal_share": 0.2,
+    "truncated_share": 0,
+    "entropy": 1,
+}
+HEALTHY |= {"logprob_gap": 0.01, "staleness": 0, "failed_episodes": 0, "episodes": 64, "seconds": 10}
+HEALTHY |= {"engine_idle_seconds": 4, "trainer_idle_seconds": 6}
+
+
+def explained(task, episode):
+    return Score(varied(task, episode), explanation=MARKUP, parts={MARKUP: 1})
+
+
+@pytest.fixture(scope="module")
+def sweep(tiny, tmp_path_factory):
+    options = ["reward=tests.tracking.test_report.explained", "seed=range(3)", "--multirun"]
+    folder = train(tiny(), tmp_path_factory.mktemp("sweep"), *options)
+    return folder, sorted(path for path in folder.iterdir() if path.is_dir())
+
+
+@pytest.fixture
+def opened(tmp_path):
+    """Report on runs, and open the page. It must raise no error and ask for nothing."""
+    offline, trouble = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"], []
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline) as browser,
+    ):
+
+        def open_report(*runs):
+            assert main(["report", *map(str, runs), "-o", str(tmp_path / "page.html")]) == 0
+            page = browser.new_page(offline=True)
+            page.on("pageerror", lambda error: trouble.append(error))
+            page.on("console", lambda message: trouble.append(message.text))
+            page.on(
+                "request", lambda request: request.url.endswith("page.html") or trouble.append(request.url)
+            )
+            page.goto((tmp_path / "page.html").as_uri())
+            return page
+
+        yield open_report
+    assert not trouble
+
+
+@pytest.mark.browser
+def test_a_sweep_has_a_mean_an_interval_and_its_numbers(sweep, opened):
+    folder, runs = sweep
+    page, last = opened(folder), [metrics(run)[-1]["reward"] for run in runs]
+    assert page.inner_text("#legend") == "all runs (3 seeds)"
+    middle, half = page.locator(".chart .quiet").first.inner_text().split("±")
+    assert (float(middle), float(half)) == pytest.approx(
+        (fmean(last), 4.303 * stdev(last) / 3**0.5), rel=0.05
+    )
+    page.uncheck("#seeds")
+    assert page.locator(".chart").first.locator(".curve").count() == 3
+    page.check("#every")
+    assert page.locator(".chart").count() == len(metrics(runs[0])[-1]) - 1
+    assert page.locator("#timelines svg").first.locator("rect", has_text="update").count() == 4
+    with page.expect_download() as download:
+        page.click("#csv")
+    rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
+    assert [float(row["reward"]) for row in rows if row["step"] == "4"] == pytest.approx(last, rel=1e-5)
+
+
+@pytest.mark.browser
+def test_a_killed_run_with_markup_in_a_completion(sweep, opened, tmp_path):
+    run = shutil.copytree(sweep[1][0], tmp_path / "<b>run")
+    played = groups(run)
+    played[-1]["episodes"][0]["calls"][0]["text"] = MARKUP + "\ud83d"
+    members = [gzip.compress(json.dumps(group).encode() + b"\n") for group in played]
+    (run / "episodes" / "train.jsonl.gz").write_bytes(b"".join(members) + members[0][:-200])
+    (run / "status.json").write_text('{"state": "running"}')
+    for name in ("metrics.jsonl", "logs/timeline.jsonl"):
+        with (run / name).open("a") as file:
+            file.write('{"step": 5, "rew')
+
+    page = opened(run)
+    assert "The run died" in page.inner_text("#findings") and page.locator("details").count() == 8
+    page.fill("#step-min", "4")
+    assert page.locator("details").count() == 2
+    page.fill("#task", played[-1]["task_id"])
+    page.click("summary")
+    page.wait_for_selector(".talk")
+    texts = page.locator("pre").all_inner_texts()
+    assert played[-1]["task"]["prompt"] in texts and sum(text.startswith(MARKUP) for text in texts) == 1 + 4
+    assert page.title() == "<b>run" and page.locator("img").count() == 0
+    page.fill("#reward-min", "5")
+    assert page.locator("details").count() == 0
+
+
+@pytest.mark.browser
+def test_a_large_run_is_sampled_and_says_so(opened, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    make_up_run(run, 12_000, 150)
+    assert "of the run's 1,500 groups" in opened(run).inner_text("#sampled")
+    assert 5e6 < (tmp_path / "page.html").stat().st_size < 11e6
+
+
+@pytest.mark.browser
+def test_a_run_without_a_step(opened, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    make_up_run(run, 0, 1)
+    assert "No step has finished" in opened(run).inner_text("#findings")
+
+
+def test_the_metrics_agree_with_the_episodes(sweep):
+    line, episodes = metrics(sweep[1][0])[1], [e for g in groups(sweep[1][0])[:2] for e in g["episodes"]]
+    calls = [episode["calls"][0] for episode in episodes]
+    assert line["entropy"] == pytest.approx(-fmean(p for call in calls for p in call["logprobs"]))
+    assert line["pass_rate"] == fmean(episode["score"]["reward"] >= 1 for episode in episodes)
+    paths = [
+        (c["prompt_ids"] + c["sampled_ids"])[:-1]
+        for c, e in zip(calls, episodes, strict=True)
+        if e["advantage"]
+    ]
+    assert line["trained_tokens"] == len({tuple(path[: i + 1]) for path in paths for i in range(len(path))})
+    assert line["trained_tokens"] + line["tokens_saved_by_packing"] == sum(map(len, paths))
+    assert line["update_seconds"] + line["sync_seconds"] < line["engine_idle_seconds"] < line["seconds"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "rollout", "expected"),
+    [
+        ({}, {}, "Nothing stands out"),
+        ({"no_signal_share": 1}, {}, "No learning signal"),
+        ({"truncated_share": 0.8}, {}, "Most answers are truncated"),
+        ({"entropy": 0.01}, {}, "Entropy has collapsed"),
+        ({"entropy": 0.01, "pass_rate": 1}, {}, "Nothing stands out"),
+        ({"logprob_gap": 0.5}, {}, "The sampler and the trainer disagree"),
+        ({"failed_episodes": 9}, {}, "The judge or the agent is failing"),
+        ({"reward/judge_disagrees": 0.4}, {}, "The judge and the verifier disagree"),
+        ({"engine_idle_seconds": 9}, {}, "GPUs are idle"),
+        ({}, {"colocate": False, "replicas": 1}, "GPUs are idle"),
+        ({"eval_accuracy": 0.55, "eval_episodes": 100}, {}, "Accuracy has not clearly moved"),
+        ({"eval/aime/accuracy": 0.1, "eval/aime/episodes": 100}, {}, "Accuracy on aime fell"),
+    ],
+)
+def test_findings(changes, rollout, expected):
+    lines = [HEALTHY | {"eval_accuracy": 0.5, "eval/aime/accuracy": 0.5}, *[HEALTHY | changes] * 10]
+    config = {"judge": {"model": "m"}, "rollout": {"colocate": True, "replicas": 0} | rollout}
+    assert [finding.title for finding in findings(lines, config, on_gpus=True)] == [expected]
+
+
+def test_gpu_hours_count_replicas_and_every_launch_but_not_the_queue():
+    spans = [
+        ("sync", 0, 0.5, 0.5, {}),
+        ("load", 0, 0, 1, {}),
+        ("rollout", 0, 1, 2, {"r": 1}),
+        ("update", 9, 9, 1, {}),
+    ]
+    lines = [
+        {
+            "phase": phase,
+            "launch": launch * 3600,
+            "start": start * 3600,
+            "seconds": hours * 3600,
+            "gpus": 4,
+            "replicas": up,
+        }
+        for phase, launch, start, hours, up in spans
+    ]
+    jobs = jobs_and_phases(lines, 10)
+    assert (jobs["hours"], jobs["gpu_hours"], list(jobs["totals"])) == (4, 18, ["load", "rollout", "update"])
+    assert dict(jobs["lanes"]) == {"head job": [[0, 10800], [32400, 36000]], "r": [[3600, 10800]]}
+
+
+def test_a_report_that_cannot_be_written_says_so(sweep, capsys):
+    assert main(["report", str(sweep[0]), "-o", "/no/such/page.html"]) == 1
+    assert "--output" in capsys.readouterr().err
