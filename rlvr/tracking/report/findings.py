@@ -35,7 +35,10 @@ def _problems(steps: Sequence[Metrics], config: dict[str, Any], *, on_gpus: bool
     """Check the means over the last steps."""
     recent = steps[-RECENT_STEPS:]
     now = {name: fmean(s[name] for s in recent if name in s) for name in set[str]().union(*recent)}
-    last, solved = f"In the last {len(recent)} step(s)", now["pass_rate"] > 0.9
+    last, solved = (
+        f"In the last {len(recent)} steps" if recent[1:] else "In the first step",
+        now["pass_rate"] > 0.9,
+    )
     if now["no_signal_share"] > 0.8:
         text = f"{last}, {now['no_signal_share']:.0%} of the groups had no spread in reward. "
         yield Finding("note" if solved else "problem", "No learning signal", text + no_signal_advice(now))
