@@ -10,7 +10,7 @@ from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.cluster.config import ComputeConfig, RequeueConfig, SweepConfig, UserConfig
 from rlvr.data.config import DataConfig
 from rlvr.errors import RunError
-from rlvr.rewards.config import RewardConfig
+from rlvr.rewards.config import JudgeConfig, RewardConfig
 from rlvr.rollout.config import EvalConfig, RolloutConfig
 from rlvr.runs.config import CheckpointConfig, RunConfig
 from rlvr.settings import Section, Target
@@ -44,6 +44,10 @@ class Config(RewardConfig):
     """`auto` takes a GPU if there is one, and insists on it in a job that was given GPUs."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The compute type; `auto` is bf16 where the hardware is fast at it. Master weights are always fp32."""
+
+    def served(self, *, judge: bool) -> list[RolloutConfig | JudgeConfig]:
+        """Return the sections whose models the run serves."""
+        return [self.rollout, self.judge] if judge else [self.rollout]
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -94,7 +94,7 @@ def _check_vllm(config: Config, grader: Grader) -> None:
     """Refuse a run that needs vLLM in this very environment, which lacks it."""
     compute, wrappers = config.compute, config.compute.wrappers
     elsewhere = wrappers.vllm or (compute.scheduler == "slurm" and (wrappers.head != "venv" or compute.venv))
-    for section in [config.rollout, *[config.judge] * grader.needs_served_judge]:
+    for section in config.served(judge=grader.needs_served_judge):
         if section.needs_vllm and not elsewhere and not importlib.util.find_spec("vllm"):
             key = f"{section.vllm.section}.{'replicas needs vLLM' if section.replicas else 'engine=vllm'}"
             raise RunError(f"{key}, but vLLM is not installed. Run `uv sync --extra vllm`.")

@@ -128,7 +128,7 @@ def _submissions(
         extra["dependency"] = ",".join(filter(None, ["singleton", extra.get("dependency")]))
     head = Submission(options | {"setup": [CANCEL_AT_EXIT, *setup]}, python, directory.logs / "slurm")
     replicas, python = {}, wrapped_python("vllm", config.compute, code, folders) or python
-    for section in [config.rollout, *[config.judge] * load_functions(config, template)[1].needs_served_judge]:
+    for section in config.served(judge=load_functions(config, template)[1].needs_served_judge):
         if section.replicas:
             name, compute = (
                 section.vllm.section,

@@ -65,6 +65,10 @@ class ReplicaConfig(Section):
     args: VllmFlags = Field(default_factory=dict)
     """Flags for `vllm serve`, laid over the section's `vllm.args`."""
 
+    def server(self, section: VllmConfig) -> VllmConfig:
+        """Return the settings of the job's server."""
+        return section.model_copy(update={"args": section.args | self.args})
+
     def compute(self, head: ComputeConfig, vllm: VllmConfig) -> ComputeConfig:
         """Return the job's machine."""
         own = self.model_dump(exclude={"args"}, exclude_none=True)

@@ -78,7 +78,7 @@ class Pool(Engine):
 
     async def _sample(self, request: Request) -> Completion:
         """Sample on the route's server. A new route, or one whose server is gone, takes the least busy."""
-        if self._patience:
+        if self._patience and not self._has_server():
             try:
                 await asyncio.wait_for(self._until(self._has_server), self._patience)
             except TimeoutError:

@@ -64,7 +64,7 @@ class RolloutConfig(Section):
     @property
     def replica_vllm(self) -> VllmConfig:
         """The settings of a replica's server."""
-        return self.vllm.model_copy(update={"args": self.vllm.args | self.replica.args})
+        return self.replica.server(self.vllm)
 
 
 class EvalSet(Section):

@@ -57,7 +57,8 @@ def two_way_substring(task: Task, episode: Episode, max_extra_words: int = 10) -
 
 def needles(task: Task, episode: Episode, max_extra_words: int = 30) -> Score:
     """Give 1 if the answer has every item of the reference, and no other word with as many digits."""
-    wanted = [_words(needle) or _words(needle, set()) for needle in accepted_answers(task.reference)]
+    references = accepted_answers(task.reference)
+    wanted = [_words(needle) or _words(needle, set()) for needle in references]
     text = without_reasoning(episode.response)
     claims = final_claims(text)
     ours = _words(text[claims[0].start : claims[-1].end] if claims and claims[0].boxed else text)
@@ -71,7 +72,7 @@ def needles(task: Task, episode: Episode, max_extra_words: int = 30) -> Score:
     )
     if (
         guesses
-        or listed > len(wanted) + sum(len(_SEPARATOR.findall(n)) for n in accepted_answers(task.reference))
+        or listed > len(wanted) + sum(len(_SEPARATOR.findall(n)) for n in references)
         or len(extra) > max_extra_words
         or DOUBTS.intersection(extra)
     ):
