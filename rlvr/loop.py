@@ -50,7 +50,7 @@ async def reinforce(run: ReinforcedRun, metrics: Metrics) -> None:
     """Roll out, update, and hand the new weights to the engine."""
     start, idle = time.perf_counter(), run.players.gateway.idle_seconds
     groups = await run.rollout()  # With staleness, later steps' rollouts go on from here.
-    await run.saved()
+    await run.staged()
     with run.interrupts.held():
         metrics |= await run.learn(groups) | rollout_metrics(groups, run.step - 1)
         run.records.add_groups("train", run.step, groups)
@@ -64,7 +64,7 @@ async def supervise(run: SupervisedRun, metrics: Metrics) -> None:
     """Learn from the next demonstrations or preferences."""
     start, tasks = time.perf_counter(), run.tasks.take(run.config.train.batch_size)
     samples = run.samples(tasks.values())
-    await run.saved()
+    await run.staged()
     with run.interrupts.held():
         metrics |= await run.update(partial(run.trainer.update, "policy", samples), tasks) | {
             "seconds": time.perf_counter() - start

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+import torch
+
 from rlvr.data.splits import Splits
 from rlvr.data.stream import TaskStream
 from rlvr.engines.base import Engine
@@ -94,7 +96,7 @@ class Run(ABC):
     async def update(
         self, work: Callable[[int, Progress], Awaitable[Metrics]], draws: Iterable[int]
     ) -> Metrics:
-        """Do the next step's training, and count it and its tasks as done. `saved` comes first."""
+        """Do the next step's training, and count it and its tasks as done. `staged` comes first."""
         with self.terminal.phase("update") as progress:
             await self._free_gpus()
             before = self.trainer.updates
@@ -129,9 +131,10 @@ class Run(ABC):
         return metrics
 
     async def checkpoint(self, *, always: bool = False) -> None:
-        """Save the finished steps: at once if `always` is set, or during the next rollout if it is due."""
-        await self.saved()
+        """Save the finished steps: at once if `always` is set, or beside the next steps if it is due."""
         checkpoints = self.plan.checkpoints
+        if always or checkpoints.is_due(self.step, self._merit):
+            await self.saved()  # One at a time. The last one may also change which steps are the best.
         if not self.step or not self._whole or not (always or checkpoints.is_due(self.step, self._merit)):
             return
         state = DriverState(
@@ -151,6 +154,14 @@ class Run(ABC):
         if always:
             await self.saved()
 
+    async def staged(self) -> None:
+        """Wait until an update can no longer change the checkpoint that is being written."""
+        if self._saving and self._saving.done():
+            await self.saved()  # Raises its error, if it failed.
+        elif self._saving:
+            with self.interrupts.held(), self.terminal.phase("checkpoint"):
+                await self.trainer.idle()
+
     async def saved(self) -> None:
         """Wait for the checkpoint that is being written. The phase is what that costs the run."""
         if saving := self._saving:
@@ -167,10 +178,11 @@ class Run(ABC):
 
     async def export(self) -> None:
         """Write `final/`."""
+        in_bf16 = self.config.checkpoint.final_precision == "bf16"
         with self.interrupts.held(), self.terminal.phase("export"):
             await self._free_gpus()  # Sharded weights are gathered on the GPUs.
             with atomic_folder(self.plan.directory.own / "final") as folder:
-                await self.trainer.export(folder)
+                await self.trainer.export(folder, torch.bfloat16 if in_bf16 else torch.float32)
                 if self.plan.model.chat_template:
                     self.chat.tokenizer.save_pretrained(folder)
             log.info(f"Done. The model is in {self.plan.directory.final}")

@@ -1,5 +1,7 @@
 """The `run` and `checkpoint` sections."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from rlvr.settings import Section
@@ -23,3 +25,5 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints to keep."""
     keep_best: int = Field(default=1, ge=0)
     """How many of the best to keep too, by `eval_accuracy`, a reward model's `eval_reward` or `eval_loss`."""
+    final_precision: Literal["fp32", "bf16"] = "fp32"
+    """The type of the weights in `final/`. bf16 halves their size, but rounds the smallest updates away."""

@@ -21,6 +21,8 @@ class TrackingConfig(Section):
     """The project in Weights & Biases and SwanLab."""
     sample_rate: float = Field(default=0.1, ge=0, le=1)
     """The share of training groups whose episodes go to Langfuse. Evaluations go whole."""
+    store_rate: float = Field(default=1.0, ge=0, le=1)
+    """The share of training groups whose episodes are kept in `episodes/`. Metrics count them all."""
 
     def check_installed(self) -> None:
         """Refuse a tracker whose library is missing."""

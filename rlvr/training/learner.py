@@ -129,9 +129,9 @@ class Learner:
         for state in self.optimizer.state.values():
             state.update({name: tensor.to(device) for name, tensor in state.items()})
 
-    def export(self, folder: Path) -> None:
-        """Write a whole Hugging Face model folder, in fp32."""
-        self.snapshot(torch.float32, copy=False)(folder)
+    def export(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+        """Write a whole Hugging Face model folder."""
+        self.snapshot(dtype, copy=False)(folder)
         if self.ranks.rank == 0:
             complete_export(folder, self.spec.model, scalar=self.spec.scalar)
 
@@ -161,6 +161,11 @@ class Learner:
     def save(self, folder: Path) -> None:
         """Write a distributed checkpoint."""
         save_state(self._state(), folder)
+
+    def stage_checkpoint(self, folder: Path) -> Callable[[], None]:
+        """Fix the state as it is now. The result finishes the checkpoint in a thread, beside training."""
+        self.save(folder)
+        return lambda: None
 
     def restore(self, folder: Path) -> None:
         """Load a checkpoint that any number of ranks wrote."""

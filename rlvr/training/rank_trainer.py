@@ -103,14 +103,14 @@ class RankTrainer(Trainer):
                     kind, value = pickle.loads(await reader.readexactly(length))
                     if kind == "result":
                         self._results.put_nowait(value)
-                    elif kind in ("progress", "written"):
-                        self._hear(kind, value)
                     elif kind == "alive":
                         self._silent[value] = 0
                     elif kind == "warning":
                         log.warning(value)
-                    else:
+                    elif kind == "error":
                         self._lose(value)
+                    else:
+                        self._hear(kind, value)
         writer.close()
 
     async def _watch(self) -> None:

@@ -2,11 +2,13 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlvr.algorithms.config import KlEstimator
@@ -27,7 +29,9 @@ class Trainer(ABC):
         self._progress: Progress = lambda *_: None
         self.updates = 0
         """How many have been asked for."""
-        self._turn, self._written = asyncio.Lock(), asyncio.Queue[Exception | None]()
+        self._turn = asyncio.Lock()
+        self._outcomes: defaultdict[str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
+        """How the worker's background jobs ended, by the kind of job."""
 
     async def start(self, checkpoint: Path | None) -> None:
         """Load the starting model, and the checkpoint if there is one."""
@@ -56,20 +60,25 @@ class Trainer(ABC):
 
     async def published(self) -> None:
         """Wait until those weights are written."""
-        if failure := await unless(self.lost, self._written.get()):
-            raise failure
+        await self._outcome("written")
 
     async def park(self) -> None:
         """Move the state to host memory, until the next update."""
         await self._ask("park")
 
     async def save(self, folder: Path) -> None:
-        """Write the trainer's part of a checkpoint."""
+        """Write the trainer's part of a checkpoint. Other messages wait only until it is staged."""
         await self._ask("save", folder)
+        await self._outcome("saved")
 
-    async def export(self, folder: Path) -> None:
+    async def export(self, folder: Path, dtype: torch.dtype) -> None:
         """Write a Hugging Face model folder."""
-        await self._ask("export", folder)
+        await self._ask("export", folder, dtype)
+
+    async def idle(self) -> None:
+        """Wait until the messages sent so far have been carried out."""
+        async with self._turn:
+            pass
 
     @abstractmethod
     async def close(self) -> None:
@@ -85,7 +94,14 @@ class Trainer(ABC):
         if kind == "progress":
             self._progress(*value)
         else:
-            self._written.put_nowait(value)
+            self._outcomes[kind].put_nowait(value)
+
+    async def _outcome(self, kind: str) -> Any:
+        """Wait for a background job of the worker. Return its result, or raise its error."""
+        outcome = await unless(self.lost, self._outcomes[kind].get())
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     @abstractmethod
     async def _send(self, message: str, *arguments: Any) -> Any:
@@ -113,6 +129,7 @@ class ThreadTrainer(Trainer):
         """Wait for the work in hand, and end the threads."""
         self._thread.close()
         self._worker.writer.shutdown()
+        self._worker.checkpoint_writer.shutdown()
 
     async def _send(self, message: str, *arguments: Any) -> Any:
         """Run a message in the thread."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rlvr.algorithms.config import KlEstimator
@@ -29,6 +30,7 @@ class Worker:
     def __init__(self, spec: TrainerSpec, hardware: Hardware, tell: Callable[[str, Any], None]) -> None:
         self._spec, self._hardware, self._tell = spec, hardware, tell
         self.writer = ThreadPoolExecutor(1, "publish")
+        self.checkpoint_writer = ThreadPoolExecutor(1, "checkpoint")
 
     def handle(self, message: str, *arguments: Any) -> Any:
         """Carry out a message."""
@@ -97,13 +99,25 @@ class Worker:
             updater.learner.park()
 
     def save(self, folder: Path) -> None:
-        """Write the trainer's part of a checkpoint, from wherever the state is."""
-        for role, updater in self._updaters.items():
-            updater.learner.save(_part(folder, role))
+        """Stage the trainer's part of a checkpoint. A thread writes it while other messages are served."""
+        writes = [
+            updater.learner.stage_checkpoint(_part(folder, role)) for role, updater in self._updaters.items()
+        ]
 
-    def export(self, folder: Path) -> None:
+        def write_all() -> None:
+            try:
+                for write in writes:
+                    write()
+                self._tell("saved", None)
+            except BaseException as error:
+                reason = f"Cannot write the checkpoint {folder} ({first_line(error)}). Check the disk."
+                self._tell("saved", OSError(DISK_FULL[0]) if is_disk_full(error) else RunError(reason))
+
+        self.checkpoint_writer.submit(write_all)
+
+    def export(self, folder: Path, dtype: torch.dtype) -> None:
         """Write a Hugging Face model folder."""
-        self._policy.export(folder)
+        self._policy.export(folder, dtype)
 
     def _ready(self, role: Role) -> Updater:
         """Bring a model to the GPU, and the policy, which has the reference."""
