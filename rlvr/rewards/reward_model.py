@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from rlvr.errors import RunError, renamed
 from rlvr.rewards.base import Attempt, Reward, UnusableError
+from rlvr.rewards.footprint import Footprint
 from rlvr.training.fetch import ModelFiles, fetch_scorer
 from rlvr.types import Score
 
@@ -38,7 +39,8 @@ class RewardModel(Reward):
             raise RunError(
                 f"{key}.label: {name} has several labels. Name the one to reward: {', '.join(labels)}."
             )
-        self._label, self._device = labels[label] if label and len(labels) > 1 else None, device
+        self._label = labels[label] if label and len(labels) > 1 else None
+        self._device = device
         self._classifier: Classifier | None = None
 
     def fetch(self, pinned: str | None = None, *, weights: bool = True) -> ModelFiles:
@@ -49,13 +51,31 @@ class RewardModel(Reward):
     def keep_to(self, files: ModelFiles) -> None:
         """Score with the commit that the launch found, wherever its branch has gone since."""
         self._revision = files.revision
+        self.files = files
+
+    @property
+    def gpu(self) -> int | None:
+        """Which GPU of the driver's node it takes, on a machine that has any. None is the CPU."""
+        if self._device == "cpu":
+            return None
+        return int(self._device.partition(":")[2] or 0)
+
+    def footprint(self, longest: int) -> Footprint:
+        """Return its memory on a GPU, for episodes of up to `longest` tokens."""
+        return Footprint.of(self.files, 4 if self._precision == "fp32" else 2, longest)
+
+    async def offload(self) -> None:
+        """Move to host memory until the next score."""
+        if self._classifier:
+            await self._classifier.offload()
 
     async def __call__(self, attempt: Attempt) -> Score | None:
         """Wait for the group, and score each response to the task's prompt."""
         from rlvr.rewards.classifier import Classifier
 
         classifier = self._classifier or Classifier(self.fetch(), self._label, self._device, self._precision)
-        self._classifier, prompt = classifier, attempt.task.messages
+        self._classifier = classifier
+        prompt = attempt.task.messages
         score = await attempt.peers.share(
             attempt.episode, self, lambda episodes: classifier.score(prompt, [e.response for e in episodes])
         )

@@ -1,6 +1,7 @@
 """What rewards share: processes, a thread, the sandbox and the judge. Each starts when it is first used."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 
 from rlvr.concurrency import LooseThread
@@ -30,6 +31,33 @@ class Tools:
         if warm_up not in self._workers:
             self._workers[warm_up] = Workers(warm_up, self._size)
         return self._workers[warm_up]
+
+    def gpu_bytes(self, gpus: int, longest: int) -> int:
+        """Return the most that reward models take of any one of the node's first `gpus` GPUs."""
+        taken = Counter[int | None]()
+        for model in self._models_on(gpus):
+            taken[model.gpu] += model.footprint(longest).total
+        return max(taken.values(), default=0)
+
+    def gpu_share(self, gpus: int, longest: int = 0) -> float:
+        """Return `gpu_bytes` as a share of a GPU's memory, which the servers there must leave free."""
+        import torch
+
+        if not self._models_on(gpus) or not torch.cuda.is_available():
+            return 0.0
+        return self.gpu_bytes(gpus, longest) / torch.cuda.get_device_properties(0).total_memory
+
+    async def offload_models(self, gpus: int) -> None:
+        """Move the reward models off the node's first `gpus` GPUs, which the trainer is about to use."""
+        import torch
+
+        if torch.cuda.is_available():
+            for model in self._models_on(gpus):
+                await model.offload()
+
+    def _models_on(self, gpus: int) -> list[RewardModel]:
+        """List the reward models on the node's first `gpus` GPUs. Any other has a device to itself."""
+        return [model for model in self.models if model.gpu is not None and model.gpu < gpus]
 
     async def close(self) -> None:
         """End all that was started."""
