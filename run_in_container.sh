@@ -3,6 +3,7 @@
 #   RLVR_IMAGE            the image, built from containers/rlvr.def
 #   RLVR_BINDS            more folders to see, with commas between them (FOLDER or FOLDER:PLACE_INSIDE)
 #   RLVR_CONTAINER_FLAGS  more flags for `exec`, such as --unsquash
+#   RLVR_CUDA_COMPAT      a folder of NVIDIA's cuda-compat libraries, for a driver that is too old for torch
 set -euo pipefail
 [ $# -gt 0 ] || { echo "usage: $0 COMMAND [ARGUMENT...]" >&2; exit 2; }
 fail() { echo "error: $1" >&2; exit 127; }
@@ -20,6 +21,15 @@ bind() { for path in "$@"; do [ ! -e "${path%%:*}" ] || flags+=(--bind "$path");
 IFS=, read -ra folders <<<"${RLVR_BINDS:-}"
 bind "$PWD" "${SLURM_TMPDIR:-}" /scratch /model-weights ${folders[@]+"${folders[@]}"}
 bind "${SSL_CERT_FILE:-}" "${REQUESTS_CA_BUNDLE:-}" # The variables come along, so their files must too.
+
+# The host's LD_LIBRARY_PATH does not reach the container. The runtime puts the driver's libraries after this.
+if [ -n "${RLVR_CUDA_COMPAT:-}" ]; then
+  [ -e "$RLVR_CUDA_COMPAT/libcuda.so.1" ] ||
+    fail "RLVR_CUDA_COMPAT=$RLVR_CUDA_COMPAT has no libcuda.so.1. Give the folder of cuda-compat's libraries."
+  RLVR_CUDA_COMPAT=$(realpath "$RLVR_CUDA_COMPAT")
+  bind "$RLVR_CUDA_COMPAT"
+  flags+=(--env "LD_LIBRARY_PATH=$RLVR_CUDA_COMPAT")
+fi
 
 # The host's SLURM commands, with their libraries, config and munge socket, so that jobs can be submitted.
 if sbatch=$(command -v sbatch); then

@@ -8,15 +8,17 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from rlvr.cli.doctor_gpus import Checks, gpu_checks
 from rlvr.cli.new import templates
 from rlvr.cli.status import POLL_SECONDS, describe
 from rlvr.cluster import slurm
 from rlvr.cluster.batch import Submission, sbatch_options
 from rlvr.cluster.config import expand_path
+from rlvr.cluster.node_checks import SlowerError
 from rlvr.cluster.wrappers import wrapped_python
 from rlvr.config import Config, validate
 from rlvr.errors import RunError
@@ -52,25 +54,34 @@ def doctor(overrides: Sequence[str], job: bool) -> None:
     folder = templates()["grpo"]
     template = Template(".".join(folder.relative_to(Path(__file__).parents[2]).parts), folder)
     config = validate(template.compose([*TRIAL, *overrides]))
-    checks: dict[str, Callable[[Config], str]] = {"SLURM": _slurm, "GPUs": _gpus, "scratch": _scratch}
-    checks |= {f"{kind} wrapper": partial(_wrapper, kind) for kind in ("head", "trainer", "vllm")}
-    checks["sandbox"] = partial(_sandbox, template)
-    checks |= {"Langfuse": _langfuse, "trackers": _trackers}
-    failed = [name for name, check in checks.items() if not _passes(name, partial(check, config))]
-    if job and not failed and not _passes("trial run", partial(_trial, config, template)):
-        failed.append("trial run")
+    checks: Checks = {"SLURM": partial(_slurm, config), "scratch": partial(_scratch, config)}
+    for kind in ("head", "trainer", "vllm"):
+        checks[f"{kind} wrapper"] = partial(_wrapper, kind, config)
+    checks["sandbox"] = partial(_sandbox, template, config)
+    checks["Langfuse"] = partial(_langfuse, config)
+    checks["trackers"] = partial(_trackers, config)
+    failed = _failures(checks)
+
+    # Nothing is queued while a check has failed.
+    failed += _failures(gpu_checks(config, job=job and not failed))
+    if job and not failed:
+        failed += _failures({"trial run": partial(_trial, config, template)})
     if failed:
         raise RunError(f"Mend what is marked above: {', '.join(failed)}.")
 
 
-def _passes(name: str, check: Callable[[], str]) -> bool:
-    """Run and print one check."""
-    try:
-        log.info(f"ok    {name}: {check()}")
-    except RunError as error:
-        log.warning(f"FAIL  {name}: {error}")
-        return False
-    return True
+def _failures(checks: Checks) -> list[str]:
+    """Run and print each check, and return the names of those that failed."""
+    failed = []
+    for name, check in checks.items():
+        try:
+            log.info(f"ok    {name}: {check()}")
+        except SlowerError as error:
+            log.warning(f"SLOW  {name}: {error}")
+        except RunError as error:
+            log.warning(f"FAIL  {name}: {error}")
+            failed.append(name)
+    return failed
 
 
 def _slurm(config: Config) -> str:
@@ -80,20 +91,6 @@ def _slurm(config: Config) -> str:
     options = sbatch_options(config.compute, config.user.slurm, "rlvr-doctor")
     Submission(options, "python3", Path.cwd()).check()
     return "it would accept this preset's job"
-
-
-def _gpus(config: Config) -> str:
-    """List this machine's GPUs."""
-    if config.compute.scheduler == "slurm":
-        return "they are on the compute nodes, where --job tries them"
-    listed = (
-        _output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])
-        if shutil.which("nvidia-smi")
-        else ""
-    )
-    if config.device == "cuda" and not listed:
-        raise RunError("device=cuda, but nvidia-smi shows none. Install the driver, or set device=cpu.")
-    return ", ".join(listed.splitlines()) or "none, so runs use the CPU"
 
 
 def _scratch(config: Config) -> str:

@@ -229,3 +229,4 @@ def test_doctor_proves_a_cluster(cluster, tmp_path):
     assert "FAIL  SLURM" in output and "FAIL  scratch" in output and "ok    head wrapper" in output
     output = cluster.rlvr("doctor", *options, f"compute.scratch={tmp_path}", "--job", "precision=fp32")
     assert float(re.search(r"3 steps on vLLM, with a logprob_gap of at most (\S+)", output)[1]) < 1e-3
+    assert re.search(r"ok    NCCL between nodes on \S+: TCP", output)

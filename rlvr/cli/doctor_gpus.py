@@ -1,0 +1,87 @@
+"""The checks of `rlvr doctor` that look at the machines with the GPUs: this one, or those of a short job."""
+
+import secrets
+from collections.abc import Callable
+from functools import partial
+
+from rlvr.cluster.inspection import Inspected, inspect_here, inspect_nodes
+from rlvr.cluster.node_checks import (
+    check_compiler,
+    check_driver,
+    check_flashinfer,
+    check_network,
+    driver_needed,
+)
+from rlvr.cluster.node_facts import NodeFacts, note_torch
+from rlvr.config import Config
+from rlvr.errors import RunError
+from rlvr.places import runs_folder
+from rlvr.template import shipped
+
+Checks = dict[str, Callable[[], str]]
+"""Checks by name. Each returns what it found, or raises `RunError`."""
+
+
+def gpu_checks(config: Config, *, job: bool) -> Checks:
+    """Inspect the machines, and return their checks. On SLURM, that takes a job, if `job` allows one."""
+    on_slurm = config.compute.scheduler == "slurm"
+    if on_slurm and not job:
+        return {"GPUs": _on_compute_nodes}
+
+    scripts = shipped("run_in_venv.sh").parent
+    try:
+        if on_slurm:
+            folder = runs_folder(config) / f"doctor-nodes-{secrets.token_hex(4)}"
+            inspected = inspect_nodes(config.compute, config.user.slurm, scripts, folder)
+        else:
+            inspected = inspect_here(config.compute, scripts)
+    except RunError as error:
+        return {"GPUs": partial(_fail, error)}
+    return _checks_of(inspected, config)
+
+
+def _fail(error: RunError) -> str:
+    """Stand for the checks that an error has prevented."""
+    raise error
+
+
+def _on_compute_nodes() -> str:
+    """Say what the nodes will need, which is all that a login node can tell."""
+    facts = NodeFacts()
+    note_torch(facts)
+    return f"they are on the compute nodes, where --job tries them; {driver_needed(facts)}"
+
+
+def _checks_of(inspected: Inspected, config: Config) -> Checks:
+    """Return the checks of each Python on each node."""
+    compute = config.compute
+    checks: Checks = {}
+    for kinds, facts in inspected:
+        place = f" on {facts.host}" if compute.scheduler == "slurm" else ""
+        if len(kinds) == 1:  # The trainer and vLLM have wrappers of their own.
+            place += f" for {kinds[0]}"
+
+        if _uses_gpus(config, facts):
+            checks[f"GPUs{place}"] = partial(check_driver, facts)
+            serves = "vllm" in kinds and facts.vllm and config.rollout.engine != "embedded"
+            required = serves or config.train.compile
+            checks[f"C compiler{place}"] = partial(check_compiler, facts, required=required)
+            if serves:
+                checks[f"FlashInfer{place}"] = partial(check_flashinfer, facts)
+        elif config.device == "cpu":
+            checks[f"GPUs{place}"] = lambda: "not used, since device=cpu"
+        else:
+            checks[f"GPUs{place}"] = lambda: "none, so runs use the CPU"
+
+        if "trainer" in kinds and compute.scheduler == "slurm":
+            checks[f"NCCL between nodes{place}"] = partial(check_network, facts, compute.nodes)
+    return checks
+
+
+def _uses_gpus(config: Config, facts: NodeFacts) -> bool:
+    """Tell whether a run is meant for GPUs. With `device=auto`, a broken one must not pass for none."""
+    if config.device != "auto":
+        return config.device == "cuda"
+    if config.compute.scheduler == "slurm":
+        return config.compute.gpus_per_node > 0
+    return bool(facts.gpus or facts.driver_error)

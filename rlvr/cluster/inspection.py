@@ -1,0 +1,124 @@
+"""Gather `NodeFacts` where a run's GPU code would run: in each of its wrappers, on each of its nodes."""
+
+import json
+import logging
+import secrets
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from rlvr.cluster import node_facts, slurm
+from rlvr.cluster.batch import Submission, sbatch_options
+from rlvr.cluster.config import ComputeConfig, SlurmUserConfig
+from rlvr.cluster.node_facts import NodeFacts
+from rlvr.cluster.wrappers import SCRIPTS, wrapped_python
+from rlvr.errors import RunError
+
+log = logging.getLogger(__name__)
+
+JOB_MINUTES = 5
+"""So short a job fits into the gaps of a busy queue."""
+LOCAL_SECONDS = 180
+POLL_SECONDS = 2
+
+Inspected = list[tuple[list[str], NodeFacts]]
+"""The facts of each Python on each node, with the kinds of job ("trainer", "vllm") that use that Python."""
+
+
+def inspect_here(compute: ComputeConfig, scripts: Path) -> Inspected:
+    """Inspect this machine. `scripts` is the folder of the shipped wrappers."""
+    inspected = []
+    for python, kinds in _pythons(compute, scripts, shlex.quote(sys.executable)).items():
+        command = ["bash", "-c", _facts_command(python)]
+        try:
+            result = subprocess.run(
+                command, capture_output=True, text=True, timeout=LOCAL_SECONDS, check=False
+            )
+        except subprocess.TimeoutExpired:
+            raise RunError(
+                f"looking at the GPUs took over {LOCAL_SECONDS} s. Try nvidia-smi: the driver may hang."
+            ) from None
+        inspected.append((kinds, _parse(result.stdout + result.stderr)))
+    return inspected
+
+
+def inspect_nodes(compute: ComputeConfig, user: SlurmUserConfig, scripts: Path, folder: Path) -> Inspected:
+    """Inspect the nodes of a short job with the preset's resources. `folder` is new, on the shared disk."""
+    folder.mkdir(0o700, parents=True)  # The job's script holds compute.setup.
+    for name in SCRIPTS.values():
+        shutil.copy(scripts / name, folder)
+    head = wrapped_python("head", compute, folder, [])
+    assert head
+    pythons = _pythons(compute, folder, head)
+
+    # SLURM runs this script once on each node. Renaming makes each answer appear whole.
+    lines = []
+    for python, kinds in pythons.items():
+        answer = f"{shlex.quote(str(folder))}/{kinds[0]}-$SLURM_NODEID"
+        lines.append(f"{_facts_command(python)} >{answer}.part 2>&1")
+        lines.append(f"mv {answer}.part {answer}.answer")
+    script = folder / "inspect.sh"
+    script.write_text("\n".join(lines) + "\n")
+
+    name = f"rlvr-doctor-{secrets.token_hex(4)}"
+    short = compute.model_copy(update={"time_limit_minutes": JOB_MINUTES})
+    options = sbatch_options(short, user, name) | {"setup": compute.setup}
+    Submission(options, head, folder).submit_command(shlex.join(["bash", str(script)]))
+    _wait_for_job(name)
+
+    inspected = []
+    deadline = time.monotonic() + compute.disk_delay_seconds
+    for node in range(compute.nodes):
+        for kinds in pythons.values():
+            path = folder / f"{kinds[0]}-{node}.answer"
+            while path not in folder.iterdir():  # NFS would remember a failed look-up by name.
+                if time.monotonic() > deadline:
+                    raise RunError(f"node {node} of the job left no answer. See the logs in {folder}")
+                time.sleep(POLL_SECONDS)
+            inspected.append((kinds, _parse(path.read_text())))
+    shutil.rmtree(folder, ignore_errors=True)
+    return inspected
+
+
+def _pythons(compute: ComputeConfig, scripts: Path, driver: str) -> dict[str, list[str]]:
+    """Map each shell command for Python to the kinds of job that use it. The default is the driver's."""
+    pythons: dict[str, list[str]] = {}
+    for kind in ("trainer", "vllm"):
+        python = wrapped_python(kind, compute, scripts, []) or driver
+        pythons.setdefault(python, []).append(kind)
+    return pythons
+
+
+def _facts_command(python: str) -> str:
+    """Return a shell command that prints the facts. It carries the code, which a container may not see."""
+    source = Path(node_facts.__file__).read_text()
+    return f"{python} -c {shlex.quote(source)}"
+
+
+def _parse(output: str) -> NodeFacts:
+    """Find the line of facts among whatever a wrapper and the libraries printed."""
+    lines = output.strip().splitlines()
+    for line in lines:
+        if line.startswith('{"host":'):
+            return NodeFacts(**json.loads(line))
+    raise RunError(f"the wrapper's Python could not look at the node: {' '.join(lines[-3:]) or 'no output'}")
+
+
+def _wait_for_job(name: str) -> None:
+    """Wait until the job has left the queue, and say why it waits. Ctrl-C cancels it."""
+    shown = None
+    try:
+        while True:
+            jobs = list(slurm.queue(name).values())
+            if not jobs:
+                return
+            if str(jobs[0]) != shown:
+                shown = str(jobs[0])
+                log.info(f"      a short job looks at the nodes; {shown}")
+            time.sleep(POLL_SECONDS)
+    except KeyboardInterrupt:
+        slurm.cancel_named(name)
+        raise
