@@ -16,6 +16,7 @@ COMPILE_CACHES = (
     "CUDA_CACHE_PATH",
     "FLASHINFER_WORKSPACE_BASE",
 )
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def prepare_node() -> None:
@@ -30,6 +31,15 @@ def prepare_node() -> None:
         if name not in os.environ or "/rlvr-cache-" in os.environ[name]:  # or it is another node's
             os.environ[name] = str(root / name.lower())
     os.environ.pop("ROCR_VISIBLE_DEVICES", None)  # Some sites set it beside CUDA's, which vLLM refuses.
+
+
+def prefer_expandable_segments() -> None:
+    """Have torch's GPU allocator grow its segments, unless the user has configured it. Call this before CUDA.
+
+    Every micro-batch has another length, which leaves fixed segments full of holes.
+    """
+    if not any(name in os.environ for name in ALLOCATOR_VARIABLES):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def package_versions(venv: Path | None = None) -> dict[str, str]:

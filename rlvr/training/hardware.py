@@ -1,16 +1,26 @@
 """The device and the compute type."""
 
-from collections.abc import Callable
+import importlib
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
+from rlvr.cluster.environment import ALLOCATOR_VARIABLES
 from rlvr.errors import RunError, first_line
 
 MEND_GPU = (
     "Check that `nvidia-smi` works there and that its driver is new enough for torch's CUDA version. "
-    "device=cpu trains without a GPU."
+    "`rlvr doctor` compares the two; see docs/gpus.md. device=cpu trains without a GPU."
+)
+LIBRARY_OUT_OF_MEMORY = re.compile(
+    r"CU[A-Z]+_STATUS_\w*ALLOC\w*_FAILED|(CUDA|NCCL).*out of memory", re.DOTALL
 )
 
 
@@ -45,6 +55,7 @@ class Hardware:
 
     def autocast(self) -> torch.autocast:
         """Return a context in which fp32 weights compute in the compute type."""
+        _autocast_experts()
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def __str__(self) -> str:
@@ -53,10 +64,56 @@ class Hardware:
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile for any length. Past torch's own limit of 8 variants, it would run uncompiled."""
-    options: Any = {"dynamic": True, "recompile_limit": 64}
+    options: Any = {"dynamic": True}
+    if "recompile_limit" in inspect.signature(torch.compile).parameters:
+        options["recompile_limit"] = 64
+    else:  # An older torch has only the global setting.
+        importlib.import_module("torch._dynamo").config.recompile_limit = 64
     return torch.compile(function, **options)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Tell whether an allocation failed, on a GPU or on the host."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return "can't allocate memory" in str(error) or is_library_out_of_memory(error)
+
+
+def is_library_out_of_memory(error: BaseException) -> bool:
+    """Tell whether CUDA, cuBLAS or NCCL ran out of memory itself.
+
+    torch's allocator fails cleanly. These may leave a handle or a communicator half made, so the process
+    should start again rather than go on.
+    """
+    return not isinstance(error, torch.OutOfMemoryError) and bool(LIBRARY_OUT_OF_MEMORY.search(str(error)))
+
+
+@contextmanager
+def shareable_allocations() -> Iterator[None]:
+    """Allocate GPU memory that another process can open through CUDA IPC.
+
+    Sharing an expandable segment needs `pidfd_getfd`, which containers and many kernels forbid.
+    """
+    settings = next((os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), "")
+    if not torch.cuda.is_available() or "expandable_segments:True" not in settings.replace(" ", ""):
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
+
+
+@cache
+def _autocast_experts() -> None:
+    """Extend autocast to the grouped product of a mixture of experts, which torch leaves in fp32.
+
+    FSDP2 casts every weight, so without this one rank would compute otherwise than several, and far slower.
+    """
+    import transformers.integrations.moe  # noqa: F401 - it defines the fallback for older GPUs
+
+    for operator in ("aten::_grouped_mm", "transformers::grouped_mm_fallback"):
+        for device in ("cpu", "cuda"):
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(operator, f"Autocast{device.upper()}"):
+                torch.library.register_autocast(operator, device, torch.bfloat16)

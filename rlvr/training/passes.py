@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlvr.errors import BudgetError, RunError
-from rlvr.training.hardware import is_out_of_memory
+from rlvr.training.hardware import is_library_out_of_memory, is_out_of_memory
 from rlvr.training.learner import Learner
 from rlvr.training.packing import Unit, path_of, share_out
 from rlvr.training.scorer import Scorer
@@ -72,6 +72,7 @@ class Passes:
         """Run `work`, with half the token budget each time that memory runs out.
 
         A sharded rank cannot do so in place, for the others are waiting in a collective: the driver must.
+        Nor does a rank go on after CUDA's own libraries have failed.
         """
         learner = self._learner
         while True:
@@ -80,12 +81,13 @@ class Passes:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+                must_restart = learner.ranks.sharded or is_library_out_of_memory(error)
                 rounds = share_out(samples, self.budget, learner.ranks.size, tree=learner.scorer.tree)
                 largest = min(self.budget, rounds[0][0].tokens) if rounds else 0
                 if largest <= max(map(len, map(path_of, samples)), default=0):
                     raise RunError(f"Out of memory in the update. {SAVE_MEMORY}") from None
             self.budget = largest // 2
-            if learner.ranks.sharded:
+            if must_restart:
                 raise BudgetError(self.budget)
             log.warning(
                 f"Out of memory in the update: trying again with train.micro_batch_tokens={self.budget}."

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-import pickle
 import secrets
 import socket
+import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from rlvr.cluster.logs import log_tail
@@ -13,29 +14,35 @@ from rlvr.cluster.nodes import Job, Nodes
 from rlvr.concurrency import unless
 from rlvr.errors import LostError, RunError
 from rlvr.training.hardware import Hardware
-from rlvr.training.rank_job import LENGTH_BYTES, RankJob, frame
+from rlvr.training.messages import receive, send
+from rlvr.training.rank_job import TIMED_OUT, RankJob, hang_message
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-TICK, IMPORT_SECONDS = 0.5, 60.0
+TICK = 0.5
+IMPORT_SECONDS = 60.0
 
 
 class RankTrainer(Trainer):
     """The first message starts the ranks, which then call in; `close` kills them.
 
-    Every rank gets every message. Nothing from a connection is unpickled before it has given the
-    secret. One rank's end is the trainer's: the others would wait for it for ever.
+    Every rank gets every message. Threads do the pickling in both directions, so the event loop goes on
+    serving episodes. Nothing from a connection is unpickled before it has given the secret. One rank's end
+    is the trainer's: the others would wait for it for ever.
     """
 
     def __init__(self, spec: TrainerSpec, hardware: Hardware, nodes: Nodes) -> None:
         super().__init__()
-        self._spec, self._hardware, self._nodes = spec, hardware, nodes
+        self._spec = spec
+        self._hardware = hardware
+        self._nodes = nodes
+        self._loop = asyncio.get_running_loop()
         self._jobs: list[Job] = []
-        self._writers: asyncio.Queue[asyncio.StreamWriter] = asyncio.Queue()
-        self._ranks: list[asyncio.StreamWriter] = []
-        self._results: asyncio.Queue[Any] = asyncio.Queue()
+        self._admitted: asyncio.Queue[socket.socket] = asyncio.Queue()
+        self._ranks: list[socket.socket] = []
+        self._results: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
         self._tasks: list[asyncio.Task[Any]] = []
         self._silent = dict.fromkeys(range(nodes.compute.ranks), -IMPORT_SECONDS)
         """In ticks of our own, so that a stall of this process cannot make a rank look dead."""
@@ -46,19 +53,18 @@ class RankTrainer(Trainer):
             task.cancel()
         for job in self._jobs:
             job.kill()
-        for writer in self._ranks:
-            writer.close()
+        for connection in self._ranks:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)  # Unlike `close`, this wakes the threads that use it.
 
     async def _send(self, message: str, *arguments: Any) -> Any:
-        """Send a message to all ranks, and return the result, which is the same on all."""
+        """Send a message to all ranks, wait for all, and return rank 0's result."""
 
         async def exchange() -> Any:
             if not self._jobs:
                 await self._start_ranks()
-            data = frame((message, *arguments))
-            for writer in self._ranks:
-                writer.write(data)
-            results = [await self._results.get() for _ in self._ranks]
+            await self._broadcast((message, *arguments))
+            results = dict([await self._results.get() for _ in self._ranks])
             if isinstance(results[0], RunError):
                 raise results[0]
             return results[0]
@@ -71,47 +77,95 @@ class RankTrainer(Trainer):
             self._lose(RunError("The trainer was interrupted. Run the same command again to resume."))
             raise
 
+    async def _broadcast(self, value: Any) -> None:
+        """Send a value to every rank, from a thread."""
+        try:
+            await asyncio.to_thread(send, value, self._ranks)
+        except OSError as error:
+            # Most likely a rank has ended, and `_watch` is about to say so with its log.
+            await asyncio.sleep(self._nodes.compute.hang_seconds)
+            self._lose(LostError(f"The connection to a backprop rank broke ({error}). Check the network."))
+        except Exception as error:
+            self._lose(error)  # The ranks have half a message.
+            raise
+
     async def _start_ranks(self) -> None:
-        """Listen on a free port until every rank has called."""
-        compute, (folder, secret) = self._nodes.compute, self._nodes.private_folder("trainer")
-        self._secret = secret.encode()
-        alone = compute.nodes == 1
-        server = await asyncio.start_server(self._accept, "127.0.0.1" if alone else "0.0.0.0", 0)
-        address = "127.0.0.1" if alone else socket.gethostname(), server.sockets[0].getsockname()[1]
+        """Listen on a free port until every rank has called, and tell them where they meet each other."""
+        compute = self._nodes.compute
+        folder, secret = self._nodes.private_folder("trainer")
+        one_node = compute.nodes == 1
+        listener = socket.create_server(("127.0.0.1" if one_node else "0.0.0.0", 0))
+        address = ("127.0.0.1" if one_node else socket.gethostname(), listener.getsockname()[1])
+        accepting = asyncio.create_task(self._accept(listener, secret.encode()))
         try:
             for rank in range(compute.ranks):
                 job = RankJob(
-                    self._spec, self._hardware, rank, compute.ranks, compute.ranks_per_node, address, folder
+                    self._spec,
+                    self._hardware,
+                    rank,
+                    compute.ranks,
+                    compute.ranks_per_node,
+                    address,
+                    folder,
+                    compute.hang_seconds,
                 )
                 self._jobs.append(self._nodes.start("trainer", job, rank // compute.ranks_per_node))
             self._tasks.append(asyncio.create_task(self._watch()))
-            self._ranks = [await self._writers.get() for _ in self._jobs]
+            for _ in self._jobs:
+                self._ranks.append(await self._admitted.get())
         finally:
-            server.close()
+            accepting.cancel()
+            await asyncio.wait([accepting])
+            listener.close()
+        if compute.ranks > 1:
+            await self._broadcast(await self._outcome("store"))
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Start listening to a caller."""
-        self._tasks.append(asyncio.create_task(self._listen(reader, writer)))
+    async def _accept(self, listener: socket.socket, secret: bytes) -> None:
+        """Take calls until cancelled."""
+        listener.setblocking(False)
+        while True:
+            with suppress(ConnectionError):  # The caller has hung up already.
+                connection, _ = await self._loop.sock_accept(listener)
+                self._tasks.append(asyncio.create_task(self._admit(connection, secret)))
 
-    async def _listen(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Take a rank's messages, and hang up on anyone else."""
-        with suppress(asyncio.IncompleteReadError, OSError):
-            if secrets.compare_digest(await reader.readexactly(len(self._secret)), self._secret):
-                self._writers.put_nowait(writer)
-                while True:
-                    length = int.from_bytes(await reader.readexactly(LENGTH_BYTES))
-                    kind, value = pickle.loads(await reader.readexactly(length))
-                    if kind == "result":
-                        self._results.put_nowait(value)
-                    elif kind == "alive":
-                        self._silent[value] = 0
-                    elif kind == "warning":
-                        log.warning(value)
-                    elif kind == "error":
-                        self._lose(value)
-                    else:
-                        self._hear(kind, value)
-        writer.close()
+    async def _admit(self, connection: socket.socket, secret: bytes) -> None:
+        """Start listening to a caller that opens with the secret, and hang up on anyone else."""
+        given = b""
+        try:
+            with suppress(OSError):
+                while len(given) < len(secret):
+                    part = await self._loop.sock_recv(connection, len(secret) - len(given))
+                    if not part:
+                        break
+                    given += part
+        finally:
+            is_rank = secrets.compare_digest(given, secret)
+            if not is_rank:
+                connection.close()
+        if is_rank:
+            connection.setblocking(True)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=self._listen, args=[connection], daemon=True).start()
+            self._admitted.put_nowait(connection)
+
+    def _listen(self, connection: socket.socket) -> None:
+        """In a thread, pass a rank's messages to the event loop, until either of them ends."""
+        with connection, connection.makefile("rb") as incoming, suppress(EOFError, OSError, RuntimeError):
+            while True:
+                self._loop.call_soon_threadsafe(self._dispatch, *receive(incoming))
+
+    def _dispatch(self, kind: str, value: Any) -> None:
+        """Act on a rank's message."""
+        if kind == "result":
+            self._results.put_nowait(value)
+        elif kind == "alive":
+            self._silent[value] = 0
+        elif kind == "warning":
+            log.warning(value)
+        elif kind == "error":
+            self._lose(value)
+        else:
+            self._hear(kind, value)
 
     async def _watch(self) -> None:
         """Notice the first rank that ends or freezes."""
@@ -121,19 +175,29 @@ class RankTrainer(Trainer):
             for rank, job in enumerate(self._jobs):
                 self._silent[rank] += TICK
                 if not job.running:
-                    what = (
-                        "has ended. If its log shows no error it was killed, most often "
-                        "for lack of host memory: raise compute.memory_gb_per_gpu."
-                    )
+                    reason = _why_ended(rank, job.log, limit)
                 elif self._silent[rank] > limit:
-                    what = (
-                        f"has been silent for {limit:.0f} s. Check its node, or raise compute.hang_seconds."
+                    reason = (
+                        f"Backprop rank {rank} has been silent for {limit:.0f} s. "
+                        "Check its node, or raise compute.hang_seconds."
                     )
                 else:
                     continue
-                self._lose(LostError(f"Backprop rank {rank} {what}\n{log_tail(job.log)}"))
+                self._lose(LostError(f"{reason}\n{log_tail(job.log)}"))
 
     def _lose(self, reason: Exception) -> None:
         """Record why the trainer is gone; the first reason is the cause."""
         if not self.lost.done():
             self.lost.set_result(reason)
+
+
+def _why_ended(rank: int, job_log: Path, hang_seconds: float) -> str:
+    """Explain a rank that ended without a word. On a timeout, NCCL aborts it and leaves only a log line."""
+    with suppress(OSError):
+        written = job_log.read_text(errors="replace")
+        if any(text in written for text in TIMED_OUT):
+            return hang_message(rank, hang_seconds)
+    return (
+        f"Backprop rank {rank} has ended. If its log shows no error it was killed, most often "
+        "for lack of host memory: raise compute.memory_gb_per_gpu."
+    )

@@ -1,5 +1,6 @@
 """The few things that differ between one process and many FSDP2 ranks."""
 
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,9 @@ from rlvr.training.models import decoder_layers
 from rlvr.training.scorer import Scorer
 
 T = TypeVar("T")
+
+DISK_TIMEOUT = timedelta(hours=1)
+"""How long a rank waits for others that read or write a model."""
 
 
 class Ranks:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from rlvr.algorithms.tensors import on_device
@@ -50,7 +49,8 @@ class Scorer(nn.Module):
         With `entropy`, they are the first of two rows.
         """
         inputs, index = self._places(samples)
-        targets = on_device([token for sample in samples for token in sample.sampled_ids], self.device)
+        sampled = np.concatenate([np.asarray(sample.sampled_ids) for sample in samples])
+        targets = on_device(sampled.astype(np.int64), self.device)
         if not self.chunked_head:
             logits = self._outputs(inputs).flatten(0, 1).index_select(0, index)
             return pick(logits, targets, self.temperature, entropy=entropy)
@@ -79,7 +79,7 @@ class Scorer(nn.Module):
         """Return the model's own output at every position."""
         return self.model(**inputs).logits
 
-    def _lay_out(self, sequences: list[list[int]]) -> tuple[dict[str, Any], list[np.ndarray]]:
+    def _lay_out(self, sequences: Sequence[Any]) -> tuple[dict[str, Any], list[np.ndarray]]:
         """Return the model's arguments, and where each sequence's tokens are in its flattened output."""
         device = self.device
         if self.tree:
@@ -87,7 +87,9 @@ class Scorer(nn.Module):
             attend = TreeAttention(tree, device, flex=self.flex)
             return row_inputs(attend.tokens, attend.positions, attend), tree.paths
         # Padding is on the right, where no real token can see it, so no mask is needed.
-        rows = pad_sequence([torch.tensor(sequence) for sequence in sequences], batch_first=True)
+        rows = np.zeros((len(sequences), max(map(len, sequences))), dtype=np.int64)
+        for row, sequence in zip(rows, sequences, strict=True):
+            row[: len(sequence)] = np.asarray(sequence)
         paths = [np.arange(len(sequence)) + i * rows.shape[1] for i, sequence in enumerate(sequences)]
         return {"input_ids": on_device(rows, device), "use_cache": False}, paths
 
