@@ -20,6 +20,8 @@ UNGATED_FAMILIES = ("gpt2", "gpt_neox", "opt", "phi", "bert", "distilbert", "rob
 """Their MLP has two matrices, not three."""
 GATED_ATTENTION_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 """The projection of their queries also makes a gate of the same width."""
+OWN_ATTENTION_FAMILIES = ("gemma2", "gpt_oss")
+"""Their attention has capped scores or sinks, which tree attention lacks."""
 
 Matrices = dict[str, tuple[int, int]]
 """The inputs and the outputs of linear layers, by the names that LoRA would target."""
@@ -60,6 +62,8 @@ class Shape:
     family: str
     width: int
     heads: int
+    key_heads: int
+    """Those whose cache tensor parallelism can deal out."""
     vocabulary: int
     tied: bool
     """Whether the output head is the embedding."""
@@ -74,6 +78,9 @@ class Shape:
             family=text.get("model_type", ""),
             width=_width(text),
             heads=_heads(text),
+            key_heads=1
+            if text.get("kv_lora_rank")
+            else _size(text, "num_key_value_heads", default=_heads(text)),
             vocabulary=_size(text, "vocab_size"),
             tied=text.get("tie_word_embeddings", config.get("tie_word_embeddings", True)),
             layers=tuple(_layer(text, number) for number in range(depth)),
@@ -88,6 +95,11 @@ class Shape:
     def embedding(self) -> int:
         """The parameters of the embedding, and of the output head."""
         return self.vocabulary * self.width
+
+    @property
+    def trains_as_tree(self) -> bool:
+        """Whether the trainer can merge sequences that start alike. Otherwise it pads them into rows."""
+        return self.family not in OWN_ATTENTION_FAMILIES and all(layer.query_width for layer in self.layers)
 
     def layer_parameters(self, layer: Layer) -> int:
         """Count the parameters of one layer."""

@@ -1,24 +1,12 @@
 """A run's memory and disk, by arithmetic on the model's config. No figure here is a measurement."""
 
-from typing import Any
-
 from rlvr.config import Config
 from rlvr.training.fetch import ModelFiles
+from rlvr.training.shape import UnknownShapeError, count_parameters
 
 GIB = 2**30
 PROCESS_BYTES = 2 * GIB
 """A Python process with torch loaded, on the host; and on a GPU, its context and the head's chunks."""
-
-
-def count_parameters(model: dict[str, Any]) -> int:
-    """Count the matrices of a Llama-like model, with or without experts."""
-    width, heads = model["hidden_size"], model["num_attention_heads"]
-    head = model.get("head_dim") or width // heads
-    attention = 2 * width * head * (heads + (model.get("num_key_value_heads") or heads))
-    experts = model.get("num_experts") or model.get("num_local_experts") or model.get("n_routed_experts") or 1
-    mlp = 3 * width * experts * (model.get("moe_intermediate_size") or model["intermediate_size"])
-    embeddings = model["vocab_size"] * width * (1 if model.get("tie_word_embeddings", True) else 2)
-    return model["num_hidden_layers"] * (attention + mlp) + embeddings
 
 
 def estimate(config: Config, files: ModelFiles) -> str:
@@ -26,7 +14,7 @@ def estimate(config: Config, files: ModelFiles) -> str:
     model, train, compute = files.text_config, config.train, config.compute
     try:
         size = count_parameters(model)
-    except KeyError as error:
+    except UnknownShapeError as error:
         return f"No estimate: the model's config.json has no {error}."
     width, layers = model["hidden_size"], model["num_hidden_layers"]
     inner = model.get("intermediate_size") or model["moe_intermediate_size"] * model.get(
@@ -70,7 +58,7 @@ def estimate_judge(config: Config, files: ModelFiles) -> str:
     """Describe what a judge adds, as one more line."""
     try:
         size = count_parameters(files.text_config) * (4 if config.precision == "fp32" else 2) / GIB
-    except KeyError:
+    except UnknownShapeError:
         return ""
     if config.judge.replicas:
         return f"\n  judge        {size:.1f} GiB of weights in each of its jobs"

@@ -1,0 +1,163 @@
+"""The peak memory of one rank's update, without a GPU and without weights.
+
+The real `Learner` and `Updater` run on fake tensors, beside a fake process group, and torch's `MemTracker`
+counts their bytes. Replaced are the loading, the start-up probes, every value that is read from a tensor,
+and the attention kernel, by a causal one that keeps the same tensors as FlexAttention. Not counted are the
+CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
+
+`measure` changes torch and rlvr for good, so it needs a process of its own.
+"""
+
+import random
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import _sharding_prop
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, masking_utils
+
+from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.estimate import update_peak_bytes
+from rlvr.training import learner, logprobs, passes, ranks, scorer
+from rlvr.training.attention.hook import HOOK
+from rlvr.training.attention.tree import TreeAttention
+from rlvr.training.config import TrainConfig
+from rlvr.training.hardware import Hardware
+from rlvr.training.shape import Shape
+from rlvr.training.spec import TrainerSpec
+from rlvr.training.update import Updater
+from rlvr.types import Sample
+
+PROMPT_TOKENS = 16
+"""Nearly every token is sampled, which takes the most memory."""
+MICRO_BATCHES = 2
+"""The second one finds the first one's gradients in memory."""
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Case:
+    """An update to measure. `model` is a config.json, and `train` and `algorithm` are config keys."""
+
+    model: dict[str, Any]
+    tokens: int
+    ranks: int = 1
+    precision: str = "bf16"
+    train: dict[str, Any] = field(default_factory=dict)
+    algorithm: dict[str, Any] = field(default_factory=dict)
+
+    def spec(self) -> TrainerSpec:
+        """Return the trainer's settings, with gradient checkpointing unless `train` turns it off."""
+        train = {"micro_batch_tokens": self.tokens, "gradient_checkpointing": True} | self.train
+        return TrainerSpec(Path(), TrainConfig(**train), AlgorithmConfig(**self.algorithm))
+
+    def estimate(self) -> int:
+        """Return the bytes that the dry run reckons with."""
+        spec = self.spec()
+        return update_peak_bytes(
+            self.model, spec.train, spec.algorithm, ranks=self.ranks, precision=self.precision
+        )
+
+
+class TotalsTracker(MemTracker):
+    """Counts totals only: torch's figures for each module allow just one forward pass."""
+
+    def _pre_fw_hook(self, *_: Any) -> None: ...  # pyright: ignore[reportIncompatibleMethodOverride]
+    def _post_fw_hook(self, *_: Any) -> None: ...  # pyright: ignore[reportIncompatibleMethodOverride]
+    def _pre_bw_hook(self, *_: Any) -> None: ...  # pyright: ignore[reportIncompatibleMethodOverride]
+    def _post_bw_hook(self, *_: Any) -> None: ...  # pyright: ignore[reportIncompatibleMethodOverride]
+
+
+def measure(case: Case) -> int:
+    """Update each of the case's models once, and return the peak of rank 0 in bytes."""
+    warnings.filterwarnings("ignore", "The module hierarchy")
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if case.ranks > 1:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=case.ranks)
+        mesh = init_device_mesh("cpu", (case.ranks,))  # A mesh needs real tensors, so it is made first.
+        _replace(ranks, "init_device_mesh", lambda *_: mesh)
+    _stand_in(case)
+    spec = case.spec()
+    samples = _samples(case)
+    hardware = Hardware(CPU, torch.float32 if case.precision == "fp32" else torch.bfloat16)
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        policy = learner.Learner(spec, hardware)
+        others = [learner.Learner(spec.of(role), hardware, policy) for role in spec.algorithm.other_roles]
+        tracker = TotalsTracker()
+        for each in [policy, *others]:
+            tracker.track_external(each.scorer, each.optimizer)
+        if policy._reference is not None:
+            tracker.track_external(policy._reference)
+        with tracker:
+            for each in [policy, *others]:
+                Updater(each).update(samples, 1)
+    return tracker.get_tracker_snapshot("peak")[CPU]["Total"]
+
+
+def _samples(case: Case) -> list[Sample]:
+    """Make rows that fill each rank's micro-batches. A pair of preferences shares one."""
+    rng = random.Random(0)
+    answers = 2 if case.spec().algorithm.form == "pairs" else 1
+    length = (case.tokens - PROMPT_TOKENS) // answers
+    samples = []
+    for group in range(MICRO_BATCHES * case.ranks):
+        prompt = rng.choices(range(case.model["vocab_size"]), k=PROMPT_TOKENS)
+        for episode in range(answers):
+            reply = rng.choices(range(case.model["vocab_size"]), k=length)
+            advantages = [1.0 - 2 * episode] * length
+            samples.append(Sample(prompt, reply, [-1.0] * length, advantages, group, episode))
+    return samples
+
+
+def _stand_in(case: Case) -> None:
+    """Replace what needs weights or values, and give a CPU the chunk sizes of a GPU."""
+    _replace(learner.Learner, "_load", lambda self, dtype: _make_scorer(case, self.spec.scalar, dtype))
+    _replace(TreeAttention, "__call__", _attend)
+    _replace(passes.Passes, "shared", lambda self, own, samples: own)
+    _replace(logprobs, "CACHED_LOGITS", 2**40)
+    scorer.LOGITS_PER_CHUNK["cpu"] = scorer.LOGITS_PER_CHUNK["cuda"]
+    _replace(FakeTensor, "item", lambda self: 1.0)
+    _replace(FakeTensor, "__bool__", lambda self: True)
+    _replace(FakeTensor, "tolist", lambda self: [1.0] * len(self))
+    # On fake tensors, transformers would make a mask of length by length that it does without on real ones.
+    _replace(masking_utils, "is_tracing", lambda *_: False)
+    _replace(masking_utils, "find_packed_sequence_indices", lambda _: None)
+    # Otherwise DTensor's unsharded scratch tensors would be counted.
+    _replace(_sharding_prop, "detect_fake_mode", lambda: None)
+    # Every model is on the device already, and fake weights cannot be swapped.
+    _replace(torch.nn.Module, "to", lambda self, *_, **__: self)
+
+
+def _replace(owner: object, name: str, value: object) -> None:
+    """Set an attribute that must exist, so that a renamed one is noticed."""
+    getattr(owner, name)
+    setattr(owner, name, value)
+
+
+def _make_scorer(case: Case, scalar: bool, dtype: torch.dtype) -> scorer.Scorer:
+    """Make a model from the case's config, on the fast paths that the probes would choose."""
+    config = AutoConfig.for_model(**case.model, num_labels=1)
+    kind = AutoModelForSequenceClassification if scalar else AutoModelForCausalLM
+    model = kind.from_config(config, dtype=dtype)
+    made = (scorer.ValueScorer if scalar else scorer.Scorer)(model, 1.0, fast=False)
+    made.chunked_head = True
+    made.tree = Shape.of(case.model).trains_as_tree
+    if made.tree:
+        model.set_attn_implementation(HOOK)
+    return made
+
+
+def _attend(_: TreeAttention, query: Tensor, key: Tensor, value: Tensor, *__: Any) -> Tensor:
+    """Attend causally. Tensors are [heads, tokens, width]."""
+    operands = [x.contiguous()[None] for x in (query, key, value)]
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*operands, is_causal=True)[0][0]
