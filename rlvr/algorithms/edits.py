@@ -9,11 +9,12 @@ from itertools import accumulate
 _KINDS = {"search": "del", "old": "del", "replace": "add", "new": "add", "insert": "add", "code": "none"}
 _ARGUMENTS = {"old_str": "del", "new_str": "add", "file_text": "none"}
 _PATH = re.compile(r"""path["']?\s*[=:>]\s*["']?([^"'<>\n]*)""")
+_COMMENT = re.compile(r"\s#")
 _JSON_STRING = r'"{}"\s*:\s*"((?>(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{{4}})*))"'
 _JSON_CHARACTER = re.compile(r"\\u....|\\.|.", re.DOTALL)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # Hashing by identity does not read all the lines.
 class Root:
     """Code without its comments, trailing space and blank lines."""
 
@@ -71,9 +72,11 @@ def _plain(kind: str, path: str, text: str, span: tuple[int, int]) -> Root:
 
 def _root(kind: str, path: str, code: str, places: Sequence[int]) -> Root:
     """Make a root of code, given where each of its characters starts in the reply, and where it ends."""
-    lines, spans = [], []
+    lines = []
+    spans = []
     for line in re.finditer(r"[^\n]+", code):
-        if kept := re.split(r"\s#", line[0], maxsplit=1)[0].rstrip():
+        kept = _COMMENT.split(line[0], maxsplit=1)[0].rstrip()
+        if kept:
             lines.append(kept)
             spans.append((places[line.start()], places[line.start() + len(kept)]))
     return Root(kind, path, tuple(lines), tuple(spans))

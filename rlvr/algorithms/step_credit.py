@@ -1,6 +1,7 @@
 """GiGPO and DiDPO: each turn has its episode's advantage, plus one from comparing like with like."""
 
 import statistics
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -8,9 +9,9 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
 from rlvr.algorithms.cohorts import Cohort, Row, Spans
-from rlvr.algorithms.edits import roots_of
+from rlvr.algorithms.edits import Root, roots_of
 from rlvr.algorithms.estimators import Discount, centered, discounted, standardised
-from rlvr.algorithms.snippets import group_snippets, groupability
+from rlvr.algorithms.snippets import Snippet, group_snippets, groupability
 
 PREVIEW_CHARACTERS = 120
 
@@ -42,28 +43,22 @@ def didpo(
     pair_limit: PositiveInt | None = None,
 ) -> None:
     """Compare the returns of the turns that wrote similar code, and credit the tokens of that code."""
-    returns, roots = _credit_episodes(cohort, gamma, std, invalid_penalty), {}
-    for trajectory in cohort.trajectories:
-        seen = set()
-        for row in trajectory.rows:
-            roots[row] = [root for root in roots_of(row.call.text) if root.key not in seen]
-            seen.update(root.key for root in roots[row])
+    returns = _credit_episodes(cohort, gamma, std, invalid_penalty)
+    roots = _new_roots(cohort)
     rows = cohort.rows
     if not pair_limit:  # An order by content, so that the order of arrival cannot matter.
         rows.sort(key=lambda row: ([root.key for root in roots[row]], returns[row], row.call.text))
     groups = group_snippets([roots[row] for row in rows], similarity, pair_limit)
-    places = {number: np.array(spans(rows[number].call)) for number in {s.row for g in groups for s in g}}
-    free = {number: np.ones(len(tokens), bool) for number, tokens in places.items()}
+
+    grouped_rows = {snippet.row for group in groups for snippet in group}
+    free_tokens = {number: _FreeTokens(spans(rows[number].call)) for number in grouped_rows}
     for group in groups:
         values = _relative([returns[rows[snippet.row]] for snippet in group], std, statistics.pstdev)
         tokens = 0
         for snippet, value in zip(group, values, strict=True):
-            starts, ends = places[snippet.row].T
-            covered = np.any([(starts < end) & (start < ends) for start, end in snippet.spans], axis=0)
-            covered &= free[snippet.row]
-            free[snippet.row] &= ~covered
+            covered = free_tokens[snippet.row].take(snippet)
             rows[snippet.row].advantages[covered] += weight * value
-            tokens += int(covered.sum())
+            tokens += len(covered)
         cohort.group.snippets.append(
             {
                 "rows": len(group),
@@ -73,6 +68,35 @@ def didpo(
                 "preview": group[0].text[:PREVIEW_CHARACTERS],
             }
         )
+
+
+def _new_roots(cohort: Cohort) -> dict[Row, list[Root]]:
+    """Return the code in each row, without what an earlier turn of its episode has written."""
+    roots = {}
+    for trajectory in cohort.trajectories:
+        seen = set()
+        for row in trajectory.rows:
+            roots[row] = [root for root in roots_of(row.call.text) if root.key not in seen]
+            seen.update(root.key for root in roots[row])
+    return roots
+
+
+class _FreeTokens:
+    """A row's tokens that no snippet has taken. One that spans two snippets goes to the first that asks."""
+
+    def __init__(self, spans: list[tuple[int, int]]) -> None:
+        self._starts = [start for start, _ in spans]
+        self._ends = [end for _, end in spans]
+        self._free = np.ones(len(spans), bool)
+
+    def take(self, snippet: Snippet) -> np.ndarray:
+        """Return the indices of the free tokens that overlap a snippet's lines, and mark them as taken."""
+        covered = np.zeros_like(self._free)
+        for start, end in snippet.spans:
+            covered[bisect_right(self._ends, start) : bisect_left(self._starts, end)] = True
+        indices = np.flatnonzero(covered & self._free)
+        self._free[indices] = False
+        return indices
 
 
 def _credit_episodes(cohort: Cohort, gamma: float, std: bool, penalty: float) -> dict[Row, float]:
