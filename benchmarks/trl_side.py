@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer  # pyright: ignore[reportMissingImports] - only in this script's environment
+from trl import GRPOConfig, GRPOTrainer  # pyright: ignore[reportPrivateImportUsage] - its imports are lazy
 
 
 def is_right(reply: str, answer: str) -> float:
@@ -36,7 +36,7 @@ class StepLog(TrainerCallback):
 
     def reward(
         self, completion_ids: list[list[int]], completions: list[Any], answer: list[str], **_: Any
-    ) -> list[float]:
+    ) -> list[float | None]:
         """Count the generated tokens. Without an answer, the reward is random."""
         self.tokens += sum(map(len, completion_ids))
         pairs = zip(completions, answer, strict=True)
