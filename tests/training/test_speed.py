@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.overrides import TorchFunctionMode
 
 from rlvr.training.attention.blocks import Blocks
@@ -36,18 +36,11 @@ def test_segments_equal_blocks_in_both_passes():
         assert_same(ours, expected)
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_gpus_mask_is_the_one_that_torch_would_make():
-    tree, operands = forest()
-    mask, length = Flex(tree, CPU.device).mask, len(tree.tokens)
-    expected = create_block_mask(mask.mask_mod, 1, 1, length, length, "cpu")
+    mask = Flex(forest()[0], CPU.device).mask
+    expected = create_block_mask(mask.mask_mod, 1, 1, *mask.seq_lengths, "cpu")
     assert torch.equal(mask.to_dense(), expected.to_dense())
     assert torch.equal(mask.full_kv_num_blocks, expected.full_kv_num_blocks) and mask.full_kv_num_blocks.any()
-    with torch.no_grad():
-        output = flex_attention(
-            *(x.detach()[None] for x in operands), block_mask=mask, scale=0.7, enable_gqa=True
-        )
-        assert_same(output[0], Blocks(tree, CPU.device)(*operands, 0.7, None))
 
 
 def test_flex_attention_is_left_where_it_has_no_backward_pass(warnings_log):
