@@ -1,0 +1,1 @@
+"""The parts of `python -m benchmarks.gpu_proof`, and the means to run each in a process of its own."""

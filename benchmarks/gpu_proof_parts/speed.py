@@ -1,0 +1,77 @@
+"""The part that times our trainer on long rows that share nothing, and says where the time goes."""
+
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.gpu_proof_parts.bench import GIB, Bench, require
+from benchmarks.gpu_proof_parts.trainers import make_samples, make_updater, release_memory
+from benchmarks.gpu_proof_parts.workload import LR, TIMED_STEPS, needs_checkpointing, seconds_of
+from rlvr.cluster.environment import prefer_expandable_segments
+from rlvr.training.config import TrainConfig
+
+H100_GOAL = 24_000
+"""Tokens a second. For this shape and length on one H100, prime-rl publishes 11,900."""
+PROFILE_LINES = 15
+
+
+def time_trainer(bench: Bench) -> None:
+    """Time the update as it comes, and then with `train.compile`."""
+    prefer_expandable_segments()  # as a rank does
+    bench.record(length=bench.size.length, gradient_checkpointing=needs_checkpointing(bench))
+    modes = ["eager", "compiled"] if bench.size.compile else ["eager"]
+    for mode in modes:
+        _time_mode(bench, mode, last=mode == modes[-1])
+        release_memory()
+
+
+def _time_mode(bench: Bench, mode: str, *, last: bool) -> None:
+    """Take one step that compiles the kernels, and then time some."""
+    train = TrainConfig(
+        lr=LR,
+        micro_batch_tokens=bench.size.length,
+        gradient_checkpointing=needs_checkpointing(bench),
+        compile=mode == "compiled",
+    )
+    updater = make_updater(bench, train)
+    samples = make_samples(bench, bench.size.length)
+    metrics = []
+
+    def step() -> None:
+        metrics.append(updater.update(samples, len(metrics) + 1))
+
+    times = [seconds_of(step) for _ in range(1 + TIMED_STEPS)]
+    require(not any(each["skipped_updates"] for each in metrics), "The loss or the gradient was not finite.")
+    rate = round(len(samples) * bench.size.length / median(times[1:]))
+    figures = {
+        "tokens_per_second": rate,
+        "first_step_seconds": round(times[0], 2),
+        "first_grad_norm": metrics[0]["grad_norm"],
+        "peak_gib": round(torch.cuda.max_memory_allocated() / GIB, 2),
+        "flex_attention": updater.learner.scorer.flex,
+    }
+    best = max(rate, bench.figures_of(bench.part).get("tokens_per_second", 0))
+    bench.record(**{mode: figures}, tokens_per_second=best)
+
+    if bench.size.device == "cuda":
+        if "H100" in torch.cuda.get_device_name():
+            bench.record(goal=H100_GOAL, goal_met=best >= H100_GOAL)
+        require(figures["flex_attention"], "FlexAttention was dropped at the start; the warnings say why.")
+    if last:  # The profiler can slow down whatever runs after it.
+        bench.record(profile=_profile(bench, step))
+
+
+def _profile(bench: Bench, step: Callable[[], None]) -> list[str]:
+    """Return the kernels that take most of one step, with their milliseconds and their number of calls."""
+    on_gpu = bench.size.device == "cuda"
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+        seconds_of(step)
+
+    def milliseconds(kernel: Any) -> float:
+        return (kernel.self_device_time_total if on_gpu else kernel.self_cpu_time_total) / 1000
+
+    slowest = sorted(profiler.key_averages(), key=milliseconds, reverse=True)[:PROFILE_LINES]
+    return [f"{milliseconds(kernel):.1f} ms in {kernel.count} x {kernel.key[:200]}" for kernel in slowest]
