@@ -5,9 +5,12 @@ counts their bytes. Replaced are the loading, the start-up probes, every value t
 and the attention kernel, by a causal one that keeps the same tensors as FlexAttention. Not counted are the
 CUDA context, NCCL's buffers, kernels' workspaces and fragmentation.
 
-`measure` changes torch and rlvr for good, so it needs a process of its own.
+`measure` changes torch and rlvr for good, so it needs a process of its own. As a command, this prints the
+peak beside the dry run's estimate, for Qwen3-8B's shape or for any config.json.
 """
 
+import argparse
+import json
 import random
 import warnings
 from dataclasses import dataclass, field
@@ -41,6 +44,18 @@ PROMPT_TOKENS = 16
 MICRO_BATCHES = 2
 """The second one finds the first one's gradients in memory."""
 CPU = torch.device("cpu")
+QWEN3_8B = {
+    "model_type": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": False,
+}
 
 
 @dataclass(frozen=True)
@@ -161,3 +176,25 @@ def _attend(_: TreeAttention, query: Tensor, key: Tensor, value: Tensor, *__: An
     """Attend causally. Tensors are [heads, tokens, width]."""
     operands = [x.contiguous()[None] for x in (query, key, value)]
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*operands, is_causal=True)[0][0]
+
+
+def main() -> None:
+    """Print a line of JSON for each number of ranks and each length."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", type=Path, help="a model's config.json")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[8192, 32768], help="in a micro-batch")
+    parser.add_argument("--train", type=json.loads, default={}, help="keys under train, as JSON")
+    parser.add_argument("--algorithm", type=json.loads, default={}, help="keys under algorithm, as JSON")
+    options = parser.parse_args()
+    model = json.loads(options.config.read_text()) if options.config else QWEN3_8B
+    for number in options.ranks:
+        for tokens in options.tokens:
+            case = Case(model, tokens, number, train=options.train, algorithm=options.algorithm)
+            sizes = {"peak_gib": measure(case), "estimate_gib": case.estimate()}
+            figures = {name: round(size / 2**30, 1) for name, size in sizes.items()}
+            print(json.dumps({"ranks": number, "tokens": tokens} | figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -42,7 +42,7 @@ class Config(RewardConfig):
     user: UserConfig = UserConfig()
     sweep: SweepConfig = SweepConfig()
     dry_run: bool = False
-    """Print the jobs' scripts and an estimate of memory and disk, and start nothing."""
+    """Print the jobs' scripts and each role's memory and disk, say whether it fits, and start nothing."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Fixes the order of tasks, the sampling and LoRA's initial weights."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

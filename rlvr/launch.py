@@ -14,11 +14,12 @@ from rlvr.cluster.config import expand_path
 from rlvr.config import Config, config_keys, validate
 from rlvr.driver import run_here
 from rlvr.errors import RunError
+from rlvr.estimate import Presets
 from rlvr.places import directory_of
 from rlvr.plan import Plan
 from rlvr.runs.changes import without_secrets
 from rlvr.runs.status import Status
-from rlvr.submit import dry_run, rlvr_command, submit
+from rlvr.submit import check_fit, dry_run, rlvr_command, submit
 from rlvr.sweep import Sweep
 from rlvr.template import Template
 from rlvr.tracking.terminal import logging_to
@@ -40,7 +41,7 @@ def launch(package: str | None, arguments: Sequence[str] | None = None) -> int:
             elif MULTIRUN & set(arguments):
                 _start_sweep(Sweep.expand(template, overrides), template)
             else:
-                start(validate(template.compose(overrides)), template)
+                start(validate(template.compose(overrides)), template, overrides=overrides)
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -51,12 +52,17 @@ def launch(package: str | None, arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def start(config: Config, template: Template, lane: str | None = None) -> None:
-    """Show, submit or run one run."""
+def start(
+    config: Config, template: Template, lane: str | None = None, *, overrides: Sequence[str] | None = None
+) -> None:
+    """Show, submit or run one run. Given its `overrides`, a run that does not fit tries the other presets."""
     _set_up_downloads(config)
+    presets = Presets(template, overrides)
     if config.dry_run:
-        dry_run(config, template, lane)
-    elif config.compute.scheduler == "slurm":
+        dry_run(config, template, presets, lane)
+        return
+    check_fit(config, template, presets)
+    if config.compute.scheduler == "slurm":
         submit(config, template, lane)
     else:
         run_here(Plan.make(config, template))
@@ -73,7 +79,7 @@ def _start_sweep(sweep: Sweep, template: Template) -> None:
             if not config.dry_run and (status := Status.observe(directory_of(config, template))).is_live:
                 log.info(f"It is already {status.state}.")
             else:
-                start(config, template, sweep.lane(number, config))
+                start(config, template, sweep.lane(number, config), overrides=sweep.overrides[name])
         except RunError as error:
             log.warning(f"error: {error}")
             failed.append(name)

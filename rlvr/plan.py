@@ -4,6 +4,7 @@ import importlib.util
 import logging
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from rlvr.cluster.batch import Submission
 from rlvr.cluster.nodes import Nodes
@@ -24,6 +25,22 @@ from rlvr.training.fetch import ModelFiles, model_identity
 from rlvr.types import Role, digest
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Models:
+    """The configs and tokenizers of a run's models, which is enough to size the run."""
+
+    policy: ModelFiles
+    judge: ModelFiles | None = None
+    critics: dict[Role, ModelFiles] = field(default_factory=dict)
+
+    @classmethod
+    def find(cls, config: Config, grader: Grader, known: dict[str, Any]) -> "Models":
+        """Download no weights. `known` is the `run.json` of an earlier launch, whose commits are kept."""
+        policy = find_model(config, known.get("revision"), weights=False)
+        judge = _find_judge(config, grader, known, weights=False)
+        return cls(policy, judge, find_critics(config, policy, weights=False))
 
 
 @dataclass(frozen=True)
@@ -59,7 +76,6 @@ class Plan:
         known = directory.identity()
         if known and known.get("evaluation") != evaluation_hash(config, template):
             raise RunError(f"run.dir: {directory.path} holds another run or evaluation. Choose a new folder.")
-        site, judge, pinned = config.compute.model_folder, None, known.get("revision")
         name = config.model.name if config.eval.url else model_identity(trained_model(config.model.name))
         if known and known["model"] != name:
             raise RunError(
@@ -68,16 +84,14 @@ class Plan:
             )
         seed_random(config.seed)
         splits, stage_splits = load_data(config, template, grader)
-        model = find_model(config, pinned)
+        model = find_model(config, known.get("revision"))
         longest = 0 if config.supervised else max(stage.rollout.max_new_tokens for stage in config.by_stage)
         if model.context and longest >= model.context:
             raise RunError(
                 f"rollout.max_new_tokens={longest} leaves no room for a prompt "
                 f"in the model's context of {model.context} tokens. Lower it."
             )
-        if grader.needs_served_judge:
-            same = known.get("judge") == config.judge.model
-            judge = fetch_judge(config.judge, known.get("judge_revision") if same else None, site=site)
+        judge = _find_judge(config, grader, known)
         pins = known.get("reward_models", {})
         scorers = {m.key: m.fetch(pins.get(m.key, {}).get(m.files.name)) for m in grader.tools.models}
         plan = cls(
@@ -167,6 +181,16 @@ def load_data(config: Config, template: Template, grader: Grader) -> tuple[Split
     for each in read.values():
         grader.check(each.everything)
     return splits, stages
+
+
+def _find_judge(
+    config: Config, grader: Grader, known: dict[str, Any], *, weights: bool = True
+) -> ModelFiles | None:
+    """Find the judge's model if the run serves one, at the commit that an earlier launch found."""
+    if not grader.needs_served_judge:
+        return None
+    pinned = known.get("judge_revision") if known.get("judge") == config.judge.model else None
+    return fetch_judge(config.judge, pinned, site=config.compute.model_folder, weights=weights)
 
 
 def _check_vllm(config: Config, grader: Grader) -> None:

@@ -18,17 +18,19 @@ from rlvr.cluster.wrappers import SCRIPTS, image_of, in_container, venv_of, wrap
 from rlvr.config import Config
 from rlvr.data.config import needs_hub
 from rlvr.errors import RunError, explained
-from rlvr.estimate import estimate, estimate_judge
+from rlvr.estimate import Estimate, Presets
 from rlvr.functions import Functions
 from rlvr.head_job import HeadJob
 from rlvr.places import container_folders, directory_of
-from rlvr.plan import Plan, load_data
-from rlvr.rewards.judge.fetch import fetch_judge
+from rlvr.plan import Models, Plan, load_data
+from rlvr.rewards.grader import Grader
+from rlvr.runs.checkpoints import saved_steps
 from rlvr.runs.directory import RunDirectory
 from rlvr.runs.status import Status
 from rlvr.template import Template, shipped
 from rlvr.trained import find_model, hold_checkpoint
 from rlvr.training.fetch import ModelFiles
+from rlvr.training.shape import UnknownShapeError
 
 log = logging.getLogger(__name__)
 
@@ -75,29 +77,69 @@ def rlvr_command() -> str:
     return "uv run rlvr" if "UV" in os.environ else "rlvr"
 
 
-def dry_run(config: Config, template: Template, lane: str | None = None) -> None:
-    """Print the jobs' scripts and what they need. No weights or data are downloaded, and no run is made."""
-    grader, trains = Functions.load(config, template).grader, [stage.data.train for stage in config.by_stage]
+def check_fit(config: Config, template: Template, presets: Presets) -> None:
+    """Refuse a launch that cannot fit, before any weights or data are downloaded."""
+    try:
+        directory = directory_of(config, template)
+        known = directory.identity()
+        if directory.final.exists() and config.train.steps in saved_steps(directory.checkpoints):
+            return  # It has nothing left to train.
+        grader = Functions.load(config, template).grader
+        models = Models.find(config, grader, known)
+        estimate = Estimate.make(config, directory, models, grader.tools.models)
+    except RunError:
+        return  # The launch itself will meet this, and explain it in its turn.
+    except UnknownShapeError as error:
+        log.info(f"Whether this run fits is not checked: a model's config.json has no {error}.")
+        return
+    estimate.check(presets)
+
+
+def dry_run(config: Config, template: Template, presets: Presets, lane: str | None = None) -> None:
+    """Print the jobs' scripts and what they need, and then refuse what a launch would for its memory.
+
+    No weights or data are downloaded, and no run is made.
+    """
+    grader = Functions.load(config, template).grader
+    trains = [stage.data.train for stage in config.by_stage]
     sources = filter(None, [config.data.train, *trains, config.data.eval, *config.eval.sources.values()])
     if any(map(needs_hub, sources)):
         log.info("Not checked: the data on the hub, which a real launch downloads.")
     else:
         load_data(config, template, grader)
-    site, model, judge = config.compute.model_folder, None, None
-    try:
-        model = find_model(config, weights=False)
-        judge = fetch_judge(config.judge, site=site, weights=False) if grader.needs_served_judge else None
-    except RunError as error:
-        log.warning(
-            f"No estimate{' for the judge' * bool(model)}, and a real launch would stop here: {error}"
-        )
-    log.info(f"Run directory: {(directory := directory_of(config, template)).path}")
-    if model and not config.eval.url:
-        longest = max(config.by_stage, key=lambda stage: stage.rollout.max_new_tokens)
-        log.info(estimate(longest, model) + (estimate_judge(config, judge) if judge else ""))
+    directory = directory_of(config, template)
+    log.info(f"Run directory: {directory.path}")
+
+    models = _models_at_hand(config, grader)
     if config.compute.scheduler == "slurm":
-        _show(config, *_submissions(config, template, directory, lane, model, judge))
+        files = [models.policy, models.judge, *models.critics.values()] if models else []
+        _show(config, *_submissions(config, template, directory, lane, *files))
+    estimate = None
+    if models:
+        try:
+            estimate = Estimate.make(config, directory, models, grader.tools.models)
+            log.info(estimate.describe())
+        except UnknownShapeError as error:
+            log.warning(f"No estimate: a model's config.json has no {error}.")
     log.info("This was a dry run: nothing was started.")
+    if estimate:
+        estimate.check(presets)
+
+
+def _models_at_hand(config: Config, grader: Grader) -> Models | None:
+    """Find the models' configs, or at least the policy's. A dry run goes on without a network."""
+    try:
+        policy = find_model(config, weights=False)
+    except RunError as error:
+        log.warning(f"No estimate, and a real launch would stop here: {error}")
+        return None
+    if not config.eval.url:
+        log.info(f"Model: {policy.folder}")
+    try:
+        return Models.find(config, grader, {})
+    except RunError as error:
+        log.warning(f"No estimate for the judge or a critic, and a real launch would stop here: {error}")
+        return Models(policy)
 
 
 def _show(config: Config, head: Submission, replicas: dict[str, Submission]) -> None:

@@ -22,6 +22,8 @@ class Sweep:
 
     folder: Path
     runs: dict[str, Config]
+    overrides: dict[str, list[str]]
+    """Each run's own command line."""
 
     @classmethod
     def expand(cls, template: Template, overrides: Sequence[str]) -> "Sweep":
@@ -36,11 +38,13 @@ class Sweep:
         if (folder / "run.json").exists():
             raise RunError(f"run.dir: {folder} is a single run. Choose another folder for the sweep.")
         runs = {}
+        own_overrides = {}
         for combination, config in zip(combinations, configs, strict=True):
             name = _run_name([o for o in combination if not all(o in other for other in combinations)])
             place = RunConfig(dir=str(folder / name), allow_changes=config.run.allow_changes)
             runs[name] = config.model_copy(update={"run": place})
-        return cls(folder, runs)
+            own_overrides[name] = combination
+        return cls(folder, runs, own_overrides)
 
     def lane(self, number: int, config: Config) -> str:
         """Name a run's lane. SLURM runs one job of each lane at a time."""

@@ -60,16 +60,12 @@ class Template:
 
     def compose(self, overrides: Sequence[str]) -> dict[str, Any]:
         """Merge `configs/`, the template, its experiment, a benchmark and the command line, in that order."""
-        from hydra import compose, initialize_config_dir
         from omegaconf import OmegaConf
 
-        search = "hydra.searchpath=[" + ",".join(f"'file://{folder}'" for folder in config_folders()) + "]"
         files = [folder / "user.yaml" for folder in reversed(config_folders())]
-        settable = [part for override in overrides for part in self._settable(override)]
         with hydra_errors():
             user = {"user": OmegaConf.merge({}, *(OmegaConf.load(file) for file in files if file.exists()))}
-            with initialize_config_dir(str(self.folder), version_base="1.3"):
-                composed = OmegaConf.merge(user, compose("config", [search, *settable]))
+            composed = OmegaConf.merge(user, self._hydra_compose(overrides))
             preset = OmegaConf.select(composed, "user.compute")
             if preset and not any(override.startswith("compute=") for override in overrides):
                 return self.compose([f"compute={preset}", *overrides])
@@ -78,6 +74,20 @@ class Template:
             with suppress(KeyError, TypeError):  # Validation will say what is wrong.
                 values.setdefault("train", {})["steps"] = sum(stage["steps"] for stage in values["stages"])
         return values
+
+    def chosen(self, group: str, overrides: Sequence[str]) -> str | None:
+        """Return what `group=` is set to, by the overrides, the experiment or the template."""
+        with hydra_errors():
+            return self._hydra_compose(overrides, return_hydra_config=True).hydra.runtime.choices.get(group)
+
+    def _hydra_compose(self, overrides: Sequence[str], *, return_hydra_config: bool = False) -> Any:
+        """Have Hydra compose the template's `config.yaml`."""
+        from hydra import compose, initialize_config_dir
+
+        search = "hydra.searchpath=[" + ",".join(f"'file://{folder}'" for folder in config_folders()) + "]"
+        settable = [part for override in overrides for part in self._settable(override)]
+        with initialize_config_dir(str(self.folder), version_base="1.3"):
+            return compose("config", [search, *settable], return_hydra_config=return_hydra_config)
 
     def _settable(self, override: str) -> list[str]:
         """Let an override set a key that no YAML file mentions; pydantic knows which keys exist.

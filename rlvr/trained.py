@@ -31,7 +31,7 @@ def trained_model(name: str) -> str:
     return str(step_folder(directory.checkpoints, steps[-1]))
 
 
-def find_critics(config: Config, policy: ModelFiles) -> dict[Role, ModelFiles]:
+def find_critics(config: Config, policy: ModelFiles, *, weights: bool = True) -> dict[Role, ModelFiles]:
     """Find the models that `algorithm.critic` names. They read the policy's ids, so they need its tokens."""
     found = {}
     for algorithm in [] if config.eval.only else [stage.algorithm for stage in config.by_stage]:
@@ -42,7 +42,7 @@ def find_critics(config: Config, policy: ModelFiles) -> dict[Role, ModelFiles]:
             if role == "process":
                 raise RunError("PRIME's reward model starts as the policy. Set algorithm.critic.model=null.")
             with renamed({"model.name": f"algorithm.critic.{key}"}):
-                found[role] = fetch_scorer(name, site=config.compute.model_folder)
+                found[role] = fetch_scorer(name, site=config.compute.model_folder, weights=weights)
             ours, theirs = (
                 m.settings("tokenizer.json").get("model", {}).get("vocab") for m in (policy, found[role])
             )

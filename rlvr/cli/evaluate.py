@@ -23,7 +23,8 @@ def evaluate(template: str, overrides: Sequence[str]) -> None:
 
     found = find_template(template)
     whole = [] if any(override.startswith("eval.limit=") for override in overrides) else ["eval.limit=null"]
-    start(validate(found.compose(["eval.only=true", *whole, *overrides])), found)
+    overrides = ["eval.only=true", *whole, *overrides]
+    start(validate(found.compose(overrides)), found, overrides=overrides)
 
 
 def attempt(template: str, overrides: Sequence[str], task: int) -> None:

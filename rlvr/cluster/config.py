@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from rlvr.settings import Section
 
@@ -45,10 +45,14 @@ class ComputeConfig(Section):
     """Each GPU gets a backprop rank. With `device=cpu` the ranks are the same, but use no GPU."""
     gpu_type: str | None = None
     """As in `--gres=gpu:TYPE:COUNT`."""
+    gpu_memory_gb: PositiveFloat | dict[str, PositiveFloat] | None = None
+    """Of each GPU as it is sold, or of each `gpu_type`. Left out, only this machine's GPUs are checked."""
     cpus_per_gpu: int = Field(default=8, ge=1)
     """For each GPU, or for the node if there is none."""
     memory_gb_per_gpu: int = Field(default=64, ge=1)
     """Host memory for each GPU, or for the node if there is none."""
+    check_fit: bool = True
+    """Refuse a launch that cannot fit by the estimate of `dry_run`. With `false`, it is only warned of."""
     partition: str | None = None
     """Left out, the cluster's default."""
     time_limit_minutes: int = Field(default=180, ge=1)
@@ -58,7 +62,7 @@ class ComputeConfig(Section):
     disk_delay_seconds: float = Field(default=60, ge=0)
     """The longest that one node takes to see what another did on the shared disk. NFS's default is 60."""
     hang_seconds: float = Field(default=600, ge=1)
-    """A backprop rank whose process is frozen for so long counts as lost. A slow one does not."""
+    """A backprop rank counts as lost if it is frozen, or holds the others up in an update, for so long."""
     sbatch: SbatchOptions = Field(default_factory=dict)
     """More options for sbatch, such as `{constraint: ib, exclude: node7}`. `false` removes one of ours."""
     setup: list[str] = Field(default_factory=list)
@@ -81,6 +85,15 @@ class ComputeConfig(Section):
         if self.scheduler == "local" and self.nodes > 1:
             raise ValueError("several nodes need SLURM. Choose a preset with compute=CLUSTER/PRESET")
         return self
+
+    @property
+    def gpu_gb(self) -> float | None:
+        """The memory of each of the job's GPUs, if the config tells."""
+        if not isinstance(self.gpu_memory_gb, dict):
+            return self.gpu_memory_gb
+        if any(option.startswith(("gres", "gpus")) for option in self.sbatch):
+            return None  # These replace our own option, and may name another type.
+        return self.gpu_memory_gb.get(self.gpu_type or "")
 
     @property
     def ranks_per_node(self) -> int:

@@ -1,7 +1,7 @@
 """The GPU memory of one rank in the update. All sizes are in bytes.
 
 The state of every model is there throughout. On top of it comes the largest of a few moments in a
-micro-batch. `python -m benchmarks.estimate` compares the sum with the real update on fake tensors.
+micro-batch. `python -m benchmarks.fake_update` compares the sum with the real update on fake tensors.
 """
 
 from collections.abc import Mapping

@@ -91,8 +91,9 @@ def fetch_model(
         raise RunError(f"model.name: there is no folder {name}. Check the path, or give a hub name.")
     elif copies := [] if pinned or config.revision else _site_copies(name, site):
         files = ModelFiles(name, copies[0], None)
-        log.info(
-            f"Using the site's {copies[0]} for {name}; compute.model_folder=null takes the hub's instead."
+        log.log(
+            logging.INFO if weights else logging.DEBUG,  # A launch looks at the config alone first.
+            f"Using the site's {copies[0]} for {name}; compute.model_folder=null takes the hub's instead.",
         )
     else:
         folder = _download(name, pinned or config.revision, SMALL_FILES, quiet=True)

@@ -22,6 +22,8 @@ GATED_ATTENTION_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 """The projection of their queries also makes a gate of the same width."""
 OWN_ATTENTION_FAMILIES = ("gemma2", "gpt_oss")
 """Their attention has capped scores or sinks, which tree attention lacks."""
+FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6}
+"""In these families, every so many layers one has no sliding window."""
 
 Matrices = dict[str, tuple[int, int]]
 """The inputs and the outputs of linear layers, by the names that LoRA would target."""
@@ -168,6 +170,12 @@ def _kind(config: dict[str, Any], number: int) -> str:
         return "full_attention" if number in config["full_attn_idxs"] else "conv"
     if config.get("full_attention_interval"):
         return "linear_attention" if (number + 1) % config["full_attention_interval"] else "full_attention"
+    if config.get("sliding_window") and config.get("use_sliding_window", True):
+        period = config.get("sliding_window_pattern") or FULL_ATTENTION_EVERY.get(
+            config.get("model_type", "")
+        )
+        is_full = isinstance(period, int) and (number + 1) % period == 0
+        return "full_attention" if is_full else "sliding_attention"
     return "full_attention"
 
 

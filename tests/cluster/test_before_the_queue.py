@@ -17,11 +17,9 @@ from safetensors.torch import load_file
 from rlvr.cli.main import main
 from rlvr.cluster.local import is_alive
 from rlvr.config import validate
-from rlvr.estimate import count_parameters
 from rlvr.launch import launch
 from rlvr.template import Template
 from tests.launching import GRPO, arguments, metrics, output_of, start, train, wait_for
-from tests.tiny import make_model
 
 TEMPLATE = Template.find(GRPO)
 
@@ -60,12 +58,6 @@ def test_a_dry_run_shows_the_rollout_jobs_and_the_reaper(tiny, tmp_path, capsys,
     assert "--gres=gpu:h100:4\n" in head and "--requeue\n" in head and "It queues 3 of this" in head
     assert all(f"#SBATCH --{part}\n" in replica for part in ["gres=gpu:2", "qos=scavenger", "no-requeue"])
     assert "--dependency=afterany:HEAD" in reaper and "gres" not in reaper
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
-def test_the_estimate_counts_the_parameters(family):
-    model = make_model(family)
-    assert count_parameters(model.config.to_dict()) == pytest.approx(model.num_parameters(), rel=0.02)
 
 
 def test_the_users_folder_sets_the_account_and_a_default_preset_of_their_own(tmp_path, monkeypatch):

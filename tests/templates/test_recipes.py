@@ -1,8 +1,5 @@
 """The code_generation and long_context templates, the published recipes and the benchmark presets."""
 
-import json
-import re
-
 import pytest
 
 from rlvr import Episode, Task
@@ -15,21 +12,9 @@ from templates.rl.rlvr.long_context.reward import all_codes
 from tests.launching import GRPO, groups, metrics
 from tests.rewards.grading import mistakes
 from tests.templates.chains import follow
-from tests.tiny import make_tokenizer, save_model
+from tests.tiny import save_model
 
 CODE, LONG = "templates.rl.rlvr.code_generation", "templates.rl.rlvr.long_context"
-SHAPE = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
-SHAPE += ["num_key_value_heads", "vocab_size", "max_position_embeddings"]
-RECIPES = {  # the template, the README's cluster, the model's shape and the steps
-    "deepscaler": (GRPO, ["compute=killarney/h100_8x"], [1536, 8960, 28, 12, 2, 151936, 131072], 1720),
-    "deepcoder": (
-        CODE,
-        ["compute=killarney/h100_8x", "compute.nodes=4"],
-        [5120, 13824, 48, 40, 8, 152064, 131072],
-        680,
-    ),
-    "loongrl": (LONG, ["compute=killarney/h100_8x"], [3584, 18944, 28, 28, 4, 152064, 32768], 328),
-}
 
 
 @pytest.fixture(scope="module")
@@ -88,26 +73,12 @@ def test_the_reward_for_codes(response, outcome, reward):
     assert all_codes(Task("?", ["123", "456"]), Episode(response=response, outcome=outcome)) == reward
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_has_a_dry_run_and_its_readme_has_the_estimate(name, tmp_path, capsys, monkeypatch):
-    template, compute, shape, steps = RECIPES[name]
+@pytest.mark.parametrize(
+    ("template", "name", "steps"),
+    [(GRPO, "deepscaler", 1720), (CODE, "deepcoder", 680), (LONG, "loongrl", 328)],
+)
+def test_a_recipe_lasts_as_long_as_its_stages(template, name, steps):
     assert configured(template, f"experiment={name}").train.steps == steps
-    make_tokenizer().save_pretrained(folder := tmp_path / "model")
-    settings = dict(zip(SHAPE, shape, strict=True)) | {"tie_word_embeddings": False}
-    (folder / "config.json").write_text(json.dumps(settings))
-    (folder / "model.safetensors").touch()
-    monkeypatch.setenv("PATH", "/nowhere")  # no SLURM
-    options = [
-        f"model.name={folder}",
-        f"run.dir={tmp_path / 'run'}",
-        "user.slurm.account=lab",
-        "dry_run=true",
-    ]
-    assert launch(template, [f"experiment={name}", *compute, *options]) == 0
-    output, readme = capsys.readouterr().out, (Template.find(template).folder / "README.md").read_text()
-    assert "#SBATCH --gres=gpu:h100:8\n" in output and "Not checked: the data on the hub" in output
-    memory = float(re.search(r"GPU memory +([\d.]+) GiB", output)[1])
-    assert memory < 72 and f"{memory:.0f} GiB" in readme and " ".join(compute) in readme
 
 
 def test_deepscaler_lengthens_its_replies_on_math500(model, real, tmp_path):

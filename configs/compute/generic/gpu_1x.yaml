@@ -4,6 +4,7 @@ scheduler: slurm
 nodes: 1
 gpus_per_node: 1
 gpu_type: null # `sinfo -o '%P %G'` lists partitions and GPU types
+gpu_memory_gb: null # such as 80, or {a100: 40, h100: 80}; a launch that cannot fit is then refused
 partition: null
 cpus_per_gpu: 8
 memory_gb_per_gpu: 64

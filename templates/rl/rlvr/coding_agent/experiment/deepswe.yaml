@@ -39,6 +39,9 @@ rollout:
   max_new_tokens: 4096
   max_episode_tokens: 32768
   max_episode_seconds: 5400
+  vllm:
+    args: # One GPU cannot hold the weights and a sequence's cache, so a server spans its node.
+      tensor_parallel_size: ${oc.select:compute.gpus_per_node,1}
 
 train:
   steps: 200

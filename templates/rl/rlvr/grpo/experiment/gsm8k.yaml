@@ -1,5 +1,5 @@
 # @package _global_
-# Grade-school maths (Cobbe et al., 2021), sized for one GPU of 80 GB.
+# Grade-school maths (Cobbe et al., 2021), sized for one GPU of 48 GB, with 60 GB of host memory.
 
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
