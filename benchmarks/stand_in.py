@@ -10,6 +10,8 @@ from typing import Any
 from aiohttp import web
 
 from rlvr.cluster.heartbeat import Heartbeat
+from rlvr.engines.weights import REFUSAL
+from rlvr.training.weight_sync.reading import MismatchError
 
 
 @dataclass
@@ -26,7 +28,10 @@ class StandIn:
     """Answer every route, and compute nothing."""
     status: int = 200
     """The answer to every request for tokens."""
+    refusal: str = ""
+    """Its reason to refuse all weights."""
     asleep: bool = False
+    sleep_levels: list[int] = field(default_factory=list)
     prompts: list[int] | None = None
     """Give it a list, and it notes the first token of every prompt."""
     _paused: asyncio.Event = field(default_factory=asyncio.Event)
@@ -61,6 +66,12 @@ class StandIn:
         """Return the tokens for a request."""
         return list(range(first := body["prompt"][-1] + 1, first + body["max_tokens"]))
 
+    def receive(self, update: dict[str, Any]) -> None:
+        """Load the weights that `Weights.update_info` describes. This one only looks for their folder."""
+        if self.refusal:
+            raise MismatchError(self.refusal)
+        Path(update["folder"]).stat()
+
     async def _complete(self, request: web.Request) -> web.Response:
         """Answer after the time that the tokens take, or at a pause with those so far."""
         body, start = await request.json(), time.monotonic()
@@ -92,12 +103,30 @@ class StandIn:
                 self._paused.set()
             case "/resume":
                 self._paused.clear()
-            case "/sleep" | "/wake_up":
-                self.asleep = request.path == "/sleep"
+            case "/sleep":
+                self.asleep = True
+                self.sleep_levels.append(int(request.query["level"]))
+            case "/wake_up":
+                self.asleep = False
+            case "/update_weights":
+                return await self._update((await request.json())["update_info"])
             case "/collective_rpc":
-                folder = Path((await request.json())["kwargs"]["weights_path"])
-                self.version = int(folder.name.removeprefix("v"))
+                arguments = (await request.json())["kwargs"]
+                if "update_info" in arguments:  # an adapter
+                    return await self._update(arguments["update_info"])
+                return web.json_response({"results": [{}]})
         return web.json_response({"success": True, "is_sleeping": self.asleep})
+
+    async def _update(self, update: dict[str, Any]) -> web.Response:
+        """Take a version, or answer as a worker that cannot."""
+        try:
+            await asyncio.to_thread(self.receive, update)
+        except MismatchError as reason:
+            return web.Response(status=500, text=f"{REFUSAL}{reason}{REFUSAL}")
+        except OSError:
+            return web.Response(status=500)
+        self.version = update["version"]
+        return web.json_response({"results": [{}]})
 
 
 def publish(folder: Path, version: int) -> Path:

@@ -37,8 +37,10 @@ def make_children(plan: Plan) -> Children:
     return Children(reaper, plan.lease, config.rollout.vllm.hang_seconds + config.compute.disk_delay_seconds)
 
 
-def make_engine(plan: Plan, hardware: Hardware, children: Children, max_length: int) -> Engine:
-    """Make the embedded engine, or a pool of vLLM servers."""
+def make_engine(
+    plan: Plan, hardware: Hardware, children: Children, max_length: int, reserved: float = 0.0
+) -> Engine:
+    """Make the embedded engine, or a pool of vLLM servers that leave a `reserved` share of each GPU free."""
     config, rollout = plan.config, plan.config.rollout
     unfit = hardware.device.type == "cuda" and config.train.lora.rank and hardware.dtype.itemsize == 4
     if rollout.needs_vllm and unfit:
@@ -48,7 +50,12 @@ def make_engine(plan: Plan, hardware: Hardware, children: Children, max_length: 
     if unfit or not _on_vllm(rollout, plan, hardware):
         return EmbeddedEngine(plan.model.folder, hardware, rollout.embedded)
     shared = plan.judge and not config.judge.replicas and _on_vllm(config.judge, plan, hardware)
-    share = GPU_SHARE - (config.judge.gpu_share if shared else 0)
+    share = GPU_SHARE - reserved - (config.judge.gpu_share if shared else 0)
+    if reserved and rollout.colocate and share <= 0 and "gpu_memory_utilization" not in rollout.vllm.args:
+        raise RunError(
+            f"The reward model takes {reserved:.0%} of a GPU, which leaves nothing for vLLM. "
+            "Give it another device, or set rollout.colocate=false with replicas."
+        )
     servers = VllmServers(plan.model.folder, hardware, plan.nodes(), max_length, share)
     colocated = servers.colocated(rollout.vllm) if rollout.colocate else []
     return Pool(colocated + _replicas(servers, rollout, plan, children))

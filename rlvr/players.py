@@ -22,11 +22,14 @@ class Players:
     def __init__(self, plan: Plan, hardware: Hardware, chat: ChatFormat | None) -> None:
         config, functions = plan.config, Functions.load(plan.config, plan.template)
         self._grader, self._children, self._engine = functions.grader, make_children(plan), None
+        self._config = config
         for model in self._grader.tools.models:
             model.keep_to(plan.reward_models[model.key])
         if chat:
             longest = chat.max_prompt_tokens + max(chat.max_new_tokens, config.eval.longest_reply)
-            self._engine = make_engine(plan, hardware, self._children, min(longest, chat.context))
+            longest = min(longest, chat.context)
+            for_reward_models = self._grader.tools.gpu_share(config.compute.ranks_per_node, longest)
+            self._engine = make_engine(plan, hardware, self._children, longest, for_reward_models)
             self._backend = Sampler(self._engine, chat, functions.parser)
         else:
             self._backend = Endpoint(config.model.name, config.eval, config.rollout.max_new_tokens)
@@ -58,5 +61,7 @@ class Players:
             await self._judge.wake()
 
     async def sleep(self) -> None:
-        """Have the servers that share the trainer's GPUs sleep."""
+        """Have the servers that share the trainer's GPUs sleep, and reward models leave them."""
         await all_of(engine.sleep() for engine in self.engines if engine.takes_turns)
+        if not self._config.rollout.max_staleness:  # Otherwise grading goes on during the update.
+            await self._grader.tools.offload_models(self._config.compute.ranks_per_node)

@@ -1,11 +1,19 @@
 """The engines' parts of the `rollout` and `judge` sections."""
 
-from typing import Annotated, Any, ClassVar
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
 
 from rlvr.cluster.config import ComputeConfig, SbatchOptions
 from rlvr.settings import Section
+
+INEXACT_SPECULATION = re.compile(r"rejection[-_]sample[-_]method\W+(fly|synthetic)\b")
+DRAFT_MODEL = re.compile(r"\b(spec_)?model\W|\b(spec_)?method\W+(?!ngram|suffix)\w")
+OWN_LOADING = ("quantization", "load_format", "model_loader_extra_config", "config")
+"""Flags with which a server has to start on real weights. A `config` file may hold any of the others."""
 
 
 class EmbeddedConfig(Section):
@@ -25,7 +33,27 @@ def _spell_alike(flags: dict[str, Any]) -> dict[str, Any]:
     return flags
 
 
-VllmFlags = Annotated[dict[str, Any], AfterValidator(_spell_alike)]
+def _refuse_inexact_speculation(flags: dict[str, Any]) -> dict[str, Any]:
+    """Refuse speculation that changes which tokens are sampled. `logprob_gap` could not show it.
+
+    vLLM takes the setting in a mapping, in a string of JSON, under a dotted or abbreviated flag, and in a
+    YAML file. So this searches the text of them all.
+    """
+    text = str(flags)
+    if flags.get("config"):
+        with suppress(OSError):  # It may exist only where the server runs, which then checks for itself.
+            text += re.sub(r"#.*", "", Path(str(flags["config"])).read_text())
+    if found := INEXACT_SPECULATION.search(text):
+        raise ValueError(
+            f"rejection_sample_method={found[1]} accepts tokens that the policy would not have sampled, "
+            "which biases training. Use standard or block"
+        )
+    return flags
+
+
+VllmFlags = Annotated[
+    dict[str, Any], AfterValidator(_spell_alike), AfterValidator(_refuse_inexact_speculation)
+]
 
 
 class VllmConfig(Section):
@@ -47,6 +75,29 @@ class VllmConfig(Section):
         return self.args.get("tensor_parallel_size", 1)
 
 
+class PolicyVllmConfig(VllmConfig):
+    """The policy's vLLM servers."""
+
+    weight_sync: Literal["auto", "disk"] = "auto"
+    """`auto` sends weights through memory, and to replicas as differences. `disk` writes them whole."""
+
+    def why_full_versions(self, *, lora: bool) -> str:
+        """Say why these servers must read each version whole from the disk, or nothing if they need not."""
+        if self.weight_sync == "disk":
+            return "rollout.vllm.weight_sync=disk"
+        if lora:  # vLLM loads the base model for itself, so its flags make no difference.
+            return ""
+        for flag, value in self.args.items():
+            speculates = flag.startswith(("spec_", "speculative", "sc.")) or flag == "sc"
+            drafts = speculates and DRAFT_MODEL.search(f"{flag} {value}")
+            if value is not None and (drafts or flag.partition(".")[0] in OWN_LOADING):
+                return f"vLLM's {flag} needs real weights at its start"
+        return ""
+
+
+ServerConfig = TypeVar("ServerConfig", bound=VllmConfig)
+
+
 class ReplicaConfig(Section):
     """A replica's job. It has as many GPUs as its server's `tensor_parallel_size`."""
 
@@ -65,7 +116,7 @@ class ReplicaConfig(Section):
     args: VllmFlags = Field(default_factory=dict)
     """Flags for `vllm serve`, laid over the section's `vllm.args`."""
 
-    def server(self, section: VllmConfig) -> VllmConfig:
+    def server(self, section: ServerConfig) -> ServerConfig:
         """Return the settings of the job's server."""
         return section.model_copy(update={"args": section.args | self.args})
 

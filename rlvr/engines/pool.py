@@ -4,7 +4,6 @@ A call only ever runs on the newest weights, and a lost server costs it nothing 
 """
 
 import asyncio
-import json
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from weakref import WeakKeyDictionary
 from rlvr.concurrency import Signal
 from rlvr.engines.base import Completion, Engine, Request, Route
 from rlvr.engines.member import Member
-from rlvr.engines.vllm_client import Weights
+from rlvr.engines.weights import Weights
 from rlvr.errors import LostError, RunError
 
 log = logging.getLogger(__name__)
@@ -31,8 +30,12 @@ class Pool(Engine):
     def __init__(
         self, members: Sequence[Member], *, frozen: bool = False, patience: float | None = None
     ) -> None:
-        self.members, self._frozen, self._patience = list(members), frozen, patience
+        self.members = list(members)
+        self._frozen = frozen
+        self._patience = patience
         self._colocated = [member for member in members if member.colocated]
+        self._replicas = [member for member in members if not member.colocated]
+        self.has_replicas = bool(self._replicas)
         self.takes_turns = bool(self._colocated)
         self._routes: WeakKeyDictionary[Route, Member] = WeakKeyDictionary()
         self._tasks: list[asyncio.Task[None]] = []
@@ -40,31 +43,52 @@ class Pool(Engine):
         self._failure: Exception | None = None
         for member in members:
             member.on_change = self._changed.send
+            member.on_failure = self.fail
 
     async def load(self, weights: Path, version: int) -> None:
-        """Send all servers to new weights, and wait for the colocated ones. Calls wait for the others."""
-        wanted = Weights(weights, version, frozen=True) if self._frozen else _inspect(weights, version)
-        for member in self.members:
-            member.aim(wanted)
-        if not self._tasks:
-            self._tasks = [asyncio.create_task(self._supervise(member)) for member in self.members]
-            self._tasks.append(asyncio.create_task(self._remind()))
-            await asyncio.sleep(0)
+        """Send all servers to a folder, and wait for the colocated ones. Calls wait for the others."""
+        wanted = (
+            Weights(weights, version, frozen=True) if self._frozen else Weights.in_folder(weights, version)
+        )
+        self.update_replicas(wanted)
+        await self.update_colocated(wanted)
+
+    def hold_replicas(self) -> None:
+        """Make new calls on replicas wait for `update_replicas`. They keep their share of the work."""
+        for member in self._replicas:
+            member.hold()
+
+    def update_replicas(self, weights: Weights) -> None:
+        """Send the replicas to new weights. Their calls wait until they have them."""
+        self._aim(self._replicas, weights)
+
+    async def update_colocated(self, weights: Weights) -> None:
+        """Wake or start the colocated servers, and wait until they have new weights."""
+        self._aim(self._colocated, weights)
+        await asyncio.sleep(0)  # A supervisor that has just been made leaves the state "down".
         await self._colocated_settle()
         if self._colocated:
-            log.debug(f"All colocated servers are awake, with version {version}.")
+            log.debug(f"All colocated servers are awake, with version {weights.version}.")
+
+    def fail(self, error: Exception) -> None:
+        """Have all calls and loads raise an error, from now on. The first one is kept."""
+        self._failure = self._failure or error
+        for member in self.members:
+            member.release()
+        self._changed.send()
 
     async def sleep(self) -> None:
         """Return once every colocated server has confirmed that it sleeps. Its calls move or wait."""
-        for member in self._colocated:
+        awake = [member for member in self._colocated if member.wanted]
+        for member in awake:
             member.aim(None)
         await self._colocated_settle()
-        if self._colocated:
+        if awake:
             log.debug("All colocated servers are asleep.")
 
     def weights_in_use(self) -> set[Path]:
-        """A queued server starts with the weights that were newest when it was asked for."""
-        return {member.reading for member in self.members if member.reading}
+        """Return the files that servers are loading, or that a queued one was told to start with."""
+        return {path for member in self.members if member.reading for path in member.reading.files}
 
     def replicas(self) -> dict[str, int]:
         """A server counts from when it answers."""
@@ -91,6 +115,16 @@ class Pool(Engine):
             member = min((m for m in self.members if m.takes_calls), key=lambda m: m.calls)
             self._routes[request.route] = member
         return await member.sample(request)
+
+    def _aim(self, members: Sequence[Member], weights: Weights) -> None:
+        """Give members new weights. The first call starts the supervisors, which each wait for theirs."""
+        if self._failure:
+            raise self._failure
+        for member in members:
+            member.aim(weights)
+        if not self._tasks:
+            self._tasks = [asyncio.create_task(self._supervise(member)) for member in self.members]
+            self._tasks.append(asyncio.create_task(self._remind()))
 
     async def _supervise(self, member: Member) -> None:
         """Go on without a member that gives up, unless it is the last or its failure is of another kind."""
@@ -128,11 +162,3 @@ class Pool(Engine):
         await self._changed.until(lambda: bool(self._failure) or condition())
         if self._failure:
             raise self._failure
-
-
-def _inspect(folder: Path, version: int) -> Weights:
-    """Tell a model from an adapter. A missing path would kill a server."""
-    if not any(folder.glob("*.safetensors")):
-        raise RunError(f"The weights in {folder} are gone. Run the same command again to resume.")
-    adapter = folder / "adapter_config.json"
-    return Weights(folder, version, json.loads(adapter.read_text())["r"] if adapter.exists() else 0)

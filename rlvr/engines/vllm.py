@@ -14,9 +14,10 @@ from rlvr.cluster.children import Children
 from rlvr.cluster.nodes import Nodes
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.member import Member
-from rlvr.engines.vllm_client import BASE_NAME, Weights
-from rlvr.engines.vllm_server import VllmServer
+from rlvr.engines.vllm_client import BASE_NAME
+from rlvr.engines.vllm_server import TRANSFER_BACKEND, VllmServer
 from rlvr.engines.watchdog import Server
+from rlvr.engines.weights import Weights
 from rlvr.errors import RunError
 from rlvr.training.hardware import Hardware
 
@@ -51,6 +52,7 @@ class VllmServers:
                 partial(self._start_here, config, node, first, True),
                 config,
                 colocated=True,
+                node=node,
             )
             for node, first in places
         ]
@@ -119,6 +121,11 @@ class VllmServers:
             "logprobs_mode": "processed_logprobs",  # after the temperature
             "disable_log_stats": None,  # Its token counters show that it is not hung.
         }
+        if not weights.kept_in_sleep:
+            flags["weight_transfer_config"] = {"backend": TRANSFER_BACKEND}
+        if weights.blank:
+            flags["load_format"] = "dummy"  # It gets its weights once it is up, like every later version.
+        model = self.base if weights.lora_rank else weights.blank or weights.path
         folder = self._private[0]
         heartbeat = folder / f"heartbeat-{secrets.token_hex(4)}.json"
-        return VllmServer(self.base if needed else weights.path, flags, folder / "secret", heartbeat, remote)
+        return VllmServer(model, flags, folder / "secret", heartbeat, remote, not weights.frozen)

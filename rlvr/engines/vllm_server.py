@@ -18,6 +18,10 @@ from rlvr.cluster.heartbeat import INTERVAL, Heartbeat
 from rlvr.engines.guard import SECRET_VARIABLE, RequireSecret
 
 LOOPBACK = "127.0.0.1"
+TRANSFER_BACKEND = "rlvr"
+"""The name under which `vllm_worker` registers its weight-transfer engine."""
+WORKER_EXTENSION = "rlvr.engines.vllm_worker.WorkerExtension"
+USER_EXTENSION_VARIABLE = "RLVR_WORKER_EXTENSION"
 ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",  # the routes that pause and reload
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
@@ -53,6 +57,8 @@ class VllmServer:
     heartbeat_file: Path
     remote: bool
     """Whether the driver is on another node. If not, the server listens on loopback only."""
+    takes_updates: bool = False
+    """Whether it will be sent new weights or adapters, which a judge never is."""
 
     def __call__(self) -> None:
         """Serve until the server ends, and leave none of its workers behind."""
@@ -78,7 +84,11 @@ class VllmServer:
         """Start the server as the leader of a new process group."""
         environment = os.environ | ENVIRONMENT | {SECRET_VARIABLE: self.secret_file.read_text()}
         guard = f"{RequireSecret.__module__}.{RequireSecret.__name__}"
-        arguments = as_arguments(self.flags) + as_arguments({"host": host, "port": port, "middleware": guard})
+        flags = dict(self.flags)
+        if self.takes_updates:
+            environment[USER_EXTENSION_VARIABLE] = flags.get("worker_extension_cls") or ""
+            flags["worker_extension_cls"] = WORKER_EXTENSION
+        arguments = as_arguments(flags) + as_arguments({"host": host, "port": port, "middleware": guard})
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(self.model), *arguments]
         return subprocess.Popen(command, env=environment, process_group=0)
 

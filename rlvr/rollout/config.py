@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from rlvr.data.config import Source
-from rlvr.engines.config import EmbeddedConfig, ReplicaConfig, VllmConfig
+from rlvr.engines.config import EmbeddedConfig, PolicyVllmConfig, ReplicaConfig
 from rlvr.settings import Section, Target
 
 
@@ -48,7 +48,7 @@ class RolloutConfig(Section):
     """More vLLM servers on GPUs of their own: on SLURM, each in a job that is queued separately."""
     replica: ReplicaConfig = ReplicaConfig()
     embedded: EmbeddedConfig = EmbeddedConfig()
-    vllm: VllmConfig = VllmConfig()
+    vllm: PolicyVllmConfig = PolicyVllmConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -78,7 +78,7 @@ class RolloutConfig(Section):
         return self.engine == "vllm" or self.replicas > 0
 
     @property
-    def replica_vllm(self) -> VllmConfig:
+    def replica_vllm(self) -> PolicyVllmConfig:
         """The settings of a replica's server."""
         return self.replica.server(self.vllm)
 

@@ -16,6 +16,7 @@ from rlvr.concurrency import unless
 from rlvr.training.hardware import Hardware
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.threads import TorchThread
+from rlvr.training.weight_sync.versions import Written
 from rlvr.training.worker import Worker
 from rlvr.types import Metrics, Progress, Role, Sample
 
@@ -61,6 +62,22 @@ class Trainer(ABC):
     async def published(self) -> None:
         """Wait until those weights are written."""
         await self._outcome("written")
+
+    async def prepare_staging(self, blank: Path, ranks_per_node: int | None) -> list[str]:
+        """Make host buffers for the weights, and return each node's address. See `Worker.prepare_staging`."""
+        return await self._ask("prepare_staging", blank, ranks_per_node)
+
+    async def stage(self, version: int) -> None:
+        """Copy the weights into those buffers."""
+        await self._ask("stage", version)
+
+    async def write_staged(self, folder: Path, *, differences: bool) -> None:
+        """Start writing the staged version to the disk. Training may go on at once, but not `stage`."""
+        await self._ask("write_staged", folder, differences)
+
+    async def staged_written(self) -> Written:
+        """Wait until that version is written."""
+        return await self._outcome("written")
 
     async def park(self) -> None:
         """Move the state to host memory, until the next update."""
@@ -128,8 +145,7 @@ class ThreadTrainer(Trainer):
     async def close(self) -> None:
         """Wait for the work in hand, and end the threads."""
         self._thread.close()
-        self._worker.writer.shutdown()
-        self._worker.checkpoint_writer.shutdown()
+        self._worker.close()
 
     async def _send(self, message: str, *arguments: Any) -> Any:
         """Run a message in the thread."""

@@ -16,21 +16,26 @@ from rlvr.training.hardware import Hardware, is_out_of_memory
 from rlvr.training.learner import Learner
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater
+from rlvr.training.weight_sync.staging import StagedWeights
+from rlvr.training.weight_sync.versions import VersionWriter
 from rlvr.types import Metrics, Role, Sample
 
 log = logging.getLogger(__name__)
 
 
 class Worker:
-    """Each public method but `handle` is a message. The state comes back to the GPU when one needs it.
+    """Each public method but `handle` and `close` is a message.
 
-    What is no message's result goes to the driver through `tell`.
+    The state comes back to the GPU when a message needs it. What is no message's result goes to the driver
+    through `tell`.
     """
 
     def __init__(self, spec: TrainerSpec, hardware: Hardware, tell: Callable[[str, Any], None]) -> None:
         self._spec, self._hardware, self._tell = spec, hardware, tell
         self.writer = ThreadPoolExecutor(1, "publish")
         self.checkpoint_writer = ThreadPoolExecutor(1, "checkpoint")
+        self._staged: StagedWeights | None = None
+        self._versions: VersionWriter | None = None
 
     def handle(self, message: str, *arguments: Any) -> Any:
         """Carry out a message."""
@@ -43,6 +48,14 @@ class Worker:
                 "The model and its optimizer state do not fit in memory. "
                 "Set train.lora.rank=16 or train.cpu_offload=true, or use more GPUs."
             ) from error
+
+    def close(self) -> None:
+        """Wait for the background jobs, and free the staged weights."""
+        self.writer.shutdown()
+        self.checkpoint_writer.shutdown()
+        self._versions = None
+        if self._staged:
+            self._staged.close()
 
     def start(self, checkpoint: Path | None) -> None:
         """Load the starting models, and the checkpoint if there is one."""
@@ -78,16 +91,50 @@ class Worker:
     def publish(self, folder: Path) -> None:
         """Copy the weights for the engines. A thread writes them while other messages are served."""
         save = self._policy.snapshot(self._hardware.dtype)
+        self._write_in_background(lambda: save(folder), folder)
 
-        def write() -> None:
+    def prepare_staging(self, blank: Path, ranks_per_node: int | None) -> list[str]:
+        """Make the host buffers for `stage`, and write the model's config into the folder `blank`.
+
+        With `ranks_per_node`, the first rank of each node has a buffer that servers can map, and the result
+        is their addresses, by node. Without it, only rank 0 has one, for `write_staged`.
+        """
+        ranks = self._policy.ranks
+        holds = ranks.rank % (ranks_per_node or ranks.size) == 0
+        try:
+            self._staged = StagedWeights(self._policy, holds=holds, shared=bool(ranks_per_node))
+        except OSError as error:
+            raise RunError(
+                f"The trainer got no host memory for the weights ({first_line(error)}). "
+                "Raise compute.memory_gb_per_gpu, or set rollout.vllm.weight_sync=disk."
+            ) from error
+        if ranks.rank == 0:
+            self._staged.save_config(blank)
+        return [address for address in ranks.gather(self._staged.address) if address]
+
+    def stage(self, version: int) -> None:
+        """Copy the weights into the host buffers. Nothing may be reading those."""
+        assert self._staged
+        self._staged.refresh(version)
+
+    def write_staged(self, folder: Path, differences: bool) -> None:
+        """Write the staged version into `folder`, in a thread, while other messages are served."""
+        assert self._staged
+        if self._policy.ranks.rank == 0:
+            self._versions = self._versions or VersionWriter(self._staged, folder, differences=differences)
+            self._write_in_background(self._versions.write, folder)
+
+    def _write_in_background(self, write: Callable[[], Any], folder: Path) -> None:
+        """Start writing weights. The driver is told the result, or the error."""
+
+        def job() -> None:
             try:
-                save(folder)
-                self._tell("written", None)
+                self._tell("written", write())
             except BaseException as error:  # A panic in safetensors is no Exception.
                 reason = f"Cannot write the weights to {folder} ({first_line(error)}). Check the disk."
                 self._tell("written", OSError(DISK_FULL[0]) if is_disk_full(error) else RunError(reason))
 
-        self.writer.submit(write)
+        self.writer.submit(job)
 
     def weights(self) -> dict[str, Tensor]:
         """Lend the trained weights, which hold until the next update."""

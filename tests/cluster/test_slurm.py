@@ -1,7 +1,6 @@
 """Runs on a real SLURM. Its GPUs exist only on paper, so every run has device=cpu."""
 
 import json
-import os
 import re
 import shutil
 import sys
@@ -83,7 +82,7 @@ def test_colocated_vllm_on_a_killarney_preset(cluster, tmp_path):
     (server,) = cluster.processes("vllm.entrypoints")
     assert server.environ()["VLLM_CACHE_ROOT"].startswith("/tmp/rlvr-cache-")
     assert server.environ()["CUDA_VISIBLE_DEVICES"] == "0"
-    assert len([name for name in os.listdir(run / "live" / "weights") if name.startswith("v")]) <= 2  # noqa: PTH208 - one atomic listing
+    assert [path.name for path in run.glob("live/weights/*/*")] == ["config.json"]  # No weights on the disk.
 
     assert_light(cluster.run(*python, "-m", "rlvr", "stop", run))
     cluster.finish(run, "stopped")
@@ -94,11 +93,13 @@ def test_colocated_vllm_on_a_killarney_preset(cluster, tmp_path):
     # What the server saw, and what the driver did in between.
     seen = re.findall(r'"(?:POST|GET) /(?:v1/)?(\S+) HTTP/1.1" 200', logs(run, "vllm"))
     seen = " ".join(route for route in seen if route not in ("openapi.json", "metrics"))
+    update = "start_weight_update update_weights finish_weight_update collective_rpc"
     turn = (
-        r"pause\?mode=abort sleep\?level=2 is_sleeping wake_up\?tags=weights collective_rpc wake_up "
-        r"reset_prefix_cache resume "
+        r"pause\?mode=abort sleep\?level=2 is_sleeping wake_up\?tags=weights "
+        rf"{update} wake_up reset_prefix_cache resume "
     )
-    assert re.match(rf"((completions )+{turn}){{3}}", seen), seen
+    first_load = rf"pause\?mode=abort {update} reset_prefix_cache resume "
+    assert re.match(rf"{first_load}((completions )+{turn}){{3}}", seen), seen
     events = re.findall(r"asleep|Update|left the GPUs|awake", (run / "logs" / "run.log").read_text())
     assert events[:13] == (["left the GPUs", "awake", "asleep", "Update"] * 4)[:13]
 

@@ -14,6 +14,7 @@ from rlvr.engines.config import VllmConfig
 from rlvr.engines.member import Member
 from rlvr.engines.pool import Pool
 from rlvr.engines.watchdog import Server
+from rlvr.engines.weights import Weights, WrongWeightsError
 from rlvr.errors import LostError, RunError
 
 
@@ -231,5 +232,63 @@ def test_a_request_that_is_refused_stops_the_run_and_no_server(place, tmp_path):
             with pytest.raises(RunError, match="refused a request"):
                 await call(engine)
             assert only.server.running
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("colocated", [False, True])
+@pytest.mark.parametrize("fault", ["refused", "deleted"])
+def test_wrong_weights_stop_the_run_and_replace_no_server(place, tmp_path, warnings_log, colocated, fault):
+    async def main():
+        async with serving(tmp_path, first := place(colocated), place()) as engine:
+            if fault == "refused":
+                first.server.refusal = "model.norm.weight is missing"
+                weights = Weights(publish(tmp_path, 1), 1)
+                message = r"s0 refused version 1 of the weights: model\.norm\.weight is missing"
+            else:
+                weights = Weights(tmp_path / "v1", 1)
+                message = "v1 are gone"
+            with pytest.raises(WrongWeightsError, match=message):
+                engine.update_replicas(weights)
+                await engine.update_colocated(weights)
+                await asyncio.gather(call(engine, 50), call(engine, 50))
+            assert len(first.servers) == 1
+
+    asyncio.run(main())
+    assert not warnings_log()
+
+
+@pytest.mark.parametrize("written", [True, False])
+def test_colocated_servers_sample_while_a_replicas_calls_wait_for_its_files(place, tmp_path, written):
+    async def main():
+        async with serving(tmp_path, place(colocated=True), far := place()) as engine:
+            weights = Weights(publish(tmp_path, 1), 1)
+            engine.hold_replicas()
+            await engine.update_colocated(weights)
+            here, there = call(engine), call(engine)
+            assert set((await here).versions) == {1}
+            assert not there.done() and not far.server.prompts
+            if written:
+                engine.update_replicas(weights)
+                assert set((await there).versions) == {1} and far.server.prompts
+            else:
+                engine.fail(RunError("Cannot write the weights"))
+                with pytest.raises(RunError, match="Cannot write"):
+                    await there
+
+    asyncio.run(main())
+
+
+def test_a_server_that_sleeps_before_its_first_adapter_keeps_the_base_model(place, tmp_path):
+    async def main():
+        here = place(colocated=True, held=True)
+        engine = Pool([Member("s0", here.start, VllmConfig(), colocated=True)])
+        waking = asyncio.create_task(engine.update_colocated(Weights(tmp_path, 0, lora_rank=4)))
+        await until(lambda: here.servers)
+        here.held = False
+        await engine.sleep()
+        await waking
+        await engine.close()
+        assert here.server.sleep_levels == [1]
 
     asyncio.run(main())

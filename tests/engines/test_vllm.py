@@ -20,6 +20,7 @@ from rlvr.engines.vllm import VllmServers
 from rlvr.errors import RunError
 from rlvr.launch import launch
 from rlvr.training.hardware import Hardware
+from tests.engines.weight_transfer import check_the_server_has_the_trainers_bits_or_refuses
 from tests.launching import GRPO, arguments, metrics, output_of, start, train, wait_for
 from tests.tiny import SERVABLE, make_model, own_logprobs, save_model
 
@@ -38,7 +39,8 @@ async def serving(model, folder):
     hardware = Hardware.choose(precision="fp32")
     (folder / "live").mkdir()
     servers = VllmServers(model, hardware, Nodes(ComputeConfig(), folder / "live", folder / "logs"), 512)
-    engine = Pool(servers.colocated(VllmConfig(max_restarts=0)))
+    flags = {"worker_extension_cls": "tests.engines.extension.Greeter"}
+    engine = Pool(servers.colocated(VllmConfig(max_restarts=0, args=flags)))
     try:
         await engine.load(model, 0)
         yield engine
@@ -101,6 +103,10 @@ def test_one_server_through_its_life(model, tmp_path):
             stopped = await engine.generate(Request(PROMPT, 6, 0.7, 2**59, frozenset([2, first.ids[2]])))
             assert stopped.ids == first.ids[: first.ids.index(first.ids[2]) + 1]
 
+            client = engine.members[0].client
+            assert "hello" in await client._control("/collective_rpc", {"method": "greet"})
+            await check_the_server_has_the_trainers_bits_or_refuses(client, model, tmp_path / "weights")
+
             # New weights, tied, with and without the head's own key. A stale prefix cache would show.
             for version, with_head in [(1, False), (2, True)]:
                 changed, folder = make_model(seed=version, **SERVABLE), tmp_path / f"v{version}"
@@ -141,6 +147,7 @@ def test_a_run_learns_with_one_server_start(model, tmp_path):
     assert all(0 < line["logprob_gap"] < 1e-3 for line in steps)
     assert steps[-1]["reward"] > steps[0]["reward"] + 0.2
     assert len(list(run.glob("logs/vllm/*_log.out"))) == 1
+    assert (run / "logs/run.log").read_text().count("from the trainer's memory, and read 0 bytes") == 11
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
@@ -156,6 +163,8 @@ def test_lora_and_no_server_outlives_a_killed_driver(model, tmp_path):
         driver.kill()
     assert all(0 < line["logprob_gap"] < 1e-3 for line in metrics(run)[1:])
     assert metrics(run)[5]["kl"] > 1e-3  # The adapter has moved far enough for a stale one to show.
+    assert "has version 4 from the trainer's memory" in (run / "logs/run.log").read_text()
+    assert not list(run.glob("live/weights/**/*.safetensors"))
     assert len(processes) >= 3
     wait_for(lambda: not any(map(is_alive, processes)), 20)
 

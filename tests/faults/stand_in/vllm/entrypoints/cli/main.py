@@ -8,8 +8,9 @@ from pathlib import Path
 from aiohttp import web
 
 
-def read_weights(folder):
-    assert (Path(folder) / "model.safetensors").read_bytes()
+def read_weights(folder, differences=()):
+    for file in [Path(folder) / "model.safetensors", *map(Path, differences)]:
+        assert file.read_bytes()
 
 
 async def complete(request):
@@ -21,13 +22,17 @@ async def complete(request):
 
 
 async def control(request):
-    if request.path == "/collective_rpc":
-        read_weights((await request.json())["kwargs"]["weights_path"])
-    return web.json_response({"success": True})
+    if request.path == "/update_weights":
+        update = (await request.json())["update_info"]
+        if not update["address"]:
+            read_weights(update["folder"], [path for _, path, _ in update["differences"]])
+    return web.json_response({"success": True, "results": [{}]})
 
 
 if __name__ == "__main__":
-    read_weights(sys.argv[2])
+    assert (Path(sys.argv[2]) / "config.json").read_bytes()
+    if "dummy" not in sys.argv:
+        read_weights(sys.argv[2])
     app = web.Application()
     app.add_routes([web.post("/v1/completions", complete), web.route("*", "/{route:.*}", control)])
     host, port = (sys.argv[sys.argv.index(flag) + 1] for flag in ("--host", "--port"))

@@ -1,0 +1,171 @@
+"""The policy's weights in host memory: whole, in the compute type, and under their names in a checkpoint.
+
+The copy lets the trainer leave the GPU before a server wakes, so the two never need room at once. It also
+outlasts the sync, so a server that is replaced in the middle of a rollout does not need the GPU's copy.
+With LoRA, only the adapter is copied.
+"""
+
+import copy
+import logging
+import mmap
+import re
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from rlvr.training.learner import Learner
+from rlvr.training.models import untied_state
+from rlvr.training.ranks import whole
+from rlvr.training.weight_sync.manifest import (
+    ADAPTER_FILE,
+    WEIGHTS_FILE,
+    Entry,
+    Manifest,
+    checksum,
+    dtype_name,
+    in_threads,
+)
+from rlvr.training.weight_sync.shared_memory import SharedMemory
+
+log = logging.getLogger(__name__)
+
+ALIGNMENT = 64
+LAYER_PREFIX = re.compile(r".*?\.\d+\.")
+
+
+class StagedWeights:
+    """One rank's part in staging. Every rank makes one, and calls `refresh` at the same time.
+
+    Args:
+        learner: The policy.
+        holds: Whether this rank keeps the copy. The others only send their shards.
+        shared: Whether servers on this node may map the copy.
+    """
+
+    def __init__(self, learner: Learner, *, holds: bool, shared: bool) -> None:
+        self._learner = learner
+        self._model: Any = learner.scorer.model
+        self._adapter: Any = learner._adapter
+        self._dtype = learner.hardware.dtype
+        self.file_name = ADAPTER_FILE if self._adapter else WEIGHTS_FILE
+        """What the tensors' file is called in a folder."""
+        self._memory: SharedMemory | None = None
+        self._pinned_at: int | None = None
+        self.manifest = Manifest(-1, [])
+        self.tensors: dict[str, Tensor] = {}
+        """Views of the copy. They change at each `refresh`."""
+        if holds:
+            self._allocate(shared)
+
+    @property
+    def address(self) -> str | None:
+        """Where servers find the copy, if this rank shares one."""
+        return self._memory.address if self._memory else None
+
+    @torch.no_grad()
+    def refresh(self, version: int) -> None:
+        """Copy the weights as they are now. No more than one layer is ever whole on the device."""
+        device = self._learner.hardware.device
+        if self._memory:
+            self._memory.description = b""  # A server must not take half of each version.
+        for layer in self._layers():
+            if self._learner.ranks.sharded:
+                # Casting first halves what the ranks send.
+                layer = {name: whole(t.to(device).to(self._served_type(t))) for name, t in layer.items()}
+            if self.tensors:
+                for name, tensor in self._as_saved(layer).items():
+                    # Only a non-blocking copy casts on the GPU, rather than on the host.
+                    self.tensors[name].copy_(tensor, non_blocking=True)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+        def with_checksum(entry: Entry) -> Entry:
+            return replace(entry, checksum=checksum(self.tensors[entry.name]))
+
+        self.manifest = Manifest(version, in_threads(with_checksum, self.manifest.entries))
+        if self._memory:
+            self._memory.description = self.manifest.dumps()
+
+    def save_config(self, folder: Path) -> None:
+        """Write the model's or the adapter's config, as `save_pretrained` would."""
+        if self._adapter:
+            self._adapter.active_peft_config.save_pretrained(folder)
+            return
+        config = copy.deepcopy(self._model.config)
+        config.architectures = [type(self._model).__name__.removeprefix("FSDP")]
+        config.dtype = dtype_name(self._dtype)
+        config.save_pretrained(folder)
+
+    def close(self) -> None:
+        """Give the memory back."""
+        if self._pinned_at is not None:
+            runtime: Any = torch.cuda.cudart()
+            runtime.cudaHostUnregister(self._pinned_at)
+        if self._memory:
+            self._memory.close()
+        self._memory = None
+        self._pinned_at = None
+        self.tensors = {}
+
+    def _layers(self) -> list[dict[str, Tensor]]:
+        """Group the model's tensors by layer. Those that a checkpoint fuses or splits share one."""
+        if self._adapter:  # It is small enough to be one group.
+            return [{name: t for name, t in untied_state(self._adapter).items() if "lora_" in name}]
+        layers = defaultdict[str, dict[str, Tensor]](dict)
+        for name, tensor in untied_state(self._model).items():
+            prefix = LAYER_PREFIX.match(name)
+            layers[prefix[0] if prefix else name.rpartition(".")[0]][name] = tensor
+        return list(layers.values())
+
+    def _as_saved(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Rename, split and fuse a group's tensors as `save_pretrained` does. That is what vLLM loads."""
+        if not self._adapter:
+            return revert_weight_conversion(self._model, tensors)
+        import peft
+
+        return peft.get_peft_model_state_dict(self._adapter, tensors, save_embedding_layers=False)
+
+    def _served_type(self, tensor: Tensor) -> torch.dtype:
+        """Return the type in which the servers get a tensor."""
+        return self._dtype if tensor.is_floating_point() else tensor.dtype
+
+    def _allocate(self, shared: bool) -> None:
+        """Make the buffer, once for the whole run: the first touch of memory costs more than a copy."""
+        entries = []
+        size = 0
+        for layer in self._layers():
+            # Tensors without data show the checkpoint's names and shapes, such as one for each expert.
+            blank = {
+                name: torch.empty(tensor.shape, dtype=self._served_type(tensor), device="meta")
+                for name, tensor in layer.items()
+            }
+            for name, tensor in self._as_saved(blank).items():
+                entries.append(Entry(name, dtype_name(tensor.dtype), list(tensor.shape), size))
+                size += tensor.nbytes + -tensor.nbytes % ALIGNMENT
+
+        if shared:
+            self._memory = SharedMemory(size)
+        buffer = self._memory.buffer if self._memory else mmap.mmap(-1, size)
+        self.manifest = Manifest(-1, entries)
+        self.tensors = {entry.name: entry.view(buffer) for entry in entries}
+        if self._learner.hardware.device.type == "cuda":
+            self._pin(torch.frombuffer(buffer, dtype=torch.uint8))
+
+    def _pin(self, buffer: Tensor) -> None:
+        """Page-lock the buffer, so that the GPU writes to it directly. If that fails, copies are slower."""
+        runtime: Any = torch.cuda.cudart()
+        error = int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+        if not error:
+            self._pinned_at = buffer.data_ptr()
+            return
+        log.warning(
+            f"The weights' buffer could not be pinned (CUDA error {error}), so each sync takes longer."
+        )
+        with suppress(RuntimeError):  # CUDA reports the error once more, at the next kernel.
+            torch.ones(1, device=self._learner.hardware.device).add(1).item()

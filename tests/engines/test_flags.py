@@ -1,0 +1,58 @@
+"""What follows from the flags that users give vLLM."""
+
+import pytest
+from pydantic import ValidationError
+
+from rlvr.engines.config import PolicyVllmConfig, ReplicaConfig, VllmConfig
+from rlvr.launch import launch
+from tests.launching import GRPO, arguments
+
+
+def spellings(method, folder):
+    (file := folder / "vllm.yaml").write_text(f"speculative-config:\n  rejection_sample_method: {method}\n")
+    as_json = f'{{"method": "ngram", "rejection_sample_method": "{method}"}}'
+    return [
+        {"speculative_config": {"method": "ngram", "rejection_sample_method": method}},
+        {"--speculative-config": {"rejection-sample-method": method}},
+        {"speculative-config": as_json},
+        {"-sc": as_json},
+        {"speculative_conf": [as_json]},
+        {"speculative-config.rejection-sample-method": method},
+        {f"speculative_config.rejection_sample_method={method}": True},
+        {"config": str(file)},
+    ]
+
+
+@pytest.mark.parametrize("section", [VllmConfig, ReplicaConfig])
+def test_speculation_that_changes_the_distribution_is_refused_in_every_spelling(section, tmp_path):
+    for method in ("fly", "synthetic"):
+        for flags in spellings(method, tmp_path):
+            with pytest.raises(ValidationError, match=f"rejection_sample_method={method} accepts tokens"):
+                section(args=flags)
+    for method in ("standard", "block"):
+        for flags in spellings(method, tmp_path):
+            assert section(args=flags).args
+
+
+def test_the_launch_refuses_it(tiny, tmp_path, capsys):
+    flag = "rollout.vllm.args.speculative_config.rejection_sample_method=fly"
+    assert launch(GRPO, arguments(tiny(), tmp_path, flag)) == 1
+    assert "Use standard or block" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "needs_disk"),
+    [
+        ({"tensor_parallel_size": 2, "max_model_len": 100, "quantization": None}, False),
+        ({"speculative_config": {"method": "ngram", "rejection_sample_method": "block"}}, False),
+        ({"spec_method": "suffix", "spec_tokens": 4}, False),
+        ({"speculative_config": {"method": "mtp"}}, True),
+        ({"speculative_config.model": "a/draft"}, True),
+        ({"spec_model": "a/draft"}, True),
+        ({"quantization": "fp8"}, True),
+        ({"load-format": "runai_streamer"}, True),
+    ],
+)
+def test_a_server_that_cannot_start_empty_gets_full_versions(flags, needs_disk):
+    assert bool(PolicyVllmConfig(args=flags).why_full_versions(lora=False)) == needs_disk
+    assert not PolicyVllmConfig(args=flags).why_full_versions(lora=True)

@@ -1,0 +1,112 @@
+"""Every way of the weights into a real vLLM server. tests/engines/test_vllm.py starts the server."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from benchmarks.weight_sync import expected_checksums, server_checksums
+from rlvr.engines.vllm_client import RefusedError
+from rlvr.engines.weights import Difference, Weights
+from rlvr.training.weight_sync.staging import StagedWeights
+from rlvr.training.weight_sync.versions import VersionWriter
+from tests.tiny import make_policy
+from tests.training.test_weight_sync import change
+
+KEY = "model.layers.1.self_attn.k_proj.weight"
+
+
+class Trainer:
+    """Changes a few weights for each version, and offers it in every way."""
+
+    def __init__(self, policy, staged, folder):
+        self.policy, self.staged, self.blank = policy, staged, folder / "blank"
+        self.writer = VersionWriter(staged, folder, differences=True)
+        self.version = -1
+        self.on_disk = None
+        staged.save_config(self.blank)
+
+    def step(self, share=0.01):
+        self.version += 1
+        change(self.policy, share)
+        self.staged.refresh(self.version)
+        self.written = written = self.writer.write()
+        if written.folder:
+            self.on_disk = Weights(written.folder, self.version, full_version=self.version)
+        if written.difference:
+            new = Difference(self.version, written.difference, written.difference_checksum)
+            self.on_disk = replace(self.on_disk, differences=(*self.on_disk.differences, new))
+        self.on_disk = replace(self.on_disk, version=self.version, differences_follow=not written.dense)
+
+    @property
+    def in_memory(self):
+        return Weights(self.blank, self.version, blank=self.blank, addresses=(self.staged.address,))
+
+
+async def check_load(client, trainer, weights, source):
+    await client._control("/weight_checker", {"action": "reset"})  # As after a sleep at level 2.
+    report = await client.load(weights)
+    assert (report["source"], report["warning"]) == (source, "")
+    assert await server_checksums(client) == expected_checksums(trainer.staged.tensors)
+    return report["bytes_read"]
+
+
+async def check_good_weights(client, trainer):
+    trainer.step()
+    trainer.step()
+    await client.sleep()
+    assert await check_load(client, trainer, trainer.in_memory, "the trainer's memory") == 0
+
+    # A server that joins late, keeps up, and then misses some.
+    await check_load(client, trainer, trainer.on_disk, "a full version and differences")
+    trainer.step()
+    assert (
+        await check_load(client, trainer, trainer.on_disk, "differences") == trainer.written.difference_bytes
+    )
+    trainer.step(0)
+    trainer.step()
+    await check_load(client, trainer, trainer.on_disk, "differences")
+
+    # Too much changes for a difference, and then little again.
+    trainer.step(1)
+    await check_load(client, trainer, trainer.on_disk, "a full version")
+    trainer.step()
+    without_sparse_disk = replace(trainer.on_disk, differences_follow=False)
+    await check_load(client, trainer, without_sparse_disk, "a full version and differences")
+    await check_load(client, trainer, trainer.on_disk, "a full version and differences")
+
+
+async def check_wrong_weights(client, trainer):
+    async def refused(weights, reason):
+        with pytest.raises(RefusedError, match=reason):
+            await client.load(weights)
+
+    trainer.step()
+    difference = trainer.written.difference
+    difference.write_bytes(difference.read_bytes()[:-2] + b"!!")
+    await refused(trainer.on_disk, f"{difference.name} is not what the trainer wrote")
+
+    trainer.step(1)
+    file = trainer.written.folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    without_key = {name: tensor for name, tensor in tensors.items() if name != KEY}
+    save_file(tensors | {KEY: tensors[KEY].flip(0)}, file)
+    await refused(trainer.on_disk, f"{KEY} is not what the trainer published")
+    save_file(without_key, file)
+    await refused(trainer.on_disk, f"{KEY} is missing")
+    # Without a manifest too, although vLLM counts the fused parameter as loaded.
+    await refused(
+        Weights.in_folder(file.parent, 99), r"no tensor fills all of model\.layers\.1\.self_attn\.qkv"
+    )
+    await refused(replace(trainer.in_memory, version=99), f"version {trainer.version} in place of 99")
+    trainer.staged.tensors[KEY][0, 0] += 1
+    await refused(trainer.in_memory, f"{KEY} is not what the trainer published")
+
+
+async def check_the_server_has_the_trainers_bits_or_refuses(client, model, folder):
+    policy = make_policy(model)
+    with closing(StagedWeights(policy, holds=True, shared=True)) as staged:
+        trainer = Trainer(policy, staged, folder)
+        await check_good_weights(client, trainer)
+        await check_wrong_weights(client, trainer)
