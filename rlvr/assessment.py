@@ -22,6 +22,7 @@ from rlvr.tracking.accuracy import eval_metrics, pass_rate
 from rlvr.tracking.metrics import for_set
 from rlvr.tracking.reading import whole_lines
 from rlvr.tracking.records import Records
+from rlvr.tracking.stored_tasks import whole_task
 from rlvr.training.learner import publish_checkpoint
 from rlvr.types import Episode, Group, Score, derive_seed
 
@@ -108,7 +109,8 @@ class Assessment:
         if place >= len(tasks) or any(episode["outcome"] == "failed" for episode in episodes):
             return False
         reference = json.loads(json.dumps((task := tasks[place]).reference, default=str))
-        if (task.id, reference) != (stored["task_id"], stored["task"]["reference"]):
+        stored_reference = whole_task(self._plan.directory.own, stored["task"])["reference"]
+        if (task.id, reference) != (stored["task_id"], stored_reference):
             return False
         brief = [
             Episode([], e["response"], e["outcome"], score=e["score"] and Score(**e["score"]))

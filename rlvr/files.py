@@ -21,9 +21,14 @@ def sync(path: Path) -> None:
 
 def write_text(path: Path, text: str, *, private: bool = False, durable: bool = True) -> None:
     """Replace a file in one step. A private file is never readable by other users."""
+    write_bytes(path, text.encode(errors="backslashreplace"), private=private, durable=durable)
+
+
+def write_bytes(path: Path, data: bytes, *, private: bool = False, durable: bool = True) -> None:
+    """Like `write_text`."""
     partial = path.with_name(f".{path.name}.partial")
     partial.touch(0o600 if private else 0o666)
-    partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+    partial.write_bytes(data)
     if durable:
         sync(partial)
     partial.replace(path)

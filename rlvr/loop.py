@@ -42,6 +42,7 @@ async def train(run: R, step: Callable[[R, Metrics], Awaitable[None]]) -> None:
                 await run.checkpoint(always=True)
             raise
         await run.checkpoint(always=True)
+        await run.records.flush()
         if run.step == run.config.train.steps:
             await run.export()
 

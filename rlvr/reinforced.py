@@ -6,6 +6,8 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
+import torch
+
 from rlvr.concurrency import all_of, unless
 from rlvr.data.splits import Splits
 from rlvr.functions import make_advantages
@@ -15,13 +17,17 @@ from rlvr.players import Players
 from rlvr.publisher import Publisher
 from rlvr.rollout.evaluation import Evaluation
 from rlvr.rollout.line import Sampling
-from rlvr.rollout.pipeline import Pipeline
+from rlvr.rollout.pipeline import Pipeline, oldest_version
 from rlvr.run import Run
 from rlvr.teacher import Teacher
 from rlvr.tracking.accuracy import eval_metrics
+from rlvr.training.gap import explainable_gap
 from rlvr.types import Group, Metrics, Progress, Task, derive_seed
 
 log = logging.getLogger(__name__)
+
+PRECISION_FLAGS = frozenset({"dtype", "quantization", "kv_cache_dtype"})
+"""With any of these, vLLM may round more coarsely than the trainer does."""
 
 
 class ReinforcedRun(Run):
@@ -74,8 +80,21 @@ class ReinforcedRun(Run):
     async def learn(self, groups: Sequence[Group]) -> Metrics:
         """Choose the groups to train on, and update every model."""
         cohorts = self._advantages.choose(groups, self.config.rollout.prompts_per_step)
-        metrics = await self.update(partial(self._teacher.teach, cohorts), [group.draw for group in groups])
+        teach = partial(self._teacher.teach, cohorts, self._max_gap(groups))
+        metrics = await self.update(teach, [group.draw for group in groups])
         return metrics | {"groups": len(groups), "trained_groups": len(cohorts)}
+
+    def _max_gap(self, groups: Sequence[Group]) -> float:
+        """Return the `logprob_gap` above which these groups cannot have come from the trainer's model."""
+        rollout = self.config.rollout
+        if rollout.max_logprob_gap:
+            return rollout.max_logprob_gap
+        server_flags = rollout.vllm.args | rollout.replica.args
+        return explainable_gap(
+            in_fp32=self.hardware.dtype == torch.float32 and PRECISION_FLAGS.isdisjoint(server_flags),
+            temperature=rollout.temperature,
+            staleness=self.step - oldest_version(groups, self.step),
+        )
 
     async def sync_weights(self) -> None:
         """Publish the trainer's weights as version `step`, and have the engine load them."""

@@ -6,6 +6,8 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from rlvr.plan import Plan
 from rlvr.rollout.evaluation import Evaluation, evaluations
 from rlvr.runs.checkpoints import DriverState, random_state, set_random_state
 from rlvr.tracking.metrics import for_set
+from rlvr.tracking.recorder import Recorder
 from rlvr.tracking.records import Records
 from rlvr.types import Group, Metrics, Progress, digest
 
@@ -68,7 +71,9 @@ class Run(ABC):
         plan, config, state = self.plan, self.config, self.plan.checkpoints.latest()
         self.step, self._merit = (state.step, state.merit) if state else (0, None)
         self._resumed = plan.checkpoints.path(self.step) / "trainer" if state else None
-        self.records = Records(plan.directory.own, state.records if state else {})
+        self.records = Recorder(
+            Records(plan.directory.own, state.records if state else {}, config.tracking.store_rate)
+        )
         self.terminal = make_terminal(plan, self.hardware, self.engines, lambda: self.step)
         self.trainer, self._whole = make_trainer(plan, self.hardware), True
         log.info(
@@ -82,6 +87,7 @@ class Run(ABC):
             in_job = config.compute.scheduler == "slurm"
             stack.enter_context(self.interrupts.installed(plan.directory.stop_request, in_job=in_job))
             stack.enter_context(self.terminal.bars)
+            stack.callback(self.records.close)
             stack.push_async_callback(self.trainer.close)
             stack.push_async_callback(self._let_saving_end)
             await self._start(stack)
@@ -133,29 +139,37 @@ class Run(ABC):
     async def checkpoint(self, *, always: bool = False) -> None:
         """Save the finished steps: at once if `always` is set, or beside the next steps if it is due."""
         checkpoints = self.plan.checkpoints
-        if always or checkpoints.is_due(self.step, self._merit):
-            await self.saved()  # One at a time. The last one may also change which steps are the best.
+        if always or self._merit is not None or checkpoints.is_due(self.step, None):
+            await self.saved()  # One at a time; and steps cannot be ranked while old ones are deleted.
         if not self.step or not self._whole or not (always or checkpoints.is_due(self.step, self._merit)):
             return
         state = DriverState(
-            self.step,
-            self.tasks.state(),
-            self.records.lengths(),
-            random_state(),
-            self._merit,
-            self._multiplier(),
+            self.step, self.tasks.state(), {}, random_state(), self._merit, self._multiplier()
         )
+        lengths = self.records.lengths()
+
+        async def with_lengths() -> DriverState:
+            return replace(state, records=await asyncio.wrap_future(lengths))
+
+        async def write(folder: Path) -> DriverState:
+            await self.trainer.save(folder)
+            return await with_lengths()
+
         if self.step in checkpoints.steps():
             if self._merit != checkpoints.read(self.step).merit:
-                checkpoints.amend(state)
+                checkpoints.amend(await with_lengths())
             return
-        self._saving = asyncio.create_task(checkpoints.save(state, self.trainer.save))
+        self._saving = asyncio.create_task(checkpoints.save(self.step, write))
         await asyncio.sleep(0)  # It is the trainer's next message.
         if always:
             await self.saved()
 
     async def staged(self) -> None:
-        """Wait until an update can no longer change the checkpoint that is being written."""
+        """Wait until an update can no longer change the checkpoint that is being written.
+
+        The last step's records are waited for too, so that a slow disk cannot pile episodes up in memory.
+        """
+        await self.records.flush()
         if self._saving and self._saving.done():
             await self.saved()  # Raises its error, if it failed.
         elif self._saving:

@@ -28,8 +28,10 @@ class Teacher:
         """Return what a checkpoint keeps besides tensors."""
         return None if self._config.cost_limit is None else asdict(self._multiplier)
 
-    async def teach(self, cohorts: Sequence[Cohort], step: int, progress: Progress) -> Metrics:
-        """Update every model once."""
+    async def teach(
+        self, cohorts: Sequence[Cohort], max_gap: float, step: int, progress: Progress
+    ) -> Metrics:
+        """Update every model once. A `logprob_gap` over `max_gap` stops the run instead."""
         config, trainer, metrics = self._config, self._trainer, Metrics()
         roles, masked = config.other_roles if cohorts else [], LIMITS if config.mask_truncated else ()
 
@@ -54,7 +56,7 @@ class Teacher:
             multiplier = multiplier.after(costs, config.cost_limit, config.multiplier)
             metrics["multiplier"] = price = multiplier.value
         samples = await asyncio.to_thread(self._advantages.assign, cohorts, self._spans, price)
-        metrics |= await trainer.update("policy", samples, step, progress)
+        metrics |= await trainer.update("policy", samples, step, progress, max_gap)
         for role in roles:
             if role != "process":
                 metrics |= await update(role) | {f"{role}/explained_variance": _explained(cohorts, role)}

@@ -5,7 +5,9 @@ import json
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
+
+from rlvr.tokens import ListsInArrays, TokenArray, kept_array, kept_in_arrays
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -62,9 +64,14 @@ class Task:
         return digest([{key: _tidy(value) for key, value in m.items()} for m in self.messages])[:16]
 
 
+@kept_in_arrays("prompt_ids", "sampled_ids", "logprobs", "versions")
 @dataclass(frozen=True)
-class Call:
-    """One request to the policy, exactly as the engine saw and answered it."""
+class Call(ListsInArrays):
+    """One request to the policy, exactly as the engine saw and answered it.
+
+    The ids, log-probabilities and versions are kept in arrays, and made into lists when you read them.
+    Changing such a list does not change what is trained.
+    """
 
     messages: list[Message]
     text: str
@@ -83,6 +90,20 @@ class Call:
     start: float = 0.0
     end: float = 0.0
     """Like every `start` and `end`, in seconds since 1970."""
+
+
+class CallArrays(NamedTuple):
+    """The fields of a `Call` that have a value for each token, as they are kept."""
+
+    prompt_ids: TokenArray
+    sampled_ids: TokenArray
+    logprobs: TokenArray
+    versions: TokenArray
+
+
+def arrays_of(call: Call) -> CallArrays:
+    """Return a call's arrays. The library reads these, since even `len(call.prompt_ids)` builds a list."""
+    return CallArrays(*[kept_array(call, name) for name in CallArrays._fields])
 
 
 @dataclass(frozen=True)
@@ -167,10 +188,10 @@ class Sample:
     learns from labels, `advantages` repeats the answer's: 1 or -1.
     """
 
-    prompt_ids: list[int]
-    sampled_ids: list[int]
-    logprobs: list[float]
-    advantages: list[float]
+    prompt_ids: list[int] | TokenArray
+    sampled_ids: list[int] | TokenArray
+    logprobs: list[float] | TokenArray
+    advantages: list[float] | TokenArray
     group: int
     episode: int
     """The episode's place in its group."""

@@ -15,7 +15,8 @@ from rlvr.algorithms.cohorts import Cohort, Spans
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.errors import RunError, first_line
 from rlvr.settings import checked_arguments, load_target
-from rlvr.types import LIMITS, Group, Role, Sample
+from rlvr.tokens import TokenArray
+from rlvr.types import LIMITS, Group, Role, Sample, arrays_of
 
 _BY_GROUP = [estimators.grpo, estimators.centered, estimators.rloo, estimators.positive, estimators.signed]
 _BY_TOKEN = [estimators.reinforce, estimators.remax, step_credit.gigpo, step_credit.didpo]
@@ -127,8 +128,9 @@ def samples_of(
     for number, cohort in enumerate(cohorts):
         for trajectory in (t for t in cohort.trajectories if t.episode.outcome not in masked):
             for row in trajectory.rows:
-                call, targets = row.call, row.targets.get(role, row.advantages).tolist()
-                before = row.opinions[role].tolist() if role in row.opinions else call.logprobs
+                call = arrays_of(row.call)
+                targets = TokenArray.of(row.targets.get(role, row.advantages))
+                before = TokenArray.of(row.opinions[role]) if role in row.opinions else call.logprobs
                 samples.append(
                     Sample(call.prompt_ids, call.sampled_ids, before, targets, number, trajectory.place)
                 )

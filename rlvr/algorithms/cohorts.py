@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlvr.types import Call, Episode, Group, Role, digest
+from rlvr.types import Call, Episode, Group, Role, arrays_of, digest
 
 Spans = Callable[[Call], list[tuple[int, int]]]
 """Returns where each sampled token starts and ends in a call's text."""
@@ -18,8 +18,8 @@ class Row:
     call: Call
     rewards: np.ndarray
     advantages: np.ndarray
-    anchor: str
-    """Stands for the state in which the call was made."""
+    state: str | None
+    """The environment's state when the call was made, if there is an environment."""
     valid: bool
     costs: np.ndarray
     """The cost is on the episode's last token."""
@@ -27,6 +27,11 @@ class Row:
     """What each of the other models says of the tokens."""
     targets: dict[Role, np.ndarray] = field(default_factory=dict)
     """What each is to learn."""
+
+    @property
+    def anchor(self) -> str:
+        """Stands for the state in which the call was made. Without an environment, its last message does."""
+        return self.state or digest([message["content"] for message in self.call.messages[-1:]])
 
 
 @dataclass(eq=False)
@@ -74,16 +79,15 @@ class Cohort:
 
 
 def _rows(episode: Episode, agents: Collection[str] | None) -> list[Row]:
-    """Return an episode's rows. Without an environment, a call's last message stands for the state."""
+    """Return an episode's rows."""
     rows, states = [], [episode.first_state, *(turn.state for turn in episode.turns)]
     for number, call in enumerate(episode.calls):
         if agents is None or call.agent in agents:
             turn = episode.turns[number] if number < len(episode.turns) else None
-            anchor = (number < len(states) and states[number]) or digest(
-                [message["content"] for message in call.messages[-1:]]
-            )
-            rewards = np.zeros(len(call.sampled_ids))
+            state = states[number] if number < len(states) else None
+            length = len(arrays_of(call).sampled_ids)
+            rewards = np.zeros(length)  # Unlike `zeros_like`, this takes no memory until it is written.
             rewards[-1] = turn.reward if turn else 0
             valid = turn.valid if turn else True
-            rows.append(Row(call, rewards, np.zeros_like(rewards), anchor, valid, np.zeros_like(rewards)))
+            rows.append(Row(call, rewards, np.zeros(length), state, valid, np.zeros(length)))
     return rows

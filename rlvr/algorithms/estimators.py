@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Annotated
 
 import numpy as np
@@ -49,7 +50,7 @@ def reinforce(cohort: Cohort, gamma: Discount = 1.0) -> None:
     for trajectory in cohort.trajectories:
         later = 0.0
         for row in reversed(trajectory.rows):
-            row.advantages[:] = discounted(row.rewards.tolist(), gamma, later)
+            row.advantages[:] = discounted(row.rewards, gamma, later)
             later = row.advantages[0]
 
 
@@ -61,6 +62,12 @@ def remax(cohort: Cohort) -> None:
             row.advantages -= greedy.score.reward
 
 
-def discounted(rewards: Sequence[float], gamma: float, later: float = 0.0) -> np.ndarray:
+def discounted(rewards: Sequence[float] | np.ndarray, gamma: float, later: float = 0.0) -> np.ndarray:
     """Return each place's return, given the return that follows the last."""
-    return np.array([later := reward + gamma * later for reward in reversed(rewards)][::-1])
+    backwards = np.asarray(rewards, float)[::-1]
+    if gamma == 1:  # the usual case, without a Python step for each token
+        returns = np.concatenate([[later], backwards]).cumsum()
+    else:
+        steps = accumulate(backwards.tolist(), lambda after, reward: reward + gamma * after, initial=later)
+        returns = np.fromiter(steps, float)
+    return returns[:0:-1]  # in order again, and without `later` itself

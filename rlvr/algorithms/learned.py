@@ -22,7 +22,7 @@ def gae(cohort: Cohort, multiplier: float | None, gamma: Discount = 1.0, lam: Di
     def estimate(role: Role, rows: list[Row], signal: list[np.ndarray]) -> np.ndarray:
         values, rewards = np.concatenate([row.opinions[role] for row in rows]), np.concatenate(signal)
         rewards = rewards if multiplier is None else rewards.clip(-LARGEST_SIGNAL, LARGEST_SIGNAL)
-        advantages = discounted((rewards + gamma * np.append(values[1:], 0) - values).tolist(), gamma * lam)
+        advantages = discounted(rewards + gamma * np.append(values[1:], 0) - values, gamma * lam)
         for row, targets in zip(rows, _split(advantages + values, rows), strict=True):
             row.targets[role] = targets
         return advantages

@@ -59,8 +59,13 @@ class Objective(ABC):
 
 def per_token(samples: Sequence[Sample], weights: dict[Sample, float], like: Tensor) -> Tensor:
     """Return three rows: the weights, the advantages and the log-probabilities of the samples' tokens."""
-    rows = [[[weights[s]] * len(s.sampled_ids), s.advantages, s.logprobs] for s in samples]
-    return on_device(np.concatenate(rows, 1), like.device, like.dtype)
+    lengths = [len(sample.sampled_ids) for sample in samples]
+    rows = [
+        np.repeat([weights[sample] for sample in samples], lengths),
+        np.concatenate([np.asarray(sample.advantages) for sample in samples]),
+        np.concatenate([np.asarray(sample.logprobs) for sample in samples]),
+    ]
+    return on_device(np.stack(rows, dtype=np.float32), like.device, like.dtype)
 
 
 class ValueObjective(Objective):
@@ -103,7 +108,7 @@ class PolicyObjective(Objective):
         if self.needs_reference or self._config.entropy_coef or "." in self._config.loss["_target_"]:
             return list(samples)
         unit = self.unit or id
-        live = {unit(sample) for sample in samples if any(sample.advantages)}
+        live = {unit(sample) for sample in samples if np.asarray(sample.advantages).any()}
         return [sample for sample in samples if unit(sample) in live]
 
     def __call__(

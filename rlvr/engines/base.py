@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rlvr.tokens import ListsInArrays, TokenArray, as_field, kept_array, kept_in_arrays
 from rlvr.types import derive_seed
 
 
@@ -12,8 +13,9 @@ class Route:
     """Requests with the same route go to the same server, whose cache holds the start that they share."""
 
 
+@kept_in_arrays("prompt_ids")
 @dataclass(frozen=True)
-class Request:
+class Request(ListsInArrays):
     """One sequence to sample at `temperature`; 0 is greedy. Training never cuts the distribution."""
 
     prompt_ids: list[int]
@@ -26,11 +28,16 @@ class Request:
     allowed_ids: frozenset[int] = frozenset()
     """If there are any, no other token is sampled."""
 
+    @property
+    def prompt(self) -> TokenArray:
+        """`prompt_ids` as they are kept, without the cost of a list."""
+        return kept_array(self, "prompt_ids")
+
     def after(self, done: "Completion") -> "Request":
         """Return the request for the rest."""
         return replace(
             self,
-            prompt_ids=self.prompt_ids + done.ids,
+            prompt_ids=as_field(self.prompt + done.ids),
             max_tokens=self.max_tokens - len(done.ids),
             seed=derive_seed(self.seed, len(done.ids)) if done.ids else self.seed,
         )

@@ -6,6 +6,7 @@ marks, which `ids` turns back into plain text.
 
 import re
 import secrets
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +42,7 @@ class ChatFormat:
 
     def __init__(self, model: ModelFiles, config: Limits) -> None:
         self.name, self._options, self.mark = model.name, model.template_args, secrets.token_hex(8)
+        self._encoding = threading.Lock()  # `split_special_tokens` changes the tokenizer's state.
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
             if model.chat_template == "tools":
@@ -65,6 +67,8 @@ class ChatFormat:
         self.stop_ids = frozenset(i for i in [*ids, self.tokenizer.eos_token_id] if i is not None)
         self.stop = _any_of([self.tokenizer.decode([i]) for i in self.stop_ids])
         """Finds the end of a turn in a text."""
+        self.special_stops = {i: text for text, i in self._special.items() if i in self.stop_ids}
+        """The text of each stop token that is a special one."""
         self.reasons = "</think>" in str(self.tokenizer.chat_template)
 
         context = self.context = model.context or UNLIMITED_CONTEXT
@@ -77,10 +81,12 @@ class ChatFormat:
 
     def text(self, messages: list[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
         """Apply the template."""
+        return self.marked_text(self.marked(messages), self.marked(list(tools)), **options)
+
+    def marked_text(self, messages: list[Message], tools: list[Tool], **options: Any) -> str:
+        """Apply the template to messages and tools that have been `marked`."""
         options = {"add_generation_prompt": True} | self._options | options
-        return self.tokenizer.apply_chat_template(
-            self._marked(messages), self._marked(list(tools)) or None, tokenize=False, **options
-        )
+        return self.tokenizer.apply_chat_template(messages, tools or None, tokenize=False, **options)
 
     def ids(self, text: str) -> list[int]:
         """Encode the template's text, or a part of it."""
@@ -92,14 +98,18 @@ class ChatFormat:
 
     def encode(self, text: str, *, literal: bool = True) -> list[int]:
         """Return a text's ids, without a BOS: the template has one if the model wants it."""
-        return self.tokenizer.encode(
-            text, add_special_tokens=False, split_special_tokens=literal, verbose=False
-        )
+        if not text:
+            return []
+        with self._encoding:
+            return self.tokenizer.encode(
+                text, add_special_tokens=False, split_special_tokens=literal, verbose=False
+            )
 
     def decode(self, ids: list[int], *, special: bool = False) -> str:
         """Return a reply's text, without its stop token."""
         ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        ids = ids if special else [token for token in ids if token not in self._unseen]
+        if not special and not self._unseen.isdisjoint(ids):
+            ids = [token for token in ids if token not in self._unseen]
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def spans(self, call: Call) -> list[tuple[int, int]]:
@@ -122,9 +132,9 @@ class ChatFormat:
         most = sum(len(m["content"].encode(errors="replace")) + self._overhead for m in task.messages)
         return most <= self.max_prompt_tokens or len(self.render(task.messages)) <= self.max_prompt_tokens
 
-    def opened(self, prompt: list[int]) -> str:
+    def opened(self, prompt: Sequence[int]) -> str:
         """Return `<think>` if a prompt ends by opening it, and otherwise nothing."""
-        return "<think>" * (self.reasons and self.decode(prompt[-12:]).rstrip().endswith("<think>"))
+        return "<think>" * (self.reasons and self.decode(list(prompt[-12:])).rstrip().endswith("<think>"))
 
     def spelled(self, messages: list[Message], tools: Sequence[Tool]) -> str:
         """Return how the template writes the last message's tool calls, up to the stop token."""
@@ -158,13 +168,13 @@ class ChatFormat:
             )
         return "</think>\n\n" * bool(self.opened(self.render(messages, tools))) + call.partition(called)[0]
 
-    def _marked(self, value: Any) -> Any:
+    def marked(self, value: Any) -> Any:
         """Copy messages or tools, with marks for the special tokens that they spell."""
         if isinstance(value, str):
             return self._spelled.sub(lambda m: f"{self.mark}{self._special[m[0]]}{self.mark}", value)
         if isinstance(value, dict):
-            return {self._marked(key): self._marked(item) for key, item in value.items()}
-        return [self._marked(item) for item in value] if isinstance(value, list) else value
+            return {self.marked(key): self.marked(item) for key, item in value.items()}
+        return [self.marked(item) for item in value] if isinstance(value, list) else value
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, SupportsFloat
 
 from rlvr.rewards.base import with_thinking
-from rlvr.types import Episode, Score, Task
+from rlvr.types import Episode, Score, Task, arrays_of
 
 
 def verl(function: Callable[..., Any], task: Task, episode: Episode) -> Score | None:
@@ -40,7 +40,8 @@ def verl(function: Callable[..., Any], task: Task, episode: Episode) -> Score | 
 
 def trl(function: Callable[..., Any], chat: bool, task: Task, episodes: list[Episode]) -> list[Any]:
     """Call a TRL reward on a group. It gets the row's columns, and the reference by TRL's usual names."""
-    step = max((version for e in episodes for call in e.calls for version in call.versions), default=0)
+    last_versions = [arrays_of(call).versions[-1:] for episode in episodes for call in episode.calls]
+    step = max((version for last in last_versions for version in last), default=0)
     columns = dict.fromkeys(["solution", "answer", "ground_truth", "reference"], task.reference)
     columns |= task.metadata | {"prompts": task.messages if chat else task.messages[-1]["content"]}
     offered = {name: [value] * len(episodes) for name, value in columns.items()} | {

@@ -1,6 +1,5 @@
 """The three ways to write an agent, and how an episode of any of them ends."""
 
-import asyncio
 import inspect
 import json
 import logging
@@ -34,7 +33,8 @@ async def play(agent: Agent | None, task: Task, line: Line) -> Episode:
     """Play one episode. Only a `RunError` or the engine's failure is raised."""
     episode, problem = Episode(line.calls, start=time.time()), None
     try:
-        response = await unless(line.ended, _respond(agent, task, episode, line), GRACE_SECONDS)
+        with line.clock.charged():
+            response = await unless(line.ended, _respond(agent, task, episode, line), GRACE_SECONDS)
         episode.response = "" if response is None else str(response)
     except Exception as error:
         problem = error
@@ -60,7 +60,6 @@ async def play(agent: Agent | None, task: Task, line: Line) -> Episode:
 
 async def _respond(agent: Agent | None, task: Task, episode: Episode, line: Line) -> Any:
     """Return the agent's final answer."""
-    await asyncio.sleep(0)  # Every episode opens its line before any makes a call.
     if agent is None:
         await line.ask(task.messages)
         return line.calls[-1].reply["content"]

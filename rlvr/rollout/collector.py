@@ -1,5 +1,6 @@
 """Play and grade the episodes of many tasks at once."""
 
+import asyncio
 import logging
 import time
 from collections import Counter
@@ -14,12 +15,13 @@ from rlvr.rewards.base import Attempt, Peers
 from rlvr.rewards.grader import Grader
 from rlvr.rollout.agent import Agent, play
 from rlvr.rollout.gateway import Gateway
-from rlvr.rollout.line import Sampling
+from rlvr.rollout.line import Line, Sampling
 from rlvr.types import Episode, Group, Progress, Task, derive_seed
 
 log = logging.getLogger(__name__)
 
 MAX_BARREN = 5
+STARTS_AT_ONCE = 16
 
 
 class Collector:
@@ -28,6 +30,7 @@ class Collector:
     def __init__(self, gateway: Gateway, agent: Agent | None, grader: Grader) -> None:
         self._gateway, self._agent, self._grader = gateway, agent, grader
         self._barren = 0
+        self._starts = asyncio.Semaphore(STARTS_AT_ONCE)
 
     async def collect(
         self, tasks: Mapping[int, Task], size: int, sampling: Sampling, seed: int, progress: Progress
@@ -52,6 +55,7 @@ class Collector:
 
         async def one(place: int) -> Episode:
             with self._gateway.line(derive_seed(seed, draw, place), sampling, route) as line:
+                await self._wait_to_start(line)
                 episode = await play(self._agent, task, line)
             blameless = episode.outcome in ("failed", "time_limit")
             gradable = not blameless and (episode.calls or episode.outcome == "no_calls")
@@ -63,6 +67,16 @@ class Collector:
             return episode
 
         return Group(task, await all_of(map(one, range(size))), draw)
+
+    async def _wait_to_start(self, line: Line) -> None:
+        """Let only a few episodes start in each round of the event loop.
+
+        An agent needs many rounds to make its first call. If thousands took them in lockstep, the GPUs
+        would get nothing until all were ready.
+        """
+        with line.clock.paused():
+            async with self._starts:
+                await asyncio.sleep(0)  # This also lets every episode open its line before any makes a call.
 
     async def _grade(self, attempt: Attempt, *, select: bool) -> None:
         """Score an episode, while the others are still being played."""

@@ -40,6 +40,8 @@ class RolloutConfig(Section):
     """Used by the sampler and by the trainer's log-probabilities alike."""
     max_staleness: int = Field(default=0, ge=0)
     """How many updates old a token may be when it is trained on. Above 0, rollouts overlap updates."""
+    max_logprob_gap: float | None = Field(default=None, gt=0)
+    """A larger `logprob_gap` stops the run. Left out, it is what rounding and staleness can explain."""
     engine: Literal["auto", "embedded", "vllm"] = "auto"
     """`auto` is vLLM when it is installed and there is a GPU, or when there are replicas."""
     colocate: bool = True

@@ -19,6 +19,7 @@ from openai import AsyncOpenAI
 
 from rlvr.engines.base import Route
 from rlvr.errors import first_line
+from rlvr.rollout.clock import LoopMeter
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.line import EpisodeEnd, Line, Sampling
 from rlvr.rollout.protocol import ChatRequest, RequestError, chat_events, chat_response
@@ -62,6 +63,7 @@ class Gateway:
     def __init__(self, backend: Backend, config: RolloutConfig) -> None:
         self._backend, self._config = backend, config
         self._lines: dict[str, Line] = {}
+        self._meter = LoopMeter()
         self._in_flight, self._idle, self._idle_since = 0, 0.0, time.perf_counter()
         self._app = fastapi.FastAPI(openapi_url=None, exception_handlers=dict.fromkeys((404, 405), _no_route))
         for route, api in {"chat/completions": _chat_api, "responses": _responses_api}.items():
@@ -73,7 +75,8 @@ class Gateway:
         return self._idle + (0 if self._in_flight else time.perf_counter() - self._idle_since)
 
     async def start(self) -> None:
-        """Listen."""
+        """Listen, and start timing the loop's tasks for the episodes' clocks."""
+        self._meter.install()
         with suppress(ValueError, OSError):  # Each call in flight holds a connection or two.
             _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -94,8 +97,9 @@ class Gateway:
     def line(self, seed: int, sampling: Sampling, route: Route | None = None) -> Iterator[Line]:
         """Open an episode's URL."""
         token = secrets.token_urlsafe(16)
-        client = self._client.with_options(base_url=f"{self._url}/episodes/{token}/v1")
-        line = self._lines[token] = Line(client, seed, sampling, route or Route(), self._config)
+        make_client = partial(self._client.with_options, base_url=f"{self._url}/episodes/{token}/v1")
+        line = Line(make_client, seed, sampling, route or Route(), self._config, self._meter)
+        self._lines[token] = line
         line.arrived = self._backend.expect(first=True)
         try:
             yield line
@@ -109,13 +113,10 @@ class Gateway:
         try:
             if not (line := self._lines.get(http.path_params["token"])):
                 raise RequestError("No running episode has this URL.", "episode_not_found", 404)
-            body = bytearray()
-            async for chunk in http.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise RequestError(f"The body has over {MAX_BODY_BYTES} bytes.", "request_too_large", 413)
-            key = hashlib.sha256(body).digest()
-            reply = await api(line, bytes(body), partial(self._call, line, http, key))
+            body = await _read_body(http)
+            with line.clock.paused():
+                key = hashlib.sha256(body).digest()
+                reply = await api(line, body, partial(self._call, line, http, key))
         except RequestError as error:
             return JSONResponse(error.body, error.status)
         if isinstance(reply, dict):
@@ -165,6 +166,16 @@ class Gateway:
             yield
         finally:
             self._in_flight, self._idle_since = self._in_flight - 1, time.perf_counter()
+
+
+async def _read_body(http: fastapi.Request) -> bytes:
+    """Return a request's body, or refuse one that is too large."""
+    body = bytearray()
+    async for chunk in http.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise RequestError(f"The body has over {MAX_BODY_BYTES} bytes.", "request_too_large", 413)
+    return bytes(body)
 
 
 async def _chat_api(line: Line, body: bytes, ask: Ask) -> dict[str, Any] | Iterator[str]:

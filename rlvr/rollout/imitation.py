@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rlvr.data.demonstrations import is_trained
 from rlvr.engines.chat import ChatFormat
 from rlvr.errors import RunError, first_line
+from rlvr.rollout.encoder import GrowingTextEncoder
+from rlvr.tokens import TokenArray
 from rlvr.types import Message, Sample, Task, Tool
 
 
@@ -14,9 +16,10 @@ def imitate(chat: ChatFormat, task: Task, group: int = 0) -> Iterator[Sample]:
     """Yield a sample for each trained message, in the context that the gateway would give it."""
     for talk in task.reference:
         messages = talk["messages"]
+        encoder = GrowingTextEncoder(chat)
         for place in (place for place, message in enumerate(messages) if is_trained(message)):
             with _explained(messages):
-                prompt, reply = _split(chat, messages[: place + 1], talk["tools"])
+                prompt, reply = _split(chat, encoder, messages[: place + 1], talk["tools"])
             labels = [talk.get("label", 1.0)] * len(reply)
             yield Sample(prompt, reply, [0.0] * len(reply), labels, group, talk.get("side", 0))
 
@@ -55,12 +58,15 @@ def _explained(messages: list[Message]) -> Iterator[None]:
         ) from error
 
 
-def _split(chat: ChatFormat, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[int], list[int]]:
+def _split(
+    chat: ChatFormat, encoder: GrowingTextEncoder, messages: list[Message], tools: Sequence[Tool]
+) -> tuple[TokenArray, list[int]]:
     """Return the ids of the prompt, and of the last message up to its stop token."""
     *before, last = messages
     prompt, whole = chat.text(before, tools), chat.text(messages, tools, add_generation_prompt=False)
     thought, _, said = last["content"].rpartition("</think>")
-    thought, ids = (last.get("reasoning_content") or thought.replace("<think>", "")).strip(), chat.ids(prompt)
+    thought = (last.get("reasoning_content") or thought.replace("<think>", "")).strip()
+    ids = encoder.ids(prompt)
     if whole.startswith(prompt) and thought in whole[len(prompt) :]:
         end = chat.stop.search(whole, len(prompt))
         reply = chat.ids(whole[len(prompt) : end.end() if end else None])

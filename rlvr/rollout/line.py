@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from openai import AsyncOpenAI
 
 from rlvr.engines.base import Route
+from rlvr.rollout.clock import EpisodeClock, LoopMeter
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.history import History
 from rlvr.rollout.protocol import on_the_wire
-from rlvr.types import Call, Message, Outcome, Tool
+from rlvr.types import Call, Message, Outcome, Tool, arrays_of
 
 speaker = ContextVar("speaker", default="")
 """The name of the Agents SDK agent that is calling."""
@@ -39,12 +41,21 @@ class EpisodeEnd(Exception):
 
 
 class Line:
-    """Its clock runs only while the agent is not waiting for the policy, whose delays are not its fault."""
+    """Its clock stands still while the agent waits for the policy, whose delays are not its fault."""
 
     def __init__(
-        self, client: AsyncOpenAI, seed: int, sampling: Sampling, route: Route, config: RolloutConfig
+        self,
+        make_client: Callable[[], AsyncOpenAI],
+        seed: int,
+        sampling: Sampling,
+        route: Route,
+        config: RolloutConfig,
+        meter: LoopMeter,
     ) -> None:
-        self.client, self.seed, self.sampling, self.route = client, seed, sampling, route
+        self._make_client = make_client
+        self.seed = seed
+        self.sampling = sampling
+        self.route = route
         self.calls: list[Call] = []
         self.history, self.requests = History(), 0
         self.answered: dict[bytes, asyncio.Task[Call]] = {}
@@ -56,9 +67,15 @@ class Line:
         """Whether the last request asked for JSON."""
         self.arrived: Callable[[], None] = lambda: None
         """Tells the engine not to wait for this line any longer."""
-        self._loop, self._config, self.in_flight = asyncio.get_running_loop(), config, 0
-        self.ended: asyncio.Future[Exception] = self._loop.create_future()
-        self._start_clock(config.max_episode_seconds)
+        self._config = config
+        self.in_flight = 0
+        self.ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self.clock = EpisodeClock(config.max_episode_seconds, meter, self._time_is_up)
+
+    @cached_property
+    def client(self) -> AsyncOpenAI:
+        """A client for the episode's URL. It is made late, so that thousands of lines open at once."""
+        return self._make_client()
 
     def end(self, reason: Exception) -> None:
         """End the episode; the first reason counts. An agent may swallow a refusal, but not this."""
@@ -68,11 +85,12 @@ class Line:
     async def ask(self, messages: list[Message], tools: list[Tool] | None = None) -> None:
         """Make a call, as an agent would."""
         body = {"model": "policy", "messages": list(map(on_the_wire, messages)), "tools": tools}
-        await self.client.post("chat/completions", body=body, cast_to=bytes)
+        with self.clock.paused():
+            await self.client.post("chat/completions", body=body, cast_to=bytes)
 
     def close(self) -> None:
         """Stop the clock."""
-        self._clock.cancel()
+        self.clock.stop()
         self.arrived()
 
     def tokens_left(self) -> int | None:
@@ -80,26 +98,21 @@ class Line:
         turns, tokens = self._config.max_turns, self._config.max_episode_tokens
         if turns and len(self.calls) + self.in_flight >= turns:
             raise EpisodeEnd("turn_limit", f"it wanted more than rollout.max_turns={turns} calls")
-        left = tokens and tokens - sum(len(call.sampled_ids) for call in self.calls)
+        left = tokens and tokens - sum(len(arrays_of(call).sampled_ids) for call in self.calls)
         if left is not None and left <= 0:
             raise EpisodeEnd("token_limit", f"it used up rollout.max_episode_tokens={tokens}")
         return left
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Wait for the policy."""
-        if not self.in_flight:
-            self._left = self._clock.when() - self._loop.time()
-            self._clock.cancel()
+        """Count a call as being with the policy."""
         self.in_flight += 1
         try:
             yield
         finally:
             self.in_flight -= 1
-            if not self.in_flight:
-                self._start_clock(self._left)
 
-    def _start_clock(self, seconds: float) -> None:
-        """End the episode after so long."""
+    def _time_is_up(self) -> None:
+        """End the episode for its time limit."""
         reason = f"the agent or a tool took over {self._config.max_episode_seconds:g} s (max_episode_seconds)"
-        self._clock = self._loop.call_later(seconds, self.end, EpisodeEnd("time_limit", reason))
+        self.end(EpisodeEnd("time_limit", reason))

@@ -7,13 +7,15 @@ kind of episode, and changes only which weights sampled it.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from rlvr.errors import RunError
 from rlvr.rollout.config import RolloutConfig
-from rlvr.types import Group, Progress, Task
+from rlvr.types import Group, Progress, Task, arrays_of
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +75,11 @@ class Pipeline:
         """Return the tasks whose groups have a token from before the bound."""
         oldest = version - self._config.max_staleness
         return {
-            draw: group.task
-            for draw, group in groups.items()
-            if any(min(call.versions) < oldest for episode in group.episodes for call in episode.calls)
+            draw: group.task for draw, group in groups.items() if oldest_version([group], version) < oldest
         }
+
+
+def oldest_version(groups: Iterable[Group], newest: int) -> int:
+    """Return the oldest weights that sampled any token of these groups, or `newest` if there is none."""
+    calls = (call for group in groups for episode in group.episodes for call in episode.calls)
+    return min((int(np.min(arrays_of(call).versions)) for call in calls), default=newest)

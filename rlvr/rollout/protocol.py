@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
-from rlvr.types import Call, Message, Tool, tool_call
+from rlvr.types import Call, Message, Tool, arrays_of, tool_call
 
 
 class RequestError(Exception):
@@ -146,7 +146,9 @@ def on_the_wire(message: Message) -> Message:
 
 def chat_response(call: Call, request: ChatRequest) -> dict[str, Any]:
     """Return the reply to a recorded call. Clients know reasoning by one of two names."""
-    prompt, sampled, message = len(call.prompt_ids), len(call.sampled_ids), on_the_wire(call.reply)
+    prompt = len(arrays_of(call).prompt_ids)
+    sampled = len(arrays_of(call).sampled_ids)
+    message = on_the_wire(call.reply)
     message |= {"reasoning": message["reasoning_content"]} if "reasoning_content" in message else {}
     reason = "tool_calls" if "tool_calls" in message else "length" if call.truncated else "stop"
     return {

@@ -18,16 +18,26 @@ _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*?)</parameter>\s*", re.DOTA
 
 
 def read_reply(
-    chat: ChatFormat, own: Parser | None, prompt: list[int], ids: list[int], tools: Sequence[Tool], seed: int
+    chat: ChatFormat,
+    own: Parser | None,
+    prompt: Sequence[int],
+    ids: list[int],
+    tools: Sequence[Tool],
+    seed: int,
+    text: str | None = None,
 ) -> tuple[Message, str]:
-    """Return a reply as a message, and what is wrong with it. A malformed call leaves it all content."""
-    text = chat.decode(ids)
+    """Return a reply as a message, and what is wrong with it. A malformed call leaves it all content.
+
+    `prompt` need only reach back to the last reply. `text` is that of `ids`, if the caller has it.
+    """
+    if text is None:
+        text = chat.decode(ids)
     plain = _split_reasoning(chat.opened(prompt) + text) if chat.reasons else {"content": text}
     try:
         if own:
             found = own(chat.decode(ids, special=True), tools)
         elif getattr(chat.tokenizer, "response_template", None):
-            found = chat.tokenizer.parse_response(ids, prefix=prompt, tools=list(tools) or None)
+            found = chat.tokenizer.parse_response(ids, prefix=list(prompt), tools=list(tools) or None)
         else:
             found = plain | (find_calls(plain["content"], tools) if tools else {})
         return _checked(found if tools or not found.get("tool_calls") else plain, seed), ""

@@ -3,13 +3,13 @@
 import json
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import Field
 
 from rlvr.rollout.protocol import Body, ChatRequest, RequestError, on_the_wire
-from rlvr.types import Call, Message, tool_call
+from rlvr.types import Call, Message, arrays_of, tool_call
 
 Item = dict[str, Any]
 
@@ -27,12 +27,18 @@ class ResponsesRequest(Body):
     previous_response_id: str | None = None
     conversation: None = Field(default=None)
 
-    def items(self, earlier: Mapping[str, list[Item]]) -> list[Item]:
+    def items(self, earlier: dict[str, list[Item]]) -> list[Item]:
         """Return the whole conversation, given that of each earlier response."""
         if (previous := self.previous_response_id) and previous not in earlier:
             raise RequestError(f"This episode has no response {previous}.", "previous_response_not_found")
         own = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        return [*(earlier[previous] if previous else []), *own]
+        items = [*(earlier[previous] if previous else []), *own]
+        # Most clients send the whole conversation each time. It is kept once, not once for each turn.
+        latest = next(reversed(earlier.values()), [])
+        for place, (item, known) in enumerate(zip(items, latest, strict=False)):
+            if item == known:
+                items[place] = known
+        return items
 
     def as_chat(self, items: list[Item]) -> ChatRequest:
         """Return the same request for a chat completion."""
@@ -94,7 +100,8 @@ def response(call: Call, request: ResponsesRequest) -> Item:
     output += [
         {"type": "function_call", "call_id": c["id"]} | c["function"] for c in reply.get("tool_calls", [])
     ]
-    prompt, sampled = len(call.prompt_ids), len(call.sampled_ids)
+    prompt = len(arrays_of(call).prompt_ids)
+    sampled = len(arrays_of(call).sampled_ids)
     return {
         "id": f"resp_{secrets.token_hex(12)}",
         "object": "response",

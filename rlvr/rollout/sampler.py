@@ -9,10 +9,12 @@ from dataclasses import replace
 from rlvr.engines.base import NOTHING, Completion, Engine, Request
 from rlvr.engines.chat import ChatFormat
 from rlvr.errors import RunError, first_line
+from rlvr.rollout.encoder import PromptEncoder
 from rlvr.rollout.history import Prompt
 from rlvr.rollout.line import EpisodeEnd, Line, speaker
 from rlvr.rollout.protocol import ChatRequest, RequestError
 from rlvr.rollout.replies import Parser, read_reply
+from rlvr.tokens import as_field
 from rlvr.types import Call, Message, derive_seed
 
 FIRST_STRETCH = 64
@@ -23,7 +25,10 @@ class Sampler:
     """Renders the template, samples, and reads the reply."""
 
     def __init__(self, engine: Engine, chat: ChatFormat, parser: Parser | None = None) -> None:
-        self._engine, self._chat, self._parser = engine, chat, parser
+        self._engine = engine
+        self._chat = chat
+        self._parser = parser
+        self._encoder = PromptEncoder(chat)
 
     def expect(self, *, first: bool) -> Callable[[], None]:
         """Announce that a request may come."""
@@ -31,50 +36,63 @@ class Sampler:
 
     async def close(self) -> None:
         """End the engine."""
+        self._encoder.close()
         await self._engine.close()
 
     async def answer(self, line: Line, request: ChatRequest, most: int | None) -> Call:
         """Sample a reply of at most so many tokens."""
-        chat, start, tools = self._chat, time.time(), request.schemas
+        chat = self._chat
+        start = time.time()
         opening = chat.encode(self._opening(request), literal=False)
         prompt = self._prompt(line, request)
-        if len(ids := prompt.ids + opening) > chat.max_prompt_tokens:
-            reason = f"the prompt has {len(ids)} tokens, and the limit is {chat.max_prompt_tokens}"
+        seed = derive_seed(line.seed, line.requests)
+        line.requests += 1  # Before anything is awaited, so that parallel calls are numbered as they came.
+
+        new_ids = await self._encoder.new_ids(prompt)
+        prompt_ids = prompt.known_ids + new_ids + opening
+        if len(prompt_ids) > chat.max_prompt_tokens:
+            reason = f"the prompt has {len(prompt_ids)} tokens, and the limit is {chat.max_prompt_tokens}"
             raise EpisodeEnd("prompt_too_long", reason)
-        limits = [line.sampling.max_new_tokens or chat.max_new_tokens, chat.context - len(ids), most]
-        seed, sampling = derive_seed(line.seed, line.requests), line.sampling
-        line.requests += 1
-        line.arrived()
+        limits = [line.sampling.max_new_tokens or chat.max_new_tokens, chat.context - len(prompt_ids), most]
         wanted = Request(
-            ids,
-            min(filter(None, limits)),
-            sampling.temperature,
-            seed,
-            chat.stop_ids,
-            line.route,
-            sampling.top_p,
+            as_field(prompt_ids),
+            max_tokens=min(filter(None, limits)),
+            temperature=line.sampling.temperature,
+            seed=seed,
+            stop_ids=chat.stop_ids,
+            route=line.route,
+            top_p=line.sampling.top_p,
         )
-        done, shown = await self._generate(wanted, request.stops)
-        said = opening + (done.ids if shown is None else chat.encode(shown, literal=False))
-        callable_ = [] if request.tool_choice == "none" else tools
-        reply, line.malformed = read_reply(chat, self._parser, prompt.ids, said, callable_, seed)
-        if surplus := request.parallel_tool_calls is False and len(reply.get("tool_calls", [])) > 1:
+        line.arrived()
+        done, before_stop = await self._generate(wanted, request.stops)
+
+        text = chat.decode(opening + done.ids)
+        tools = [] if request.tool_choice == "none" else prompt.tools
+        if before_stop is None:
+            said = opening + done.ids
+            reply, line.malformed = read_reply(chat, self._parser, new_ids, said, tools, seed, text)
+        else:
+            said = opening + chat.encode(before_stop, literal=False)
+            reply, line.malformed = read_reply(chat, self._parser, new_ids, said, tools, seed)
+        too_many_calls = request.parallel_tool_calls is False and len(reply.get("tool_calls", [])) > 1
+        if too_many_calls:
             del reply["tool_calls"][1:]
+
         call = Call(
-            prompt.messages,
-            chat.opened(prompt.ids) + chat.decode(opening + done.ids),
-            ids,
-            done.ids,
-            done.logprobs,
-            done.versions,
-            shown is None and done.ids[-1] not in chat.stop_ids,
-            reply,
-            tools,
-            speaker.get() or request.model,
-            start,
-            time.time(),
+            messages=prompt.messages,
+            text=chat.opened(new_ids) + text,
+            prompt_ids=as_field(prompt_ids),
+            sampled_ids=done.ids,
+            logprobs=done.logprobs,
+            versions=done.versions,
+            truncated=before_stop is None and done.ids[-1] not in chat.stop_ids,
+            reply=reply,
+            tools=prompt.tools,
+            agent=speaker.get() or request.model,
+            start=start,
+            end=time.time(),
         )
-        line.history.add(call, prompt.text if shown is None and not surplus else None)
+        line.history.add(prompt, call, shown_whole=before_stop is None and not too_many_calls)
         return call
 
     def _opening(self, request: ChatRequest) -> str:

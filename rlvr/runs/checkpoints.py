@@ -91,14 +91,17 @@ class Checkpoints:
             return True
         return merit is not None and step in self._best({step: merit})
 
-    async def save(self, state: DriverState, trainers_part: Callable[[Path], Awaitable[None]]) -> None:
-        """Write a checkpoint. Older checkpoints go only once this one is whole."""
-        with atomic_folder(self.path(state.step)) as folder:
+    async def save(self, step: int, write: Callable[[Path], Awaitable[DriverState]]) -> None:
+        """Write a checkpoint. Older checkpoints go only once this one is whole.
+
+        `write` fills the trainer's folder, and returns the driver's part.
+        """
+        with atomic_folder(self.path(step)) as folder:
+            state = await write(folder / "trainer")
             (folder / "state.json").write_text(json.dumps(asdict(state)))
-            await trainers_part(folder / "trainer")
         steps = self.steps()
-        for step in set(steps[: -self._config.keep_last]) - set(self._best({})):
-            await asyncio.to_thread(remove_folder, self.path(step))
+        for old in set(steps[: -self._config.keep_last]) - set(self._best({})):
+            await asyncio.to_thread(remove_folder, self.path(old))
 
     def amend(self, state: DriverState) -> None:
         """Replace the driver's part of a checkpoint whose step was evaluated after it was saved."""

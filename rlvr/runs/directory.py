@@ -11,7 +11,8 @@ import yaml
 from rlvr.errors import RunError, first_line
 from rlvr.files import write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 may keep large parts of tasks in `episodes/tasks/`. A run of version 1 is read as it is."""
 SWEEP_FILE = "sweep.json"
 
 

@@ -4,30 +4,39 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from rlvr.types import Episode, Group, Metrics
+import numpy as np
+
+from rlvr.rollout.pipeline import oldest_version
+from rlvr.types import Episode, Group, Metrics, arrays_of
 
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> Metrics:
     """Sum up a rollout that the weights of `version` are about to be trained on."""
     episodes = [episode for group in groups for episode in group.episodes]
     rewards = [episode.score.reward for episode in episodes if episode.score]
-    versions = [sampler for episode in episodes for call in episode.calls for sampler in call.versions]
-    lengths = [sum(len(call.sampled_ids) for call in episode.calls) for episode in episodes if episode.calls]
-    calls = [call for episode in episodes for call in episode.calls]
+    calls = [arrays_of(call) for episode in episodes for call in episode.calls]
+    lengths = [
+        sum(len(arrays_of(call).sampled_ids) for call in episode.calls)
+        for episode in episodes
+        if episode.calls
+    ]
+    tokens = sum(lengths)
+    logprob_sum = math.fsum(np.asarray(call.logprobs).sum(dtype=np.float64) for call in calls)
+    age_sum = sum(version * len(call.versions) - int(np.asarray(call.versions).sum()) for call in calls)
     return (
         {
             "reward": fmean(rewards or [0]),
             "pass_rate": fmean([bool(episode.score.correct) for episode in episodes if episode.score] or [0]),
-            "entropy": -fmean([logprob for call in calls for logprob in call.logprobs] or [0]),
+            "entropy": -logprob_sum / max(1, tokens),
             "episodes": len(episodes),
             "prompt_length": fmean([len(call.prompt_ids) for call in calls] or [0]),
             "response_length": fmean(lengths or [0]),
             "response_length_max": max(lengths, default=0),
             "no_signal_share": fmean(not any(e.advantage for e in group.episodes) for group in groups),
             "truncated_share": fmean(episode.outcome == "truncated" for episode in episodes),
-            "sampled_tokens": len(versions),
-            "staleness": version - fmean(versions or [version]),
-            "staleness_max": version - min(versions, default=version),
+            "sampled_tokens": tokens,
+            "staleness": age_sum / max(1, tokens),
+            "staleness_max": version - oldest_version(groups, version),
             "prompts_too_long": sum(any(e.outcome == "prompt_too_long" for e in g.episodes) for g in groups),
             "unscored_episodes": len(episodes) - len(rewards),
             "failed_episodes": sum(episode.outcome == "failed" for episode in episodes),
@@ -35,7 +44,7 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> Metrics:
         }
         | part_means("reward", episodes)
         | _outcomes(episodes)
-        | _snippets(groups, len(versions))
+        | _snippets(groups, tokens)
     )
 
 

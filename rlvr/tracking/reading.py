@@ -17,12 +17,12 @@ def whole_lines(path: Path) -> Iterator[bytes]:
     """Yield the finished lines of a file, which may be gzipped or missing."""
     with (
         suppress(FileNotFoundError, EOFError, gzip.BadGzipFile, zlib.error),
+        # ISA-L's reader is faster, but drops whole members that come before a cut one.
         gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file,
     ):
-        rest = b""
-        while block := file.read1(2**20):
-            *lines, rest = (rest + block).split(b"\n")
-            yield from lines
+        for line in file:
+            if line.endswith(b"\n"):
+                yield line[:-1]
 
 
 def records(path: Path) -> Iterator[dict[str, Any]]:

@@ -1,24 +1,36 @@
 """The files that steps append to. A checkpoint notes their lengths, and a resume cuts them back to those."""
 
-import gzip
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+import orjson
+from isal import igzip
 
 from rlvr.data.stored_calls import shortened
 from rlvr.files import sync
-from rlvr.types import Episode, Group, Metrics
+from rlvr.tokens import TokenArray
+from rlvr.tracking.stored_tasks import plain, stored_task
+from rlvr.types import Call, Episode, Group, Metrics, arrays_of, derive_seed
 
 FILES = ("metrics.jsonl", "episodes/train.jsonl.gz", "episodes/eval.jsonl.gz")
+MEMBER_BYTES = 2**23
+"""Lines are compressed about so many at a time, so neither the writer nor a reader holds a whole step."""
+COMPRESSION_LEVEL = 2
+"""ISA-L's levels go from 0 to 3. It writes ordinary gzip, several times as fast as zlib."""
+
+_as_json = json.JSONEncoder(default=plain, separators=(",", ":")).encode
 
 
 class Records:
-    """`metrics.jsonl` and `episodes/`."""
+    """`metrics.jsonl` and `episodes/`. `store_rate` is the share of training groups that is kept."""
 
-    def __init__(self, folder: Path, lengths: Mapping[str, int]) -> None:
+    def __init__(self, folder: Path, lengths: Mapping[str, int], store_rate: float = 1.0) -> None:
         self._folder = folder
+        self._store_rate = store_rate
         (folder / "episodes").mkdir(exist_ok=True)
         for name in FILES:
             (folder / name).touch()
@@ -26,18 +38,17 @@ class Records:
 
     def add_metrics(self, step: int, metrics: Metrics) -> None:
         """Append a line of metrics."""
-        self._append("metrics.jsonl", json.dumps({"step": step} | metrics).encode() + b"\n")
+        self._append("metrics.jsonl", [json.dumps({"step": step} | metrics).encode() + b"\n"])
 
     def add_groups(
         self, kind: Literal["train", "eval"], step: int, groups: Sequence[Group], name: str = ""
     ) -> None:
-        """Append a line for each group, as one gzip member. `name` is that of an evaluation set."""
-        place = {"step": step} | ({"set": name} if name else {})
-        lines = "".join(
-            json.dumps(place | {"task_id": group.task.id} | vars(group), default=_plain) + "\n"
-            for group in groups
-        )
-        self._append(f"episodes/{kind}.jsonl.gz", gzip.compress(lines.encode(), compresslevel=3))
+        """Append a line for each group. `name` is that of an evaluation set."""
+        place: dict[str, Any] = {"step": step}
+        if name:
+            place["set"] = name
+        lines = (self._line(place, group) for group in groups if kind == "eval" or self._keeps(step, group))
+        self._append(f"episodes/{kind}.jsonl.gz", _gzip_members(lines))
 
     def lengths(self) -> dict[str, int]:
         """Flush the files to the disk, and return their lengths."""
@@ -45,20 +56,65 @@ class Records:
             sync(self._folder / name)
         return {name: (self._folder / name).stat().st_size for name in FILES}
 
-    def _append(self, name: str, data: bytes) -> None:
-        """Append all of the data, or if the disk is full, none of it."""
+    def _keeps(self, step: int, group: Group) -> bool:
+        """Draw as the Langfuse uploader does, so that it finds all the groups of a lower `sample_rate`."""
+        return derive_seed(step, group.task.id) < self._store_rate * 2**60
+
+    def _line(self, place: dict[str, Any], group: Group) -> bytes:
+        """Return a group as a line of JSON."""
+        fields = place | {"task_id": group.task.id} | vars(group)
+        fields["task"] = stored_task(self._folder, group.task)
+        options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+        return orjson.dumps({name: _encodable(value) for name, value in fields.items()}, option=options)
+
+    def _append(self, name: str, pieces: Iterable[bytes]) -> None:
+        """Append all of the pieces, or if the disk is full, none of them."""
         path = self._folder / name
         length = path.stat().st_size
         try:
-            with path.open("ab") as file:
-                file.write(data)
+            for piece in pieces:
+                with path.open("ab") as file:  # Opened anew, since the way in goes if the run is taken over.
+                    file.write(piece)
         except OSError:
             os.truncate(path, length)
             raise
 
 
-def _plain(value: object) -> object:
-    """Make a noun fit for JSON, and any odd value in a task's metadata."""
+def _gzip_members(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """Compress whole lines into members, each of which can be read alone."""
+    waiting: list[bytes] = []
+    size = 0
+    for line in lines:
+        waiting.append(line)
+        size += len(line)
+        if size >= MEMBER_BYTES:
+            yield igzip.compress(b"".join(waiting), COMPRESSION_LEVEL)
+            waiting.clear()
+            size = 0
+    if waiting:
+        yield igzip.compress(b"".join(waiting), COMPRESSION_LEVEL)
+
+
+def _encodable(value: Any) -> Any:
+    """Prepare a field of a group, an episode or a call for orjson.
+
+    orjson writes the arrays, without a Python object for each token. All else goes through the standard
+    library, which takes the half characters, huge integers and NaN that users and models produce.
+    """
+    if isinstance(value, TokenArray):
+        return np.ascontiguousarray(value)
+    if isinstance(value, list) and value and isinstance(value[0], Episode):
+        return [_encodable(episode) for episode in value]
     if isinstance(value, Episode):
-        return vars(value) | {"calls": shortened([vars(call) for call in value.calls])}
-    return vars(value) if hasattr(value, "__dataclass_fields__") else str(value)
+        calls = shortened([_fields_of(call) for call in value.calls])
+        fields = {name: _encodable(item) for name, item in vars(value).items() if name != "calls"}
+        return {"calls": [{name: _encodable(item) for name, item in call.items()} for call in calls]} | fields
+    return orjson.Fragment(_as_json(value))
+
+
+def _fields_of(call: Call) -> dict[str, Any]:
+    """Return what `vars` would, but with arrays in the place of lists."""
+    arrays = arrays_of(call)._asdict()
+    return {
+        name: arrays[name] if name in arrays else getattr(call, name) for name in call.__dataclass_fields__
+    }

@@ -1,6 +1,7 @@
 """The driver's handle on the trainer, which works elsewhere so that the gateway is never blocked."""
 
 import asyncio
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from contextlib import suppress
@@ -38,10 +39,12 @@ class Trainer(ABC):
         """Load the starting model, and the checkpoint if there is one."""
         await self._ask("start", checkpoint)
 
-    async def update(self, role: Role, samples: list[Sample], step: int, progress: Progress) -> Metrics:
-        """Train a model on one rollout."""
+    async def update(
+        self, role: Role, samples: list[Sample], step: int, progress: Progress, max_gap: float = math.inf
+    ) -> Metrics:
+        """Train a model on one rollout, unless its `logprob_gap` is over `max_gap`."""
         self._progress, self.updates = progress, self.updates + 1
-        return await self._ask("update", role, samples, step)
+        return await self._ask("update", role, samples, step, max_gap)
 
     async def scores(self, role: Role, samples: list[Sample]) -> list[np.ndarray]:
         """Return the log-probabilities of each sample's tokens, or a critic's values."""

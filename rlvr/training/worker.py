@@ -1,6 +1,7 @@
 """The trainer's side of the driver's messages, the same in a thread and in each rank."""
 
 import logging
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -72,9 +73,9 @@ class Worker:
             else:
                 log.warning(f"The checkpoint was made without a {role} model, which therefore starts anew.")
 
-    def update(self, role: Role, samples: list[Sample], step: int) -> Metrics:
+    def update(self, role: Role, samples: list[Sample], step: int, max_gap: float = math.inf) -> Metrics:
         """Train on one rollout."""
-        return self._ready(role).update(samples, step, lambda *done: self._tell("progress", done))
+        return self._ready(role).update(samples, step, lambda *done: self._tell("progress", done), max_gap)
 
     def scores(self, role: Role, samples: list[Sample]) -> list[np.ndarray]:
         """Score samples."""

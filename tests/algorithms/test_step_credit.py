@@ -79,7 +79,7 @@ def test_didpo_depends_on_the_order_of_rows_only_with_a_pair_limit(chat):
 
     def by_text(order, limit):
         samples, _ = credit(chat, [episode(chat, turn) for turn in order], _target_="didpo", pair_limit=limit)
-        return json.dumps(sorted((s.sampled_ids, s.advantages) for s in samples))
+        return json.dumps(sorted((list(s.sampled_ids), list(s.advantages)) for s in samples))
 
     orders = [rng.sample(turns, 12) for _ in range(6)]
     assert len({by_text(order, None) for order in orders}) == 1 < len({by_text(order, 8) for order in orders})

@@ -44,6 +44,8 @@ def subject(folder, model, judge, *, nodes, staleness, nfs, real_vllm):
         *(f"{section}.vllm.start_timeout={240 if real_vllm else 60}" for section in ("rollout", "judge")),
         f"compute.hang_seconds={HANG}",
     ]
+    if not real_vllm:
+        options.append("rollout.max_logprob_gap=1000")  # The stand-in makes its log-probabilities up.
     variables = slow_disk(folder, DELAY) if nfs else {}
     stand_in = None if real_vllm else str(Path(__file__).with_name("stand_in"))
     paths = [stand_in, variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]

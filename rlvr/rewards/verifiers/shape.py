@@ -5,7 +5,7 @@ from typing import Literal
 
 from rlvr.rewards.base import with_thinking
 from rlvr.rewards.verifiers.answers import boxes, without_reasoning
-from rlvr.types import Episode, Score, Task
+from rlvr.types import Episode, Score, Task, arrays_of
 
 _CONTENT = r"\s*+(?>(?:(?!</?(?:think|answer)>).)+)"
 _STYLES = {
@@ -33,6 +33,6 @@ def format(
 
 def length(task: Task, episode: Episode, target: int = 512, limit: int = 1024) -> Score:
     """Give 1 up to `target` sampled tokens, falling evenly to 0 at `limit`. Without tokens, count words."""
-    size = sum(len(call.sampled_ids) for call in episode.calls) or len(episode.response.split())
+    size = sum(len(arrays_of(call).sampled_ids) for call in episode.calls) or len(episode.response.split())
     reward = 1.0 if size <= min(target, limit) else max(0.0, (limit - size) / max(1, limit - target))
     return Score(reward if episode.response.strip() else 0.0, None, f"length {size}")

@@ -18,6 +18,7 @@ from rlvr.tracking.langfuse.spans import Trace, fitted
 from rlvr.tracking.langfuse.traces import Record, add_episode, add_step
 from rlvr.tracking.reading import Piece, pieces
 from rlvr.tracking.records import FILES
+from rlvr.tracking.stored_tasks import whole_task
 from rlvr.tracking.timeline import TIMELINE
 from rlvr.tracking.uploads import locked_ledger, upload_id
 from rlvr.types import derive_seed, digest
@@ -119,6 +120,7 @@ class _Upload:
             add_step(trace, record, self._timeline[entry.step])
             yield trace
         elif entry.file == EVAL or derive_seed(entry.step, record["task_id"]) < entry.sample_rate * 2**60:
+            record = record | {"task": whole_task(self._folder, record["task"])}
             kind, link = ("eval", self._experiment(record)) if entry.file == EVAL else ("train", {})
             for number in range(len(record["episodes"])):
                 trace = Trace(

@@ -8,6 +8,7 @@ from typing import Any
 
 from rlvr.data.stored_calls import whole
 from rlvr.tracking.reading import whole_lines
+from rlvr.tracking.stored_tasks import whole_task
 
 MAX_CHARACTERS = 8000
 """Of one message. The middle of a longer one is left out."""
@@ -16,17 +17,18 @@ MAX_HELD_BYTES = 2**28
 SNIPPETS = 8
 
 
-def sample_groups(path: Path, budget: int) -> tuple[list[dict[str, Any]], int]:
+def sample_groups(run: Path, kind: str, budget: int) -> tuple[list[dict[str, Any]], int]:
     """Return groups whose JSON takes at most `budget` bytes, by step, and how many the file has."""
     rng, kept, held, total = random.Random(0), list[tuple[float, bytes]](), 0, 0
-    for line in whole_lines(path):
+    for line in whole_lines(run / "episodes" / f"{kind}.jsonl.gz"):
         heapq.heappush(kept, (rng.random(), line))
         total, held = total + 1, held + len(line)
         while len(kept) > 1 + budget // SMALLEST_GROUP_BYTES or (held > MAX_HELD_BYTES and len(kept) > 1):
             held -= len(heapq.heappop(kept)[1])
     groups = []
     for _, line in sorted(kept, reverse=True):
-        group = _shown(json.loads(line))
+        record = json.loads(line)
+        group = _shown(record | {"task": whole_task(run, record["task"])})
         if (budget := budget - len(as_json(group))) < 0:
             break
         groups.append(group)
@@ -71,8 +73,12 @@ def _shown(group: dict[str, Any]) -> dict[str, Any]:
 def _conversation(episode: dict[str, Any]) -> list[tuple[str, str]]:
     """Return an episode's roles and texts. A call that extends the last one adds only what is new."""
     shown, known, several = [], [], len({call.get("agent") for call in episode["calls"]}) > 1
+    worded: dict[int, tuple[str, str]] = {}  # By identity: later calls hold the earlier ones' messages.
     for call in whole(episode["calls"]):
-        messages = list(map(_message, call["messages"]))
+        worded |= {
+            id(message): _message(message) for message in call["messages"] if id(message) not in worded
+        }
+        messages = [worded[id(message)] for message in call["messages"]]
         shown += messages[len(known) :] if messages[: len(known)] == known else messages
         shown.append((call["agent"] if several else "assistant", call["text"]))
         known = [*messages, _message(call.get("reply") or {"role": "assistant", "content": call["text"]})]

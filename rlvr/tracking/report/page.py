@@ -66,8 +66,7 @@ def _describe(
         "findings": found,
         "jobs": jobs,
         "groups": {
-            kind: sample_groups(directory.path / "episodes" / f"{kind}.jsonl.gz", budget // runs)
-            for kind, budget in GROUP_BYTES.items()
+            kind: sample_groups(directory.path, kind, budget // runs) for kind, budget in GROUP_BYTES.items()
         },
     }
 

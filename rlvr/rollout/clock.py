@@ -1,0 +1,138 @@
+"""An episode's time limit, which counts its agent and its tools and nothing else.
+
+Thousands of episodes share one event loop with the gateway. An agent that is ready to go on may wait
+seconds for its turn, so the wall clock would punish it for the size of the step. Each step of each task
+is therefore timed, and the time in which the loop ran anything but an episode's own tasks is not charged.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+_running_for: ContextVar["EpisodeClock | None"] = ContextVar("episode_clock", default=None)
+"""The clock of the episode that a task works for. The tasks that an agent starts inherit it."""
+
+
+class LoopMeter:
+    """Adds up the time for which an event loop has been working. Use it from the loop's thread."""
+
+    def __init__(self) -> None:
+        self._blocked_seconds = 0.0
+        """The time in which tasks held the loop without using the CPU, as in a blocking read."""
+        self._cpu_before_step: float | None = None
+
+    @property
+    def busy_seconds(self) -> float:
+        """The time so far, without the step in progress, whose owner is noted only when it ends."""
+        # The thread's CPU time also covers what `install` cannot time: callbacks, and older tasks.
+        cpu_seconds = time.thread_time() if self._cpu_before_step is None else self._cpu_before_step
+        return cpu_seconds + self._blocked_seconds
+
+    def install(self) -> None:
+        """Time the running loop's new tasks."""
+
+        def make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+            return asyncio.Task(_Timed(work, self), loop=loop, **options)
+
+        asyncio.get_running_loop().set_task_factory(make_task)
+
+    def step(self, resume: Callable[..., Any], *arguments: Any) -> Any:
+        """Run the current task up to its next wait, and note how long that took."""
+        start = time.monotonic()
+        cpu_at_start = self._cpu_before_step = time.thread_time()
+        try:
+            return resume(*arguments)
+        finally:
+            self._cpu_before_step = None
+            cpu_seconds = time.thread_time() - cpu_at_start
+            seconds = time.monotonic() - start
+            self._blocked_seconds += seconds - cpu_seconds
+            clock = _running_for.get()
+            if clock:
+                clock.own_seconds += seconds
+
+
+class _Timed(Coroutine[Any, Any, Any]):
+    """A coroutine that reports how long each of its steps takes."""
+
+    def __init__(self, work: Coroutine[Any, Any, Any], meter: LoopMeter) -> None:
+        self._work = work
+        self._meter = meter
+
+    def send(self, value: Any, /) -> Any:
+        """Run a step."""
+        return self._meter.step(self._work.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        """Run a step that starts with an exception."""
+        return self._meter.step(self._work.throw, *error)
+
+    def close(self) -> None:
+        """Abandon the coroutine."""
+        self._work.close()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._work.__await__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)  # anyio and tracebacks look at a task's frame.
+
+
+class EpisodeClock:
+    """Calls `expire` once an episode has used up its seconds. It runs from the start."""
+
+    def __init__(self, seconds: float, meter: LoopMeter, expire: Callable[[], None]) -> None:
+        self.own_seconds = 0.0
+        """The part of the loop's busy time that went to this episode's tasks."""
+        self._seconds_left = seconds
+        self._meter = meter
+        self._expire = expire
+        self._pauses = 0
+        self._start()
+
+    @contextmanager
+    def charged(self) -> Iterator[None]:
+        """Count the current task, and the tasks that it starts in the block, as the episode's own."""
+        token = _running_for.set(self)
+        try:
+            yield
+        finally:
+            _running_for.reset(token)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Charge nothing for the length of the block. Several may be open at once."""
+        self.stop()
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            if self._pauses == 0:
+                self._start()
+
+    def stop(self) -> None:
+        """Charge nothing more."""
+        if self._pauses == 0:
+            self._timer.cancel()
+            self._seconds_left -= self._now() - self._started
+        self._pauses += 1
+
+    def _now(self) -> float:
+        """Return a time that stands still while the loop works for others."""
+        return time.monotonic() - (self._meter.busy_seconds - self.own_seconds)
+
+    def _start(self) -> None:
+        """Look again at the earliest moment at which the time could be up."""
+        self._started = self._now()
+        self._timer = asyncio.get_running_loop().call_later(self._seconds_left, self._check)
+
+    def _check(self) -> None:
+        """Expire, or go on for as long as was not charged."""
+        self._seconds_left -= self._now() - self._started
+        if self._seconds_left > 0:
+            self._start()
+        else:
+            self._expire()

@@ -1,0 +1,56 @@
+"""Write a run's records in a thread, beside the next rollout, and in the order in which they came."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Literal, TypeVar
+
+from rlvr.tracking.records import Records
+from rlvr.types import Group, Metrics
+
+T = TypeVar("T")
+
+
+class Recorder:
+    """No method but `flush` waits for the disk. After one write has failed, nothing more is written."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._thread = ThreadPoolExecutor(1, "records")
+        self._failure: Exception | None = None
+
+    def add_metrics(self, step: int, metrics: Metrics) -> None:
+        """Queue a line of metrics."""
+        self._queue(self._records.add_metrics, step, dict(metrics))
+
+    def add_groups(
+        self, kind: Literal["train", "eval"], step: int, groups: Sequence[Group], name: str = ""
+    ) -> None:
+        """Queue groups, which must not change any more."""
+        self._queue(self._records.add_groups, kind, step, groups, name)
+
+    def lengths(self) -> Future[dict[str, int]]:
+        """Return the lengths that the files will have once all that is queued now is on the disk."""
+        return self._queue(self._records.lengths)
+
+    async def flush(self) -> None:
+        """Wait for all that is queued, and raise the error of any write."""
+        await asyncio.wrap_future(self._queue(lambda: None))
+
+    def close(self) -> None:
+        """Finish all that is queued."""
+        self._thread.shutdown()
+
+    def _queue(self, write: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Have the thread call a function."""
+
+        def job() -> T:
+            if self._failure:  # Otherwise a checkpoint could vouch for files that lack a step.
+                raise self._failure
+            try:
+                return write(*arguments)
+            except Exception as error:
+                self._failure = error
+                raise
+
+        return self._thread.submit(job)

@@ -1,0 +1,30 @@
+"""The largest `logprob_gap` that rounding and staleness can explain."""
+
+from rlvr.errors import RunError
+
+FP32_ROUNDING = 0.02
+"""The gap is about 1e-6 on a CPU. A GPU's attention may use TF32, and experts may be routed otherwise."""
+BF16_ROUNDING = 0.5
+"""The mean is a few hundredths. The room is for a step of very few tokens, and for quantised servers."""
+DRIFT_PER_UPDATE = 1.0
+"""The quick start, whose learning rate is 50 times the usual, drifts by 0.5 in two updates."""
+MOST_DRIFT = 2.5
+"""However old the tokens, a policy that gives them a twentieth of the probability cannot learn from them."""
+
+
+def explainable_gap(*, in_fp32: bool, temperature: float, staleness: int) -> float:
+    """Return the limit for a step whose oldest token is `staleness` updates old."""
+    rounding = FP32_ROUNDING if in_fp32 else BF16_ROUNDING
+    drift = min(DRIFT_PER_UPDATE * staleness, MOST_DRIFT)
+    return (rounding + drift) / min(temperature, 1)  # A low temperature magnifies any error in a logit.
+
+
+def refuse_gap(gap: float, limit: float) -> None:
+    """Stop a run whose gap is over the limit. NaN passes: the update skips what is not finite."""
+    if gap > limit:
+        raise RunError(
+            f"logprob_gap is {gap:.3g}, over the limit of {limit:.3g}: the engine does not sample from the "
+            "trainer's model, so this step was not trained. Look in the servers' logs, and for flags in "
+            "rollout.vllm.args that change the model or its sampling; `rlvr doctor --job` tests the pair. "
+            "If you expect such a gap, raise rollout.max_logprob_gap."
+        )
