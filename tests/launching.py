@@ -15,6 +15,7 @@ import psutil
 from rlvr.launch import launch
 
 GRPO = "templates.rl.rlvr.grpo"
+PRELOADED = ["tests.launching", "rlvr.loop", "transformers.models.llama.modeling_llama"]
 
 
 def varied(task, episode):
@@ -91,9 +92,7 @@ def _child(command, output):
 def start(model, folder, *overrides):
     """Launch in a process group of its own, forked from a process that has done the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["tests.launching", "rlvr.loop", "transformers.models.llama.modeling_llama"]
-    )
+    context.set_forkserver_preload(PRELOADED)
     process = context.Process(target=_child, args=(arguments(model, folder, *overrides), output_of(folder)))
     process.start()
     return process

@@ -1,13 +1,18 @@
 """Checkpoints and weights are written while the run goes on."""
 
+import errno
 import math
+import os
+import signal
 import time
 
 import pytest
 
 from rlvr.launch import launch
 from rlvr.training.learner import Learner
+from rlvr.training.storage import CheckpointPlan
 from tests.launching import GRPO, arguments, assert_whole_history, few_tasks, groups, metrics, train, wait_for
+from tests.tiny import assert_identical, make_policy, state_of
 
 PLAYED = []
 
@@ -26,16 +31,80 @@ def forget():
     PLAYED.clear()
 
 
-def test_a_checkpoint_is_written_during_the_next_rollout(tiny, tmp_path, monkeypatch):
-    save = Learner.save
+def with_checkpoint_writer(monkeypatch, before):
+    """Have `before` called with each checkpoint's step, ahead of its writing."""
+    write = CheckpointPlan.write
 
-    def patient(self, folder):
-        wait_for(lambda: 2 in PLAYED, 30)
-        save(self, folder)
+    def wrapped(self, folder, *others):
+        before(int(folder.parent.name.removeprefix(".step-").removesuffix(".partial")))
+        write(self, folder, *others)
 
-    monkeypatch.setattr(Learner, "save", patient)
-    train(tiny(), tmp_path, "reward=tests.test_overlap.noted", "eval.limit=0")
-    assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == ["step-000004"]
+    monkeypatch.setattr(CheckpointPlan, "write", wrapped)
+
+
+def stored_state(model, checkpoint):
+    policy = make_policy(model)
+    policy.restore(checkpoint / "trainer")
+    return state_of(policy)
+
+
+@pytest.mark.parametrize("kind", ["synchronous", "stale", "supervised"])
+def test_training_goes_on_while_a_checkpoint_is_written(tiny, tmp_path, monkeypatch, kind):
+    states = []
+    step = Learner.step
+
+    def noted_step(self, *arguments):
+        norm = step(self, *arguments)
+        states.append(state_of(self))
+        return norm
+
+    monkeypatch.setattr(Learner, "step", noted_step)
+    with_checkpoint_writer(monkeypatch, lambda _: wait_for(lambda: len(states) == 4, 60, 0.01))
+    if kind == "supervised":
+        options = [f"model.name={tiny()}", f"run.dir={tmp_path}", "train.steps=4", "train.batch_size=2"]
+        options += ["checkpoint.every=2", "checkpoint.keep_last=2", "eval.limit=0", "device=cpu"]
+        assert launch("templates.sft", options) == 0
+    else:
+        train(
+            tiny(),
+            tmp_path,
+            "eval.limit=0",
+            "checkpoint.keep_last=2",
+            f"rollout.max_staleness={int(kind == 'stale')}",
+        )
+    for number in (2, 4):
+        assert_identical(
+            stored_state(tiny(), tmp_path / f"checkpoints/step-00000{number}"), states[number - 1]
+        )
+    assert [line["checkpoint_wait_seconds"] > 0 for line in metrics(tmp_path)] == [False, False, True, False]
+
+
+def test_a_checkpoint_that_cannot_be_written_stops_the_run(tiny, tmp_path, monkeypatch, capsys):
+    def fail_after_the_first(step):
+        if step > 2:
+            raise OSError(errno.EIO, "Input/output error")
+
+    with_checkpoint_writer(monkeypatch, fail_after_the_first)
+    assert launch(GRPO, arguments(tiny(), tmp_path, "eval.limit=0", "train.steps=50")) == 1
+    error = capsys.readouterr().err
+    assert "Cannot write the checkpoint" in error and "step-000004" in error and "Input/output error" in error
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000002"]
+    assert metrics(tmp_path)[-1]["step"] <= 6  # The next checkpoint waits for this one, at the latest.
+
+
+def test_a_stop_waits_for_the_checkpoint_that_is_being_written(tiny, tmp_path, monkeypatch, warnings_log):
+    def stop_during_the_first(step):
+        if step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+            wait_for(lambda: "Stopping" in warnings_log(), 60, 0.01)
+            time.sleep(0.3)
+
+    with_checkpoint_writer(monkeypatch, stop_during_the_first)
+    options = ["eval.limit=0", "train.steps=50", "checkpoint.keep_last=5"]
+    assert launch(GRPO, arguments(tiny(), tmp_path, *options)) == 130
+    saved = {path.name for path in tmp_path.glob("checkpoints/*")}
+    assert saved == {"step-000002", f"step-{metrics(tmp_path)[-1]['step']:06d}"}
+    assert all(stored_state(tiny(), tmp_path / "checkpoints" / name) for name in saved)
 
 
 def with_writer(monkeypatch, before):

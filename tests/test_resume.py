@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from rlvr.errors import RunError, explained
 from rlvr.launch import launch
-from rlvr.training.storage import save_state
+from rlvr.training.checkpointer import StagedCheckpoint
 from rlvr.training.update import Updater
 from tests.launching import (
     GRPO,
@@ -277,6 +277,6 @@ def test_a_rank_knows_a_disk_that_fills_within_a_tensor(tmp_path, small_disk, mo
     dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         with pytest.raises(RunError, match="is full"), explained(small_disk):
-            save_state({"big": torch.zeros(4_000_000)}, small_disk)
+            StagedCheckpoint({"big": torch.zeros(4_000_000)}, {}, small_disk, dist.group.WORLD).wait()
     finally:
         dist.destroy_process_group()

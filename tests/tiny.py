@@ -1,9 +1,13 @@
 """Tiny random models, and samples for them. Nothing is downloaded."""
 
+import multiprocessing
+import os
 import random
+import tempfile
 from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -170,6 +174,45 @@ def gradient_of(updater, samples):
     with updater.learner.optimizer.register_step_pre_hook(catch):
         metrics = updater.update(samples, 1)
     return seen[0], metrics
+
+
+def state_of(learner):
+    """Copy the whole trained weights and their optimizer state."""
+    from rlvr.training.ranks import whole
+
+    tensors = {}
+    for name, weight in learner.weights.items():
+        for part, tensor in ({"weight": weight} | learner.optimizer.state[weight]).items():
+            tensors[name, part] = whole(tensor.detach()).to("cpu", copy=True)
+    return tensors
+
+
+def assert_identical(actual, expected):
+    """Two dicts of tensors are equal to the bit."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def _rank_main(rank, ranks, backend, store, function, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    torch.set_num_threads(1)
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=ranks)
+    function(*arguments)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def on_ranks(function, *arguments, ranks=2, backend="gloo"):
+    """Run a function on each of some real ranks, forked from a process that has done the imports."""
+    from tests.launching import PRELOADED
+
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(
+            _rank_main,
+            (ranks, backend, f"{folder}/store", function, arguments),
+            ranks,
+            start_method="forkserver",
+        )
 
 
 def assert_same(actual, expected, tolerance=1e-5):

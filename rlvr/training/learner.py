@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from rlvr.errors import RunError
 from rlvr.training.attention.flex import flex_works
+from rlvr.training.checkpointer import Checkpointer
+from rlvr.training.deferred import DeferredWeights
 from rlvr.training.fetch import Checkpoint
 from rlvr.training.hardware import Hardware, compiled
 from rlvr.training.models import (
@@ -24,10 +26,11 @@ from rlvr.training.models import (
     lora_off,
     untied_state,
 )
+from rlvr.training.offload import Offload
 from rlvr.training.ranks import Ranks, local, whole
 from rlvr.training.scorer import Scorer, ValueScorer
 from rlvr.training.spec import TrainerSpec
-from rlvr.training.storage import load_state, save_state
+from rlvr.training.storage import load_state
 
 
 class Learner:
@@ -38,8 +41,12 @@ class Learner:
     """
 
     def __init__(self, spec: TrainerSpec, hardware: Hardware, policy: "Learner | None" = None) -> None:
-        self.spec, self.hardware, lora = spec, hardware, spec.train.lora
+        self.spec = spec
+        self.hardware = hardware
         self.ranks = Ranks(hardware, cpu_offload=spec.train.cpu_offload)
+        self._policy = policy
+        lora = spec.train.lora
+
         torch.manual_seed(spec.seed)
         scorer = self._load(hardware.dtype if lora.rank else torch.float32)
         self._adapter = add_lora(scorer.model, lora, scalar=spec.scalar).eval() if lora.rank else None
@@ -48,38 +55,49 @@ class Learner:
                 layer.forward = compiled(layer.forward)
             if spec.train.gradient_checkpointing:  # transformers' own switch needs dropout on.
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        self.scorer, self._policy, self._reference = self.ranks.place(scorer), policy, None
+        self.scorer = self.ranks.place(scorer)
+
+        self._reference = None
         if spec.algorithm.needs_reference and not lora.rank and not policy:
             # Where log-ratios are the signal, both models must round alike. FSDP2 sees to that itself.
             signal = not spec.algorithm.kl_coef or "process" in spec.algorithm.other_roles
             reference = self._load(torch.float32 if signal and not self.ranks.sharded else hardware.dtype)
             self._reference = self.ranks.place(reference.requires_grad_(False))
+        scorers = [each for each in (self.scorer, self._reference) if each is not None]
         on_gpu = hardware.device.type == "cuda"
         flex = on_gpu and scorer.tree and flex_works(scorer.attention_shapes, hardware)
-        for each in filter(None, [self.scorer, self._reference]):
+        for each in scorers:
             each.flex = flex
+
         self.weights = {name: w for name, w in self.scorer.model.named_parameters() if w.requires_grad}
-        first, second = spec.train.betas
-        self.optimizer = torch.optim.AdamW(
-            self.weights.values(),
-            spec.train.lr,
-            (first, second),
-            weight_decay=spec.train.weight_decay,
-            fused=True,
+        self.optimizer = self._make_optimizer()
+        self.state_on_gpu = on_gpu and not spec.train.cpu_offload
+        self._offload = Offload(scorers, self.optimizer, hardware.device)
+
+        self.checkpointer = Checkpointer(self.ranks, self._offload)
+
+    def _load(self, dtype: torch.dtype) -> Scorer:
+        """Read this rank's part of the starting model, and probe its fast paths. `Ranks.place` comes next."""
+        spec = self.spec
+        deferred = DeferredWeights()
+        model = (load_scalar_model if spec.scalar else load_model)(spec.model, dtype, deferred)
+        with self.ranks.reading(model, deferred):
+            return (ValueScorer if spec.scalar else Scorer)(model, spec.temperature)
+
+    def _make_optimizer(self) -> torch.optim.AdamW:
+        """Make AdamW with its state, so that there is always a state to save or to fill."""
+        train = self.spec.train
+        first, second = train.betas
+        optimizer = torch.optim.AdamW(
+            self.weights.values(), train.lr, (first, second), weight_decay=train.weight_decay, fused=True
         )
-        for weight in self.weights.values():  # Made now, so that there is always a state to save or fill.
-            self.optimizer.state[weight] = {
+        for weight in self.weights.values():
+            optimizer.state[weight] = {
                 "step": torch.zeros((), device=weight.device),
                 "exp_avg": torch.zeros_like(weight),
                 "exp_avg_sq": torch.zeros_like(weight),
             }
-
-    def _load(self, dtype: torch.dtype) -> Scorer:
-        """Load and probe the starting model: on the device if it is to fit there whole, else on the CPU."""
-        spec = self.spec
-        model = load_scalar_model(spec.model, dtype) if spec.scalar else load_model(spec.model, dtype)
-        model = model if self.ranks.sharded else model.to(self.hardware.device)
-        return (ValueScorer if spec.scalar else Scorer)(model, spec.temperature)
+        return optimizer
 
     @contextmanager
     def reference(self) -> Iterator[Scorer]:
@@ -101,39 +119,35 @@ class Learner:
         shards = [local(weight.grad) for weight in self.weights.values() if weight.grad is not None]
         squares = torch.nn.utils.get_total_norm(shards).square().to(self.hardware.device)
         norm = self.ranks.total(squares).sqrt().item()
-        finite, limit = math.isfinite(norm + loss.item()), self.spec.train.max_grad_norm
+        finite = math.isfinite(norm + loss.item())
+        limit = self.spec.train.max_grad_norm
         if finite:
             if limit is not None and norm > limit:
                 for shard in shards:
                     shard.mul_(limit / (norm + 1e-6))
             self.optimizer.param_groups[0]["lr"] = lr
+            self.checkpointer.before_step()
             self.optimizer.step()
         self.optimizer.zero_grad()
         return norm if finite else math.nan
 
     def park(self) -> None:
-        """Move all the state to host memory, and hand the GPU's memory back."""
-        self._move(torch.device("cpu"))
+        """Move all the state to pinned host memory, and hand the GPU's memory back."""
+        if self.state_on_gpu and not self._offload.offloaded:
+            self.checkpointer.release()  # It reads the buffers, or the GPU memory that is to be freed.
+            self._offload.to_host()
         torch.cuda.empty_cache()
 
     def unpark(self) -> None:
         """Bring the state back."""
-        self._move(self.hardware.device)
-
-    def _move(self, device: torch.device) -> None:
-        """Move the models and the optimizer state, unless FSDP2 keeps them on the host anyway."""
-        if self.ranks.cpu_offload:
-            return
-        for scorer in filter(None, [self.scorer, self._reference]):
-            scorer.to(device)
-        for state in self.optimizer.state.values():
-            state.update({name: tensor.to(device) for name, tensor in state.items()})
+        self._offload.to_device()
 
     def export(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
-        """Write a whole Hugging Face model folder."""
-        self.snapshot(dtype, copy=False)(folder)
+        """Write a whole Hugging Face model folder, with weights of this type. An adapter stays in fp32."""
+        self._offload.drop_idle_buffers()  # Rank 0 needs the room.
+        self.snapshot(torch.float32 if self._adapter else dtype, copy=False)(folder)
         if self.ranks.rank == 0:
-            complete_export(folder, self.spec.model, scalar=self.spec.scalar)
+            complete_export(folder, self.spec.model, dtype, scalar=self.spec.scalar)
 
     def snapshot(self, dtype: torch.dtype, *, copy: bool = True) -> Callable[[Path], None]:
         """Gather the weights on rank 0's host. The result saves them as transformers or peft would."""
@@ -153,23 +167,25 @@ class Learner:
     def _state(self) -> dict[str, Any]:
         """Return the live tensors of a checkpoint. Their names do not depend on the number of ranks."""
         return {
-            "model": {name: weight.detach() for name, weight in self.weights.items()},
+            "model": dict(self.weights),
             "optimizer": {name: self.optimizer.state[weight] for name, weight in self.weights.items()},
             "random": torch.get_rng_state(),
         }
 
     def save(self, folder: Path) -> None:
-        """Write a distributed checkpoint."""
-        save_state(self._state(), folder)
+        """Write a distributed checkpoint, and wait for it."""
+        self.stage_checkpoint(folder)()
 
     def stage_checkpoint(self, folder: Path) -> Callable[[], None]:
-        """Fix the state as it is now. The result finishes the checkpoint in a thread, beside training."""
-        self.save(folder)
-        return lambda: None
+        """Start writing the state as it is now. Training may go on; the result waits for the write."""
+        return self.checkpointer.stage(self._state(), folder, on_gpu=self.state_on_gpu)
 
     def restore(self, folder: Path) -> None:
         """Load a checkpoint that any number of ranks wrote."""
-        load_state(state := self._state(), folder)
+        self.checkpointer.release()
+        state = self._state()
+        state["model"] = {name: weight.detach() for name, weight in self.weights.items()}
+        load_state(state, folder)
         torch.set_rng_state(state["random"])
 
 

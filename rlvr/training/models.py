@@ -1,9 +1,10 @@
 """Load a model, adapt it with LoRA, and write it out again."""
 
+import json
 import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from transformers.utils import logging as transformers_logging
 
 from rlvr.errors import RunError, first_line
 from rlvr.training.config import LoraConfig
+from rlvr.training.deferred import DeferredWeights
 from rlvr.training.hardware import is_out_of_memory
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -28,12 +30,16 @@ _LOADING = threading.Lock()
 transformers_logging.disable_progress_bar()
 
 
-def load_model(folder: Path, dtype: torch.dtype, **options: Any) -> Any:
-    """Load a causal model on the CPU, and refuse a folder that lacks some of its weights."""
-    unused = GenerationConfig()  # Some published ones cannot be saved.
-    model, missing = _load(
-        AutoModelForCausalLM, "causal model", folder, dtype, generation_config=unused, **options
-    )
+def load_model(
+    folder: Path, dtype: torch.dtype, deferred: DeferredWeights | None = None, **options: Any
+) -> Any:
+    """Load a causal model on the CPU, and refuse a folder that lacks some of its weights.
+
+    With `deferred`, the weights stay on the disk, and are read through that.
+    """
+    # It is not used, and some published ones cannot be saved.
+    options["generation_config"] = GenerationConfig()
+    model, missing = _load(AutoModelForCausalLM, "causal model", folder, dtype, deferred, **options)
     if missing:
         raise RunError(f"{folder} lacks weights such as {missing[0]}. Give a whole causal language model.")
     return model
@@ -47,9 +53,11 @@ def load_classifier(folder: Path, dtype: torch.dtype) -> Any:
     return model
 
 
-def load_scalar_model(folder: Path, dtype: torch.dtype) -> Any:
+def load_scalar_model(folder: Path, dtype: torch.dtype, deferred: DeferredWeights | None = None) -> Any:
     """Load a reward model, or make one of a causal model, with a head that starts at 0."""
-    model, missing = _load(AutoModelForSequenceClassification, "classifier", folder, dtype, num_labels=1)
+    model, missing = _load(
+        AutoModelForSequenceClassification, "classifier", folder, dtype, deferred, num_labels=1
+    )
     if set(missing) - {"score.weight"} or not isinstance(getattr(model, "score", None), nn.Linear):
         raise RunError(
             f"{folder} cannot score each token. Give a causal model, or a reward model made of one."
@@ -59,10 +67,17 @@ def load_scalar_model(folder: Path, dtype: torch.dtype) -> Any:
     return model
 
 
-def _load(kind: Any, name: str, folder: Path, dtype: torch.dtype, **options: Any) -> tuple[Any, list[str]]:
+def _load(
+    kind: Any,
+    name: str,
+    folder: Path,
+    dtype: torch.dtype,
+    deferred: DeferredWeights | None = None,
+    **options: Any,
+) -> tuple[Any, list[str]]:
     """Return a model and the weights that its folder lacks, which transformers then need not report."""
     try:
-        with _alone_and_quiet():
+        with _alone_and_quiet(), deferred.intercepting() if deferred else nullcontext():
             model, report = kind.from_pretrained(
                 folder, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
             )
@@ -73,6 +88,8 @@ def _load(kind: Any, name: str, folder: Path, dtype: torch.dtype, **options: Any
             f"transformers cannot load {folder} as a {name} ({first_line(error)[:200]}). "
             "Download it again, or choose another model."
         ) from error
+    if deferred:
+        deferred.finish(model)
     return model, sorted(report["missing_keys"])
 
 
@@ -134,20 +151,38 @@ def untied_state(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in model.state_dict().items() if name not in repeats}
 
 
-def complete_export(folder: Path, base: Path, *, scalar: bool) -> None:
-    """Turn published weights into a model folder that stands alone. An adapter is merged, and kept too."""
+def complete_export(folder: Path, base: Path, dtype: torch.dtype, *, scalar: bool) -> None:
+    """Turn saved weights into a model folder that stands alone. An adapter is merged, and kept too."""
     if (folder / ADAPTER_CONFIG).exists():
-        import peft
-
-        files, adapter = list(folder.iterdir()), folder / "adapter"
-        adapter.mkdir()
-        for file in files:
-            file.rename(adapter / file.name)
-        model: Any = peft.PeftModel.from_pretrained(
-            (load_scalar_model if scalar else load_model)(base, torch.float32), adapter, torch_device="cpu"
-        )
-        model.merge_and_unload().save_pretrained(folder)
+        _merge_adapter(folder, base, dtype, scalar=scalar)
+    _declare_dtype(folder / "config.json", dtype)
     AutoTokenizer.from_pretrained(base).save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     if not scalar and (base / "generation_config.json").exists():
         shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")
+
+
+def _merge_adapter(folder: Path, base: Path, dtype: torch.dtype, *, scalar: bool) -> None:
+    """Move an adapter's files to `adapter/`, and write the merged model in their place."""
+    import peft
+
+    files = list(folder.iterdir())
+    adapter = folder / "adapter"
+    adapter.mkdir()
+    for file in files:
+        file.rename(adapter / file.name)
+    # The sum is taken in fp32, so that the result is rounded only once.
+    model = (load_scalar_model if scalar else load_model)(base, torch.float32)
+    adapted: Any = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    adapted.merge_and_unload().to(dtype).save_pretrained(folder)
+
+
+def _declare_dtype(config_file: Path, dtype: torch.dtype) -> None:
+    """Name the saved weights' type, which loaders go by. transformers names that of the live model."""
+
+    def corrected(section: dict[str, Any]) -> dict[str, Any]:
+        # A model made of several has a section for each.
+        return section | {"dtype": str(dtype).removeprefix("torch.")} if "dtype" in section else section
+
+    config = json.loads(config_file.read_text(), object_hook=corrected)
+    config_file.write_text(json.dumps(config, indent=2) + "\n")

@@ -30,7 +30,9 @@ def objection(model: Any, expected: Tensor, compute: Callable[[], Tensor]) -> st
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return str(error) if isinstance(error, NotImplementedError) else first_line(error)
+        if isinstance(error, NotImplementedError) and str(error):
+            return str(error)
+        return first_line(error)
     expected = expected.float()
     error = (actual - expected).norm() / (expected - expected.mean(-1, keepdim=True)).norm()
     if error <= (1e-4 if model.dtype == torch.float32 else 0.2):  # rounding alone moves bf16 this much

@@ -1,19 +1,26 @@
 """The few things that differ between one process and many FSDP2 ranks."""
 
+import logging
+import socket
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from rlvr.training.deferred import DeferredWeights, placeholder
 from rlvr.training.hardware import Hardware
 from rlvr.training.models import decoder_layers
 from rlvr.training.scorer import Scorer
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DISK_TIMEOUT = timedelta(hours=1)
@@ -21,12 +28,55 @@ DISK_TIMEOUT = timedelta(hours=1)
 
 
 class Ranks:
-    """This process's place in the default process group. Without one, it is rank 0 of 1."""
+    """This process's place in the default process group. Without one, it is rank 0 of 1.
+
+    A model comes to the ranks in two steps, between which it can be given adapters: `reading`, then `place`.
+    """
 
     def __init__(self, hardware: Hardware, *, cpu_offload: bool) -> None:
-        self.hardware, self.cpu_offload = hardware, cpu_offload
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.hardware = hardware
+        self.cpu_offload = cpu_offload
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.sharded = self.size > 1 or cpu_offload
+        self._shards: dict[nn.Parameter, Tensor] = {}
+        """This rank's rows of the weights that are read, and not yet placed."""
+
+    @contextmanager
+    def reading(self, model: Any, deferred: DeferredWeights) -> Iterator[None]:
+        """Read this rank's part of a model. Inside the block, the model can run the start-up probes.
+
+        A sharded model then gathers each layer for its turn. FSDP2 could do so too, but it would compute in
+        bf16, which hides small errors, and it does not survive a probe that raises.
+        """
+        device = self.hardware.device
+        if not self.sharded:
+            for weight in deferred.unread:
+                weight.data = deferred.read(weight, device)
+            model.to(device)
+            yield
+            return
+        if deferred.why_whole:
+            log.warning(f"Every rank loads the whole model into host memory, because {deferred.why_whole}.")
+            yield
+            return
+
+        home = torch.device("cpu") if self.cpu_offload else device
+        for weight in deferred.unread:
+            self._shards[weight] = deferred.read(weight, home, self._rows(weight))
+        self._release(model.parameters())
+        model.to(device)  # The placeholders are there already, so this moves only the buffers.
+        layers = decoder_layers(model)
+        in_layers = {weight for layer in layers for weight in layer.parameters()}
+        with ExitStack() as stack:
+            stack.callback(self._release, list(model.parameters()))
+            self._assemble(weight for weight in model.parameters() if weight not in in_layers)
+            for layer in layers:
+                before = layer.register_forward_pre_hook(lambda layer, _: self._assemble(layer.parameters()))
+                after = layer.register_forward_hook(lambda layer, *_: self._release(layer.parameters()))
+                stack.enter_context(before)
+                stack.enter_context(after)
+            yield
 
     def place(self, scorer: Scorer) -> Scorer:
         """Move a model to the device; with several ranks, shard it layer by layer."""
@@ -38,11 +88,47 @@ class Ranks:
         pinned = self.hardware.device.type == "cuda"
         offload = CPUOffloadPolicy(pinned) if self.cpu_offload else OffloadPolicy()
         for module in [*reversed(decoder_layers(scorer.model)), scorer]:
+            self._fill_own_rows(module.parameters())
             # The root reshards too, or a forward pass without a backward one would leave stale weights.
             fully_shard(
                 module, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=True
             )
         return scorer
+
+    def _rows_per_rank(self, weight: Tensor) -> int:
+        """FSDP2 splits the first dimension as `torch.chunk` does: the last ranks get fewer rows, or none."""
+        return -(-len(weight) // self.size)
+
+    def _rows(self, weight: Tensor) -> slice:
+        """Return this rank's rows of a weight."""
+        count = self._rows_per_rank(weight)
+        return slice(min(self.rank * count, len(weight)), min((self.rank + 1) * count, len(weight)))
+
+    def _assemble(self, weights: Iterable[nn.Parameter]) -> None:
+        """Give weights their whole values, from every rank's rows."""
+        for weight in weights:
+            if weight not in self._shards:
+                continue
+            shape = (self.size, self._rows_per_rank(weight), *weight.shape[1:])
+            padded = torch.empty(shape, dtype=weight.dtype, device=self.hardware.device)
+            shard = self._shards[weight]
+            padded[self.rank, : len(shard)] = shard
+            if self.size > 1:
+                dist.all_gather(list(padded), padded[self.rank].clone())
+            weight.data = padded.flatten(0, 1)[: len(weight)]
+
+    def _release(self, weights: Iterable[nn.Parameter]) -> None:
+        """Leave placeholders on the device in place of whole weights."""
+        for weight in weights:
+            if weight in self._shards:
+                weight.data = placeholder(weight, self.hardware.device)
+
+    def _fill_own_rows(self, weights: Iterable[nn.Parameter]) -> None:
+        """Prepare weights for `fully_shard`, which wants them whole but keeps only this rank's rows."""
+        for weight in weights:
+            if weight in self._shards:
+                weight.data = torch.empty(weight.shape, dtype=weight.dtype, device=self.hardware.device)
+                weight.data[self._rows(weight)] = self._shards.pop(weight)
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
@@ -56,6 +142,32 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    @cached_property
+    def on_this_node(self) -> int:
+        """How many ranks share this one's host memory. The first use is a collective."""
+        return self.gather(socket.gethostname()).count(socket.gethostname())
+
+    @cached_property
+    def background_group(self) -> Any:
+        """The group for the thread that writes checkpoints. The first use is a collective.
+
+        Collectives are matched by their order, so two threads cannot share a group.
+        """
+        return self._new_patient_group()
+
+    def wait_for_disks(self) -> None:
+        """Wait for the other ranks, whose disks may take longer than an update's collectives may."""
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(1), group=self._waiting_group)
+
+    @cached_property
+    def _waiting_group(self) -> Any:
+        return self._new_patient_group()
+
+    def _new_patient_group(self) -> Any:
+        """Make a group on the host that waits as long as a disk may take."""
+        return dist.new_group(backend="gloo", timeout=DISK_TIMEOUT) if self.size > 1 else None
 
 
 def whole(tensor: Tensor) -> Tensor:

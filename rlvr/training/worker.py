@@ -75,7 +75,11 @@ class Worker:
 
     def update(self, role: Role, samples: list[Sample], step: int, max_gap: float = math.inf) -> Metrics:
         """Train on one rollout."""
-        return self._ready(role).update(samples, step, lambda *done: self._tell("progress", done), max_gap)
+        metrics = self._ready(role).update(samples, step, lambda *done: self._tell("progress", done), max_gap)
+        if role == "policy":
+            waits = [updater.learner.checkpointer.take_wait() for updater in self._updaters.values()]
+            metrics["checkpoint_wait_seconds"] = sum(waits)
+        return metrics
 
     def scores(self, role: Role, samples: list[Sample]) -> list[np.ndarray]:
         """Score samples."""

@@ -1,21 +1,24 @@
 """Two FSDP2 ranks over gloo against one process."""
 
-import os
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlvr.training.ranks import whole
 from rlvr.training.update import Updater
 from tests.tiny import (
+    CPU,
     LOSSES,
     PREFERENCES,
     assert_same,
     gradient_of,
     make_policy,
     off_policy_samples,
+    on_ranks,
     random_pairs,
     random_samples,
     sample,
@@ -59,22 +62,19 @@ def train(models, folder):
         results[name] = {"gradients": [first[0], second[0]], "metrics": metrics, "weights": weights}
         policy.save(folder / name / "checkpoint")
         policy.snapshot(torch.float32)(folder / name / "weights")
+    results["types of the experts"] = types_of_the_experts(models["qwen3_moe"])
     return results
 
 
-def rank_main(rank, models, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    torch.save(train(models, folder), folder / f"{rank}.pt")
-    dist.destroy_process_group()
+def rank_main(models, folder):
+    torch.save(train(models, folder), folder / f"{dist.get_rank()}.pt")
 
 
 @pytest.fixture(scope="module")
 def runs(tiny, tmp_path_factory):
     models = {family: tiny(family) for family, _, _ in CASES.values()}
     alone, sharded = tmp_path_factory.mktemp("alone"), tmp_path_factory.mktemp("sharded")
-    torch.multiprocessing.spawn(rank_main, (models, sharded), nprocs=2)
+    on_ranks(rank_main, models, sharded)
     return train(models, alone), [torch.load(sharded / f"{rank}.pt") for rank in range(2)], alone, sharded
 
 
@@ -100,3 +100,24 @@ def test_what_two_ranks_write_serves_one_process(runs, tiny, name):
         load_file(next((run / name / "weights").glob("*.safetensors"))) for run in (sharded, alone)
     )
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+
+
+def types_of_the_experts(model):
+    """Return the types that the grouped products of an update in bf16 compute in, in both passes."""
+    seen = set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            if "grouped_mm" in str(function):
+                seen.update(operand.dtype for operand in arguments[:2])
+            return function(*arguments, **options or {})
+
+    policy = make_policy(model, hardware=replace(CPU, dtype=torch.bfloat16))
+    with Watching():
+        Updater(policy).update(random_samples(2), 1)
+    return seen
+
+
+def test_experts_compute_in_bf16_on_one_rank_as_on_two(runs):
+    alone, ranks, *_ = runs
+    assert [each["types of the experts"] for each in (alone, *ranks)] == [{torch.bfloat16}] * 3
