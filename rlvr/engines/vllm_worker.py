@@ -151,6 +151,10 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
         file = Path(update.folder, WEIGHTS_FILE)
         self.report.bytes_read += file.stat().st_size
         tensors = read_full_version(file, update.full_version, _own_share())
+        if self.vllm_config.load_config.load_format != "dummy":
+            # The server started on such a folder, and vLLM checked it then. So the fallback also serves a
+            # model that `_load_whole` would refuse for padding which no tensor is meant to fill.
+            self._complete_names = set(tensors)
         later = [each for each in update.differences if each[0] > update.full_version]
         self._verify_differences(later)
         if later:
