@@ -21,8 +21,14 @@ from rlvr.training.weight_sync.staging import StagedWeights
 from rlvr.training.weight_sync.versions import VersionWriter
 from tests.launching import GRPO, arguments, metrics, train
 
-# In bf16, a step this small changes only a few values.
-SPARSE = ["precision=bf16", "train.lr=1e-6", "train.warmup_steps=0", "eval.limit=0", "checkpoint.every=0"]
+SPARSE = [
+    "precision=bf16",
+    "train.lr=1e-6",  # A step this small changes only a few values.
+    "train.warmup_steps=0",
+    "rollout.max_logprob_gap=1000",  # The stand-in makes its log-probabilities up.
+    "eval.limit=0",
+    "checkpoint.every=0",
+]
 
 
 def checksums(tensors):

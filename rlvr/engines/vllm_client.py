@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import aiohttp
+import numpy as np
 import orjson
 
 from rlvr.engines.base import NOTHING, Completion, Request
@@ -145,10 +146,11 @@ class VllmClient:
         """Make one attempt."""
         if self._paused or not self.loaded:
             return NOTHING
-        version, section = self.loaded.version, self._config.section
+        version = self.loaded.version
+        section = self._config.section
         body = {
             "model": self._name,
-            "prompt": request.prompt_ids,
+            "prompt": np.ascontiguousarray(request.prompt),  # orjson writes an array without a list.
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
             "seed": request.seed,
@@ -167,7 +169,8 @@ class VllmClient:
             choice = orjson.loads(reply)["choices"][0]
         except orjson.JSONDecodeError as error:
             raise ServerError(f"answered a request with something other than JSON ({error})") from error
-        ids, reason = choice["token_ids"] or [], choice["finish_reason"]
+        ids = choice["token_ids"] or []
+        reason = choice["finish_reason"]
         if reason == "length" and len(ids) < request.max_tokens:
             raise RunError(f"vLLM's context is too short. Remove max_model_len from {section}.vllm.args.")
         if not ids or reason not in ("stop", "length", "abort"):

@@ -279,6 +279,17 @@ def test_colocated_servers_sample_while_a_replicas_calls_wait_for_its_files(plac
     asyncio.run(main())
 
 
+def test_a_prompt_is_sent_without_being_made_a_list(place, tmp_path):
+    async def main():
+        async with serving(tmp_path, place()) as engine:
+            for ids in ([7, 7, 7], [5, 6, 7]):  # The first is kept as one value, which orjson would refuse.
+                request = Request(ids, 2, 1, 0, frozenset())
+                assert (await engine.generate(request)).ids == [8, 9]
+                assert request.prompt._list is None
+
+    asyncio.run(main())
+
+
 def test_a_server_that_sleeps_before_its_first_adapter_keeps_the_base_model(place, tmp_path):
     async def main():
         here = place(colocated=True, held=True)
