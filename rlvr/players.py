@@ -61,7 +61,7 @@ class Players:
             await self._judge.wake()
 
     async def sleep(self) -> None:
-        """Have the servers that share the trainer's GPUs sleep, and reward models leave them."""
-        await all_of(engine.sleep() for engine in self.engines if engine.takes_turns)
+        """Have the engines and reward models free what they hold on the trainer's GPUs."""
+        await all_of(engine.sleep() for engine in self.engines)
         if not self._config.rollout.max_staleness:  # Otherwise grading goes on during the update.
             await self._grader.tools.offload_models(self._config.compute.ranks_per_node)

@@ -83,8 +83,8 @@ class Engine(ABC):
     async def close(self) -> None:
         """Stop all work and free what the engine holds."""
 
-    async def sleep(self) -> None:  # noqa: B027 - only an engine that takes turns has anything to do
-        """Give the trainer's GPUs up until the next `load`."""
+    async def sleep(self) -> None:  # noqa: B027 - an engine on other GPUs has nothing to do
+        """Free memory for an update. An engine that takes turns gives its GPUs up until the next `load`."""
 
     def weights_in_use(self) -> set[Path]:
         """Return the folders from earlier calls of `load` that may still be read."""

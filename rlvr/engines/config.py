@@ -20,7 +20,7 @@ class EmbeddedConfig(Section):
     """The engine that runs inside the driver."""
 
     cache_tokens: int = Field(default=32768, ge=1)
-    """The most tokens whose keys and values one batch may hold."""
+    """The most tokens whose keys and values one batch may hold. As many more are kept between turns."""
 
 
 def _spell_alike(flags: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Ways to get next-token logits for a batch, fastest first, and the probe that chooses among them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
 from itertools import count, groupby
 from typing import Any, Protocol
 
@@ -9,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlvr.engines.prefill import Continuation, attend_to_past, in_passes, plan_continuations
+from rlvr.engines.prefix_cache import PrefixCache, PrefixTree, Snapshots, States
 from rlvr.training.attention.hook import row_inputs
 from rlvr.training.attention.tree import TreeAttention
 from rlvr.training.packing import Tree
@@ -19,12 +23,19 @@ log = logging.getLogger(__name__)
 SLOTS = 8
 """The most sequences that share one copy of a prompt's keys and values."""
 PREFILL_TOKENS = 4096
+SNAPSHOT_MARGIN = 8
+"""A snapshot leaves out so many of a prompt's last tokens. Templates rewrite those, such as a `<think>`."""
+
+Prompts = Sequence[Sequence[int]]
 
 
 class Decoder(Protocol):
-    """Decodes one batch. It is given a prompt for each sequence, with equal prompts side by side."""
+    """Decodes one batch. It is given a prompt for each sequence, with equal prompts side by side.
 
-    def __init__(self, model: Any, prompts: list[list[int]], max_tokens: int) -> None: ...
+    `kept` is the prefix cache that `choose_prefix_cache` made for this decoder, or None.
+    """
+
+    def __init__(self, model: Any, prompts: Prompts, max_tokens: int, kept: Any = None) -> None: ...
 
     def start(self) -> Tensor:
         """Return the logits that follow each sequence's prompt."""
@@ -32,6 +43,10 @@ class Decoder(Protocol):
 
     def step(self, keep: Tensor, tokens: Tensor) -> Tensor:
         """Keep these of the running sequences, add a token to each, and return the logits that follow."""
+        ...
+
+    def store(self, kept: Any, replies: Sequence[list[int]]) -> None:
+        """Put what the next turns can use into a prefix cache, given each sequence's sampled tokens."""
         ...
 
 
@@ -42,57 +57,126 @@ class SharedDecoder:
     sequences leave every layer but attention. On a CPU the cache is fp32, in which attention is faster.
     """
 
-    def __init__(self, model: Any, prompts: list[list[int]], max_tokens: int) -> None:
-        self.model, self.device = model, model.device
-        self.prompts: list[list[int]] = []
-        places = []
+    def __init__(self, model: Any, prompts: Prompts, max_tokens: int, kept: PrefixTree | None = None) -> None:
+        self.model = model
+        self.device = model.device
+        self.max_tokens = max_tokens
+        self.kept = kept
+        self.prompts: list[Sequence[int]] = []
+        """Each row's."""
+        self.places: list[tuple[int, int]] = []
+        """Each sequence's row and slot."""
         for prompt, copies in groupby(prompts):
             for copy, _ in enumerate(copies):
-                self.prompts += [prompt] if copy % SLOTS == 0 else []
-                places.append((len(self.prompts) - 1, copy % SLOTS))
-        self.row, self.slot = torch.tensor(places, device=self.device).unbind(1)
-        self.slots, self.width = max(slot for _, slot in places) + 1, max(map(len, prompts))
+                if copy % SLOTS == 0:
+                    self.prompts.append(prompt)
+                self.places.append((len(self.prompts) - 1, copy % SLOTS))
+        # The places of the sequences that are still running.
+        self.row, self.slot = torch.tensor(self.places, device=self.device).unbind(1)
+        self.slots = max(slot for _, slot in self.places) + 1
+        self.width = max(map(len, prompts))
         self.lengths = torch.tensor(list(map(len, self.prompts)), device=self.device)
-        self.steps, self.max_tokens = 0, max_tokens
+        self.steps = 0
         self.cache: list[list[Tensor]] = []
         """Each layer's keys and values: [row, head, token, width], then [row, head, slot, step, width]."""
+        self.dtypes: list[torch.dtype] = []
+        """The type in which each layer made them."""
 
     def start(self) -> Tensor:
-        """Read the prompts, a few thousand tokens at a time."""
-        logits, first = [], 0
-        while first < len(self.prompts):
-            end, tokens = first + 1, len(self.prompts[first])
-            while end < len(self.prompts):
-                if (
-                    self.prompts[end] != self.prompts[end - 1]
-                    and (tokens := tokens + self.width) > PREFILL_TOKENS
-                ):
-                    break
-                end += 1
-            logits.append(self._prefill(slice(first, end)))
-            first = end
-        return torch.cat(logits)[self.row]
+        """Read what is not yet known of the prompts, a few thousand tokens at a time."""
+        plan = plan_continuations(self.prompts, self.kept) if self.kept else []
+        if not any(continuation.pieces for continuation in plan):  # The prefix cache has nothing of use.
+            return self._read_whole_prompts()[self.row]
+        logits = torch.cat([self._continue(rows) for rows in in_passes(plan, PREFILL_TOKENS)])
+        place_in_plan = self.row.new_tensor([continuation.row for continuation in plan]).argsort()
+        return logits[place_in_plan[self.row]]
+
+    def _read_whole_prompts(self) -> Tensor:
+        """Return the logits that follow each row's prompt."""
+        logits = []
+        first = 0
+        tokens = len(self.prompts[0])
+        for row in range(1, len(self.prompts)):
+            if self.prompts[row] == self.prompts[row - 1]:
+                continue  # In the same pass, a copy costs nothing.
+            tokens += self.width
+            if tokens > PREFILL_TOKENS:
+                logits.append(self._prefill(slice(first, row)))
+                first = row
+                tokens = len(self.prompts[row])
+        logits.append(self._prefill(slice(first, len(self.prompts))))
+        return torch.cat(logits)
 
     def _prefill(self, rows: slice) -> Tensor:
         """Read some rows' prompts as a tree, and fill their part of the cache."""
         tree = Tree.of(self.prompts[rows])
-        attention, layers = TreeAttention(tree, self.device), count()
+        attention = TreeAttention(tree, self.device)
+        layers = count()
         padded = np.stack([np.pad(path, (0, self.width - len(path)), "edge") for path in tree.paths])
         index = torch.from_numpy(padded).to(self.device)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-            if (layer := next(layers)) == len(self.cache):
-                dtype, start = torch.float32 if key.is_cpu else key.dtype, (len(self.prompts), len(key))
-                sizes = [(*start, self.width), (*start, self.slots, self.max_tokens)]
-                self.cache.append(
-                    [x.new_empty(*s, x.shape[-1], dtype=dtype) for s in sizes for x in (key, value)]
-                )
-            for stored, new in zip(self.cache[layer], (key, value), strict=False):
-                stored[rows] = new[:, index].transpose(0, 1)
+            keys, values = self._prompt_states(next(layers), key, value)
+            keys[rows] = key[:, index].transpose(0, 1)
+            values[rows] = value[:, index].transpose(0, 1)
             return attention(query, key, value, scale, window)
 
         inputs = row_inputs(attention.tokens, attention.positions, attend)
         return self.model(**inputs, logits_to_keep=index[:, -1]).logits[0]
+
+    def _continue(self, rows: list[Continuation]) -> Tensor:
+        """Read the new tokens of some rows, one row after another, and fill their part of the cache."""
+        sizes = [each.new_tokens for each in rows]
+        tokens = np.concatenate([each.prompt[each.start :] for each in rows])
+        positions = np.concatenate([np.arange(each.start, len(each.prompt)) for each in rows])
+        layers = count()
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+            layer = next(layers)
+            keys, values = self._prompt_states(layer, key, value)
+            outputs = []
+            parts = zip(rows, query.split(sizes, 1), key.split(sizes, 1), value.split(sizes, 1), strict=True)
+            for each, own_query, own_key, own_value in parts:
+                each.fill(keys, 2 * layer, own_key)
+                each.fill(values, 2 * layer + 1, own_value)
+                whole = (each.row, slice(None), slice(len(each.prompt)))
+                outputs.append(attend_to_past(own_query, keys[whole], values[whole], scale, window))
+            return torch.cat(outputs, dim=1)
+
+        inputs = row_inputs(self.row.new_tensor(tokens), self.row.new_tensor(positions), attend)
+        last_tokens = self.row.new_tensor(sizes).cumsum(0) - 1
+        return self.model(**inputs, logits_to_keep=last_tokens).logits[0]
+
+    def _prompt_states(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Return a layer's keys and values of the prompts. The first call makes room for all of the layer."""
+        if layer == len(self.cache):
+            dtype = torch.float32 if key.is_cpu else key.dtype
+            start = (len(self.prompts), len(key))
+            sizes = [(*start, self.width), (*start, self.slots, self.max_tokens)]
+            self.cache.append(
+                [x.new_empty(*size, x.shape[-1], dtype=dtype) for size in sizes for x in (key, value)]
+            )
+            self.dtypes.append(key.dtype)
+        return self.cache[layer][:2]
+
+    def store(self, kept: PrefixTree, replies: Sequence[list[int]]) -> None:
+        """Keep each sequence, but for its last token, which the model has not read."""
+        for (row, slot), reply in zip(self.places, replies, strict=True):
+            tokens = np.concatenate([np.asarray(self.prompts[row]), reply])[:-1]
+            kept.add(tokens, partial(self._states, row, slot))
+
+    def _states(self, row: int, slot: int, start: int, stop: int) -> States:
+        """Copy the keys and values of a part of one sequence, in the model's own type."""
+        length = len(self.prompts[row])
+        in_prompt = slice(min(start, length), min(stop, length))
+        in_reply = slice(max(0, start - length), max(0, stop - length))
+        states = []
+        for (keys, values, own_keys, own_values), dtype in zip(self.cache, self.dtypes, strict=True):
+            for shared, own in (keys, own_keys), (values, own_values):
+                states.append(
+                    torch.cat([shared[row, :, in_prompt], own[row, :, slot, in_reply]], 1).to(dtype)
+                )
+        return states
 
     def step(self, keep: Tensor, tokens: Tensor) -> Tensor:
         """Add a token to each kept sequence."""
@@ -147,19 +231,36 @@ def _scores(queries: Tensor, keys: Tensor) -> Tensor:
 class CachedDecoder:
     """Decodes copies of a single prompt with the model's own cache, so that nothing is ever padded."""
 
-    def __init__(self, model: Any, prompts: list[list[int]], max_tokens: int) -> None:
-        self.model, self.prompts = model, prompts
+    def __init__(self, model: Any, prompts: Prompts, max_tokens: int, kept: Snapshots | None = None) -> None:
+        self.model = model
+        self.prompt = np.asarray(prompts[0])
+        self.size = len(prompts)
+        self.kept = kept
+        self.cache: Any = None
 
     def start(self) -> Tensor:
-        """Read the prompt once, and copy its cache for each sequence."""
-        output = self.model(
-            input_ids=torch.tensor(self.prompts[:1], device=self.model.device),
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        self.cache, self.size = output.cache, len(self.prompts)
+        """Read what is not yet known of the prompt, and copy its cache for each sequence."""
+        known = 0
+        if self.kept:
+            self.cache, known = self.kept.find(self.prompt)
+            lasting = len(self.prompt) - SNAPSHOT_MARGIN
+            if lasting > known:
+                self._read(self.prompt[known:lasting])
+                self.kept.add(self.prompt[:lasting], self.cache)
+                known = lasting
+        logits = self._read(self.prompt[known:])
         self.cache.reorder_cache(torch.zeros(self.size, dtype=torch.long, device=self.model.device))
-        return output.logits[:, -1].expand(self.size, -1)
+        return logits.expand(self.size, -1)
+
+    def _read(self, tokens: np.ndarray) -> Tensor:
+        """Add tokens of the prompt to the cache, and return the logits that follow."""
+        input_ids = torch.tensor(tokens, dtype=torch.long, device=self.model.device)[None]
+        output = self.model(input_ids=input_ids, cache=self.cache, use_cache=True, logits_to_keep=1)
+        self.cache = output.cache
+        return output.logits[:, -1]
+
+    def store(self, kept: Snapshots, replies: Sequence[list[int]]) -> None:
+        """Keep no reply: a snapshot with one would be useless if the next prompt changed any of it."""
 
     def step(self, keep: Tensor, tokens: Tensor) -> Tensor:
         """Add a token to each kept sequence."""
@@ -172,8 +273,9 @@ class CachedDecoder:
 class PlainDecoder:
     """Decodes copies of a single prompt by reading every sequence again at every step."""
 
-    def __init__(self, model: Any, prompts: list[list[int]], max_tokens: int) -> None:
-        self.model, self.tokens = model, torch.tensor(prompts, device=model.device)
+    def __init__(self, model: Any, prompts: Prompts, max_tokens: int, kept: None = None) -> None:
+        self.model = model
+        self.tokens = torch.tensor(list(map(list, prompts)), device=model.device)
 
     def start(self) -> Tensor:
         """Read the prompt once."""
@@ -185,6 +287,9 @@ class PlainDecoder:
         """Add a token to each kept sequence."""
         self.tokens = torch.cat([self.tokens[keep], tokens[:, None]], dim=1)
         return self.model(input_ids=self.tokens, use_cache=False).logits[:, -1]
+
+    def store(self, kept: None, replies: Sequence[list[int]]) -> None:
+        """Do nothing: there is no cache to keep."""
 
 
 @torch.inference_mode()
@@ -213,3 +318,39 @@ def choose_decoder(model: Any) -> type[Decoder]:
         return CachedDecoder
     log.warning(f"The embedded engine decodes without a cache, which is much slower: {reason}.")
     return PlainDecoder
+
+
+@torch.inference_mode()
+def choose_prefix_cache(model: Any, decoder: type[Decoder]) -> PrefixCache | None:
+    """Return an empty prefix cache for a decoder, or None if the model cannot go on from one."""
+    if decoder is SharedDecoder:
+        return PrefixTree()
+    if decoder is not CachedDecoder:
+        return None
+    first, second = probe_tokens(model, 7, 4)
+
+    def read_in_two_passes(*, spoil_states: bool) -> Tensor:
+        cache = model(input_ids=torch.tensor([first], device=model.device), use_cache=True).cache
+        cache = deepcopy(cache)
+        states = [
+            state for layer in cache.layers for state in getattr(layer, "recurrent_states", {}).values()
+        ]
+        states = [state for state in states if state is not None and spoil_states]
+        for state in states:
+            state.fill_(torch.nan)
+        input_ids = torch.tensor([second], device=model.device)
+        logits = model(input_ids=input_ids, cache=cache, use_cache=True).logits[0]
+        if states and logits.isfinite().all():
+            raise NotImplementedError("it starts its recurrent states anew when it reads several tokens")
+        return logits
+
+    def compute() -> Tensor:
+        # In bf16, rounding could hide that a state was ignored. A NaN in it cannot be overlooked.
+        read_in_two_passes(spoil_states=True)
+        return read_in_two_passes(spoil_states=False)
+
+    reason = objection(model, own_logits(model, first + second)[len(first) :], compute)
+    if reason is None:
+        return Snapshots()
+    log.warning(f"The embedded engine reads the whole conversation again at each turn: {reason}.")
+    return None

@@ -79,6 +79,8 @@ class Pool(Engine):
 
     async def sleep(self) -> None:
         """Return once every colocated server has confirmed that it sleeps. Its calls move or wait."""
+        if not self._colocated:
+            return
         awake = [member for member in self._colocated if member.wanted]
         for member in awake:
             member.aim(None)

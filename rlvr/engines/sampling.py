@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,29 +16,34 @@ MAX_SEQUENCES = 256
 
 
 def plan_batches(requests: Sequence[Request], cache_tokens: int, *, mix_prompts: bool) -> list[list[int]]:
-    """Return batches of indices. They depend on the set of requests, not on their order.
+    """Return the indices in each batch. The batches depend on the set of requests, and not on their order.
 
-    That matters because a sequence's neighbours change its logits in the last bits.
+    That matters because a sequence's neighbours change its logits in the last bits. Copies of one prompt
+    form rows, which are padded alike.
     """
-    order = sorted(
-        range(len(requests)),
-        key=lambda i: (len(requests[i].prompt_ids), requests[i].prompt_ids, requests[i].seed),
-    )
+    # Big-endian bytes sort as the ids do, and compare much faster.
+    prompts = [np.asarray(request.prompt).astype(">u4").tobytes() for request in requests]
+    order = sorted(range(len(requests)), key=lambda i: (len(prompts[i]), prompts[i], requests[i].seed))
     batches: list[list[int]] = []
-    rows = slots = new_tokens = 0
-    for _, copies in groupby(order, key=lambda i: requests[i].prompt_ids):
+    rows = slots = new_tokens = 0  # The shape of the last batch.
+    for _, copies in groupby(order, key=prompts.__getitem__):
         group = list(copies)
-        width, longest = len(requests[group[0]].prompt_ids), max(requests[i].max_tokens for i in group)
+        width = len(requests[group[0]].prompt)  # No earlier row is wider.
+        longest = max(requests[i].max_tokens for i in group)
         row_size = max(1, min(SLOTS, (cache_tokens - width) // longest))
         for start in range(0, len(group), row_size):
             row = group[start : start + row_size]
-            rows, slots, new_tokens = rows + 1, max(slots, len(row)), max(new_tokens, longest)
+            rows += 1
+            slots = max(slots, len(row))
+            new_tokens = max(new_tokens, longest)
             fits = rows * (width + slots * new_tokens) <= cache_tokens and rows * slots <= MAX_SEQUENCES
-            if batches and fits and (mix_prompts or start):
-                batches[-1] += row
-            else:
-                batches.append(row)
-                rows, slots, new_tokens = 1, len(row), longest
+            same_prompt = start > 0
+            if not (batches and fits and (mix_prompts or same_prompt)):
+                batches.append([])
+                rows = 1
+                slots = len(row)
+                new_tokens = longest
+            batches[-1] += row
     return batches
 
 
