@@ -19,7 +19,9 @@ from rlvr.training.weight_sync import reading, versions
 from rlvr.training.weight_sync.manifest import checksum
 from rlvr.training.weight_sync.staging import StagedWeights
 from rlvr.training.weight_sync.versions import VersionWriter
-from tests.launching import GRPO, arguments, metrics, train
+from tests.launching import GRPO, arguments, metrics, train, wait_for
+from tests.test_overlap import with_checkpoint_writer
+from tests.tiny import make_policy
 
 SPARSE = [
     "precision=bf16",
@@ -148,6 +150,17 @@ def test_a_resumed_run_with_staleness_starts_a_new_chain(tiny, tmp_path, servers
     servers.assert_every_load_had_the_trainers_bits()
     assert {load["full_version"] for load in servers.loads["replica"]} == {2}
     assert servers.loads["replica"][-1]["version"] >= 4
+
+
+def test_weights_are_published_while_a_checkpoint_is_written(tiny, tmp_path, servers, monkeypatch):
+    with_checkpoint_writer(monkeypatch, lambda _: wait_for(lambda: 4 in servers.staged, 60, 0.01))
+    options = [*SPARSE[:-1], "checkpoint.every=2", "checkpoint.keep_last=2", "rollout.replicas=1"]
+    run = train(tiny(), tmp_path / "run", *options)
+
+    servers.assert_every_load_had_the_trainers_bits()
+    policy = make_policy(tiny())
+    policy.restore(run / "checkpoints/step-000002/trainer")
+    assert checksums({name: w.detach().bfloat16() for name, w in policy.weights.items()}) == servers.staged[2]
 
 
 @pytest.mark.parametrize(

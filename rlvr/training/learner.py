@@ -49,7 +49,7 @@ class Learner:
 
         torch.manual_seed(spec.seed)
         scorer = self._load(hardware.dtype if lora.rank else torch.float32)
-        self._adapter = add_lora(scorer.model, lora, scalar=spec.scalar).eval() if lora.rank else None
+        self.adapter = add_lora(scorer.model, lora, scalar=spec.scalar).eval() if lora.rank else None
         for layer in decoder_layers(scorer.model):
             if spec.train.compile:
                 layer.forward = compiled(layer.forward)
@@ -145,23 +145,23 @@ class Learner:
     def export(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Write a whole Hugging Face model folder, with weights of this type. An adapter stays in fp32."""
         self._offload.drop_idle_buffers()  # Rank 0 needs the room.
-        self.snapshot(torch.float32 if self._adapter else dtype, copy=False)(folder)
+        self.snapshot(torch.float32 if self.adapter else dtype, copy=False)(folder)
         if self.ranks.rank == 0:
             complete_export(folder, self.spec.model, dtype, scalar=self.spec.scalar)
 
     def snapshot(self, dtype: torch.dtype, *, copy: bool = True) -> Callable[[Path], None]:
         """Gather the weights on rank 0's host. The result saves them as transformers or peft would."""
-        model = self._adapter or self.scorer.model
+        model = self.adapter or self.scorer.model
         state = {}
         for name, tensor in untied_state(model).items():
-            if self._adapter is None or "lora_" in name or "modules_to_save" in name:
+            if self.adapter is None or "lora_" in name or "modules_to_save" in name:
                 cast = tensor.to(dtype) if tensor.is_floating_point() else tensor
                 gathered = whole(cast.to(self.hardware.device) if self.ranks.sharded else cast)
                 if self.ranks.rank == 0:
                     state[name] = gathered.to("cpu", copy=copy and cast is tensor)
         if self.ranks.rank:
             return lambda _: None
-        options = {"save_embedding_layers": False} if self._adapter else {}
+        options = {"save_embedding_layers": False} if self.adapter else {}
         return partial(model.save_pretrained, state_dict=state, **options)
 
     def _state(self) -> dict[str, Any]:

@@ -57,6 +57,7 @@ class Worker:
         self._versions = None
         if self._staged:
             self._staged.close()
+        self._staged = None
 
     def start(self, checkpoint: Path | None) -> None:
         """Load the starting models, and the checkpoint if there is one."""

@@ -1,11 +1,16 @@
-"""What follows from the flags that users give vLLM."""
+"""What follows from the flags that users give vLLM, and from what else is on its GPU."""
+
+from unittest import mock
 
 import pytest
 from pydantic import ValidationError
 
 from rlvr.engines.config import PolicyVllmConfig, ReplicaConfig, VllmConfig
+from rlvr.engines.vllm import VllmServers
+from rlvr.errors import RunError
 from rlvr.launch import launch
-from tests.launching import GRPO, arguments
+from rlvr.rewards.tools import Tools
+from tests.launching import GRPO, arguments, train
 
 
 def spellings(method, folder):
@@ -56,3 +61,23 @@ def test_the_launch_refuses_it(tiny, tmp_path, capsys):
 def test_a_server_that_cannot_start_empty_gets_full_versions(flags, needs_disk):
     assert bool(PolicyVllmConfig(args=flags).why_full_versions(lora=False)) == needs_disk
     assert not PolicyVllmConfig(args=flags).why_full_versions(lora=True)
+
+
+def test_colocated_servers_leave_a_reward_model_its_share(tiny, tmp_path, monkeypatch, capsys):
+    def note(servers, config):
+        raise RunError(f"vLLM gets {servers.gpu_share:.2f}")
+
+    monkeypatch.setattr(VllmServers, "colocated", note)
+    for share, message in [(0.3, "vLLM gets 0.50"), (0.9, "leaves nothing for vLLM")]:
+        monkeypatch.setattr(Tools, "gpu_share", lambda *_, share=share: share)
+        assert launch(GRPO, arguments(tiny(), tmp_path / str(share), "rollout.engine=vllm")) == 1
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("staleness", "offloads"), [(0, 3), (1, 0)])
+def test_a_reward_model_leaves_the_gpu_unless_it_grades_during_updates(
+    tiny, tmp_path, monkeypatch, staleness, offloads
+):
+    monkeypatch.setattr(Tools, "offload_models", offload := mock.AsyncMock())
+    train(tiny(), tmp_path, "train.steps=2", "eval.limit=0", f"rollout.max_staleness={staleness}")
+    assert offload.await_count == offloads  # for each update, and for the export

@@ -91,7 +91,7 @@ def test_an_adapter_is_what_peft_would_save_and_a_wrong_one_is_refused(tiny, tmp
 @pytest.mark.gpu
 def test_staging_from_a_gpu_into_pinned_memory(tiny, tmp_path, warnings_log):
     check_staging(tiny("qwen3_moe"), Hardware.choose("cuda", "bf16"), tmp_path)
-    assert "pinned" not in warnings_log()
+    assert "Cannot pin" not in warnings_log()
 
 
 @needs_memfd

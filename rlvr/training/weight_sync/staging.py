@@ -6,11 +6,9 @@ With LoRA, only the adapter is copied.
 """
 
 import copy
-import logging
 import mmap
 import re
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from rlvr.training.host_memory import pin
 from rlvr.training.learner import Learner
 from rlvr.training.models import untied_state
 from rlvr.training.ranks import whole
@@ -32,8 +31,6 @@ from rlvr.training.weight_sync.manifest import (
     in_threads,
 )
 from rlvr.training.weight_sync.shared_memory import SharedMemory
-
-log = logging.getLogger(__name__)
 
 ALIGNMENT = 64
 LAYER_PREFIX = re.compile(r".*?\.\d+\.")
@@ -51,12 +48,11 @@ class StagedWeights:
     def __init__(self, learner: Learner, *, holds: bool, shared: bool) -> None:
         self._learner = learner
         self._model: Any = learner.scorer.model
-        self._adapter: Any = learner._adapter
+        self._adapter: Any = learner.adapter
         self._dtype = learner.hardware.dtype
         self.file_name = ADAPTER_FILE if self._adapter else WEIGHTS_FILE
         """What the tensors' file is called in a folder."""
         self._memory: SharedMemory | None = None
-        self._pinned_at: int | None = None
         self.manifest = Manifest(-1, [])
         self.tensors: dict[str, Tensor] = {}
         """Views of the copy. They change at each `refresh`."""
@@ -103,14 +99,10 @@ class StagedWeights:
         config.save_pretrained(folder)
 
     def close(self) -> None:
-        """Give the memory back."""
-        if self._pinned_at is not None:
-            runtime: Any = torch.cuda.cudart()
-            runtime.cudaHostUnregister(self._pinned_at)
+        """Stop lending the memory. It goes back to the system with this object."""
         if self._memory:
             self._memory.close()
         self._memory = None
-        self._pinned_at = None
         self.tensors = {}
 
     def _layers(self) -> list[dict[str, Tensor]]:
@@ -155,17 +147,4 @@ class StagedWeights:
         self.manifest = Manifest(-1, entries)
         self.tensors = {entry.name: entry.view(buffer) for entry in entries}
         if self._learner.hardware.device.type == "cuda":
-            self._pin(torch.frombuffer(buffer, dtype=torch.uint8))
-
-    def _pin(self, buffer: Tensor) -> None:
-        """Page-lock the buffer, so that the GPU writes to it directly. If that fails, copies are slower."""
-        runtime: Any = torch.cuda.cudart()
-        error = int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
-        if not error:
-            self._pinned_at = buffer.data_ptr()
-            return
-        log.warning(
-            f"The weights' buffer could not be pinned (CUDA error {error}), so each sync takes longer."
-        )
-        with suppress(RuntimeError):  # CUDA reports the error once more, at the next kernel.
-            torch.ones(1, device=self._learner.hardware.device).add(1).item()
+            pin(torch.frombuffer(buffer, dtype=torch.uint8), self)
