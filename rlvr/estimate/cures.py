@@ -100,7 +100,8 @@ class Search:
             "judge.gpu_share": sorted(
                 (share / 100 for share in range(10, 75, 5)), key=lambda s: abs(s - config.judge.gpu_share)
             ),
-            "judge.replicas": [1],
+            "judge.replicas": [1] if config.compute.scheduler == "slurm" else [],  # Here no GPU may be spare.
+            "rollout.vllm.args.gpu_memory_utilization": [share / 100 for share in range(75, 5, -5)],
             "tracking.store_rate": [0.5, 0.2, 0.1, 0.05, 0.01],
             "checkpoint.final_precision": ["bf16"],
             "checkpoint.keep_last": [1],

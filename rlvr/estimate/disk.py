@@ -9,8 +9,8 @@ from rlvr.estimate.workload import Workload
 BYTES_PER_SAMPLED_TOKEN = 14
 BYTES_PER_OTHER_TOKEN = 6
 """In `episodes/`, compressed."""
-LIVE_COPIES_WITH_REPLICAS = 4
-"""A full version, up to one and a half times as much in differences, and the next full version."""
+LIVE_COPIES_WITH_REPLICAS = 3
+"""A full version, about as much again in differences, and the next full version."""
 CURES = ("tracking.store_rate", "checkpoint.final_precision", "checkpoint.keep_last", "checkpoint.keep_best")
 
 

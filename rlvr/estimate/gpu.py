@@ -71,16 +71,20 @@ def _rollout(load: Workload, limits: Limits) -> Need:
     weights, caches = embedded_engines(load)
     parts |= weights | {"embedded cache": caches}
     doubtful = caches
-    for name, server in colocated_servers(load).items():
-        parts[name] = sum(server.gpu_parts().values())
-        doubtful += server.doubtful
-        fixed = server.number_flag("gpu_memory_utilization")
-        if fixed and limits.gpu and load.reward_models:  # The launch cannot lower a share that the user set.
-            parts[name] = max(parts[name], int(fixed * limits.gpu))
+    servers = colocated_servers(load)
+    shares = _shares(load, limits)
+    # The launch's own shares leave each other room. One that the user has set may not.
+    is_shared = len(servers) > 1 or _reward_models(load)
+    may_collide = is_shared and any(each.number_flag("gpu_memory_utilization") for each in servers.values())
+    for name, server in servers.items():
+        needed = sum(server.gpu_parts().values())
+        parts[name] = max(needed, int(shares[name] * limits.gpu)) if may_collide and limits.gpu else needed
+        doubtful += parts[name] - needed + server.doubtful
     parts["reward model"] = _reward_models(load)
     parts["CUDA"] = GPU_OVERHEAD
     doubtful += GPU_OVERHEAD // 2 + parts["reward model"] - _reward_models(load, weights_only=True)
     cures = (
+        *(["rollout.vllm.args.gpu_memory_utilization"] if may_collide else []),
         "rollout.vllm.args.tensor_parallel_size",
         "judge.vllm.args.tensor_parallel_size",
         "judge.replicas",
@@ -90,20 +94,27 @@ def _rollout(load: Workload, limits: Limits) -> Need:
     return Need("GPU memory", "in a rollout", parts, doubtful, limits.gpu, LIMIT_NAME, cures, advice)
 
 
-def _colocated(load: Workload, limits: Limits) -> list[Need]:
-    """Hold each colocated server against its share of a GPU."""
+def _shares(load: Workload, limits: Limits) -> dict[str, float]:
+    """Return each colocated server's share of a GPU: what its flags set, or else what the launch gives it."""
     servers = colocated_servers(load)
     judge_share = load.config.judge.gpu_share if "judge" in servers else 0.0
     reward_share = _reward_models(load) / limits.gpu if limits.gpu else 0.0
+    given = {"server": max(0.0, GPU_SHARE - judge_share - reward_share), "judge": judge_share}
+    return {name: each.number_flag("gpu_memory_utilization") or given[name] for name, each in servers.items()}
+
+
+def _colocated(load: Workload, limits: Limits) -> list[Need]:
+    """Hold each colocated server against its share of a GPU."""
+    servers = colocated_servers(load)
+    shares = _shares(load, limits)
     needs = []
     if "server" in servers:
-        share = max(0.0, GPU_SHARE - judge_share - reward_share)
         cures = ("rollout.vllm.args.tensor_parallel_size", "judge.gpu_share", "judge.replicas")
-        need = _server(servers["server"], "for a colocated server", share, limits.gpu, cures)
-        needs.append(replace(need, advice=MOVE_REWARD_MODEL) if reward_share else need)
+        need = _server(servers["server"], "for a colocated server", shares["server"], limits.gpu, cures)
+        needs.append(replace(need, advice=MOVE_REWARD_MODEL) if _reward_models(load) else need)
     if "judge" in servers:
         cures = ("judge.vllm.args.tensor_parallel_size", "judge.gpu_share", "judge.replicas")
-        needs.append(_server(servers["judge"], "for the judge", judge_share, limits.gpu, cures))
+        needs.append(_server(servers["judge"], "for the judge", shares["judge"], limits.gpu, cures))
     return needs
 
 
@@ -112,13 +123,13 @@ def _replicas(load: Workload, limits: Limits) -> list[Need]:
     needs = []
     for place, server, replica in replica_servers(load):
         cures = (f"{server.config.section}.replica.args.tensor_parallel_size",)
-        needs.append(_server(server, place, 1.0, limits.gpu_of(replica), cures))
+        share = server.number_flag("gpu_memory_utilization") or 1.0
+        needs.append(_server(server, place, share, limits.gpu_of(replica), cures))
     return needs
 
 
 def _server(server: Server, place: str, share: float, gpu: int | None, cures: tuple[str, ...]) -> Need:
-    """Hold a server against `share` of a GPU, or against the share that its flags set."""
-    share = server.number_flag("gpu_memory_utilization") or share
+    """Hold a server against `share` of a GPU."""
     if server.config.args.get("kv_cache_memory_bytes"):
         share = 1.0  # Given its cache's size, vLLM ignores the share.
     limit = int(share * gpu) if gpu else None

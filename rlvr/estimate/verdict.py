@@ -113,6 +113,8 @@ class Estimate:
             notes.append(f"Each task of an evaluation adds up to {each:.2f} MiB to the disk.")
         if load.samples and not config.rollout.max_prompt_tokens:
             notes.append("Without rollout.max_prompt_tokens, prompts count only in a server's cache.")
+        if config.supervised and not config.train.max_tokens:
+            notes.append("Without train.max_tokens, no example is taken to be longer than a micro-batch.")
         if not load.understood:
             notes.append(UNFAMILIAR)
         return notes

@@ -74,7 +74,7 @@ def test_replicas_add_differences_and_take_the_offload_away(estimate):
     assert parts(made, "GPU memory", "rollout")["trainer"] == about(12 * SMALL)
     assert parts(made, "host memory", "for a replica")["weights"] == about(2 * SMALL)
     assert parts(made, "GPU memory", "judge's replica")["weights"] == about(2 * LARGE)
-    assert parts(made, "disk")["published weights"] == about(4 * 2 * SMALL)
+    assert parts(made, "disk")["published weights"] == about(3 * 2 * SMALL)
     assert "a checkpoint is staged there" in made.describe()
     assert "published weights" not in parts(estimate(GRPO, *GSM8K), "disk")
 
@@ -216,6 +216,7 @@ def test_a_reward_model_that_crowds_the_server_out_is_told_where_to_go(run):
         (["model.name=made-up/Unfamiliar-32B", L40S], "unfamiliar family"),
         (["model.name=made-up/Shapeless", L40S], "not checked: a model's config.json has no"),
         (["experiment=deepscaler", L40S, "rollout.max_prompt_tokens=90000", "stages=[]"], "may not fit"),
+        ([*GSM8K, "rollout.vllm.args.gpu_memory_utilization=0.8"], "gpu_memory_utilization=0.4\n"),
         ([*GSM8K, "train.micro_batch_tokens=200000"], "with: train.micro_batch_tokens="),
         ([QWEN_32B, L40S, "eval.only=true", "rollout.vllm.args.quantization=bitsandbytes"], ""),
         (["model.name=made-up/Quantized-32B", L40S, "eval.only=true"], ""),
