@@ -68,16 +68,15 @@ def _checkpoints_at_once(config: Config) -> tuple[int, int]:
 def _live_copies(load: Workload) -> int:
     """Return how many versions of the weights may be on the disk at once, on their way to the engines."""
     rollout = load.config.rollout
-    is_adapter = load.config.train.lora.rank
-    if not is_adapter and not load.on_vllm(rollout) and load.trains_in_the_driver:
-        return 0  # The embedded engine copies them in memory.
+    is_adapter = bool(load.config.train.lora.rank)
     # The last version stays while the next is written, and each replica may still be loading an older one.
     whole = 2 + rollout.replicas
-    if is_adapter or not load.on_vllm(rollout) or load.writes_full_versions:
-        return whole
-    if not rollout.replicas:
-        return 0
-    return whole if load.number_bytes == FP32 else LIVE_COPIES_WITH_REPLICAS  # In fp32 most values change.
+    if not load.on_vllm(rollout):
+        in_memory = load.trains_in_the_driver and not load.takes_turns and not is_adapter
+        return 0 if in_memory else whole
+    if load.sends_differences and load.number_bytes < FP32:  # In fp32, too many values change.
+        return LIVE_COPIES_WITH_REPLICAS
+    return whole if rollout.replicas or load.writes_full_versions else 0
 
 
 def _episode_bytes(load: Workload, max_new_tokens: int | None = None) -> int:

@@ -128,8 +128,10 @@ class Workload:
     def writes_full_versions(self) -> bool:
         """Whether the servers' flags send every version of the weights through the disk."""
         rollout = self.config.rollout
-        servers = [rollout.vllm, rollout.replica_vllm] if rollout.replicas else [rollout.vllm]
-        return any(getattr(server, "needs_full_versions", "") for server in servers)
+        servers = [rollout.vllm] if rollout.colocate else []
+        servers += [rollout.replica_vllm] if rollout.replicas else []
+        lora = bool(self.config.train.lora.rank)
+        return any(server.why_full_versions(lora=lora) for server in servers)
 
     @property
     def trains_in_the_driver(self) -> bool:

@@ -15,8 +15,9 @@ from rlvr.config import validate
 from rlvr.estimate import limits
 from rlvr.estimate.needs import GIB
 from rlvr.template import Template
+from rlvr.training.weight_sync.staging import StagedWeights
 from tests.launching import GRPO, arguments, groups, train
-from tests.tiny import save_model
+from tests.tiny import make_policy, save_model
 
 AGENT = "templates.rl.rlvr.coding_agent"
 L40S = "compute=killarney/l40s_1x"
@@ -45,6 +46,18 @@ def cures(output):
     """Return each set of overrides that a refusal offers."""
     found = re.findall(r"(?m)(?:fits here with|fits here|that fits|enough with): (.*)$", output)
     return [shlex.split(line) for line in found]
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A real model that is wide enough for its matrices to outweigh all else."""
+    return save_model(tmp_path_factory.mktemp("wide"), hidden_size=256, intermediate_size=1024)
+
+
+@pytest.fixture
+def one_preset(monkeypatch):
+    """Leave out the search of other presets, which takes a second."""
+    monkeypatch.setattr("rlvr.estimate.Presets.machines", lambda *_: [])
 
 
 def test_each_of_the_trainers_models_is_counted_everywhere(estimate):
@@ -77,6 +90,8 @@ def test_replicas_add_differences_and_take_the_offload_away(estimate):
     assert parts(made, "disk")["published weights"] == about(3 * 2 * SMALL)
     assert "a checkpoint is staged there" in made.describe()
     assert "published weights" not in parts(estimate(GRPO, *GSM8K), "disk")
+    fallback = parts(estimate(GRPO, *GSM8K, "rollout.vllm.weight_sync=disk"), "disk")
+    assert fallback["published weights"] == about(2 * 2 * SMALL)
 
 
 def test_under_lora_a_sleeping_server_keeps_its_base(estimate):
@@ -110,17 +125,24 @@ def test_episodes_are_counted_for_each_stage_and_can_be_thinned(estimate):
     assert less["final/"] == about(full["final/"] / 2)
 
 
-def test_the_disk_is_what_a_real_run_writes(estimate, tmp_path):
-    model = save_model(tmp_path / "model", hidden_size=256, intermediate_size=1024)
+def test_the_weights_buffer_is_the_size_that_is_counted(estimate, wide):
+    staged = StagedWeights(make_policy(wide), holds=True, shared=False)
+    size = sum(tensor.nbytes for tensor in staged.tensors.values()) / GIB
+    staged.close()
+    host = parts(estimate(GRPO, f"model.name={wide}", "precision=fp32", L40S), "host memory")
+    assert host["weight sync"] == about(size)
+
+
+def test_the_disk_is_what_a_real_run_writes(estimate, wide, tmp_path):
     overrides = [
         "algorithm=ppo",
         "train.steps=2",
         "checkpoint={every:1,keep_last:2}",
         "eval.limit=0",
-        "rollout.max_new_tokens=96",
+        "rollout.max_new_tokens=64",
     ]
-    folder = train(model, tmp_path / "run", *overrides)
-    expected = parts(estimate(GRPO, *arguments(model, folder, *overrides)), "disk")
+    folder = train(wide, tmp_path / "run", *overrides)
+    expected = parts(estimate(GRPO, *arguments(wide, folder, *overrides)), "disk")
 
     def size(name):
         return sum(file.stat().st_size for file in (folder / name).rglob("*") if file.is_file()) / GIB
@@ -149,7 +171,6 @@ def test_the_disk_is_what_a_real_run_writes(estimate, tmp_path):
             ],
             "with: rollout.vllm.args.tensor_parallel_size=2",
         ),
-        (GRPO, [QWEN_8B, L40S], "fits: compute=killarney/h100_2x"),
         (GRPO, [QWEN_8B, "compute=bon_echo/a100_1x"], "with LoRA"),
         (GRPO, [QWEN_8B, L40S, "compute.gpus_per_node=2"], "compute.gpus_per_node="),
         (GRPO, [QWEN_8B, "compute=generic/gpu_1x", "compute.gpu_memory_gb=80"], "compute.nodes="),
@@ -196,7 +217,7 @@ def test_a_dry_run_an_evaluation_and_a_sweep_are_refused_alike(run, here, capsys
     assert status == 1 and "1 of 2 runs failed" in output and "fits: compute=killarney/h100_2x" in output
 
 
-def test_a_reward_model_that_crowds_the_server_out_is_told_where_to_go(run):
+def test_a_reward_model_that_crowds_the_server_out_is_told_where_to_go(run, one_preset):
     overrides = [L40S, REWARD_MODEL, "eval.only=true", "model.name=deepseek-ai/DeepSeek-R1-Distill-Qwen-14B"]
     assert "`device: cpu`" in run(GRPO, *overrides)[1]
     assert run(GRPO, *overrides, "reward.device=cpu", "dry_run=true")[0] == 0
@@ -224,7 +245,7 @@ def test_a_reward_model_that_crowds_the_server_out_is_told_where_to_go(run):
         (["experiment=gsm8k", "compute=bon_echo/a40_1x", "compute.sbatch={mem:false,mem-per-cpu:8G}"], ""),
     ],
 )
-def test_a_launch_that_may_run_goes_on(overrides, said, run):
+def test_a_launch_that_may_run_goes_on(overrides, said, run, one_preset):
     output = run(GRPO, *overrides)[1]
     assert REACHED_SLURM in output and said in output, output
 
@@ -242,7 +263,7 @@ def test_a_users_preset_that_inherits_ours_with_another_gpu_has_no_wrong_size(ru
     assert "preset that fits: compute=lab/wide\n" in run(GRPO, QWEN_8B)[1]
 
 
-def test_a_run_that_has_trained_on_these_machines_is_not_refused(run, here, tmp_path):
+def test_a_run_that_has_trained_on_these_machines_is_not_refused(run, here, tmp_path, one_preset):
     overrides = ["experiment=gsm8k", "compute=bon_echo/a40_1x"]
     stored = validate(Template.find(GRPO).compose([*here, *overrides])).model_dump()
     del stored["compute"]["gpu_memory_gb"], stored["compute"]["check_fit"]  # As an older release wrote it.
@@ -287,4 +308,4 @@ def test_a_refusal_imports_no_torch(here):
     done = subprocess.run(
         [sys.executable, "-c", code, QWEN_8B, L40S, *here], capture_output=True, text=True, check=True
     )
-    assert "This run cannot fit" in done.stderr and done.stdout.endswith("False\n")
+    assert "fits: compute=killarney/h100_2x" in done.stderr and done.stdout.endswith("False\n")
