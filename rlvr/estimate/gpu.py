@@ -51,8 +51,11 @@ def trainer_parts(load: Workload, training: Training) -> tuple[dict[str, int], i
 def _update(load: Workload, training: Training, limits: Limits) -> Need:
     """Size the first GPU in the update. It is the one that the driver's own models use."""
     parts, doubtful = trainer_parts(load, training)
-    parts |= embedded_engines(load)[0]
-    if load.config.rollout.max_staleness:  # Grading then goes on during the update.
+    weights, caches = embedded_engines(load)
+    parts |= weights
+    if load.config.rollout.max_staleness:  # Sampling and grading then go on during the update.
+        parts["embedded cache"] = caches
+        doubtful += caches
         parts["reward model"] = _reward_models(load)
         doubtful += parts["reward model"] - _reward_models(load, weights_only=True)
     parts["sleeping servers"] = SLEEPING_SERVER * (load.colocated_policy + load.colocated_judge)

@@ -125,12 +125,20 @@ def test_episodes_are_counted_for_each_stage_and_can_be_thinned(estimate):
     assert less["final/"] == about(full["final/"] / 2)
 
 
-def test_the_weights_buffer_is_the_size_that_is_counted(estimate, wide):
-    staged = StagedWeights(make_policy(wide), holds=True, shared=False)
-    size = sum(tensor.nbytes for tensor in staged.tensors.values()) / GIB
+@pytest.mark.parametrize("rank", [0, 16])
+def test_the_hosts_buffers_have_the_sizes_that_are_counted(rank, estimate, wide):
+    learner = make_policy(wide, {"kl_coef": 0.1}, lora={"rank": rank})
+    learner._offload.to_host()
+    buffers = learner._offload._trained_buffers.buffers + learner._offload._frozen_buffers.buffers
+    offloaded = sum(buffer.nbytes for buffer in buffers)
+    staged = StagedWeights(learner, holds=True, shared=False)
+    synced = sum(tensor.nbytes for tensor in staged.tensors.values())
     staged.close()
-    host = parts(estimate(GRPO, f"model.name={wide}", "precision=fp32", L40S), "host memory")
-    assert host["weight sync"] == about(size)
+
+    overrides = [f"model.name={wide}", "precision=fp32", "algorithm.kl_coef=0.1", f"train.lora.rank={rank}"]
+    host = parts(estimate(GRPO, L40S, "rollout.engine=vllm", *overrides), "host memory")
+    assert host["trainer"] + host.get("reference", 0) == pytest.approx(offloaded / GIB, rel=0.01)
+    assert host["weight sync"] == about(synced / GIB)
 
 
 def test_the_disk_is_what_a_real_run_writes(estimate, wide, tmp_path):
