@@ -10,7 +10,7 @@ from torch import Tensor
 from rlvr.errors import BudgetError, RunError
 from rlvr.training.hardware import is_library_out_of_memory, is_out_of_memory
 from rlvr.training.learner import Learner
-from rlvr.training.packing import Unit, path_of, share_out
+from rlvr.training.packing import Unit, path_length, share_out
 from rlvr.training.scorer import Scorer
 from rlvr.types import Progress, Sample
 
@@ -29,7 +29,8 @@ class Passes:
     """Every rank is given all the samples, and computes its share."""
 
     def __init__(self, learner: Learner) -> None:
-        self._learner, self.budget = learner, learner.spec.train.micro_batch_tokens
+        self._learner = learner
+        self.budget = learner.spec.train.micro_batch_tokens
         self.packed_tokens = 0
         """What the last samples came to."""
 
@@ -52,7 +53,8 @@ class Passes:
             return own
         places = [place for place, sample in enumerate(samples) if sample in own]
         values = torch.cat([own[samples[place]] for place in places]).cpu() if places else torch.empty(0)
-        everyones, device = {}, self._learner.hardware.device
+        device = self._learner.hardware.device
+        everyones = {}
         for theirs, joined in self._learner.ranks.gather((places, values)):
             everyones |= by_sample([samples[place] for place in theirs], joined.to(device)) if theirs else {}
         return everyones
@@ -84,7 +86,7 @@ class Passes:
                 must_restart = learner.ranks.sharded or is_library_out_of_memory(error)
                 rounds = share_out(samples, self.budget, learner.ranks.size, tree=learner.scorer.tree)
                 largest = min(self.budget, rounds[0][0].tokens) if rounds else 0
-                if largest <= max(map(len, map(path_of, samples)), default=0):
+                if largest <= max(map(path_length, samples), default=0):
                     raise RunError(f"Out of memory in the update. {SAVE_MEMORY}") from None
             self.budget = largest // 2
             if must_restart:

@@ -36,7 +36,9 @@ class Scorer(nn.Module):
         self.model: Any = model.eval()  # Dropout would make the trainer disagree with the sampler.
         self.temperature = temperature
         self.device: torch.device = model.device  # where it computes; its weights may wait elsewhere
-        self.tree = self.chunked_head = self.flex = False
+        self.tree = False
+        self.chunked_head = False
+        self.flex = False
         self.attention_shapes: set[tuple[tuple[int, int], ...]] = set()
         if fast:
             with torch.no_grad():
@@ -49,8 +51,8 @@ class Scorer(nn.Module):
         With `entropy`, they are the first of two rows.
         """
         inputs, index = self._places(samples)
-        sampled = np.concatenate([np.asarray(sample.sampled_ids) for sample in samples])
-        targets = on_device(sampled.astype(np.int64), self.device)
+        sampled = np.concatenate([np.asarray(sample.sampled_ids) for sample in samples], dtype=np.int64)
+        targets = on_device(sampled, self.device)
         if not self.chunked_head:
             logits = self._outputs(inputs).flatten(0, 1).index_select(0, index)
             return pick(logits, targets, self.temperature, entropy=entropy)
