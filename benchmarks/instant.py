@@ -114,7 +114,7 @@ def _forward(scorer: Scorer, samples: Sequence[Sample], *, entropy: bool = False
     """Lay the tree out as for the model, and then agree with the sampler."""
     scorer._places(samples)
     logprobs = np.concatenate([np.asarray(sample.logprobs) for sample in samples], dtype=np.float32)
-    weight = next(scorer.parameters()).flatten()[0]
+    weight = scorer.model.model.norm.weight[0]
     return torch.from_numpy(logprobs) + 0 * weight  # The loss needs something to take a gradient for.
 
 

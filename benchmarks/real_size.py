@@ -193,13 +193,9 @@ def overrides_for(shape: Shape, prompts: int, model: Path, run: Path) -> list[st
     if shape.turns == 1:
         return [*overrides, "reward=math"]  # with the template's Agents SDK agent
     agent = f"_target_:benchmarks.instant.Shell,turns:{shape.turns},tokens:{shape.tool_tokens}"
-    return [
-        *overrides,
-        f"agent={{{agent}}}",
-        "reward=turns",
-        f"rollout.max_turns={shape.turns}",
-        "model.chat_template=tools",
-    ]
+    if "tools" not in AutoTokenizer.from_pretrained(model).get_chat_template():
+        overrides.append("model.chat_template=tools")
+    return [*overrides, f"agent={{{agent}}}", "reward=turns", f"rollout.max_turns={shape.turns}"]
 
 
 def measure(shape: Shape, prompts: int, model: Path, run: Path) -> dict[str, Any]:

@@ -4,10 +4,11 @@ As Python lists, a step of 8,000 long episodes would take tens of gigabytes, and
 conversation would hold another copy of all the turns before it.
 """
 
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -130,13 +131,9 @@ class TokenArray(Sequence[Any]):
 
 def _first_difference(left: TokenArray, right: TokenArray) -> tuple[int, bool]:
     """Return the length of the common prefix, and whether `left` sorts before `right`."""
-    length = 0
-    skipped = 0
-    for ours, theirs in zip(left.parts, right.parts, strict=False):
-        if ours is not theirs:
-            break
-        length += len(ours)
-        skipped += 1
+    same = map(operator.is_, left.parts, right.parts)
+    skipped = sum(takewhile(bool, same))  # A conversation has many parts, so no Python runs for each.
+    length = sum(map(len, left.parts[:skipped]))
 
     # From here on, the borders between the parts may fall in different places.
     left_parts = iter(left.parts[skipped:])

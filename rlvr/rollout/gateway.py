@@ -1,7 +1,6 @@
 """An OpenAI-compatible endpoint with one URL for each episode, which records every call once."""
 
 import asyncio
-import hashlib
 import resource
 import secrets
 import socket
@@ -14,6 +13,7 @@ from typing import Any, Protocol
 import fastapi
 import httpx2
 import uvicorn
+import xxhash
 from fastapi.responses import JSONResponse, Response
 from openai import AsyncOpenAI
 
@@ -115,7 +115,7 @@ class Gateway:
                 raise RequestError("No running episode has this URL.", "episode_not_found", 404)
             body = await _read_body(http)
             with line.clock.paused():
-                key = hashlib.sha256(body).digest()
+                key = xxhash.xxh3_128_digest(body)
                 reply = await api(line, body, partial(self._call, line, http, key))
         except RequestError as error:
             return JSONResponse(error.body, error.status)
