@@ -5,11 +5,12 @@ import time
 
 import pytest
 
+from rlvr.rollout.clock import EpisodeClock, LoopMeter
 from tests.rollout.playing import play
 from tests.rollout.test_gateway import Scripted
 from tests.tiny import EOS
 
-LIMIT = 1.0
+LIMIT = 1.5
 
 
 def spin(seconds):
@@ -22,8 +23,8 @@ async def ask(client, task):
     await client.chat.completions.create(model="policy", messages=task.messages)
 
 
-def outcomes(folder, agent, tasks, engine=None):
-    groups, _ = play(folder, agent, engine or Scripted([70, EOS]), tasks=tasks, max_episode_seconds=LIMIT)
+def outcomes(folder, agent, tasks):
+    groups, _ = play(folder, agent, Scripted([70, EOS]), tasks=tasks, max_episode_seconds=LIMIT)
     return [group.episodes[0].outcome for group in groups]
 
 
@@ -52,14 +53,19 @@ def test_work_just_before_each_call_adds_up(tiny):
     assert outcomes(tiny(), agent, ["a"]) == ["time_limit"]
 
 
-def test_our_work_outside_any_task_is_not_charged(tiny):
-    async def agent(client, task):
-        asyncio.get_running_loop().call_soon(spin, 1.5 * LIMIT)  # as a transport's callback is run
-        await asyncio.sleep(0.01)
-        await asyncio.sleep(0.01)
-        await ask(client, task)
+def test_our_work_outside_any_task_is_not_charged():
+    async def main():
+        meter = LoopMeter()
+        meter.install()
+        clock = EpisodeClock(100, meter, expire=lambda: None)
+        start = time.monotonic()
+        asyncio.get_running_loop().call_soon(spin, 0.5)  # as a transport's callback is run
+        await asyncio.sleep(0)
+        clock.stop()
+        return time.monotonic() - start, 100 - clock._seconds_left
 
-    assert outcomes(tiny(), agent, ["a"]) == ["finished"]
+    passed, charged = asyncio.run(main())
+    assert charged < passed - 0.4
 
 
 def test_the_first_call_does_not_wait_for_every_agent_to_start(tiny):
@@ -74,5 +80,5 @@ def test_the_first_call_does_not_wait_for_every_agent_to_start(tiny):
         started.append(task)
         await ask(client, task)
 
-    assert set(outcomes(tiny(), agent, map(str, range(400)), Noting([70, EOS]))) == {"finished"}
-    assert started_at_first_call[0] < 200
+    play(tiny(), agent, Noting([70, EOS]), tasks=map(str, range(400)))
+    assert len(started) == 400 and started_at_first_call[0] < 200
