@@ -53,7 +53,7 @@ def test_a_run_learns_and_leaves_what_it_promises(tiny, tmp_path, capsys, monkey
     assert AutoModelForCausalLM.from_pretrained(run / "final").generation_config.eos_token_id == 2
     assert AutoTokenizer.from_pretrained(run / "final").chat_template
     assert validate(yaml.safe_load((run / "config.yaml").read_text())).train.lr == 1e-2
-    assert json.loads((run / "run.json").read_text())["format_version"] == 1
+    assert json.loads((run / "run.json").read_text())["format_version"] == 2
     record = json.loads((run / "logs" / "launch-0001.json").read_text())
     assert {"commit", "diff", "data_hash"} <= record.keys() and "torch" in record["packages"]
     assert not (run / "live").exists()

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Annotated
 
 import numpy as np
@@ -64,10 +63,12 @@ def remax(cohort: Cohort) -> None:
 
 def discounted(rewards: Sequence[float] | np.ndarray, gamma: float, later: float = 0.0) -> np.ndarray:
     """Return each place's return, given the return that follows the last."""
-    backwards = np.asarray(rewards, float)[::-1]
-    if gamma == 1:  # the usual case, without a Python step for each token
-        returns = np.concatenate([[later], backwards]).cumsum()
-    else:
-        steps = accumulate(backwards.tolist(), lambda after, reward: reward + gamma * after, initial=later)
-        returns = np.fromiter(steps, float)
-    return returns[:0:-1]  # in order again, and without `later` itself
+    returns = np.append(np.asarray(rewards, float), later)
+    if gamma == 1:
+        return returns[::-1].cumsum()[:0:-1]
+    # A parallel scan, since a Python step for each of a batch's tokens would take seconds.
+    reach = 1  # Each place has the discounted sum of so many rewards.
+    while reach < len(returns):
+        returns[:-reach] += gamma**reach * returns[reach:]
+        reach *= 2
+    return returns[:-1]

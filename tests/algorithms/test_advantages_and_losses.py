@@ -8,6 +8,7 @@ from rlvr import Call, Episode, Score, Task
 from rlvr.algorithms import losses
 from rlvr.algorithms.advantages import Advantages, penalise
 from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.algorithms.estimators import discounted
 from rlvr.algorithms.estimators import grpo as group_advantages
 from rlvr.algorithms.losses import kl_divergence, mismatch_weights, token_weights
 from rlvr.rewards.base import as_score
@@ -81,6 +82,16 @@ def test_remax_subtracts_the_greedy_reward_and_does_not_train_on_it():
     batch = rewarded([1, 0], [1])
     batch[0].greedy, batch[1].greedy = episode(0.25), episode(None)
     assert firsts(assign_advantages(batch, preset("remax"))) == [0.75, -0.25, 0]
+
+
+@pytest.mark.parametrize("gamma", [0.0, 0.5, 0.999, 1.0])
+@pytest.mark.parametrize("length", [1, 2, 7, 8, 3000])
+def test_discounted_returns_follow_their_recursion(gamma, length):
+    rewards = [math.sin(place) for place in range(length)]
+    expected = [3.0]
+    for reward in reversed(rewards):
+        expected.append(reward + gamma * expected[-1])
+    assert discounted(rewards, gamma, later=3.0).tolist() == pytest.approx(expected[:0:-1], abs=1e-10)
 
 
 def test_overlong_shaping_by_hand():
