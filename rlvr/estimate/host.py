@@ -13,9 +13,9 @@ from rlvr.estimate.workload import Workload
 GPU_PROCESS_BYTES = 2 * GIB
 """A Python process that has loaded torch and CUDA's libraries. Half of it is sure."""
 CPU_PROCESS_BYTES = GIB // 2
-DRIVER_BYTES_PER_TOKEN = 40
-RANK_BYTES_PER_TOKEN = 16
-"""For each token of a step's episodes."""
+DRIVER_BYTES_PER_TOKEN = 43
+RANK_BYTES_PER_TOKEN = 32
+"""For each token of a step's episodes: how the peaks of `benchmarks.real_size` grow with the step."""
 
 
 @dataclass
