@@ -8,6 +8,7 @@ Without a GPU, run it through tests/rigs/vllm-cpu/run.sh.
 - `disk`: the same, with rollout.vllm.weight_sync=disk.
 - `replica`: the bytes that a replica reads in each step of a SmolLM2-135M run in bf16 at lr 1e-6, and
   whether vLLM's own checksums of its weights equal those of the trainer's.
+- `tensor_parallel`: the `logprob_gap` of a small model in fp32, from two ranks to a server of two workers.
 """
 
 import argparse
@@ -62,21 +63,21 @@ def expected_checksums(checkpoint: Mapping[str, Tensor]) -> dict[str, str]:
     return {name: hashlib.sha256(t.view(torch.uint8).numpy().data).hexdigest() for name, t in tensors.items()}
 
 
-def train(run: Path, model: Path | str, *overrides: str) -> None:
+def train(run: Path, model: Path | str, *overrides: str, precision: str = "bf16") -> None:
     """Launch the grpo template on vLLM, in this process."""
     settings = [
         f"run.dir={run}",
         f"model.name={model}",
         "compute=local",
-        "precision=bf16",
+        f"precision={precision}",
         "rollout.engine=vllm",
         "reward=benchmarks.workloads.random_reward",
         "data.holdout=0",
         "eval.limit=0",
         "checkpoint.every=0",
     ]
-    # The last checkpoint and final/ would only take time and memory.
-    with mock.patch("rlvr.run.Run.checkpoint"), mock.patch("rlvr.run.Run.export"):
+    # The last checkpoint's tensors and final/ would only take time and memory.
+    with mock.patch("rlvr.training.trainer.Trainer.save"), mock.patch("rlvr.run.Run.export"):
         if launch("templates.rl.rlvr.grpo", [*settings, *overrides]):
             raise SystemExit(1)
 
@@ -120,12 +121,11 @@ def colocated(folder: Path, arguments: argparse.Namespace, weight_sync: str) -> 
         train(folder / "run", model, *settings)
     timeline = records(folder / "run/logs/timeline.jsonl")
     seconds = [line["seconds"] for line in timeline if line["phase"] == "sync"][1:]
-    log = (folder / "run/logs/run.log").read_text()
     return {
         "parameters": round((model / "model.safetensors").stat().st_size / 2, -6),
         "sync_seconds": seconds,
         "slowest_sync_seconds": max(seconds),
-        "sources": sorted(set(re.findall(r"has version \d+ from (.*), and read", log))),
+        "sources": sources(folder / "run"),
     }
 
 
@@ -182,12 +182,39 @@ def replica(folder: Path, arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def tensor_parallel(folder: Path, _: argparse.Namespace) -> dict[str, Any]:
+    """Train in large steps, so that a stale or misplaced shard would show in `logprob_gap`."""
+    model = random_model(folder / "model", **SMALL | {"num_attention_heads": 8})
+    train(
+        folder / "run",
+        model,
+        "compute.gpus_per_node=2",
+        "rollout.vllm.args.tensor_parallel_size=2",
+        "rollout.vllm.args.kv_cache_memory_bytes=100000000",
+        "rollout.prompts_per_step=2",
+        "rollout.group_size=4",
+        "train.lr=3e-3",
+        "train.warmup_steps=0",
+        "train.steps=4",
+        precision="fp32",
+    )
+    gaps = [line["logprob_gap"] for line in records(folder / "run/metrics.jsonl")]
+    return {"largest_logprob_gap": max(gaps), "sources": sources(folder / "run")}
+
+
+def sources(run: Path) -> list[str]:
+    """List where a run's servers got their weights from."""
+    log = (run / "logs/run.log").read_text()
+    return sorted(set(re.findall(r"has version \d+ from (.*), and read", log)))
+
+
 def main() -> None:
     """Run each part in a process of its own, so that one's memory is free for the next."""
     parts = {
         "colocated": partial(colocated, weight_sync="auto"),
         "disk": partial(colocated, weight_sync="disk"),
         "replica": replica,
+        "tensor_parallel": tensor_parallel,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--part", choices=list(parts), help="default: all")
