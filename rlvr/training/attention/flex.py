@@ -70,7 +70,8 @@ class Flex:
             enable_gqa=True,
             kernel_options=KERNEL_OPTIONS,
         )
-        return output[0, :, : self._length]
+        # Cut token by token, so that the gradient too arrives in the kernel's layout.
+        return output.squeeze(0).transpose(0, 1)[: self._length].transpose(0, 1)
 
     def _padded(self, operand: Tensor) -> Tensor:
         """Turn [heads, tokens, width] into [1, heads, padded tokens, width], stored token by token.

@@ -1,0 +1,40 @@
+"""The log-probabilities of chosen tokens, against torch's own formula."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from rlvr.training.logprobs import pick
+from tests.tiny import assert_same
+
+
+class Softmaxes(TorchDispatchMode):
+    """Counts the softmaxes, each of which passes over all the logits several times."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.count += "softmax" in function.__name__
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_a_chunk_that_is_computed_again_has_torchs_gradient_for_one_softmax_each_way(
+    device, dtype, tolerance
+):
+    torch.manual_seed(0)
+    hidden = torch.randn(6, 16, device=device, dtype=dtype, requires_grad=True)
+    head = torch.randn(16, 50, device=device, dtype=dtype)
+    targets = torch.randint(50, [6], device=device)
+    advantages = torch.randn(6, device=device)
+
+    with Softmaxes() as softmaxes:
+        picked = checkpoint(lambda x: pick(x @ head, targets, 0.7), hidden, use_reentrant=False)
+        [gradient] = torch.autograd.grad(picked @ advantages, hidden)
+    assert softmaxes.count == 2
+
+    expected = ((hidden @ head).float() / 0.7).log_softmax(-1)[range(6), targets]
+    assert torch.equal(picked, expected)
+    assert_same(gradient, torch.autograd.grad(expected @ advantages, hidden)[0], tolerance)
