@@ -153,7 +153,7 @@ def _conclusion(report: dict[str, Any]) -> str:
     if not report["passed"]:
         return "The proof was stopped." if report["stopped"] else "The proof did not pass."
     if report["form"] == "small":
-        return "The small form passed on the CPU, which proves no GPU."
+        return "That passed on the CPU, which proves no GPU."
     return "The chosen parts passed."
 
 

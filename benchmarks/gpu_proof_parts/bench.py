@@ -21,9 +21,8 @@ class Size:
     """The keys of a Qwen3 config.json."""
     length: int
     """The tokens in a row of the trainer's benchmarks."""
-    steps: int
     lr: float
-    """Both are of the runs that learn."""
+    """Of the runs that learn."""
     compile: bool
     """Whether the trainer is timed with `train.compile` too."""
 
@@ -41,7 +40,6 @@ FULL = Size(
         "head_dim": 128,
     },
     length=16_384,
-    steps=20,
     lr=1e-4,
     compile=True,
 )
@@ -58,7 +56,6 @@ SMALL = Size(
         "head_dim": 32,
     },
     length=512,
-    steps=8,
     lr=1e-2,
     compile=False,
 )

@@ -23,6 +23,7 @@ from rlvr.template import Template
 from rlvr.tracking.reading import records
 from rlvr.tracking.terminal import logging_to
 
+STEPS = 8
 REPLY_TOKENS = 8
 FEW_LAYERS = 4
 LEAST_GAIN = 0.2
@@ -34,7 +35,7 @@ LARGEST_SLEEPING_SHARE = 0.25
 
 # Compiling the model and FlashInfer's kernels would take the proof's time. CUDA graphs stay on, since they
 # must go on reading the right weights after each sleep and sync.
-VLLM_ON_A_GPU = "{max_num_seqs:32,optimization_level:0,compilation_config:{cudagraph_mode:FULL_DECODE_ONLY}}"
+VLLM_FLAGS = "{max_num_seqs:32,optimization_level:0,compilation_config:{cudagraph_mode:FULL_DECODE_ONLY}}"
 
 
 def tasks() -> Iterator[Task]:
@@ -60,10 +61,8 @@ def with_vllm(bench: Bench) -> None:
     if bench.size.device == "cpu" and not find_spec("vllm_cpu_rig"):
         raise SkippedError("vLLM runs on a CPU only through tests/rigs/vllm-cpu/run.sh.")
 
-    overrides = ["rollout.engine=vllm", "rollout.vllm.max_restarts=0"]
-    if bench.size.device == "cuda":
-        os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
-        overrides.append(f"rollout.vllm.args={VLLM_ON_A_GPU}")
+    os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    overrides = ["rollout.engine=vllm", "rollout.vllm.max_restarts=0", f"rollout.vllm.args={VLLM_FLAGS}"]
 
     # So small a model would train beside a server that is awake, so look at what the server has given back.
     in_updates = []
@@ -98,7 +97,7 @@ def _learn(bench: Bench, layers: int, overrides: list[str]) -> None:
         "rollout.prompts_per_step": 4,
         "rollout.group_size": 8,
         "rollout.max_new_tokens": REPLY_TOKENS,
-        "train.steps": bench.size.steps,
+        "train.steps": STEPS,
         "train.lr": bench.size.lr,
         "eval.limit": 0,
         "checkpoint.every": 0,
