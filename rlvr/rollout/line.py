@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from openai import AsyncOpenAI
+from pydantic_core import to_json
 
 from rlvr.engines.base import Route
 from rlvr.rollout.clock import EpisodeClock, LoopMeter
@@ -84,9 +85,10 @@ class Line:
 
     async def ask(self, messages: list[Message], tools: list[Tool] | None = None) -> None:
         """Make a call, as an agent would."""
-        body = {"model": "policy", "messages": list(map(on_the_wire, messages)), "tools": tools}
         with self.clock.paused():
-            await self.client.post("chat/completions", body=body, cast_to=bytes)
+            body = {"model": "policy", "messages": list(map(on_the_wire, messages)), "tools": tools}
+            # Given a `body`, the client would search the whole conversation for images, in Python.
+            await self.client.post("chat/completions", content=to_json(body), cast_to=bytes)
 
     def close(self) -> None:
         """Stop the clock."""
