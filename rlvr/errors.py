@@ -24,6 +24,10 @@ class BudgetError(RunError):
         return self.args[0]
 
 
+class GapError(RunError):
+    """An update was refused for its `logprob_gap`, before its first optimizer step."""
+
+
 def first_line(error: BaseException) -> str:
     """Return an exception's type and the first line of its message."""
     lines = str(error).strip().splitlines()

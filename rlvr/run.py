@@ -16,7 +16,7 @@ from rlvr.data.splits import Splits
 from rlvr.data.stream import TaskStream
 from rlvr.engines.base import Engine
 from rlvr.engines.chat import ChatFormat
-from rlvr.errors import RunError
+from rlvr.errors import GapError, RunError
 from rlvr.files import atomic_folder
 from rlvr.interrupts import Interrupts
 from rlvr.parts import choose_hardware, make_terminal, make_trainer
@@ -110,6 +110,9 @@ class Run(ABC):
             log.debug(f"Update {self.step + 1} starts.")
             try:
                 metrics = await work(self.step + 1, progress)
+            except GapError:
+                self._whole = self.trainer.updates - before == 1  # unless another model learnt first
+                raise
             except RunError:  # Known failures come before an optimizer step, which may be the only one.
                 begun, train = self.trainer.updates - before, self.config.train
                 self._whole = begun * train.mini_batches * train.epochs <= 1

@@ -1,6 +1,6 @@
 """The largest `logprob_gap` that rounding and staleness can explain."""
 
-from rlvr.errors import RunError
+from rlvr.errors import GapError
 
 FP32_ROUNDING = 0.02
 """The gap is about 1e-6 on a CPU. A GPU's attention may use TF32, and experts may be routed otherwise."""
@@ -22,7 +22,7 @@ def explainable_gap(*, in_fp32: bool, temperature: float, staleness: int) -> flo
 def refuse_gap(gap: float, limit: float) -> None:
     """Stop a run whose gap is over the limit. NaN passes: the update skips what is not finite."""
     if gap > limit:
-        raise RunError(
+        raise GapError(
             f"logprob_gap is {gap:.3g}, over the limit of {limit:.3g}: the engine does not sample from the "
             "trainer's model, so this step was not trained. Look in the servers' logs, and for flags in "
             "rollout.vllm.args that change the model or its sampling; `rlvr doctor --job` tests the pair. "

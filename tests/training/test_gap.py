@@ -41,7 +41,7 @@ def wrong_from_version_two(monkeypatch):
 
 @pytest.mark.usefixtures("wrong_from_version_two")
 def test_the_run_stops_with_its_good_steps_saved_and_the_limit_can_be_raised(tiny, tmp_path, capsys):
-    options = ["checkpoint.every=0", "eval.limit=0", "train.steps=3"]
+    options = ["checkpoint.every=0", "eval.limit=0", "train.steps=3", "train.mini_batches=2"]
     assert launch(GRPO, arguments(tiny(), tmp_path, *options)) == 1
     assert "logprob_gap is 0.1, over the limit of 0.02" in capsys.readouterr().err
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000002"]
