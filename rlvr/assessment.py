@@ -1,5 +1,6 @@
 """An evaluation without training. Each group is stored as it ends, and a resume plays only the rest."""
 
+import asyncio
 import gzip
 import json
 import logging
@@ -21,6 +22,7 @@ from rlvr.rollout.survey import survey
 from rlvr.tracking.accuracy import eval_metrics, pass_rate
 from rlvr.tracking.metrics import for_set
 from rlvr.tracking.reading import whole_lines
+from rlvr.tracking.recorder import Recorder
 from rlvr.tracking.records import Records
 from rlvr.tracking.stored_tasks import whole_task
 from rlvr.training.learner import publish_checkpoint
@@ -62,7 +64,7 @@ class Assessment:
     async def run(self) -> None:
         """Play what is left, and sum all of it up."""
         plan, config, metrics = self._plan, self._plan.config, {}
-        self._records = Records(plan.directory.own, {EPISODES: self._recover()})
+        self._records = Recorder(Records(plan.directory.own, {EPISODES: self._recover()}))
         terminal = make_terminal(plan, self._hardware, self.players.engines, lambda: 0)
         left = sum(len(each.tasks) - len(self._done[name]) for name, each in self.sets.items())
         log.info(f"Evaluating {plan.model.name}: {left} tasks to go.\nRun directory: {plan.directory.path}")
@@ -70,6 +72,7 @@ class Assessment:
             in_job, seed = config.compute.scheduler == "slurm", derive_seed(config.seed, "eval")
             stack.enter_context(Interrupts().installed(plan.directory.stop_request, in_job=in_job))
             stack.enter_context(terminal.bars)
+            stack.callback(self._records.close)
             if left:
                 with terminal.phase("load"):
                     await self.start(stack)
@@ -80,14 +83,15 @@ class Assessment:
                 own = eval_metrics(list(self._done[name].values())) | terminal.seconds("eval")
                 terminal.show_eval(0, own, name)
                 metrics |= for_set(name, own)
-        self._records.add_metrics(0, metrics)
-        self._records.lengths()
+            self._records.add_metrics(0, metrics)
+            await asyncio.wrap_future(self._records.lengths())  # This flushes the files to the disk.
         if config.eval.keep:
             self._keep(*config.eval.keep)
         remove_folder(plan.directory.own / plan.directory.held.name)
 
     def _take(self, of: Evaluation, group: Group) -> None:
         """Store a group."""
+        self._records.check()
         self._records.add_groups("eval", 0, [group], of.name)
         brief = [Episode([], e.response, e.outcome, score=e.score) for e in group.episodes]
         self._done[of.name][group.draw] = Group(group.task, brief)

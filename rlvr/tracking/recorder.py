@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Recorder:
-    """No method but `flush` waits for the disk. After one write has failed, nothing more is written."""
+    """Only `flush` and `close` wait for the disk. After one write has failed, nothing more is written."""
 
     def __init__(self, records: Records) -> None:
         self._records = records
@@ -33,6 +33,11 @@ class Recorder:
         """Return the lengths that the files will have once all that is queued now is on the disk."""
         return self._queue(self._records.lengths)
 
+    def check(self) -> None:
+        """Raise the error of any write so far, without waiting for the others."""
+        if self._failure:
+            raise self._failure
+
     async def flush(self) -> None:
         """Wait for all that is queued, and raise the error of any write."""
         await asyncio.wrap_future(self._queue(lambda: None))
@@ -45,8 +50,7 @@ class Recorder:
         """Have the thread call a function."""
 
         def job() -> T:
-            if self._failure:  # Otherwise a checkpoint could vouch for files that lack a step.
-                raise self._failure
+            self.check()  # Otherwise a checkpoint could vouch for files that lack a step.
             try:
                 return write(*arguments)
             except Exception as error:
