@@ -16,12 +16,19 @@ from rlvr.engines.base import Completion, Engine, Request, Route
 from rlvr.training.rank_job import RankJob
 from rlvr.training.scorer import Scorer
 from rlvr.training.update import Updater
+from rlvr.training.worker import Worker
 from rlvr.types import Metrics, Sample
 
 POOL_TOKENS = 2**20
 """Replies are cut from so many random tokens: too many for gzip to find a stretch again."""
 TOOL_CALL = '\n<tool_call>\n{"name": "bash", "arguments": {"command": "pytest -x tests/"}}\n</tool_call>'
 BASH = {"name": "bash", "parameters": {"type": "object", "properties": {"command": {"type": "string"}}}}
+
+
+def restart_peak() -> float:
+    """Forget the peak of this process's start-up, and return the GiB that it has resident now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_gib()
 
 
 def peak_gib() -> float:
@@ -123,13 +130,20 @@ class InstantRank(RankJob):
 
     def __call__(self) -> None:
         """Serve, and add this process's peak memory to each update's metrics."""
+        start = Worker.start
         update = Updater.update
+        at_start = {}
+
+        def measured_start(*arguments: Any) -> None:
+            start(*arguments)
+            at_start["rank_gib_at_start"] = restart_peak()
 
         def measured_update(*arguments: Any, **options: Any) -> Metrics:
-            return update(*arguments, **options) | {"rank_gib": peak_gib()}
+            return update(*arguments, **options) | at_start | {"rank_gib": peak_gib()}
 
         with (
             mock.patch.object(Scorer, "forward", _forward),
+            mock.patch.object(Worker, "start", measured_start),
             mock.patch.object(Updater, "update", measured_update),
         ):
             super().__call__()

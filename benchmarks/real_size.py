@@ -23,7 +23,7 @@ from unittest import mock
 
 from transformers import AutoTokenizer
 
-from benchmarks.instant import InstantEngine, InstantRank, peak_gib
+from benchmarks.instant import InstantEngine, InstantRank, peak_gib, restart_peak
 from benchmarks.workloads import random_model
 from rlvr.launch import launch
 from rlvr.rollout.collector import Collector
@@ -121,14 +121,18 @@ class Probe:
         self.call_seconds = defaultdict[int, dict[int, float]](lambda: defaultdict(float))
         """The gateway's CPU time, by turn and then by episode."""
         self.gib_at_start = 0.0
+        self.last_grading_seconds = 0.0
+        """From the last reply of the measured step to its last reward."""
         self._last_episode_end = 0.0
+        self._last_reply_end = 0.0
 
     def _first_call(self, version: int) -> None:
         """End a gap between two rollouts."""
         if version == 0:
-            self.gib_at_start = peak_gib()
+            self.gib_at_start = restart_peak()
             return
         self.added_seconds.append(time.time() - self._last_episode_end)
+        self.last_grading_seconds = self._last_episode_end - self._last_reply_end
         if version == STEPS:
             signal.raise_signal(signal.SIGTERM)
 
@@ -138,9 +142,9 @@ class Probe:
 
         async def noted_group(*arguments: Any) -> Any:
             result = await group(*arguments)
-            self._last_episode_end = max(
-                self._last_episode_end, *(episode.end for episode in result.episodes)
-            )
+            for episode in result.episodes:  # An episode ends when it has its reward.
+                self._last_episode_end = max(self._last_episode_end, episode.end)
+                self._last_reply_end = max(self._last_reply_end, episode.calls[-1].end)
             return result
 
         async def timed(line: Any, work: Coroutine[Any, Any, Any]) -> Any:
@@ -213,6 +217,7 @@ def measure(shape: Shape, prompts: int, model: Path, run: Path) -> dict[str, Any
         "prompts": prompts,
         "sampled_tokens": step["sampled_tokens"],
         "added_seconds": round(probe.added_seconds[-1], 3),
+        "last_grading_seconds": round(probe.last_grading_seconds, 3),
         "update_seconds": round(step["update_seconds"], 3),
         "rollout_seconds": round(step["rollout_seconds"], 3),
         "gateway_ms": {
@@ -222,6 +227,7 @@ def measure(shape: Shape, prompts: int, model: Path, run: Path) -> dict[str, Any
         "driver_gib": round(driver_gib, 3),
         "driver_gib_at_start": round(probe.gib_at_start, 3),
         "rank_gib": round(step["rank_gib"], 3),
+        "rank_gib_at_start": round(step["rank_gib_at_start"], 3),
         "bytes_written": (run / "episodes" / "train.jsonl.gz").stat().st_size // STEPS,
         "report_seconds": round(time.perf_counter() - start, 3),
     }
@@ -239,9 +245,13 @@ def with_growth(name: str, model: Path) -> dict[str, Any]:
     shape = SHAPES[name]
     tenth = measure_apart(name, round(shape.prompts / 10), model)
     full = measure_apart(name, shape.prompts, model)
+
+    def added_gib(figures: dict[str, Any], process: str) -> float:
+        return figures[f"{process}_gib"] - figures[f"{process}_gib_at_start"]
+
     return full | {
         "growth": round(full["added_seconds"] / tenth["added_seconds"], 2),
-        "memory_growth": round(max(full[key] / tenth[key] for key in ("driver_gib", "rank_gib")), 2),
+        "memory_growth": round(max(added_gib(full, p) / added_gib(tenth, p) for p in ("driver", "rank")), 2),
         "tenth": tenth,
     }
 
