@@ -2,31 +2,29 @@
 
 A call that goes on from an earlier one has that one's place under `after`. It lacks its `tools`, the
 `messages` that the earlier call had, and the `prompt_ids` that the earlier call was given or sampled.
+
+A call may also share only the start of those with the call before it, as when a template strips old thinking.
+It then has `after` too, and `shares` says how many `messages` and `prompt_ids` it lacks.
 """
 
+import operator
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from rlvr.tokens import TokenArray
 
 Stored = dict[str, Any]
 
+LOOK_BACK = 32
+"""The most calls, such as a sub-agent's, that may lie between a call and the one that it goes on from."""
+LEAST_SHARED_IDS = 1024
+"""A call that shares only a shorter start is stored whole."""
+
 
 def shortened(calls: Sequence[Stored]) -> list[Stored]:
-    """Leave out of each call what it shares with the last one that it goes on from."""
-    stored = []
-    for place, call in enumerate(calls):
-        after = next((number for number in reversed(range(place)) if _extends(call, calls[number])), None)
-        if after is None:
-            stored.append(call)
-            continue
-        earlier = calls[after]
-        short = {"after": after} | call
-        del short["tools"]
-        short["messages"] = call["messages"][len(earlier["messages"]) :]
-        short["prompt_ids"] = call["prompt_ids"][len(earlier["prompt_ids"]) + len(earlier["sampled_ids"]) :]
-        stored.append(short)
-    return stored
+    """Leave out of each call what it shares with an earlier one."""
+    return [_shortened(calls, place) for place in range(len(calls))]
 
 
 def whole(stored: Sequence[Stored]) -> list[Stored]:
@@ -35,11 +33,38 @@ def whole(stored: Sequence[Stored]) -> list[Stored]:
     for call in map(dict, stored):
         if "after" in call:
             earlier = calls[call.pop("after")]
-            call["messages"] = earlier["messages"] + call["messages"]
-            call["prompt_ids"] = _all_ids(earlier) + call["prompt_ids"]
+            shares = call.pop("shares", {})
+            call["messages"] = earlier["messages"][: shares.get("messages")] + call["messages"]
+            call["prompt_ids"] = _all_ids(earlier)[: shares.get("prompt_ids")] + call["prompt_ids"]
             call["tools"] = earlier["tools"]
         calls.append(call)
     return calls
+
+
+def _shortened(calls: Sequence[Stored], place: int) -> Stored:
+    """Return one call as it is stored."""
+    call = calls[place]
+    for after in reversed(range(max(0, place - LOOK_BACK), place)):
+        earlier = calls[after]
+        if _extends(call, earlier):
+            return {"after": after} | _without(call, len(earlier["messages"]), len(_all_ids(earlier)))
+
+    if place == 0 or call["tools"] != calls[place - 1]["tools"]:
+        return call
+    previous = calls[place - 1]
+    ids = _all_ids(previous).shared_length(TokenArray.of(call["prompt_ids"]))
+    if ids < LEAST_SHARED_IDS:
+        return call
+    messages = sum(takewhile(bool, map(operator.eq, previous["messages"], call["messages"])))
+    shares = {"messages": messages, "prompt_ids": ids}
+    return {"after": place - 1, "shares": shares} | _without(call, messages, ids)
+
+
+def _without(call: Stored, messages: int, ids: int) -> Stored:
+    """Copy a call without its tools, and without so many of its first messages and ids."""
+    short = call | {"messages": call["messages"][messages:], "prompt_ids": call["prompt_ids"][ids:]}
+    del short["tools"]
+    return short
 
 
 def _extends(call: Stored, earlier: Stored) -> bool:

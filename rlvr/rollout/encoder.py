@@ -1,4 +1,4 @@
-"""Tokenize prompts, without doing again what they share with the ones before."""
+"""Tokenize prompts without holding the event loop up, and once for all the episodes of a group."""
 
 import asyncio
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,14 +15,12 @@ RECENT_TEXTS = 64
 
 
 class PromptEncoder:
-    """Tokenizes for the gateway, without holding the event loop up.
-
-    Equal texts give the same array, so a group's prompt is also stored, and sent to the ranks, once.
-    """
+    """Equal texts give the same array, so a group's prompt is also stored, and sent to the ranks, once."""
 
     def __init__(self, chat: ChatFormat) -> None:
         self._chat = chat
         self._thread = ThreadPoolExecutor(1, "tokenize")
+        self._last_queued: Future[TokenArray] | None = None
         self._encode = lru_cache(RECENT_TEXTS)(self._encode_anew)
 
     async def new_ids(self, prompt: Prompt) -> TokenArray:
@@ -38,40 +36,13 @@ class PromptEncoder:
 
     def _encode_anew(self, text: str) -> TokenArray | Future[TokenArray]:
         """Tokenize a short text, or start on a long one."""
-        if len(text) <= LONG_CHARACTERS:
+        # The tokenizer takes one text at a time, so beside the thread even a short one would block the loop.
+        thread_is_idle = self._last_queued is None or self._last_queued.done()
+        if len(text) <= LONG_CHARACTERS and thread_is_idle:
             return self._ids(text)
-        return self._thread.submit(self._ids, text)
+        self._last_queued = self._thread.submit(self._ids, text)
+        return self._last_queued
 
     def _ids(self, text: str) -> TokenArray:
         """Tokenize."""
         return TokenArray.of(self._chat.ids(text))
-
-
-class GrowingTextEncoder:
-    """Tokenizes the prompts of one demonstration's turns, each of which usually starts with the last.
-
-    No token reaches across a special one, so the ids before the last stop token hold for a longer text too.
-    """
-
-    def __init__(self, chat: ChatFormat) -> None:
-        self._chat = chat
-        self._known_ids = TokenArray()
-        self._known_text = ""
-        self._stop = ""
-        """The stop token that followed the known text."""
-
-    def ids(self, text: str) -> TokenArray:
-        """Return what `ChatFormat.ids` would."""
-        if not text.startswith(self._known_text + self._stop):
-            self._known_ids = TokenArray()
-            self._known_text = ""
-        rest = text[len(self._known_text) :]
-        rest_ids = self._chat.ids(rest)
-        whole = self._known_ids + rest_ids
-
-        stops = [place for place, token in enumerate(rest_ids) if token in self._chat.special_stops]
-        if stops:
-            self._stop = self._chat.special_stops[rest_ids[stops[-1]]]
-            self._known_text = text[: text.rindex(self._stop)]
-            self._known_ids = whole[: len(self._known_ids) + stops[-1]]
-        return whole

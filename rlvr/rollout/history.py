@@ -4,14 +4,15 @@ Where a request goes on from an earlier reply, and the template keeps that reply
 prompt starts with the very ids that were sampled. Any other request starts a new branch.
 
 Every request brings the whole conversation again. Each message is hashed and stored only the first time,
-and only the text after the last reply is tokenized. The template still renders all of it: what it makes
+and only the new text is tokenized. The template still renders all of it: what it makes
 of an old message may depend on a new one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rlvr.engines.chat import ChatFormat
+from rlvr.rollout.tokenized import Tokenized
 from rlvr.tokens import TokenArray
 from rlvr.types import Call, Message, Tool, arrays_of, digest
 
@@ -28,6 +29,8 @@ class Prompt:
     text: str
     known_ids: TokenArray
     new_text: str
+    extends_call: bool = False
+    """Whether `known_ids` has sampled ids, which tokenizing the text might not give."""
     repeats_stop: bool = False
     """Whether `new_text` starts with the stop token that `known_ids` ends with."""
 
@@ -67,11 +70,15 @@ class History:
     def __init__(self) -> None:
         self._earlier: dict[str, _Earlier] = {}
         self._nodes: dict[tuple[str, str, str], _Node] = {}
+        self._last_branch = Tokenized()
+        """The last prompt that extended no call. A template that strips old thinking makes them all so."""
         self._tools: list[Tool] = []
         self._marked_tools: list[Tool] = []
 
-    def add(self, prompt: Prompt, call: Call, *, shown_whole: bool) -> None:
-        """Remember a call. Only a reply that the agent was shown whole can be extended."""
+    def add(self, prompt: Prompt, ids: TokenArray, call: Call, *, shown_whole: bool) -> None:
+        """Remember a call and its text's ids. Only a reply that was shown whole can be extended."""
+        if not prompt.extends_call:
+            self._last_branch = Tokenized(prompt.text, ids)
         text_hash = hash(prompt.text) if shown_whole else None
         self._earlier[_key_after(prompt.key, call.reply)] = _Earlier(call, len(prompt.text), text_hash)
 
@@ -83,20 +90,27 @@ class History:
         nodes = self._look_up(chat, messages)
         complete = [node.complete for node in nodes]
         text = chat.marked_text([node.marked for node in nodes], self._marked_tools)
+        key = nodes[-1].key
 
-        for place in reversed(range(len(nodes))):
-            earlier = nodes[place].earlier
-            if not earlier or not earlier.starts(text) or not _is_kept(chat, complete, tools, place):
+        for earlier in _kept_calls(chat, nodes, tools):
+            if not earlier.starts(text):
                 continue
             stop = chat.stop.search(text, earlier.text_length)
             if not stop:
                 break
             arrays = arrays_of(earlier.call)
-            known_ids = arrays.prompt_ids + arrays.sampled_ids
-            new_text = text[stop.start() :]
-            repeats_stop = not earlier.call.truncated
-            return Prompt(complete, self._tools, nodes[-1].key, text, known_ids, new_text, repeats_stop)
-        return Prompt(complete, self._tools, nodes[-1].key, text, TokenArray(), text)
+            return Prompt(
+                complete,
+                self._tools,
+                key,
+                text,
+                known_ids=arrays.prompt_ids + arrays.sampled_ids,
+                new_text=text[stop.start() :],
+                extends_call=True,
+                repeats_stop=not earlier.call.truncated,
+            )
+        known_ids, new_text = self._last_branch.reuse(chat, text)
+        return Prompt(complete, self._tools, key, text, known_ids, new_text)
 
     def _look_up(self, chat: ChatFormat, messages: list[Message]) -> list[_Node]:
         """Return the node of each message, and make those that are new."""
@@ -125,20 +139,38 @@ def _key_after(key: str, message: Message) -> str:
     return digest(key, message["role"], message["content"].strip(), calls)
 
 
-def _is_kept(chat: ChatFormat, messages: list[Message], tools: Sequence[Tool], place: int) -> bool:
-    """Tell whether the template keeps all of the reply at `place`, and ends it with a stop token."""
-    # Templates decide that by what follows a reply, so the turns before it need not be rendered again.
-    first_reply = next(i for i, message in enumerate(messages) if message["role"] == "assistant")
-    window = messages[:first_reply] + messages[place:]
-    outline = chat.text(_outline(chat.mark, window), tools)
+def _kept_calls(chat: ChatFormat, nodes: list[_Node], tools: Sequence[Tool]) -> Iterator[_Earlier]:
+    """Yield the calls whose replies the template keeps whole, the newest first."""
+    replies = [(place, node.earlier) for place, node in enumerate(nodes) if node.earlier]
+    if not replies:
+        return
+    messages = [node.complete for node in nodes]
 
-    before = outline.find(f"{chat.mark}-content-{first_reply - 1}-")
-    after = outline.find(f"{chat.mark}-content-{first_reply + 1}-")
+    # Usually the newest reply is the one. Templates decide what to keep of it by what follows, so the
+    # turns between the opening and it need not be rendered again.
+    opening = next(place for place, message in enumerate(messages) if message["role"] == "assistant")
+    if opening > 0:
+        place, newest = replies.pop()
+        window = messages[:opening] + messages[place:]
+        if _is_kept(chat, chat.text(_outline(chat.mark, window), tools), window, opening):
+            yield newest
+
+    if replies:
+        outline = chat.text(_outline(chat.mark, messages), tools)
+        for place, earlier in reversed(replies):
+            if _is_kept(chat, outline, messages, place):
+                yield earlier
+
+
+def _is_kept(chat: ChatFormat, outline: str, messages: list[Message], place: int) -> bool:
+    """Tell whether a rendered outline has all of the reply at `place`, and ends it with a stop token."""
+    before = outline.find(f"{chat.mark}-content-{place - 1}-")
+    after = outline.find(f"{chat.mark}-content-{place + 1}-")
     texts = [key for key in ("content", "reasoning_content") if messages[place].get(key)]
     return (
         0 <= before < after
         and bool(chat.stop.search(outline, before, after))
-        and all(f"{chat.mark}-{key}-{first_reply}-" in outline for key in texts)
+        and all(f"{chat.mark}-{key}-{place}-" in outline for key in texts)
     )
 
 

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from rlvr.data.demonstrations import is_trained
 from rlvr.engines.chat import ChatFormat
 from rlvr.errors import RunError, first_line
-from rlvr.rollout.encoder import GrowingTextEncoder
-from rlvr.tokens import TokenArray
+from rlvr.rollout.tokenized import Tokenized
 from rlvr.types import Message, Sample, Task, Tool
 
 
@@ -16,12 +15,12 @@ def imitate(chat: ChatFormat, task: Task, group: int = 0) -> Iterator[Sample]:
     """Yield a sample for each trained message, in the context that the gateway would give it."""
     for talk in task.reference:
         messages = talk["messages"]
-        encoder = GrowingTextEncoder(chat)
+        prompt = Tokenized()
         for place in (place for place, message in enumerate(messages) if is_trained(message)):
             with _explained(messages):
-                prompt, reply = _split(chat, encoder, messages[: place + 1], talk["tools"])
+                prompt, reply = _split(chat, messages[: place + 1], talk["tools"], prompt)
             labels = [talk.get("label", 1.0)] * len(reply)
-            yield Sample(prompt, reply, [0.0] * len(reply), labels, group, talk.get("side", 0))
+            yield Sample(prompt.ids, reply, [0.0] * len(reply), labels, group, talk.get("side", 0))
 
 
 def whole_answers(chat: ChatFormat, pad: int | None, task: Task, group: int = 0) -> Iterator[Sample]:
@@ -59,14 +58,15 @@ def _explained(messages: list[Message]) -> Iterator[None]:
 
 
 def _split(
-    chat: ChatFormat, encoder: GrowingTextEncoder, messages: list[Message], tools: Sequence[Tool]
-) -> tuple[TokenArray, list[int]]:
-    """Return the ids of the prompt, and of the last message up to its stop token."""
+    chat: ChatFormat, messages: list[Message], tools: Sequence[Tool], last_prompt: Tokenized
+) -> tuple[Tokenized, list[int]]:
+    """Return the prompt, and the ids of the last message up to its stop token."""
     *before, last = messages
     prompt, whole = chat.text(before, tools), chat.text(messages, tools, add_generation_prompt=False)
     thought, _, said = last["content"].rpartition("</think>")
     thought = (last.get("reasoning_content") or thought.replace("<think>", "")).strip()
-    ids = encoder.ids(prompt)
+    known_ids, new_text = last_prompt.reuse(chat, prompt)
+    ids = known_ids + chat.ids(new_text)
     if whole.startswith(prompt) and thought in whole[len(prompt) :]:
         end = chat.stop.search(whole, len(prompt))
         reply = chat.ids(whole[len(prompt) : end.end() if end else None])
@@ -77,4 +77,6 @@ def _split(
         reply += chat.encode(said.lstrip("\n"))
         if "tool_calls" in last:
             reply += chat.ids("\n" * bool(said.strip()) + chat.spelled(messages, tools))
-    return ids, reply if reply and reply[-1] in chat.stop_ids else [*reply, chat.tokenizer.eos_token_id]
+    if not reply or reply[-1] not in chat.stop_ids:
+        reply.append(chat.tokenizer.eos_token_id)
+    return Tokenized(prompt, ids), reply

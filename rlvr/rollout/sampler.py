@@ -49,7 +49,8 @@ class Sampler:
         line.requests += 1  # Before anything is awaited, so that parallel calls are numbered as they came.
 
         new_ids = await self._encoder.new_ids(prompt)
-        prompt_ids = prompt.known_ids + new_ids + opening
+        text_ids = prompt.known_ids + new_ids
+        prompt_ids = text_ids + opening
         if len(prompt_ids) > chat.max_prompt_tokens:
             reason = f"the prompt has {len(prompt_ids)} tokens, and the limit is {chat.max_prompt_tokens}"
             raise EpisodeEnd("prompt_too_long", reason)
@@ -92,7 +93,7 @@ class Sampler:
             start=start,
             end=time.time(),
         )
-        line.history.add(prompt, call, shown_whole=before_stop is None and not too_many_calls)
+        line.history.add(prompt, text_ids, call, shown_whole=before_stop is None and not too_many_calls)
         return call
 
     def _opening(self, request: ChatRequest) -> str:

@@ -1,15 +1,21 @@
 """A long conversation's turns are each tokenized and kept once, in RL and in SFT."""
 
+import asyncio
+import json
 import pickle
+import threading
 
 import pytest
 
 from rlvr import Task, Turn
+from rlvr.data import stored_calls
 from rlvr.engines.chat import ChatFormat
-from rlvr.rollout.encoder import GrowingTextEncoder
+from rlvr.rollout.encoder import LONG_CHARACTERS, PromptEncoder
+from rlvr.rollout.history import History
 from rlvr.rollout.imitation import imitate
+from rlvr.rollout.tokenized import Tokenized
 from rlvr.types import arrays_of
-from tests.rollout.playing import chat_of, extends, play
+from tests.rollout.playing import ODD, chat_of, extends, play
 from tests.rollout.test_gateway import Scripted
 from tests.tiny import EOS
 
@@ -50,6 +56,62 @@ def test_the_gateway_tokenizes_and_keeps_each_turn_once(tiny, tokenized):
     assert arrays_of(calls[-1]).prompt_ids.parts[0] is arrays_of(calls[0]).prompt_ids.parts[0]
 
 
+STRIPS_THINKING = (
+    "{# </think> #}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}a:"
+)
+
+
+def test_that_holds_too_where_old_thinking_is_stripped(tiny, tokenized, monkeypatch):
+    renders, render = [], ChatFormat.marked_text
+    monkeypatch.setattr(ChatFormat, "marked_text", lambda *a, **k: renders.append(1) or render(*a, **k))
+    options = {"template": STRIPS_THINKING, "max_turns": TURNS, "max_new_tokens": 30}
+    groups, _ = play(tiny(), Chatty, lambda _: "<think>hm</think>Yes", **options)
+    calls = groups[0].episodes[0].calls
+    assert len(calls) == TURNS and not any(map(extends, calls[1:], calls))
+    assert sum(tokenized) < 2 * len(calls[-1].prompt_ids)
+    assert len(renders) < 4 * TURNS
+
+    chat, _ = chat_of(tiny(), STRIPS_THINKING)
+    assert [call.prompt_ids for call in calls] == [chat.render(call.messages) for call in calls]
+
+    monkeypatch.setattr(stored_calls, "LEAST_SHARED_IDS", 20)
+    stored = json.loads(json.dumps(stored_calls.shortened([vars(call) for call in calls])))
+    assert sum(len(call["prompt_ids"]) for call in stored) < 2 * len(calls[-1].prompt_ids)
+    assert sum(len(call["messages"]) for call in stored) < 3 * TURNS
+    assert stored_calls.whole(stored) == [vars(call) for call in calls]
+
+
+def test_a_conversation_that_opens_with_a_greeting_extends_its_sampled_ids(tiny):
+    class Greeting(Chatty):
+        async def reset(self):
+            return [{"role": "assistant", "content": "Welcome"}, {"role": "user", "content": "Go"}]
+
+    groups, _ = play(tiny(), Greeting, lambda _: f"a{ODD}", max_turns=4)
+    calls = groups[0].episodes[0].calls
+    assert len(calls) == 4 and all(map(extends, calls[1:], calls))
+
+
+def test_the_loop_never_waits_for_the_tokenizers_thread(tiny, monkeypatch):
+    chat, _ = chat_of(tiny())
+    release, threads = threading.Event(), []
+
+    def slow_ids(text):
+        threads.append(threading.current_thread())
+        release.wait(10)
+        return [len(text)]
+
+    async def main():
+        encoder = PromptEncoder(chat)
+        prompts = [History().prompt(chat, Task("x" * size).messages, []) for size in (LONG_CHARACTERS, 1)]
+        asyncio.get_running_loop().call_later(0.05, release.set)
+        await asyncio.gather(*map(encoder.new_ids, prompts))
+        encoder.close()
+
+    monkeypatch.setattr(chat, "ids", slow_ids)
+    asyncio.run(main())
+    assert len(threads) == 2 and threading.current_thread() not in threads
+
+
 def test_a_demonstration_is_tokenized_and_kept_in_proportion_to_its_length(tiny, tokenized):
     chat, _ = chat_of(tiny())
     turn = [{"role": "user", "content": "question " * 20}, {"role": "assistant", "content": "answer"}]
@@ -64,7 +126,7 @@ def test_a_demonstration_is_tokenized_and_kept_in_proportion_to_its_length(tiny,
 def test_a_text_that_rewrites_the_last_one_is_tokenized_anew(tiny):
     chat, _ = chat_of(tiny())
     stop = chat.tokenizer.decode([EOS])
-    encoder = GrowingTextEncoder(chat)
+    last = Tokenized()
     for text in [
         "a",
         f"a{stop}b",
@@ -74,4 +136,6 @@ def test_a_text_that_rewrites_the_last_one_is_tokenized_anew(tiny):
         "",
         f"{stop}{stop}x",
     ]:
-        assert encoder.ids(text) == chat.ids(text)
+        known_ids, rest = last.reuse(chat, text)
+        last = Tokenized(text, known_ids + chat.ids(rest))
+        assert last.ids == chat.ids(text)
