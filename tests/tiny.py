@@ -206,12 +206,13 @@ def on_ranks(function, *arguments, ranks=2, backend="gloo"):
     from tests.launching import PRELOADED
 
     multiprocessing.set_forkserver_preload(PRELOADED)
+    method = "spawn" if torch.cuda.is_available() else "forkserver"  # CUDA does not survive a fork.
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
             _rank_main,
             (ranks, backend, f"{folder}/store", function, arguments),
             ranks,
-            start_method="forkserver",
+            start_method=method,
         )
 
 

@@ -135,11 +135,26 @@ def test_a_failed_write_is_raised_and_blocks_no_step(tiny, tmp_path):
     check_a_failed_write(tiny(), tmp_path, fails=True)
 
 
+def check_a_step_waits_for_the_slowest_disk(model, folder):
+    """Otherwise rank 0 would wait in FSDP2's next collective, where that counts as a hang."""
+    policy = make_policy(model)
+    slow = dist.get_rank() == 1
+    with free_memory(0 if slow else PLENTY), slow_disk() as opened:
+        wait = policy.stage_checkpoint(folder / "checkpoint")
+        if slow:
+            threading.Timer(0.3, lambda: [(folder / "opened").touch(), opened.set()]).start()
+        policy.checkpointer.before_step()
+        assert (folder / "opened").exists()
+        opened.set()
+        wait()
+
+
 def check_ranks(model, folder):
     for name in ("gpu, with room for the buffers", "colocated, without room"):
         check_case(model, folder / name, name)
     check_case(model, folder / "cpu_offload", "host, without room", cpu_offload=True)
     check_case(model, folder / "lora", "host, with room for a copy", lora={"rank": 1})
+    check_a_step_waits_for_the_slowest_disk(model, folder)
     check_a_failed_write(model, folder / "failed", fails=dist.get_rank() == 1)
 
 

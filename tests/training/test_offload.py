@@ -147,6 +147,7 @@ def check_on_a_gpu(folder, *, sharded=False):
     hardware = Hardware.choose("cuda", "fp32")
     policy = make_policy(folder, KL, hardware=hardware)
     assert policy.ranks.sharded == sharded
+    assert policy.scorer.tree and policy.scorer.chunked_head
     addresses = []
     for step in (1, 2):
         Updater(policy).update(random_samples(), step)
