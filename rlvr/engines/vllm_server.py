@@ -88,6 +88,9 @@ class VllmServer:
         if self.takes_updates:
             environment[USER_EXTENSION_VARIABLE] = flags.get("worker_extension_cls") or ""
             flags["worker_extension_cls"] = WORKER_EXTENSION
+            if flags.get("load_format") != "dummy":
+                # In the fallback, take vLLM's slower reload too, which asks less of a model.
+                environment.setdefault("VLLM_RELOAD_MODE", "layerwise")
         arguments = as_arguments(flags) + as_arguments({"host": host, "port": port, "middleware": guard})
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(self.model), *arguments]
         return subprocess.Popen(command, env=environment, process_group=0)

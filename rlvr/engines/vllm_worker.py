@@ -40,6 +40,7 @@ from vllm.utils.torch_utils import set_default_torch_num_threads
 from rlvr.engines.vllm_server import TRANSFER_BACKEND, USER_EXTENSION_VARIABLE
 from rlvr.engines.weights import REFUSAL
 from rlvr.errors import first_line
+from rlvr.training.hardware import is_out_of_memory
 from rlvr.training.weight_sync.manifest import ADAPTER_FILE, WEIGHTS_FILE
 from rlvr.training.weight_sync.reading import (
     MismatchError,
@@ -182,9 +183,9 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
             if tensors.keys() != self._complete_names:
                 self._load_whole(tensors)  # It does not notice a tensor that the folder lacks.
             sparse.receive_weights(SparseDiskWeightTransferUpdateInfo(update.version))
-        except (torch.OutOfMemoryError, torch.AcceleratorError):
-            raise
         except (RuntimeError, ValueError) as error:
+            if _is_the_machines_fault(error):
+                raise
             sparse.shutdown()
             self._sparse_refusal = first_line(error)
             self.report.warning = (
@@ -237,14 +238,19 @@ def _own_share() -> slice:
     return slice(workers.rank_in_group, None, workers.world_size)
 
 
+def _is_the_machines_fault(error: Exception) -> bool:
+    """Tell whether another server might do better with the same weights."""
+    return isinstance(error, OSError | torch.AcceleratorError) or is_out_of_memory(error)
+
+
 @contextmanager
 def _refusing() -> Iterator[None]:
     """Mark the errors that are the weights' fault: they stop the run. Any other gets the server replaced."""
     try:
         yield
-    except (OSError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
-        raise
     except Exception as error:
+        if _is_the_machines_fault(error):
+            raise
         reason = str(error) if isinstance(error, MismatchError) else first_line(error)[:300]
         raise RuntimeError(f"{REFUSAL}{reason}{REFUSAL}") from error
 

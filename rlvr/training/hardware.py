@@ -2,23 +2,21 @@
 
 import importlib
 import inspect
-import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 
-from rlvr.cluster.environment import ALLOCATOR_VARIABLES
 from rlvr.errors import RunError, first_line
 
 MEND_GPU = (
     "Check that `nvidia-smi` works there and that its driver is new enough for torch's CUDA version. "
     "`rlvr doctor` compares the two; see docs/gpus.md. device=cpu trains without a GPU."
 )
+HOST_OUT_OF_MEMORY = re.compile("can't allocate memory|Cannot allocate memory")  # from malloc, and from mmap
 LIBRARY_OUT_OF_MEMORY = re.compile(
     r"CU[A-Z]+_STATUS_\w*ALLOC\w*_FAILED|(CUDA|NCCL).*out of memory", re.DOTALL
 )
@@ -76,7 +74,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Tell whether an allocation failed, on a GPU or on the host."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return "can't allocate memory" in str(error) or is_library_out_of_memory(error)
+    return bool(HOST_OUT_OF_MEMORY.search(str(error))) or is_library_out_of_memory(error)
 
 
 def is_library_out_of_memory(error: BaseException) -> bool:
@@ -86,23 +84,6 @@ def is_library_out_of_memory(error: BaseException) -> bool:
     should start again rather than go on.
     """
     return not isinstance(error, torch.OutOfMemoryError) and bool(LIBRARY_OUT_OF_MEMORY.search(str(error)))
-
-
-@contextmanager
-def shareable_allocations() -> Iterator[None]:
-    """Allocate GPU memory that another process can open through CUDA IPC.
-
-    Sharing an expandable segment needs `pidfd_getfd`, which containers and many kernels forbid.
-    """
-    settings = next((os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), "")
-    if not torch.cuda.is_available() or "expandable_segments:True" not in settings.replace(" ", ""):
-        yield
-        return
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
-    try:
-        yield
-    finally:
-        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 @cache

@@ -24,6 +24,7 @@ from rlvr.training.models import (
     load_model,
     load_scalar_model,
     lora_off,
+    stored_dtype,
     untied_state,
 )
 from rlvr.training.offload import Offload
@@ -155,7 +156,7 @@ class Learner:
         state = {}
         for name, tensor in untied_state(model).items():
             if self.adapter is None or "lora_" in name or "modules_to_save" in name:
-                cast = tensor.to(dtype) if tensor.is_floating_point() else tensor
+                cast = tensor.to(stored_dtype(self.scorer.model, name, tensor, dtype))
                 gathered = whole(cast.to(self.hardware.device) if self.ranks.sharded else cast)
                 if self.ranks.rank == 0:
                     state[name] = gathered.to("cpu", copy=copy and cast is tensor)

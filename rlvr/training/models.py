@@ -1,6 +1,7 @@
 """Load a model, adapt it with LoRA, and write it out again."""
 
 import json
+import re
 import shutil
 import threading
 from collections.abc import Iterator
@@ -151,12 +152,30 @@ def untied_state(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in model.state_dict().items() if name not in repeats}
 
 
+def stored_dtype(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Return the type of a tensor in a copy of the model in `dtype`, as transformers would load it.
+
+    A few stay in fp32. Rounded to bf16, a router's biases would choose other experts.
+    """
+    if not tensor.is_floating_point():
+        return tensor.dtype
+    exact = any(re.search(pattern, name) for pattern in model._keep_in_fp32_modules_strict or ())
+    return torch.float32 if exact else dtype
+
+
+def copy_processor(base: Path, folder: Path) -> None:
+    """Copy the processor's settings. vLLM wants them beside a model that can see, even to serve only text."""
+    for file in base.glob("*processor_config.json"):
+        shutil.copyfile(file, folder / file.name)
+
+
 def complete_export(folder: Path, base: Path, dtype: torch.dtype, *, scalar: bool) -> None:
     """Turn saved weights into a model folder that stands alone. An adapter is merged, and kept too."""
     if (folder / ADAPTER_CONFIG).exists():
         _merge_adapter(folder, base, dtype, scalar=scalar)
     _declare_dtype(folder / "config.json", dtype)
     AutoTokenizer.from_pretrained(base).save_pretrained(folder)
+    copy_processor(base, folder)
     (folder / "generation_config.json").unlink(missing_ok=True)
     if not scalar and (base / "generation_config.json").exists():
         shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")
@@ -174,7 +193,10 @@ def _merge_adapter(folder: Path, base: Path, dtype: torch.dtype, *, scalar: bool
     # The sum is taken in fp32, so that the result is rounded only once.
     model = (load_scalar_model if scalar else load_model)(base, torch.float32)
     adapted: Any = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    adapted.merge_and_unload().to(dtype).save_pretrained(folder)
+    merged = adapted.merge_and_unload()
+    for name, tensor in [*merged.named_parameters(), *merged.named_buffers()]:
+        tensor.data = tensor.data.to(stored_dtype(merged, name, tensor, dtype))
+    merged.save_pretrained(folder)
 
 
 def _declare_dtype(config_file: Path, dtype: torch.dtype) -> None:

@@ -35,30 +35,22 @@ def test_a_library_that_runs_out_of_memory_restarts_the_rank_with_a_smaller_budg
 def test_other_errors_are_told_apart():
     clean = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
     assert is_out_of_memory(clean) and not is_library_out_of_memory(clean)
+    assert is_out_of_memory(RuntimeError("unable to mmap 8 bytes from file: Cannot allocate memory (12)"))
     assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access was encountered"))
 
 
 ALLOCATE = """
 import torch
 from rlvr.cluster.environment import prefer_expandable_segments
-from rlvr.training.hardware import shareable_allocations
-
-def is_expandable(tensor):
-    for segment in torch.cuda.memory_snapshot():
-        if 0 <= tensor.data_ptr() - segment["address"] < segment["total_size"]:
-            return segment["is_expandable"]
 
 prefer_expandable_segments()
-before = torch.empty(2**24, device="cuda")
-with shareable_allocations():
-    shared = torch.empty(2**24, device="cuda")
-after = torch.empty(2**25, device="cuda")
-assert [is_expandable(each) for each in (before, shared, after)] == [True, False, True]
+tensor = torch.empty(2**24, device="cuda")
+assert [segment["is_expandable"] for segment in torch.cuda.memory_snapshot()] == [True]
 """
 
 
 @pytest.mark.gpu
-def test_a_ranks_segments_are_expandable_but_for_those_that_it_shares(monkeypatch):
+def test_a_ranks_segments_are_expandable(monkeypatch):
     for name in ALLOCATOR_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     subprocess.run([sys.executable, "-c", ALLOCATE], check=True)

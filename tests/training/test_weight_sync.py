@@ -1,4 +1,4 @@
-"""The trainer's side of the weight sync. tests/engines/test_weight_transfer.py has the server's."""
+"""The trainer's side of the weight sync. tests/engines/weight_transfer.py has the server's."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlvr.training.hardware import Hardware
 from rlvr.training.weight_sync import shared_memory, versions
@@ -19,7 +20,7 @@ from rlvr.training.weight_sync.reading import MismatchError, apply_difference, r
 from rlvr.training.weight_sync.shared_memory import SharedMemory, borrow
 from rlvr.training.weight_sync.staging import StagedWeights
 from rlvr.training.weight_sync.versions import VersionWriter
-from tests.tiny import make_policy
+from tests.tiny import COMMON, make_policy, make_tokenizer
 
 BF16 = Hardware(torch.device("cpu"), torch.bfloat16)
 needs_memfd = pytest.mark.skipif(not shared_memory.SUPPORTED, reason="needs Linux")
@@ -61,6 +62,31 @@ def check_staging(folder, hardware, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "qwen3_5_text", "gpt2"])
 def test_a_server_is_lent_what_transformers_would_save(tiny, tmp_path, family):
     check_staging(tiny(family), BF16, tmp_path)
+
+
+def test_a_routers_biases_are_never_rounded_and_the_processor_goes_along(tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("glm4_moe", **COMMON, **experts))
+    name, biases = "model.layers.1.mlp.gate.e_score_correction_bias", [20.01, 20.03, 20.05, 19.97]
+    model.get_buffer(name).copy_(torch.tensor(biases))
+    model.save_pretrained(tmp_path / "base")
+    make_tokenizer().save_pretrained(tmp_path / "base")
+    (tmp_path / "base/preprocessor_config.json").write_text("{}")
+
+    policy = make_policy(tmp_path / "base", hardware=BF16)
+    with closing(StagedWeights(policy, holds=True, shared=False)) as staged:
+        staged.refresh(0)
+        staged.save_config(tmp_path / "blank")
+        copies = [dict(staged.tensors)]
+    policy.export(tmp_path / "final", torch.bfloat16)
+    adapted = make_policy(tmp_path / "base", hardware=BF16, lora={"rank": 2, "modules": ["q_proj"]})
+    adapted.export(tmp_path / "merged", torch.bfloat16)
+    copies += [load_file(tmp_path / folder / "model.safetensors") for folder in ("final", "merged")]
+
+    for tensors in copies:
+        assert torch.equal(tensors[name], torch.tensor(biases))
+        assert tensors["model.norm.weight"].dtype == torch.bfloat16
+    assert all((tmp_path / folder / "preprocessor_config.json").exists() for folder in ("blank", "final"))
 
 
 @needs_memfd

@@ -19,7 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rlvr.training.host_memory import pin
 from rlvr.training.learner import Learner
-from rlvr.training.models import untied_state
+from rlvr.training.models import copy_processor, stored_dtype, untied_state
 from rlvr.training.ranks import whole
 from rlvr.training.weight_sync.manifest import (
     ADAPTER_FILE,
@@ -73,7 +73,10 @@ class StagedWeights:
         for layer in self._layers():
             if self._learner.ranks.sharded:
                 # Casting first halves what the ranks send.
-                layer = {name: whole(t.to(device).to(self._served_type(t))) for name, t in layer.items()}
+                layer = {
+                    name: whole(tensor.to(device).to(self._served_type(name, tensor)))
+                    for name, tensor in layer.items()
+                }
             if self.tensors:
                 for name, tensor in self._as_saved(layer).items():
                     # Only a non-blocking copy casts on the GPU, rather than on the host.
@@ -97,6 +100,7 @@ class StagedWeights:
         config.architectures = [type(self._model).__name__.removeprefix("FSDP")]
         config.dtype = dtype_name(self._dtype)
         config.save_pretrained(folder)
+        copy_processor(self._learner.spec.model, folder)
 
     def close(self) -> None:
         """Stop lending the memory. It goes back to the system with this object."""
@@ -123,9 +127,9 @@ class StagedWeights:
 
         return peft.get_peft_model_state_dict(self._adapter, tensors, save_embedding_layers=False)
 
-    def _served_type(self, tensor: Tensor) -> torch.dtype:
+    def _served_type(self, name: str, tensor: Tensor) -> torch.dtype:
         """Return the type in which the servers get a tensor."""
-        return self._dtype if tensor.is_floating_point() else tensor.dtype
+        return stored_dtype(self._model, name, tensor, self._dtype)
 
     def _allocate(self, shared: bool) -> None:
         """Make the buffer, once for the whole run: the first touch of memory costs more than a copy."""
@@ -134,7 +138,7 @@ class StagedWeights:
         for layer in self._layers():
             # Tensors without data show the checkpoint's names and shapes, such as one for each expert.
             blank = {
-                name: torch.empty(tensor.shape, dtype=self._served_type(tensor), device="meta")
+                name: torch.empty(tensor.shape, dtype=self._served_type(name, tensor), device="meta")
                 for name, tensor in layer.items()
             }
             for name, tensor in self._as_saved(blank).items():
