@@ -12,7 +12,7 @@ import torch
 from rlvr.cluster.batch import Submission
 from rlvr.cluster.children import Children
 from rlvr.cluster.nodes import Nodes
-from rlvr.engines.config import VllmConfig
+from rlvr.engines.config import PolicyVllmConfig, VllmConfig
 from rlvr.engines.member import Member
 from rlvr.engines.vllm_client import BASE_NAME
 from rlvr.engines.vllm_server import TRANSFER_BACKEND, VllmServer
@@ -128,4 +128,13 @@ class VllmServers:
         model = self.base if weights.lora_rank else weights.blank or weights.path
         folder = self._private[0]
         heartbeat = folder / f"heartbeat-{secrets.token_hex(4)}.json"
-        return VllmServer(model, flags, folder / "secret", heartbeat, remote, not weights.frozen)
+        fallback = isinstance(config, PolicyVllmConfig) and config.weight_sync == "disk"
+        return VllmServer(
+            model,
+            flags,
+            folder / "secret",
+            heartbeat,
+            remote,
+            takes_updates=not weights.frozen,
+            reloads_layerwise=fallback,
+        )

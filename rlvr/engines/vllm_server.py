@@ -59,6 +59,8 @@ class VllmServer:
     """Whether the driver is on another node. If not, the server listens on loopback only."""
     takes_updates: bool = False
     """Whether it will be sent new weights or adapters, which a judge never is."""
+    reloads_layerwise: bool = False
+    """Whether to use vLLM's slower way to reload, which asks less of a model than the direct one."""
 
     def __call__(self) -> None:
         """Serve until the server ends, and leave none of its workers behind."""
@@ -88,9 +90,8 @@ class VllmServer:
         if self.takes_updates:
             environment[USER_EXTENSION_VARIABLE] = flags.get("worker_extension_cls") or ""
             flags["worker_extension_cls"] = WORKER_EXTENSION
-            if flags.get("load_format") != "dummy":
-                # In the fallback, take vLLM's slower reload too, which asks less of a model.
-                environment.setdefault("VLLM_RELOAD_MODE", "layerwise")
+        if self.reloads_layerwise:
+            environment.setdefault("VLLM_RELOAD_MODE", "layerwise")
         arguments = as_arguments(flags) + as_arguments({"host": host, "port": port, "middleware": guard})
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(self.model), *arguments]
         return subprocess.Popen(command, env=environment, process_group=0)

@@ -94,6 +94,7 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
         self._sparse_version = -1
         self._sparse_refusal = ""
         """Why `sparse_disk` cannot serve this model, once it has said so."""
+        self._untied_names: set[str] = set()
         self._complete_names: set[str] = set()
         """Checkpoint names that are known to fill the whole model."""
 
@@ -102,6 +103,8 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
 
     def start_weight_update(self) -> None:
         """Make the model's tensors writable in the checkpoint's layout."""
+        # A layerwise reload unties weights meanwhile, and a tied head has no tensor of its own.
+        self._untied_names = {name for name, _ in self.model.named_parameters()}
         start_reload(self.model)
 
     def receive_weights(self, update_info: Update) -> None:
@@ -208,7 +211,8 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
         model: Any = self.model
         # A quantized model has parameters, such as scales, that it computes for itself.
         check = tensors.keys() != self._complete_names and self.model_config.quantization is None
-        parameters = dict(model.named_parameters()) if check else {}
+        names = self._untied_names if check else set()
+        parameters = {name: parameter for name, parameter in model.named_parameters() if name in names}
 
         # vLLM counts a fused parameter as loaded when any part of it is, such as q without k. So fill the
         # parameters with NaN, and see that none is left. Those with padding are zeroed by vLLM instead.
