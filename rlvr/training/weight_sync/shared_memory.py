@@ -2,7 +2,7 @@
 
 The memory is a `memfd`: it has no name in any file system, and the kernel frees it when the last process
 that holds it ends, however that happens. A server gets a read-only descriptor of it through a Unix socket
-in Linux's abstract namespace, which leaves no file either, and which works between containers. Anyone on
+in Linux's abstract namespace, which leaves no file either, and needs only the same network. Anyone on
 the node can call such a socket, so each side asks the kernel for the other's user, and refuses a stranger.
 """
 
