@@ -44,11 +44,16 @@ class RankTrainer(Trainer):
         self._ranks: list[socket.socket] = []
         self._results: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
         self._tasks: list[asyncio.Task[Any]] = []
+        self._exchange: asyncio.Task[Any] | None = None
+        """The last message, from its sending to the last rank's result."""
         self._silent = dict.fromkeys(range(nodes.compute.ranks), -IMPORT_SECONDS)
         """In ticks of our own, so that a stall of this process cannot make a rank look dead."""
 
     async def close(self) -> None:
         """Kill the ranks."""
+        if self._exchange:
+            self._exchange.cancel()
+            await asyncio.gather(self._exchange, return_exceptions=True)
         for task in self._tasks:
             task.cancel()
         for job in self._jobs:
@@ -58,7 +63,11 @@ class RankTrainer(Trainer):
                 connection.shutdown(socket.SHUT_RDWR)  # Unlike `close`, this wakes the threads that use it.
 
     async def _send(self, message: str, *arguments: Any) -> Any:
-        """Send a message to all ranks, wait for all, and return rank 0's result."""
+        """Send a message to all ranks, wait for all, and return rank 0's result.
+
+        If the caller is cancelled, as by a stop during an evaluation, the ranks still finish its message.
+        They can then take the next, which saves the run.
+        """
 
         async def exchange() -> Any:
             if not self._jobs:
@@ -69,13 +78,12 @@ class RankTrainer(Trainer):
                 raise results[0]
             return results[0]
 
+        if self._exchange and not self._exchange.done():
+            await asyncio.shield(asyncio.gather(self._exchange, return_exceptions=True))
         if self.lost.done():
             raise self.lost.result()
-        try:
-            return await unless(self.lost, exchange())
-        except asyncio.CancelledError:
-            self._lose(RunError("The trainer was interrupted. Run the same command again to resume."))
-            raise
+        self._exchange = asyncio.create_task(unless(self.lost, exchange()))
+        return await asyncio.shield(self._exchange)
 
     async def _broadcast(self, value: Any) -> None:
         """Send a value to every rank, from a thread."""

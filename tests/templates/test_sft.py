@@ -1,4 +1,5 @@
 import json
+import signal
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -8,6 +9,7 @@ from rlvr.data.sources import read_part
 from rlvr.errors import RunError
 from rlvr.launch import launch
 from rlvr.rollout.imitation import fits, imitate
+from rlvr.training.rank_trainer import RankTrainer
 from tests.launching import groups, metrics, train
 from tests.rollout.playing import chat_of
 from tests.rollout.test_agents import OPENING, THINKING, TOOLS
@@ -75,6 +77,23 @@ def test_it_learns_resumes_to_the_bit_and_keeps_the_lowest_loss(tiny, tmp_path, 
         "held-out loss" in capsys.readouterr().out
         and "Held-out loss fell" in (whole / "report.html").read_text()
     )
+
+
+def test_a_stop_during_an_evaluation_on_ranks_saves_the_step(tiny, tmp_path, monkeypatch):
+    broadcast = RankTrainer._broadcast
+
+    async def stop_in_the_second_evaluation(trainer, value):
+        await broadcast(trainer, value)
+        if value[0] == "scores" and metrics(tmp_path):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(RankTrainer, "_broadcast", stop_in_the_second_evaluation)
+    options = [f"model.name={tiny()}", f"run.dir={tmp_path}", "device=cpu", "compute.wrappers.trainer=venv"]
+    options += ["train.batch_size=4", "train.steps=6", "eval.every=2", "eval.limit=8", "checkpoint.every=0"]
+    assert launch(SFT, options) == 130
+    assert json.loads((tmp_path / "status.json").read_text())["state"] == "stopped"
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000002"]
+    assert "eval_loss" not in metrics(tmp_path)[-1]
 
 
 def test_the_shapes_of_rows(tiny, tmp_path):
