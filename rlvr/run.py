@@ -97,6 +97,8 @@ class Run(ABC):
             )
             if state:
                 set_random_state(state.random)
+            # Noted after each update and evaluation: a resume plays a stopped rollout again from its start.
+            self._random = random_state()
             yield
 
     async def update(
@@ -119,6 +121,7 @@ class Run(ABC):
                 raise
         self.tasks.consume(draws)
         self.step, self._merit, self._whole = self.step + 1, None, True
+        self._random = random_state()
         return metrics
 
     async def evaluate(self) -> Metrics:
@@ -137,6 +140,7 @@ class Run(ABC):
             if self._merit is None:
                 self._merit = own[self._goal] if groups else -own["eval_loss"]
             metrics |= for_set(name, own)
+        self._random = random_state()
         return metrics
 
     async def checkpoint(self, *, always: bool = False) -> None:
@@ -146,9 +150,7 @@ class Run(ABC):
             await self.saved()  # One at a time; and steps cannot be ranked while old ones are deleted.
         if not self.step or not self._whole or not (always or checkpoints.is_due(self.step, self._merit)):
             return
-        state = DriverState(
-            self.step, self.tasks.state(), {}, random_state(), self._merit, self._multiplier()
-        )
+        state = DriverState(self.step, self.tasks.state(), {}, self._random, self._merit, self._multiplier())
         lengths = self.records.lengths()
 
         async def with_lengths() -> DriverState:

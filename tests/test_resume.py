@@ -1,3 +1,5 @@
+import asyncio
+import itertools
 import json
 import os
 import random
@@ -13,6 +15,7 @@ import torch.distributed as dist
 
 from rlvr.errors import RunError, explained
 from rlvr.launch import launch
+from rlvr.rollout.collector import Collector
 from rlvr.training.checkpointer import StagedCheckpoint
 from rlvr.training.update import Updater
 from tests.launching import (
@@ -25,6 +28,7 @@ from tests.launching import (
     metrics,
     output_of,
     start,
+    timeless,
     train,
     wait_for,
 )
@@ -129,6 +133,28 @@ def test_resuming_at_an_epoch_boundary_restores_tasks_and_random_state(tiny, tmp
     assert_same_run(train(tiny(), run, *options), train(tiny(), tmp_path / "whole", *options))
     references = [group["task"]["reference"] for group in groups(run)]
     assert sorted(references[:4]) == sorted(references[4:]) == list("0123")
+
+
+@pytest.mark.parametrize("phase", ["rollout", "evaluation"])
+def test_a_stop_saves_the_random_state_from_before_the_work_that_it_drops(tiny, tmp_path, monkeypatch, phase):
+    options = ["reward=tests.launching.noisy", "eval.every=2", "checkpoint.every=0", "checkpoint.keep_best=0"]
+    whole = train(tiny(), tmp_path / "whole", *options)
+    collect = Collector.collect
+    collections = itertools.count(1)  # an evaluation, two rollouts, an evaluation, a rollout
+
+    async def collect_and_stop(*arguments):
+        played = await collect(*arguments)
+        if next(collections) == {"evaluation": 4, "rollout": 5}[phase]:
+            signal.raise_signal(signal.SIGTERM)
+            await asyncio.sleep(60)
+        return played
+
+    monkeypatch.setattr(Collector, "collect", collect_and_stop)
+    run = tmp_path / "run"
+    assert launch(GRPO, arguments(tiny(), run, *options)) == 130 and checkpoints(run) == [2]
+    train(tiny(), run, *options)
+    assert timeless(groups(run)) == timeless(groups(whole))
+    assert timeless(groups(run, "eval")) == timeless(groups(whole, "eval"))
 
 
 def test_resources_may_change_and_the_science_needs_a_flag(tiny, tmp_path, capsys):
