@@ -59,7 +59,7 @@ def cispo(
 ) -> tuple[Tensor, Tensor]:
     """Weigh each token by its clipped ratio, so that a clipped one keeps a gradient."""
     weight = (ratio := _ratio(logprobs.detach(), old)).clamp(1 - config.clip_low, 1 + config.clip_high)
-    return -weight * advantages * logprobs, weight != ratio
+    return -weight * advantages * logprobs, (weight != ratio) & (advantages != 0)
 
 
 def topr(logprobs: Tensor, old: Tensor, advantages: Tensor, _: AlgorithmConfig) -> tuple[Tensor, Tensor]:

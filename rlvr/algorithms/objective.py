@@ -98,9 +98,11 @@ class PolicyObjective(Objective):
         self.needs_reference = bool(config.kl_coef) and config.kl_in == "loss"
         self.needs_old, self.needs_entropy = config.source == "rollouts", bool(config.entropy_coef)
         self.terms = ("loss", "clip_share", "kl")[: 2 + self.needs_reference]
+        self._batch_tokens = 0
 
     def weigh(self, batch: Sequence[Sample], log_ratios: LogRatios) -> dict[Sample, float]:
-        """Weigh by `algorithm.aggregation`."""
+        """Weigh by `algorithm.aggregation`, and count the mini-batch's tokens for the metrics."""
+        self._batch_tokens = sum(len(sample.sampled_ids) for sample in batch)
         return token_weights(batch, self._config.aggregation, self._limit)
 
     def with_signal(self, samples: Sequence[Sample]) -> list[Sample]:
@@ -133,6 +135,7 @@ class PolicyObjective(Objective):
             loss = loss + config.kl_coef * kl
         if config.entropy_coef:
             loss = loss - config.entropy_coef * scores[1]
-        return torch.stack(
-            [(weight * term).sum() for term in (loss, torch.cat(clips), kl)[: len(self.terms)]]
-        )
+        # The metrics are plain means over tokens. Under most aggregations, the loss's weights would not be.
+        clip_share = torch.cat(clips).sum() / self._batch_tokens
+        mean_kl = kl.sum() / self._batch_tokens
+        return torch.stack([(weight * loss).sum(), clip_share, mean_kl][: len(self.terms)])

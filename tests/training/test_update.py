@@ -4,6 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.algorithms.objective import Known, PolicyObjective
 from rlvr.errors import RunError
 from rlvr.training.config import TrainConfig
 from rlvr.training.hardware import Hardware
@@ -88,6 +90,24 @@ def test_mini_batches_epochs_kl_and_mismatch_match_a_plain_loop(tiny):
     assert metrics["clip_share"] > 0 and metrics["kl"] > 0
     expected = torch.cat([weight.detach().flatten() for weight in model.parameters()])
     assert_same(weights_of(policy) - start, expected - start, 1e-3)
+
+
+@pytest.mark.parametrize("aggregation", ["token_mean", "sequence_mean", "sequence_sum", "constant"])
+@pytest.mark.parametrize("loss", ["ppo", "cispo"])
+def test_clip_share_and_kl_are_means_over_tokens_under_any_aggregation(loss, aggregation):
+    short = sample([4], [5])
+    long = sample([4], [6, 7, 8], episode=1)
+    idle = sample([4], [9], advantage=0.0, episode=2)
+    batch = [short, long, idle]
+    zeros = {each: torch.zeros(len(each.sampled_ids)) for each in batch}
+    config = AlgorithmConfig(loss=loss, aggregation=aggregation, kl_coef=0.1, kl_estimator="abs")
+    objective = PolicyObjective(config, limit=100)
+    weights = objective.weigh(batch, None)
+
+    # Two micro-batches. Three ratios are e, far past the clip, but one of those tokens has no advantage.
+    terms = objective([short], torch.tensor([[1.0]]), weights, Known(zeros, zeros))
+    terms += objective([long, idle], torch.tensor([[1.0, 0, 0, 1]]), weights, Known(zeros, zeros))
+    assert terms[1:].tolist() == pytest.approx([2 / 5, 3 / 5])
 
 
 def test_skipping_a_whole_step_equals_computing_its_zero_gradient(tiny):
