@@ -32,7 +32,8 @@ def make_up_run(folder: Path, episodes: int, tokens: int) -> None:
     groups = [
         Group(task := Task(str(p), "1"), [episode(task, p) for _ in range(GROUP_SIZE)]) for p in prompts
     ]
-    records, metrics = Records(folder, {}), rollout_metrics(groups, 0) | {"logprob_gap": 0}
+    records = Records(folder, {})
+    metrics = rollout_metrics(groups, 0) | {"logprob_gap": 0, "no_signal_share": 0}
     for step in range(1, episodes // GROUP_SIZE // GROUPS_PER_STEP + 1):
         records.add_groups("train", step, groups)
         records.add_metrics(step, metrics)

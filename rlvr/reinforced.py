@@ -79,9 +79,11 @@ class ReinforcedRun(Run):
 
     async def learn(self, groups: Sequence[Group]) -> Metrics:
         """Choose the groups to train on, and update every model."""
-        cohorts = self._advantages.choose(groups, self.config.rollout.prompts_per_step)
+        wanted = self.config.rollout.prompts_per_step
+        cohorts = self._advantages.choose(groups, wanted)
         teach = partial(self._teacher.teach, cohorts, self._max_gap(groups))
         metrics = await self.update(teach, [group.draw for group in groups])
+        metrics["no_signal_share"] = self._advantages.no_signal_share(cohorts, wanted)
         return metrics | {"groups": len(groups), "trained_groups": len(cohorts)}
 
     def _max_gap(self, groups: Sequence[Group]) -> float:

@@ -84,8 +84,21 @@ class Advantages:
             )
         if config.keep_share < 1:
             cohorts.sort(key=lambda c: statistics.stdev(c.rewards) if c.rewards[1:] else 0, reverse=True)
-            del cohorts[max(1, math.floor(config.keep_share * len(cohorts) + 1e-9)) :]
+            del cohorts[self._kept(len(cohorts)) :]
         return cohorts
+
+    def _kept(self, groups: int) -> int:
+        """Return how many of so many groups `algorithm.keep_share` leaves."""
+        return max(1, math.floor(self._config.keep_share * groups + 1e-9))
+
+    def no_signal_share(self, cohorts: Sequence[Cohort], wanted: int) -> float:
+        """Return the share of a full batch whose groups are missing, or have no token with an advantage.
+
+        This comes after `assign`. The groups that an algorithm drops by design are no part of the batch.
+        """
+        full_batch = self._kept(wanted)
+        with_signal = sum(any(row.advantages.any() for row in cohort.rows) for cohort in cohorts)
+        return (full_batch - with_signal) / full_batch
 
     def assign(
         self, cohorts: Sequence[Cohort], spans: Spans | None = None, multiplier: float | None = None

@@ -32,7 +32,6 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> Metrics:
             "prompt_length": fmean([len(call.prompt_ids) for call in calls] or [0]),
             "response_length": fmean(lengths or [0]),
             "response_length_max": max(lengths, default=0),
-            "no_signal_share": fmean(not any(e.advantage for e in group.episodes) for group in groups),
             "truncated_share": fmean(episode.outcome == "truncated" for episode in episodes),
             "sampled_tokens": tokens,
             "staleness": age_sum / max(1, tokens),

@@ -64,6 +64,7 @@ def test_dynamic_sampling_is_bounded_and_draws_no_task_twice(tiny, tmp_path, war
     lines = metrics(tmp_path)
     assert all(line["trained_groups"] == 2 or line["groups"] == 6 for line in lines)
     assert any(line["groups"] < 6 for line in lines) and "after algorithm.sampling_rounds=3" in warnings_log()
+    assert [line["no_signal_share"] for line in lines] == [1 - line["trained_groups"] / 2 for line in lines]
     assert [group["draw"] for group in groups(tmp_path)] == list(range(sum(line["groups"] for line in lines)))
 
 

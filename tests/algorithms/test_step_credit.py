@@ -42,6 +42,34 @@ def chat(tiny):
     return chat_of(tiny())[0]
 
 
+@pytest.mark.parametrize(
+    ("keys", "spreads", "expected"),
+    [
+        ({}, [1, 0, 0, 0], 0.75),
+        ({"keep_share": 0.25}, [1, 0, 0, 0], 0),
+        ({"keep_share": 0.25}, [0, 0, 0, 0], 1),
+        ({"sampling_rounds": 10}, [1, 0, 0, 0, 0, 0, 0, 0] * 4, 0),
+        ({"sampling_rounds": 2}, [1, 0, 0, 0, 0, 0, 0, 0], 0.75),
+    ],
+)
+def test_groups_that_an_algorithm_drops_by_design_are_no_lack_of_signal(chat, keys, spreads, expected):
+    advantages = Advantages(AlgorithmConfig(spread_in="reward", **keys))
+    groups = [Group(Task("?"), [episode(chat, ("a", reward)) for reward in (0, top)]) for top in spreads]
+    cohorts = advantages.choose(groups, 4)
+    advantages.assign(cohorts)
+    assert advantages.no_signal_share(cohorts, 4) == expected
+
+
+def test_advantages_that_cancel_out_within_an_episode_are_a_signal(chat):
+    advantages = Advantages(AlgorithmConfig(estimator={"_target_": "gigpo", "gamma": 0}))
+    early = episode(chat, ("a", 1, "next"), ("b", 0, "end"))
+    late = episode(chat, ("c", 0, "next"), ("d", 1, "end"))
+    cohorts = advantages.choose([Group(Task("?"), [early, late])], 1)
+    advantages.assign(cohorts)
+    assert early.advantage == late.advantage == 0
+    assert advantages.no_signal_share(cohorts, 1) == 0
+
+
 def test_gigpo_by_hand(chat):
     episodes = [
         episode(chat, ("a", 0, "left", True), ("b", 1, "end", True)),
