@@ -107,17 +107,18 @@ class Run(ABC):
         """Do the next step's training, and count it and its tasks as done. `staged` comes first."""
         with self.terminal.phase("update") as progress:
             await self._free_gpus()
-            before = self.trainer.updates
+            before = self.trainer.finished_updates
             self._whole = False  # Weights from the middle of an update must not be saved.
             log.debug(f"Update {self.step + 1} starts.")
             try:
                 metrics = await work(self.step + 1, progress)
             except GapError:
-                self._whole = self.trainer.updates - before == 1  # unless another model learnt first
+                self._whole = self.trainer.finished_updates == before  # unless another model learnt first
                 raise
             except RunError:  # Known failures come before an optimizer step, which may be the only one.
-                begun, train = self.trainer.updates - before, self.config.train
-                self._whole = begun * train.mini_batches * train.epochs <= 1
+                several_steps = self.config.train.mini_batches * self.config.train.epochs > 1
+                partly_updated = self.trainer.mid_update and several_steps
+                self._whole = self.trainer.finished_updates == before and not partly_updated
                 raise
         self.tasks.consume(draws)
         self.step, self._merit, self._whole = self.step + 1, None, True

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from rlvr.algorithms.advantages import Advantages
 from rlvr.errors import RunError, explained
 from rlvr.launch import launch
 from rlvr.rollout.collector import Collector
@@ -264,6 +265,24 @@ def test_out_of_memory_for_good_saves_the_steps_before_it(tiny, tmp_path, monkey
     assert launch(GRPO, arguments(tiny(), tmp_path, "checkpoint.every=0")) == 1
     assert "Out of memory in the update" in capsys.readouterr().err
     assert checkpoints(tmp_path) == [3]
+
+
+@pytest.mark.parametrize(("algorithm", "saved"), [("grpo", [2, 3]), ("ppo", [2, 3]), ("prime", [2])])
+def test_an_error_saves_only_if_no_model_has_learned_from_the_step(
+    tiny, tmp_path, monkeypatch, algorithm, saved
+):
+    assign = Advantages.assign
+    steps = itertools.count(1)
+
+    def fail_in_step_4(*arguments):  # By now, PRIME's reward model has had its update.
+        if next(steps) == 4:
+            raise RunError("The estimator failed.")
+        return assign(*arguments)
+
+    monkeypatch.setattr(Advantages, "assign", fail_in_step_4)
+    options = [f"algorithm={algorithm}", "algorithm.sampling_rounds=1", "eval.limit=0"]
+    assert launch(GRPO, arguments(tiny(), tmp_path, *options, "checkpoint.keep_last=2")) == 1
+    assert checkpoints(tmp_path) == saved
 
 
 @pytest.fixture

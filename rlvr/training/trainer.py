@@ -29,8 +29,10 @@ class Trainer(ABC):
         self.lost: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         """Gets the reason as soon as the trainer is gone, even while no message is under way."""
         self._progress: Progress = lambda *_: None
-        self.updates = 0
-        """How many have been asked for."""
+        self.finished_updates = 0
+        """Of any of its models."""
+        self.mid_update = False
+        """Whether an update has begun and not finished."""
         self._turn = asyncio.Lock()
         self._outcomes: defaultdict[str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
         """How the worker's background jobs ended, by the kind of job."""
@@ -43,8 +45,12 @@ class Trainer(ABC):
         self, role: Role, samples: list[Sample], step: int, progress: Progress, max_gap: float = math.inf
     ) -> Metrics:
         """Train a model on one rollout, unless its `logprob_gap` is over `max_gap`."""
-        self._progress, self.updates = progress, self.updates + 1
-        return await self._ask("update", role, samples, step, max_gap)
+        self._progress = progress
+        self.mid_update = True
+        metrics = await self._ask("update", role, samples, step, max_gap)
+        self.mid_update = False
+        self.finished_updates += 1
+        return metrics
 
     async def scores(self, role: Role, samples: list[Sample]) -> list[np.ndarray]:
         """Return the log-probabilities of each sample's tokens, or a critic's values."""
