@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rlvr.errors import writing_to
+
 
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
@@ -28,9 +30,10 @@ def write_bytes(path: Path, data: bytes, *, private: bool = False, durable: bool
     """Like `write_text`."""
     partial = path.with_name(f".{path.name}.partial")
     partial.touch(0o600 if private else 0o666)
-    partial.write_bytes(data)
-    if durable:
-        sync(partial)
+    with writing_to(path):
+        partial.write_bytes(data)
+        if durable:
+            sync(partial)
     partial.replace(path)
 
 
@@ -63,10 +66,11 @@ def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
-        yield partial
-        if durable:
-            for item in [*partial.rglob("*"), partial]:
-                sync(item)
+        with writing_to(path):
+            yield partial
+            if durable:
+                for item in [*partial.rglob("*"), partial]:
+                    sync(item)
         remove_folder(path)
         partial.rename(path)
         if durable:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from rlvr.algorithms.advantages import Advantages
 from rlvr.errors import RunError, explained
+from rlvr.files import write_bytes
 from rlvr.launch import launch
 from rlvr.rollout.collector import Collector
 from rlvr.training.checkpointer import StagedCheckpoint
@@ -310,11 +311,27 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny, tmp_path, small_disk
         if checkpoints(run) != [2]:
             break
         error = capsys.readouterr().err
-        assert status == 1 and "is full" in error and error.count("\n") == 1
+        assert status == 1 and f"The disk of {run} is full" in error and error.count("\n") == 1
         reached.add(metrics(run)[-1]["step"])
     assert reached >= {2, 4}
     (small_disk / "ballast").unlink()
     assert_same_run(train(tiny(), run, *options), train(tiny(), tmp_path / "whole", *options))
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_another_full_disk_is_not_blamed_on_the_runs(tiny, tmp_path, small_disk, monkeypatch, capsys, named):
+    cache = small_disk / "kernel.so"
+
+    def fill_a_cache(*_):
+        if named:
+            write_bytes(cache, bytes(9 * 2**20))
+        cache.write_bytes(bytes(9 * 2**20))
+
+    monkeypatch.setattr(Updater, "_backward", fill_a_cache)
+    assert launch(GRPO, arguments(tiny(), tmp_path / "run", "eval.limit=0")) == 1
+    error = capsys.readouterr().err
+    assert (f"The disk of {cache} is full" if named else "A disk is full ([Errno 28] No space") in error
+    assert "keep_last" not in error and error.count("is full") == 1
 
 
 def test_a_rank_knows_a_disk_that_fills_within_a_tensor(tmp_path, small_disk, monkeypatch):

@@ -11,6 +11,7 @@ import orjson
 from isal import igzip
 
 from rlvr.data.stored_calls import shortened
+from rlvr.errors import writing_to
 from rlvr.files import sync
 from rlvr.tokens import TokenArray
 from rlvr.tracking.stored_tasks import plain, stored_task
@@ -73,7 +74,8 @@ class Records:
         length = path.stat().st_size
         try:
             for piece in pieces:
-                with path.open("ab") as file:  # Opened anew, since the way in goes if the run is taken over.
+                # Opened anew, since the way in goes if the run is taken over.
+                with writing_to(path), path.open("ab") as file:
                     file.write(piece)
         except OSError:
             os.truncate(path, length)

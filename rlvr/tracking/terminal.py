@@ -44,7 +44,8 @@ def logging_to(file: Path | None = None) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
-        handler.close()
+        with suppress(OSError):  # On a full disk, this would hide the error that has ended the run.
+            handler.close()
 
 
 class Terminal:

@@ -22,7 +22,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from rlvr.cluster.environment import prefer_expandable_segments
 from rlvr.cluster.heartbeat import INTERVAL
-from rlvr.errors import DISK_FULL, LostError, RunError, is_disk_full
+from rlvr.errors import LostError, RunError, disk_full, full_path, is_disk_full
 from rlvr.training.hardware import Hardware
 from rlvr.training.messages import receive, send
 from rlvr.training.ranks import DISK_TIMEOUT
@@ -96,7 +96,7 @@ class RankJob:
                     pass
             except Exception as error:
                 if isinstance(error, RunError) or is_disk_full(error):
-                    tell("error", error if isinstance(error, RunError) else OSError(DISK_FULL[0]))
+                    tell("error", error if isinstance(error, RunError) else disk_full(full_path(error)))
                 raise
 
     def _serve_one(self, worker: Worker, incoming: BinaryIO, tell: Tell) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlvr.algorithms.config import KlEstimator
-from rlvr.errors import DISK_FULL, RunError, first_line, is_disk_full
+from rlvr.errors import RunError, disk_full, first_line, is_disk_full
 from rlvr.training.hardware import Hardware, is_out_of_memory
 from rlvr.training.learner import Learner
 from rlvr.training.spec import TrainerSpec
@@ -138,7 +138,7 @@ class Worker:
                 self._tell("written", write())
             except BaseException as error:  # A panic in safetensors is no Exception.
                 reason = f"Cannot write the weights to {folder} ({first_line(error)}). Check the disk."
-                self._tell("written", OSError(DISK_FULL[0]) if is_disk_full(error) else RunError(reason))
+                self._tell("written", disk_full(folder) if is_disk_full(error) else RunError(reason))
 
         self.writer.submit(job)
 
@@ -164,7 +164,7 @@ class Worker:
                 self._tell("saved", None)
             except BaseException as error:
                 reason = f"Cannot write the checkpoint {folder} ({first_line(error)}). Check the disk."
-                self._tell("saved", OSError(DISK_FULL[0]) if is_disk_full(error) else RunError(reason))
+                self._tell("saved", disk_full(folder) if is_disk_full(error) else RunError(reason))
 
         self.checkpoint_writer.submit(write_all)
 

@@ -16,7 +16,7 @@ from tests.cluster.rig import logs, started
 from tests.launching import GRPO, arguments, assert_whole_history, few_tasks, metrics, wait_for
 
 STEPS, DELAY, HANG, PATIENCE = 100, 2, 12, 300
-CLEAR = r"The disk of \S+ is full|is damaged|The same command resumes it|attempts have ended without"
+CLEAR = r"(The disk of \S+|A disk) is full|is damaged|The same command resumes it|attempts have ended without"
 
 
 def slow_disk(folder, delay):
