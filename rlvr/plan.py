@@ -21,7 +21,7 @@ from rlvr.runs.directory import RunDirectory
 from rlvr.stages import Mining, stage_after
 from rlvr.template import Template, shipped
 from rlvr.trained import find_critics, find_model, trained_model
-from rlvr.training.fetch import ModelFiles, model_identity
+from rlvr.training.fetch import ModelFiles, model_identity, pinned_commit
 from rlvr.types import Role, digest
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Models:
     @classmethod
     def find(cls, config: Config, grader: Grader, known: dict[str, Any]) -> "Models":
         """Download no weights. `known` is the `run.json` of an earlier launch, whose commits are kept."""
-        policy = find_model(config, known.get("revision"), weights=False)
+        policy = find_model(config, pinned_commit(known, "revision"), weights=False)
         judge = _find_judge(config, grader, known, weights=False)
         return cls(policy, judge, find_critics(config, policy, weights=False))
 
@@ -84,7 +84,7 @@ class Plan:
             )
         seed_random(config.seed)
         splits, stage_splits = load_data(config, template, grader)
-        model = find_model(config, known.get("revision"))
+        model = find_model(config, pinned_commit(known, "revision"))
         longest = 0 if config.supervised else max(stage.rollout.max_new_tokens for stage in config.by_stage)
         if model.context and longest >= model.context:
             raise RunError(
@@ -93,7 +93,9 @@ class Plan:
             )
         judge = _find_judge(config, grader, known)
         pins = known.get("reward_models", {})
-        scorers = {m.key: m.fetch(pins.get(m.key, {}).get(m.files.name)) for m in grader.tools.models}
+        scorers = {
+            m.key: m.fetch(pinned_commit(pins.get(m.key, {}), m.files.name)) for m in grader.tools.models
+        }
         plan = cls(
             config,
             template,
@@ -189,7 +191,7 @@ def _find_judge(
     """Find the judge's model if the run serves one, at the commit that an earlier launch found."""
     if not grader.needs_served_judge:
         return None
-    pinned = known.get("judge_revision") if known.get("judge") == config.judge.model else None
+    pinned = pinned_commit(known, "judge_revision") if known.get("judge") == config.judge.model else None
     return fetch_judge(config.judge, pinned, site=config.compute.model_folder, weights=weights)
 
 

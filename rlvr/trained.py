@@ -11,7 +11,14 @@ from rlvr.files import atomic_folder
 from rlvr.runs.checkpoints import saved_steps, step_folder
 from rlvr.runs.directory import RunDirectory
 from rlvr.runs.status import Status
-from rlvr.training.fetch import Checkpoint, ModelFiles, fetch_model, fetch_scorer, model_identity
+from rlvr.training.fetch import (
+    Checkpoint,
+    ModelFiles,
+    fetch_model,
+    fetch_scorer,
+    model_identity,
+    pinned_commit,
+)
 from rlvr.types import Role
 
 log = logging.getLogger(__name__)
@@ -71,7 +78,7 @@ def find_model(config: Config, pinned: str | None = None, *, weights: bool = Tru
     trained = validate(run.stored_config())
     own = config.model.model_dump(include={"chat_template", "template_args"}, exclude_defaults=True)
     start = trained.model.model_copy(update={"name": identity["model"]} | own)
-    base = fetch_model(start, identity["revision"], site=site, weights=weights)
+    base = fetch_model(start, pinned_commit(identity, "revision"), site=site, weights=weights)
     return replace(base, name=name, checkpoint=Checkpoint(Path(name) / "trainer", trained.train.lora))
 
 

@@ -5,6 +5,9 @@ import json
 import pytest
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from rlvr.runs.directory import RunDirectory
+from rlvr.training.config import ModelConfig
+from rlvr.training.fetch import fetch_model
 from tests.launching import assert_same_run, train
 from tests.tiny import save_model
 
@@ -45,3 +48,28 @@ def test_a_run_keeps_the_commits_that_it_started_with(push, tmp_path):
         "1" * 40,
         {"reward": {"lab/scorer": "2" * 40}},
     )
+
+
+def test_a_sites_folder_without_an_owner_is_only_a_publishers_model(push, tmp_path):
+    site = tmp_path / "site"
+    save_model(site / "policy")
+    push("policy", 1)
+
+    def found(name):
+        return fetch_model(ModelConfig(name=name), site=str(site)).folder
+
+    assert found("Qwen/policy") == found("policy") == site / "policy"
+    assert found("lab/policy").name == "1" * 40
+    save_model(site / "lab" / "policy")
+    assert found("lab/policy") == site / "lab" / "policy"
+
+
+def test_a_run_that_started_from_a_sites_folder_stays_with_it(push, tmp_path, monkeypatch):
+    save_model(tmp_path / "site" / "policy")
+    push("policy", 1)
+    options = [f"compute.model_folder={tmp_path / 'site'}", "eval.limit=0", "train.lora.rank=4"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("rlvr.training.fetch.PUBLISHERS", {"lab"})
+        run = train("lab/policy", tmp_path / "run", *options, "train.steps=1")
+    train("lab/policy", run, *options, "train.steps=2")
+    assert RunDirectory(run).last_launch()["model_folder"] == str(tmp_path / "site" / "policy")

@@ -18,6 +18,23 @@ log = logging.getLogger(__name__)
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 WEIGHTS, OLD_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
 
+PUBLISHERS = frozenset(
+    {
+        "allenai",
+        "deepseek-ai",
+        "google",
+        "huggingfacetb",
+        "meta-llama",
+        "microsoft",
+        "mistralai",
+        "openai",
+        "qwen",
+    }
+)
+"""The owners whose models a site's folder is taken to hold, where it keeps models without their owners."""
+NO_COMMIT = ""
+"""The pin of a model that a run has taken from a folder, and not from the hub."""
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -72,6 +89,11 @@ def model_identity(name: str) -> str:
     return str(folder.resolve()) if folder.is_dir() else name
 
 
+def pinned_commit(record: dict[str, Any], key: str) -> str | None:
+    """Return what a run's record pins a model to: a commit or `NO_COMMIT`. A new run has no pin."""
+    return (record[key] or NO_COMMIT) if key in record else None
+
+
 def fetch_model(
     config: ModelConfig,
     pinned: str | None = None,
@@ -85,15 +107,15 @@ def fetch_model(
     Weights are downloaded only once the small files have passed the checks.
     """
     name = model_identity(config.name)
+    level = logging.INFO if weights else logging.DEBUG  # A launch looks at the config alone first.
     if Path(name).is_dir():
         files = ModelFiles(name, Path(name), None)
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise RunError(f"model.name: there is no folder {name}. Check the path, or give a hub name.")
-    elif copies := [] if pinned or config.revision else _site_copies(name, site):
-        files = ModelFiles(name, copies[0], None)
+    elif not config.revision and (copy := _site_copy(name, site, pinned, level)):
+        files = ModelFiles(name, copy, None)
         log.log(
-            logging.INFO if weights else logging.DEBUG,  # A launch looks at the config alone first.
-            f"Using the site's {copies[0]} for {name}; compute.model_folder=null takes the hub's instead.",
+            level, f"Using the site's {copy} for {name}; compute.model_folder=null takes the hub's instead."
         )
     else:
         folder = _download(name, pinned or config.revision, SMALL_FILES, quiet=True)
@@ -125,14 +147,14 @@ def fetch_model(
 
 
 def fetch_scorer(
-    name: str, revision: str | None = None, *, site: str | None = None, weights: bool = True
+    name: str, pinned: str | None = None, *, site: str | None = None, weights: bool = True
 ) -> ModelFiles:
-    """Find a model that needs no chat template. A run stands for its `final/`."""
+    """Find a model that needs no chat template, at a `pinned` revision. A run stands for its `final/`."""
     if ((run := Path(name).expanduser()) / "run.json").is_file():
         if not (run / "final").is_dir():
             raise RunError(f"model.name: the run {name} has no final/ yet. Let it finish.")
         name = str(run / "final")
-    return fetch_model(ModelConfig(name=name, revision=revision), site=site, weights=weights, chat=False)
+    return fetch_model(ModelConfig(name=name), pinned, site=site, weights=weights, chat=False)
 
 
 def _template(name: str | None) -> str | None:
@@ -145,10 +167,29 @@ def _template(name: str | None) -> str | None:
         ) from error
 
 
-def _site_copies(name: str, site: str | None) -> list[Path]:
-    """Look for a hub model in a site's folder, with or without its owner's name."""
-    places = [expand_path(site) / name, expand_path(site) / name.rpartition("/")[2]] if site else []
-    return [place for place in places if os.access(place / "config.json", os.R_OK)]
+def _site_copy(name: str, site: str | None, pinned: str | None, level: int) -> Path | None:
+    """Look for a hub model in a site's folder, unless the run is pinned to a commit on the hub.
+
+    Many sites leave the owner out. Their `Qwen3-8B` is `Qwen/Qwen3-8B`, and not someone's fine-tune of that
+    name. A run that has started from such a folder stays with it, whoever the owner is.
+    """
+    if pinned or not site:
+        return None
+    with_owner = expand_path(site) / name
+    if os.access(with_owner / "config.json", os.R_OK):
+        return with_owner
+    owner, _, model = name.rpartition("/")
+    without_owner = expand_path(site) / model
+    if not os.access(without_owner / "config.json", os.R_OK):
+        return None
+    if owner.lower() in PUBLISHERS or pinned == NO_COMMIT:
+        return without_owner
+    log.log(
+        level,
+        f"The site's {without_owner} may not be {owner}'s model, so {name} comes from the hub. "
+        "To use that folder, give its path as the name.",
+    )
+    return None
 
 
 def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bool) -> Path:

@@ -51,7 +51,7 @@ def test_colocated_vllm_on_a_killarney_preset(cluster, tmp_path):
     ]
     options += ["rollout.engine=vllm", "rollout.vllm.args.disable_uvicorn_access_log=false", ENDLESS]
     python = [sys.executable, "-c", MEASURED]
-    output = cluster.launch("someone/Tiny-Instruct", "null", *options, "checkpoint.every=0", python=python)
+    output = cluster.launch("Qwen/Tiny-Instruct", "null", *options, "checkpoint.every=0", python=python)
     (run,) = scratch.glob("rlvr/runs/grpo-*")
     assert f"Submitted job {job_id(run)}. Run directory: {run}" in output and f"rlvr status {run}" in output
     assert_light(output)
@@ -64,7 +64,7 @@ def test_colocated_vllm_on_a_killarney_preset(cluster, tmp_path):
     output = cluster.run(*python, "-m", "rlvr", "status", run)
     assert ": running, job" in output and "of 100000" in output
     assert_light(output)
-    assert "in use by job" in cluster.launch("someone/Tiny-Instruct", run, *options, status=1)
+    assert "in use by job" in cluster.launch("Qwen/Tiny-Instruct", run, *options, status=1)
 
     (heartbeat,) = run.glob("live/vllm-*/heartbeat-*.json")
     url = json.loads(heartbeat.read_text())["url"]
