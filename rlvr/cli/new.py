@@ -3,13 +3,18 @@
 import importlib.machinery
 import keyword
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 from rlvr.errors import RunError
 from rlvr.files import atomic_folder
 from rlvr.template import shipped
+
+UPWARD_LINK = re.compile(r"(?<=\]\()\.\./[^)#]*")
+"""The path in a Markdown link such as `[memory](../../docs/memory.md#gpus)`."""
 
 
 def templates() -> dict[str, Path]:
@@ -32,13 +37,29 @@ def new(template: str, folder: Path) -> None:
                 if file.is_file() and "__pycache__" not in file.parts:
                     target = copy / file.relative_to(source)
                     target.parent.mkdir(parents=True, exist_ok=True)
-                    target.write_bytes(file.read_bytes().replace(old.encode(), module.encode()))
+                    content = file.read_bytes().replace(old.encode(), module.encode())
+                    if file.suffix == ".md":
+                        content = _relinked(content.decode(), file, source, folder).encode()
+                    target.write_bytes(content)
     except OSError as error:
         raise RunError(f"Cannot write {folder} ({error.strerror}). Choose another folder.") from error
     python = "uv run python" if "UV" in os.environ else "python"
     if root != here:  # uv would not find its project from there.
         python = f"cd {shlex.quote(str(root))} && {shlex.quote(sys.executable)}"
     print(f"Created {folder}. Edit its config.yaml, then run:\n  {python} -m {module}.launch")
+
+
+def _relinked(text: str, page: Path, source: Path, copy: Path) -> str:
+    """Have a page's links that leave the template `source` lead to the same files from its `copy`."""
+    new_page = copy / page.relative_to(source)
+
+    def relink(link: re.Match[str]) -> str:
+        target = (page.parent / link[0]).resolve()
+        if target.is_relative_to(source.resolve()):
+            return link[0]
+        return quote(Path(os.path.relpath(target, new_page.parent)).as_posix())
+
+    return UPWARD_LINK.sub(relink, text)
 
 
 def _check_module_name(parts: tuple[str, ...], root: Path) -> None:

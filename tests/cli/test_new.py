@@ -1,13 +1,16 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
 from rlvr.cli.main import main
+from rlvr.cli.new import templates
 from tests.launching import metrics
 
 
@@ -32,6 +35,19 @@ def test_bad_names_are_refused(tmp_path, monkeypatch, capsys, name, expected):
     assert main(["new", "grpo", name]) == 1
     assert expected in capsys.readouterr().err
     assert len(list(tmp_path.rglob("*"))) == 3
+
+
+def linked_files(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    return [(page.parent / unquote(link)).resolve() for link in links]
+
+
+@pytest.mark.parametrize("name", sorted(templates()))
+def test_a_copys_links_lead_where_the_templates_do(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["new", name, "projects/mine"]) == 0
+    files = linked_files(tmp_path / "projects/mine/README.md")
+    assert files and files == linked_files(templates()[name] / "README.md")
 
 
 def test_a_nested_copy_names_its_own_module(tmp_path, monkeypatch, capsys):
@@ -69,6 +85,7 @@ def test_the_wheel_runs_a_copied_template_from_any_folder(tiny, tmp_path):
 
     assert python("-c", "import rlvr.template as t; print(t.shipped('configs'))").startswith(str(tmp_path))
     python("-c", "import rlvr.cli.main as m; m.main(['new', 'grpo', 'mine'])")
+    assert {file.is_file() for file in linked_files(work / "mine" / "README.md")} == {True}
     (work / "mine" / "reward.py").write_text("def correct_number(task, episode):\n    return 0.25\n")
     python("-m", "mine.launch", f"model.name={tiny()}", "train.steps=1", "eval.limit=2", "device=cpu")
     assert metrics(next(work.glob("runs/mine-*")))[-1]["reward"] == 0.25
