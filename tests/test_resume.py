@@ -299,7 +299,7 @@ def small_disk(tmp_path):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny, tmp_path, small_disk, capsys):
-    options = ["eval.limit=0", "checkpoint.keep_last=1"]
+    options = ["eval.limit=0", "checkpoint.keep_last=1", "compute.check_fit=false"]
     run = train(tiny(), small_disk / "run", *options, "train.steps=2")
     reached = set()
     for room in range(0, 4_000_000, 50_000):  # It fails ever later: at launch, on weights, in a checkpoint.
