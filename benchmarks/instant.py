@@ -59,11 +59,11 @@ class InstantEngine(Engine):
         self._lengths = lengths
         self._on_first_call = on_first_call
         self._answered = Counter[Route]()
-        self._version = -1
+        self.version = -1
 
     async def load(self, weights: Path, version: int) -> None:
         """Note the version."""
-        self._version = version
+        self.version = version
         self._answered.clear()
 
     async def close(self) -> None:
@@ -72,13 +72,13 @@ class InstantEngine(Engine):
     async def _sample(self, request: Request) -> Completion:
         """Return lists, as the client of a real server does."""
         if not self._answered:
-            self._on_first_call(self._version)
+            self._on_first_call(self.version)
         self._answered[request.route] += 1
         ending = self._endings[self._answered[request.route] % len(self._endings)]
         length = max(len(ending), int(self._rng.integers(*self._lengths, endpoint=True)))
         start = int(self._rng.integers(POOL_TOKENS - length))
         ids = self._ids[start : start + length - len(ending)] + ending
-        return Completion(ids, self._logprobs[start : start + length], [self._version] * length)
+        return Completion(ids, self._logprobs[start : start + length], [self.version] * length)
 
 
 def words(count: int, rng: np.random.Generator) -> str:

@@ -25,15 +25,18 @@ from transformers import AutoTokenizer
 
 from benchmarks.instant import InstantEngine, InstantRank, peak_gib, restart_peak
 from benchmarks.workloads import random_model
+from rlvr.data.stream import TaskStream
 from rlvr.launch import launch
 from rlvr.rollout.collector import Collector
 from rlvr.rollout.gateway import Gateway
 from rlvr.runs.directory import RunDirectory
 from rlvr.tracking.reading import read_metrics
+from rlvr.tracking.records import Records
 from rlvr.tracking.report.page import build_page
 
 STEPS = 2
-"""The gap after the second is measured: it includes any wait for the first one's records."""
+"""The first only warms up, and the gap after the second is measured."""
+WARM_UP_PROMPTS = 2
 
 
 @dataclass(frozen=True)
@@ -114,13 +117,16 @@ class CpuTimed:
 class Probe:
     """Watches a launch from inside its driver, and stops it at the first call after the measured steps."""
 
-    def __init__(self, shape: Shape, model: Path) -> None:
+    def __init__(self, shape: Shape, model: Path, run: Path) -> None:
         tokenizer = AutoTokenizer.from_pretrained(model)
         self.engine = InstantEngine(tokenizer, shape.reply_tokens, shape.turns > 1, self._first_call)
         self.added_seconds: list[float] = []
         self.call_seconds = defaultdict[int, dict[int, float]](lambda: defaultdict(float))
         """The gateway's CPU time, by turn and then by episode."""
         self.gib_at_start = 0.0
+        self.records_seconds = 0.0
+        self.bytes_written = 0
+        self._episodes = run / "episodes" / "train.jsonl.gz"
         self.last_grading_seconds = 0.0
         """From the last reply of the measured step to its last reward."""
         self._last_episode_end = 0.0
@@ -129,8 +135,10 @@ class Probe:
     def _first_call(self, version: int) -> None:
         """End a gap between two rollouts."""
         if version == 0:
-            self.gib_at_start = restart_peak()
             return
+        if version == 1:
+            self.gib_at_start = restart_peak()
+            self.call_seconds.clear()
         self.added_seconds.append(time.time() - self._last_episode_end)
         self.last_grading_seconds = self._last_episode_end - self._last_reply_end
         if version == STEPS:
@@ -139,6 +147,17 @@ class Probe:
     def launch(self, overrides: list[str]) -> None:
         """Launch the grpo template."""
         group, serve, answer = Collector.group, Gateway._serve, Gateway._answer
+        take, add_groups = TaskStream.take, Records.add_groups
+
+        def take_few_at_first(stream: TaskStream, number: int) -> Any:
+            return take(stream, number if self.engine.version else WARM_UP_PROMPTS)
+
+        def timed_add_groups(records: Records, *arguments: Any) -> None:
+            size = self._episodes.stat().st_size
+            start = time.thread_time()
+            add_groups(records, *arguments)
+            self.records_seconds = time.thread_time() - start
+            self.bytes_written = self._episodes.stat().st_size - size
 
         async def noted_group(*arguments: Any) -> Any:
             result = await group(*arguments)
@@ -163,6 +182,8 @@ class Probe:
         with (
             mock.patch("rlvr.players.make_engine", lambda *_, **__: self.engine),
             mock.patch("rlvr.training.rank_trainer.RankJob", InstantRank),
+            mock.patch.object(TaskStream, "take", take_few_at_first),
+            mock.patch.object(Records, "add_groups", timed_add_groups),
             mock.patch.object(Collector, "group", noted_group),
             mock.patch.multiple(Gateway, _serve=timed_serve, _answer=timed_answer),
         ):
@@ -173,6 +194,11 @@ class Probe:
     def call_milliseconds(self, turn: int) -> float:
         """Return the median cost of a call at one turn."""
         return round(1000 * statistics.median(self.call_seconds[turn].values()), 3)
+
+    def mean_call_milliseconds(self) -> float:
+        """Return the mean over all calls. It includes those that render the whole conversation as a check."""
+        calls = (seconds for turn in self.call_seconds.values() for seconds in turn.values())
+        return round(1000 * statistics.fmean(calls), 3)
 
 
 def overrides_for(shape: Shape, prompts: int, model: Path, run: Path) -> list[str]:
@@ -204,7 +230,7 @@ def overrides_for(shape: Shape, prompts: int, model: Path, run: Path) -> list[st
 
 def measure(shape: Shape, prompts: int, model: Path, run: Path) -> dict[str, Any]:
     """Launch one shape in this process, and return its figures."""
-    probe = Probe(shape, model)
+    probe = Probe(shape, model, run)
     probe.launch(overrides_for(shape, prompts, model, run))
     driver_gib = peak_gib()
     directory = RunDirectory(run)
@@ -224,11 +250,13 @@ def measure(shape: Shape, prompts: int, model: Path, run: Path) -> dict[str, Any
             f"turn_{turn}": probe.call_milliseconds(turn)
             for turn in sorted({min(2, shape.turns), shape.turns})
         },
+        "gateway_mean_ms": probe.mean_call_milliseconds(),
         "driver_gib": round(driver_gib, 3),
         "driver_gib_at_start": round(probe.gib_at_start, 3),
         "rank_gib": round(step["rank_gib"], 3),
         "rank_gib_at_start": round(step["rank_gib_at_start"], 3),
-        "bytes_written": (run / "episodes" / "train.jsonl.gz").stat().st_size // STEPS,
+        "bytes_written": probe.bytes_written,
+        "records_seconds": round(probe.records_seconds, 3),
         "report_seconds": round(time.perf_counter() - start, 3),
     }
 
@@ -250,6 +278,7 @@ def with_growth(name: str, model: Path) -> dict[str, Any]:
         return figures[f"{process}_gib"] - figures[f"{process}_gib_at_start"]
 
     return full | {
+        "size_ratio": round(full["prompts"] / tenth["prompts"], 2),
         "growth": round(full["added_seconds"] / tenth["added_seconds"], 2),
         "memory_growth": round(max(added_gib(full, p) / added_gib(tenth, p) for p in ("driver", "rank")), 2),
         "tenth": tenth,
