@@ -1,14 +1,19 @@
 """Tasks that leave nothing running when one fails, and threads that hold nothing up when they hang."""
 
 import asyncio
+import gc
 import queue
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+YOUNG_OBJECTS = 20_000
+"""The collector runs after so many new objects. With Python's 700, one long request would set it off."""
 
 
 class Signal:
@@ -109,3 +114,16 @@ async def unless(
     if task.cancel() or task.cancelled():
         raise failure.result()
     return task.result()
+
+
+@contextmanager
+def rare_garbage_collection() -> Iterator[None]:
+    """Keep Python's collector from stalling a process that holds a step's millions of objects."""
+    thresholds = gc.get_threshold()
+    gc.freeze()  # What exists by now, such as torch's modules, is never walked again.
+    gc.set_threshold(YOUNG_OBJECTS, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()

@@ -1,7 +1,6 @@
 """What every kind of training has: a trainer, a stream of tasks, records and checkpoints."""
 
 import asyncio
-import gc
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from rlvr.concurrency import rare_garbage_collection
 from rlvr.data.splits import Splits
 from rlvr.data.stream import TaskStream
 from rlvr.engines.base import Engine
@@ -82,8 +82,7 @@ class Run(ABC):
             f"Run directory: {plan.directory.path}"
         )
         async with AsyncExitStack() as stack:
-            gc.freeze()  # A collection that walks all of torch's objects stalls the gateway for a long while.
-            stack.callback(gc.unfreeze)
+            stack.enter_context(rare_garbage_collection())
             in_job = config.compute.scheduler == "slurm"
             stack.enter_context(self.interrupts.installed(plan.directory.stop_request, in_job=in_job))
             stack.enter_context(self.terminal.bars)

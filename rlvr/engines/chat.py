@@ -69,6 +69,8 @@ class ChatFormat:
         """Finds the end of a turn in a text."""
         self.special_stops = {i: text for text, i in self._special.items() if i in self.stop_ids}
         """The text of each stop token that is a special one."""
+        self.allows_windows = True
+        """Until `rollout.renderer` finds that a part of a conversation does not tell what a new turn adds."""
         self.reasons = "</think>" in str(self.tokenizer.chat_template)
 
         context = self.context = model.context or UNLIMITED_CONTEXT

@@ -180,7 +180,7 @@ async def _read_body(http: fastapi.Request) -> bytes:
 
 async def _chat_api(line: Line, body: bytes, ask: Ask) -> dict[str, Any] | Iterator[str]:
     """Answer a request for a chat completion."""
-    request = ChatRequest.parse(body)
+    request = line.reader.read(body)
     reply = chat_response(await ask(request), request)
     return chat_events(reply, request) if request.stream else reply
 

@@ -4,14 +4,14 @@ Where a request goes on from an earlier reply, and the template keeps that reply
 prompt starts with the very ids that were sampled. Any other request starts a new branch.
 
 Every request brings the whole conversation again. Each message is hashed and stored only the first time,
-and only the new text is tokenized. The template still renders all of it: what it makes
-of an old message may depend on a new one.
+and only the new text is rendered and tokenized.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rlvr.engines.chat import ChatFormat
+from rlvr.rollout.renderer import Renderer
 from rlvr.rollout.tokenized import Tokenized
 from rlvr.tokens import TokenArray
 from rlvr.types import Call, Message, Tool, arrays_of, digest
@@ -70,6 +70,7 @@ class History:
     def __init__(self) -> None:
         self._earlier: dict[str, _Earlier] = {}
         self._nodes: dict[tuple[str, str, str], _Node] = {}
+        self._renderer = Renderer()
         self._last_branch = Tokenized()
         """The last prompt that extended no call. A template that strips old thinking makes them all so."""
         self._tools: list[Tool] = []
@@ -89,7 +90,7 @@ class History:
             self._marked_tools = chat.marked(tools)
         nodes = self._look_up(chat, messages)
         complete = [node.complete for node in nodes]
-        text = chat.marked_text([node.marked for node in nodes], self._marked_tools)
+        text = self._renderer.text(chat, [node.marked for node in nodes], self._marked_tools)
         key = nodes[-1].key
 
         for earlier in _kept_calls(chat, nodes, tools):

@@ -15,7 +15,7 @@ from rlvr.engines.base import Route
 from rlvr.rollout.clock import EpisodeClock, LoopMeter
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.history import History
-from rlvr.rollout.protocol import on_the_wire
+from rlvr.rollout.protocol import RequestReader, on_the_wire
 from rlvr.types import Call, Message, Outcome, Tool, arrays_of
 
 speaker = ContextVar("speaker", default="")
@@ -58,7 +58,9 @@ class Line:
         self.sampling = sampling
         self.route = route
         self.calls: list[Call] = []
-        self.history, self.requests = History(), 0
+        self.reader = RequestReader()
+        self.history = History()
+        self.requests = 0
         self.answered: dict[bytes, asyncio.Task[Call]] = {}
         """The last call for each request, in case that is repeated."""
         self.responses: dict[str, list[dict[str, Any]]] = {}

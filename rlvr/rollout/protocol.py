@@ -1,13 +1,16 @@
 """OpenAI's chat completions, to and from the messages that chat templates take."""
 
 import json
+import operator
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PrivateAttr, ValidationError
+from pydantic_core import from_json
 
 from rlvr.types import Call, Message, Tool, arrays_of, tool_call
 
@@ -98,6 +101,8 @@ class ChatRequest(Body):
     n: int | None = Field(default=None, ge=1, le=1)
     logit_bias: dict[str, float] | None = Field(default=None, max_length=0)
     stream_options: dict[str, Any] | None = None
+    _plain: list[Message] = PrivateAttr(default_factory=list)
+    """As many of `plain_messages` as have been made."""
 
     @property
     def stops(self) -> list[str]:
@@ -110,21 +115,59 @@ class ChatRequest(Body):
         return [tool.model_dump() for tool in self.tools or []]
 
     def plain_messages(self) -> list[Message]:
-        """Return the messages as chat templates expect them."""
-        messages, names = list[Message](), dict[str | None, str]()
-        for m in self.messages:
-            plain: Message = {"role": "system" if m.role == "developer" else m.role, "content": m.content}
-            if m.reasoning_content:
-                plain["reasoning_content"] = m.reasoning_content
-            if m.tool_calls:
-                names |= {call.id: call.function.name for call in m.tool_calls}
-                plain["tool_calls"] = [
-                    tool_call(c.id, c.function.name, parsed(c.function.arguments)) for c in m.tool_calls
-                ]
-            if m.role == "tool":
-                plain |= {"tool_call_id": m.tool_call_id or "", "name": names.get(m.tool_call_id, "")}
-            messages.append(plain)
-        return messages
+        """Return the messages as chat templates expect them. Later requests share them, so change none."""
+        plain = self._plain
+        for message in self.messages[len(plain) :]:
+            plain.append(_as_plain(message, plain))
+        return list(plain)
+
+
+class RequestReader:
+    """Reads one episode's requests. The messages that a request repeats from the last are not read again."""
+
+    def __init__(self) -> None:
+        self._sent: list[Any] = []
+        """The last request's messages, as JSON gave them."""
+        self._last: ChatRequest | None = None
+
+    def read(self, body: bytes) -> ChatRequest:
+        """Read a request, or refuse it."""
+        try:
+            fields = from_json(body)
+        except ValueError:
+            fields = None
+        if not isinstance(fields, dict) or not isinstance(fields.get("messages"), list):
+            return ChatRequest.parse(body)  # This says what is wrong.
+
+        sent = fields["messages"]
+        repeated = sum(takewhile(bool, map(operator.eq, sent, self._sent)))
+        if self._last:
+            fields["messages"] = self._last.messages[:repeated] + sent[repeated:]
+        request = ChatRequest.parse(fields)
+        if self._last:
+            request._plain = self._last._plain[:repeated]
+        self._sent = self._sent[:repeated] + sent[repeated:]
+        self._last = request
+        return request
+
+
+def _as_plain(message: _Message, before: list[Message]) -> Message:
+    """Write one message as chat templates expect it. A tool's result gets the name from its call."""
+    role = "system" if message.role == "developer" else message.role
+    plain: Message = {"role": role, "content": message.content}
+    if message.reasoning_content:
+        plain["reasoning_content"] = message.reasoning_content
+    if message.tool_calls:
+        plain["tool_calls"] = [
+            tool_call(call.id, call.function.name, parsed(call.function.arguments))
+            for call in message.tool_calls
+        ]
+    if message.role == "tool":
+        calls = (call for earlier in reversed(before) for call in reversed(earlier.get("tool_calls", [])))
+        names = (call["function"]["name"] for call in calls if call["id"] == message.tool_call_id)
+        plain["tool_call_id"] = message.tool_call_id or ""
+        plain["name"] = next(names, "")
+    return plain
 
 
 def parsed(arguments: Any) -> Any:

@@ -144,5 +144,5 @@ def _with_format(request: ChatRequest) -> list[Message]:
         wish = "Give your final answer as one JSON object and nothing else."
         if schema := shape.json_schema.get("schema"):
             wish += f" It must follow this schema:\n{json.dumps(schema, ensure_ascii=False)}"
-        first["content"] = f"{first['content']}\n\n{wish}".lstrip()
+        first = first | {"content": f"{first['content']}\n\n{wish}".lstrip()}
     return [first, *rest]

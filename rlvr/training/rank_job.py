@@ -22,6 +22,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from rlvr.cluster.environment import prefer_expandable_segments
 from rlvr.cluster.heartbeat import INTERVAL
+from rlvr.concurrency import rare_garbage_collection
 from rlvr.errors import LostError, RunError, disk_full, full_path, is_disk_full
 from rlvr.training.hardware import Hardware
 from rlvr.training.messages import receive, send
@@ -92,8 +93,9 @@ class RankJob:
                 hardware = self._take_hardware()
                 self._join(self._find_store(incoming, tell, secret))
                 worker = Worker(self.spec, hardware, tell)
-                while self._serve_one(worker, incoming, tell):
-                    pass
+                with rare_garbage_collection():
+                    while self._serve_one(worker, incoming, tell):
+                        pass
             except Exception as error:
                 if isinstance(error, RunError) or is_disk_full(error):
                     tell("error", error if isinstance(error, RunError) else disk_full(full_path(error)))
