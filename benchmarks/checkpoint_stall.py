@@ -80,7 +80,7 @@ def measure(part: str, model: Path, update_seconds: float) -> dict[str, float]:
     template, settings = PARTS[part]
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch("rlvr.players.make_engine", lambda *_, **__: engine),
+        mock.patch("rlvr.runtime.rollout_worker.make_engine", lambda *_, **__: engine),
         mock.patch.object(Scorer, "forward", forward),
         mock.patch.object(Learner, "step", paced_step),
         mock.patch.object(CheckpointPlan, "write", timed_write),

@@ -18,12 +18,12 @@ import numpy as np
 
 from rlvr import Call, Episode, Score, Task
 from rlvr.algorithms import snippets
-from rlvr.algorithms.cohorts import Cohort, Spans
+from rlvr.algorithms.batch_group import BatchGroup, Spans
 from rlvr.algorithms.step_credit import didpo
-from rlvr.engines.chat import ChatFormat
+from rlvr.models.chat import ChatFormat
+from rlvr.models.config import ModelConfig
+from rlvr.models.fetch import fetch_model
 from rlvr.rollout.config import RolloutConfig
-from rlvr.training.config import ModelConfig
-from rlvr.training.fetch import fetch_model
 from rlvr.types import Group
 
 GROUPS = 6
@@ -117,7 +117,7 @@ def even_spans(call: Call) -> list[tuple[int, int]]:
     return [(start, start + 3) for start in range(0, len(call.text), 3)]
 
 
-def make_cohort(replies: Replies, chat: ChatFormat | None = None) -> Cohort:
+def make_cohort(replies: Replies, chat: ChatFormat | None = None) -> BatchGroup:
     """Turn replies into a group whose rewards are 0 and 1 at random."""
     episodes = []
     for place, texts in enumerate(replies):
@@ -126,10 +126,10 @@ def make_cohort(replies: Replies, chat: ChatFormat | None = None) -> Cohort:
             ids = chat.encode(text) if chat else [0] * len(text[::3])
             calls.append(Call([], text, [0], ids, [0.0] * len(ids), [0] * len(ids), False))
         episodes.append(Episode(calls, score=Score(random.Random(place).randrange(2))))
-    return Cohort.of(Group(Task("?"), episodes))
+    return BatchGroup.of(Group(Task("?"), episodes))
 
 
-def seconds(cohorts: Sequence[Cohort], spans: Spans) -> float:
+def seconds(cohorts: Sequence[BatchGroup], spans: Spans) -> float:
     """Return the CPU time of the estimator on a step's groups."""
     gc.freeze()  # As a run does. Otherwise each collection would walk all the inputs.
     start = time.process_time()

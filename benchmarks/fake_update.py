@@ -28,13 +28,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, masking_utils
 
 from rlvr.algorithms.config import AlgorithmConfig
-from rlvr.estimate import update_peak_bytes
+from rlvr.launch.estimate import update_peak_bytes
+from rlvr.models.attention_hook import HOOK
+from rlvr.models.hardware import Hardware
+from rlvr.models.shape import Shape
 from rlvr.training import learner, logprobs, passes, ranks, scorer
-from rlvr.training.attention.hook import HOOK
 from rlvr.training.attention.tree import TreeAttention
 from rlvr.training.config import TrainConfig
-from rlvr.training.hardware import Hardware
-from rlvr.training.shape import Shape
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater
 from rlvr.types import Sample

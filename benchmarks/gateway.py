@@ -21,21 +21,21 @@ from benchmarks.stand_in import StandIn, publish
 from benchmarks.workloads import MODEL
 from rlvr.data.stream import TaskStream
 from rlvr.engines.base import Route
-from rlvr.engines.chat import ChatFormat
 from rlvr.engines.config import VllmConfig
-from rlvr.engines.member import Member
 from rlvr.engines.pool import Pool
+from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.watchdog import Server
+from rlvr.models.chat import ChatFormat
+from rlvr.models.config import ModelConfig
+from rlvr.models.fetch import fetch_model
 from rlvr.rewards.config import RewardConfig
 from rlvr.rewards.grader import Grader
 from rlvr.rollout.collector import Collector
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.gateway import Gateway
-from rlvr.rollout.line import Sampling
 from rlvr.rollout.pipeline import Pipeline
 from rlvr.rollout.sampler import Sampler
-from rlvr.training.config import ModelConfig
-from rlvr.training.fetch import fetch_model
+from rlvr.rollout.session import Sampling
 from rlvr.types import Group, Progress, Task
 from templates.rl.rlvr.grpo.agent import make_agent
 
@@ -95,7 +95,9 @@ async def serving(chat: ChatFormat) -> AsyncIterator[tuple[Gateway, Callable[[in
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         engines = [StandIn(folder / f"{i}.json", SECONDS_PER_CALL / NEW_TOKENS) for i in range(ENGINES)]
-        pool = Pool([Member("stand-in", partial(start, e), VllmConfig(), colocated=False) for e in engines])
+        pool = Pool(
+            [PoolServer("stand-in", partial(start, e), VllmConfig(), colocated=False) for e in engines]
+        )
         with outside(serve_engines, engines):
             gateway = Gateway(Sampler(pool, chat), RolloutConfig(max_turns=None))
             await gateway.start()
@@ -113,7 +115,7 @@ async def over_http(chat: ChatFormat, seconds: int = 30, reload_every: int = 10)
         with ExitStack() as stack:
             routes = [Route() for _ in range(IN_FLIGHT // GROUP_SIZE)]
             lines = [
-                stack.enter_context(gateway.line(i, Sampling(1), routes[i // GROUP_SIZE]))
+                stack.enter_context(gateway.session(i, Sampling(1), routes[i // GROUP_SIZE]))
                 for i in range(IN_FLIGHT)
             ]
             stack.enter_context(outside(generate_load, [str(line.client.base_url) for line in lines]))

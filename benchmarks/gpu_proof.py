@@ -25,7 +25,7 @@ from typing import Any
 from benchmarks.gpu_proof_parts.privacy import ROOT, scrubbed
 from benchmarks.gpu_proof_parts.process import run_part
 from rlvr.cluster.environment import prepare_node
-from rlvr.files import write_text
+from rlvr.utils.files import write_text
 
 MINUTES = 8
 SLACK = 0.96

@@ -24,9 +24,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.workloads import MODEL, gsm8k_file
+from rlvr.models.config import ModelConfig
+from rlvr.models.fetch import fetch_model
 from rlvr.tracking.reading import records
-from rlvr.training.config import ModelConfig
-from rlvr.training.fetch import fetch_model
 from tests.cluster.rig import logs, started, stored_status
 
 MAX_GAP = 1e-3

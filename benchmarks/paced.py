@@ -18,8 +18,8 @@ from benchmarks.gateway import outside, serve_engines
 from benchmarks.stand_in import StandIn
 from benchmarks.workloads import random_model
 from rlvr.engines.config import VllmConfig
-from rlvr.engines.member import Member
 from rlvr.engines.pool import Pool
+from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.watchdog import Server
 from rlvr.launch import launch
 from rlvr.tracking.reading import records
@@ -54,7 +54,9 @@ def run(sizes: dict[str, int], *overrides: str) -> tuple[list[dict[str, Any]], d
         return Server(engine, engine.heartbeat, "")
 
     def make_engine(*_: object) -> Pool:
-        return Pool([Member("stand-in", partial(start, e), VllmConfig(), colocated=False) for e in engines])
+        return Pool(
+            [PoolServer("stand-in", partial(start, e), VllmConfig(), colocated=False) for e in engines]
+        )
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -68,7 +70,7 @@ def run(sizes: dict[str, int], *overrides: str) -> tuple[list[dict[str, Any]], d
         ]
         with (
             outside(serve_engines, engines),
-            mock.patch("rlvr.players.make_engine", make_engine),
+            mock.patch("rlvr.runtime.rollout_worker.make_engine", make_engine),
             mock.patch("rlvr.training.update.Updater.update", update),
         ):
             settings.append(f"model.name={random_model(folder / 'model', **sizes)}")

@@ -21,8 +21,8 @@ import torch.distributed as dist
 from benchmarks.instant import peak_gib
 from benchmarks.workloads import random_model
 from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.models.hardware import Hardware
 from rlvr.training.config import TrainConfig
-from rlvr.training.hardware import Hardware
 from rlvr.training.learner import Learner
 from rlvr.training.spec import TrainerSpec
 
@@ -37,7 +37,7 @@ def load(rank: int, ranks: int, model: Path, store: Path, whole: bool) -> None:
     process = psutil.Process()
     before = process.memory_info().rss / 2**30
     start = time.perf_counter()
-    forced: Any = mock.patch("rlvr.training.deferred._why_whole", return_value="this is the comparison")
+    forced: Any = mock.patch("rlvr.models.deferred._why_whole", return_value="this is the comparison")
     with forced if whole else nullcontext(), mock.patch.object(Learner, "_make_optimizer"):
         learner = Learner(spec, Hardware(torch.device("cpu"), torch.float32))
     figures = {

@@ -180,7 +180,7 @@ class Probe:
             return await timed(line, answer(gateway, line, request))  # It runs as a task of its own.
 
         with (
-            mock.patch("rlvr.players.make_engine", lambda *_, **__: self.engine),
+            mock.patch("rlvr.runtime.rollout_worker.make_engine", lambda *_, **__: self.engine),
             mock.patch("rlvr.training.rank_trainer.RankJob", InstantRank),
             mock.patch.object(TaskStream, "take", take_few_at_first),
             mock.patch.object(Records, "add_groups", timed_add_groups),

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 from rlvr.cli.report import report
-from rlvr.config import validate
+from rlvr.config.schema import validate
+from rlvr.config.template import Template
 from rlvr.runs.directory import RunDirectory
-from rlvr.template import Template
 from rlvr.tracking.metrics import rollout_metrics
 from rlvr.tracking.records import Records
 from rlvr.types import Call, Episode, Group, Score, Task

@@ -13,12 +13,13 @@ import torch
 
 from benchmarks.workloads import MODEL
 from rlvr.algorithms.config import AlgorithmConfig
-from rlvr.estimate import count_parameters
-from rlvr.training.config import ModelConfig, TrainConfig
-from rlvr.training.fetch import fetch_model
-from rlvr.training.hardware import Hardware
+from rlvr.launch.estimate import count_parameters
+from rlvr.models.config import ModelConfig
+from rlvr.models.fetch import fetch_model
+from rlvr.models.hardware import Hardware
+from rlvr.models.loading import load_model
+from rlvr.training.config import TrainConfig
 from rlvr.training.learner import Learner
-from rlvr.training.models import load_model
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater
 from rlvr.types import Sample

@@ -7,9 +7,10 @@ import time
 
 from benchmarks.workloads import MODEL
 from rlvr.algorithms.config import AlgorithmConfig
-from rlvr.training.config import ModelConfig, TrainConfig
-from rlvr.training.fetch import fetch_model
-from rlvr.training.hardware import Hardware
+from rlvr.models.config import ModelConfig
+from rlvr.models.fetch import fetch_model
+from rlvr.models.hardware import Hardware
+from rlvr.training.config import TrainConfig
 from rlvr.training.learner import Learner
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater

@@ -11,8 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.models.hardware import Hardware
 from rlvr.training.config import TrainConfig
-from rlvr.training.hardware import Hardware
 from rlvr.training.learner import Learner
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater

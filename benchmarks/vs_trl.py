@@ -15,12 +15,12 @@ from transformers import AutoTokenizer
 
 from benchmarks.processes import LAUNCH, Measured, measure
 from benchmarks.workloads import GROUP_SIZE, MODEL, WORKLOADS, gsm8k_file, make_prompts
-from rlvr.config import validate
+from rlvr.config.schema import validate
+from rlvr.config.template import Template
 from rlvr.data.splits import load_splits
-from rlvr.template import Template
-from rlvr.training.config import ModelConfig
-from rlvr.training.fetch import fetch_model
-from rlvr.training.hardware import Hardware
+from rlvr.models.config import ModelConfig
+from rlvr.models.fetch import fetch_model
+from rlvr.models.hardware import Hardware
 from rlvr.types import Task
 
 # Both sides keep the memory that they free, or page faults would be much of what is timed.

@@ -15,14 +15,15 @@ import torch
 from benchmarks.workloads import MODEL
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.data.preferences import Preferences
-from rlvr.engines.chat import ChatFormat
+from rlvr.models.chat import ChatFormat
+from rlvr.models.config import ModelConfig
+from rlvr.models.fetch import fetch_model
+from rlvr.models.hardware import Hardware
+from rlvr.models.loading import load_scalar_model
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.imitation import imitate, whole_answers
-from rlvr.training.config import ModelConfig, TrainConfig
-from rlvr.training.fetch import fetch_model
-from rlvr.training.hardware import Hardware
+from rlvr.training.config import TrainConfig
 from rlvr.training.learner import Learner
-from rlvr.training.models import load_scalar_model
 from rlvr.training.packing import path_of
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater

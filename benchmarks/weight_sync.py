@@ -77,7 +77,7 @@ def train(run: Path, model: Path | str, *overrides: str, precision: str = "bf16"
         "checkpoint.every=0",
     ]
     # The last checkpoint's tensors and final/ would only take time and memory.
-    with mock.patch("rlvr.training.trainer.Trainer.save"), mock.patch("rlvr.run.Run.export"):
+    with mock.patch("rlvr.training.trainer.Trainer.save"), mock.patch("rlvr.runtime.core.Run.export"):
         if launch("templates.rl.rlvr.grpo", [*settings, *overrides]):
             raise SystemExit(1)
 

@@ -15,7 +15,7 @@ import psutil
 from rlvr.launch import launch
 
 GRPO = "templates.rl.rlvr.grpo"
-PRELOADED = ["tests.launching", "rlvr.loop", "transformers.models.llama.modeling_llama"]
+PRELOADED = ["tests.launching", "rlvr.runtime.stage", "transformers.models.llama.modeling_llama"]
 
 
 def varied(task, episode):

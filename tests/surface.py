@@ -10,9 +10,9 @@ from pathlib import Path
 import rlvr
 from rlvr.cli.main import make_parser
 from rlvr.cli.new import templates
-from rlvr.config import config_keys
+from rlvr.config.schema import config_keys
+from rlvr.config.template import Template
 from rlvr.rewards.grader import BUILDERS, BUILT_IN
-from rlvr.template import Template
 
 RECORD = Path(__file__).parent / "compatibility" / "surface.txt"
 

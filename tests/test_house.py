@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from rlvr.cli.main import make_parser
-from rlvr.config import validate
+from rlvr.config.schema import validate
+from rlvr.config.template import Template
 from rlvr.launch import launch
-from rlvr.template import Template
 from tests.surface import config_reference
 
 ROOT = Path(__file__).parents[1]
@@ -38,7 +38,7 @@ def test_the_config_reference_is_current():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_pages_links_lead_somewhere_and_its_commands_are_accepted(page, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlvr.submit.load_data", lambda *_: None)  # The files are the reader's own.
+    monkeypatch.setattr("rlvr.launch.submit.load_data", lambda *_: None)  # The files are the reader's own.
     dry = ["dry_run=true", f"model.name={tiny()}", f"run.dir={tmp_path}"]
     text = page.read_text()
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):

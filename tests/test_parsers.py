@@ -16,9 +16,9 @@ from rlvr.data.sources import read_part
 from rlvr.errors import RunError
 from rlvr.rewards.verifiers import choice, maths, shape, text
 from rlvr.rollout import gateway as gateway_module
-from rlvr.rollout.line import Sampling
 from rlvr.rollout.protocol import ChatRequest
 from rlvr.rollout.replies import read_reply
+from rlvr.rollout.session import Sampling
 from templates.rl.rlvr.coding_agent.tags import read_action
 from tests.rollout.test_gateway import HELLO, Scripted, chat_format, serving
 from tests.tiny import EOS
@@ -126,7 +126,7 @@ def test_the_gateway_refuses_in_openais_shape_and_goes_on(tiny, monkeypatch, bod
     fine = json.dumps({"messages": HELLO, "input": "Hello"}).encode()
 
     async def post(gateway, http, route, body):
-        with gateway.line(0, Sampling(1)) as line:
+        with gateway.session(0, Sampling(1)) as line:
             async with http.post(f"{line.client.base_url}{route}", data=body) as response:
                 answer = await response.json()
         assert response.status == 200 or (response.status < 500 and answer["error"]["message"]), body

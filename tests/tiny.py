@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.models.hardware import Hardware
 from rlvr.training.config import TrainConfig
-from rlvr.training.hardware import Hardware
 from rlvr.training.learner import Learner
 from rlvr.training.spec import TrainerSpec
 from rlvr.types import Sample

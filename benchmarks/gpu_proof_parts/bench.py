@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvr.errors import RunError
-from rlvr.files import read_json, write_text
+from rlvr.utils.files import read_json, write_text
 
 GIB = 2**30
 

@@ -17,9 +17,9 @@ from benchmarks.gpu_proof_parts.bench import GIB, Bench, SkippedError, require
 from benchmarks.gpu_proof_parts.models import BYTE_VOCABULARY, choose_hardware, random_model
 from benchmarks.gpu_proof_parts.workload import bytes_outside_torch
 from rlvr import Episode, Task
-from rlvr.config import validate
-from rlvr.launch import start
-from rlvr.template import Template
+from rlvr.config.schema import validate
+from rlvr.config.template import Template
+from rlvr.launch.main import start
 from rlvr.tracking.reading import records
 from rlvr.tracking.terminal import logging_to
 

@@ -21,7 +21,7 @@ def describe(bench: Bench) -> None:
     import torch
 
     from benchmarks.gpu_proof_parts.workload import seconds_of
-    from rlvr.training.hardware import Hardware
+    from rlvr.models.hardware import Hardware
 
     if bench.size.device == "cuda" and not torch.cuda.is_available():
         bench.record(gpu_usable=False)

@@ -16,7 +16,7 @@ from benchmarks.gpu_proof_parts.trainers import (
 )
 from benchmarks.gpu_proof_parts.workload import bytes_outside_torch, needs_checkpointing
 from rlvr.cluster.environment import prefer_expandable_segments
-from rlvr.estimate import GPU_OVERHEAD, update_peak_bytes
+from rlvr.launch.estimate import GPU_OVERHEAD, update_peak_bytes
 from rlvr.training.config import TrainConfig
 
 LOWEST_RATIO = 0.9

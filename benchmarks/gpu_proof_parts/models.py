@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.gpu_proof_parts.bench import Bench
-from rlvr.files import atomic_folder
-from rlvr.training.hardware import Hardware
+from rlvr.models.hardware import Hardware
+from rlvr.utils.files import atomic_folder
 
 PAD, START, END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 BYTE_VOCABULARY = 3 + 256

@@ -30,10 +30,10 @@ def time_offload(bench: Bench) -> None:
     left_on_gpu = 0
     pinned = False
     for _ in range(ROUND_TRIPS):
-        offload_times.append(seconds_of(learner.park))
+        offload_times.append(seconds_of(learner.offload))
         left_on_gpu = max(left_on_gpu, torch.cuda.memory_reserved())
         pinned = all(weight.is_pinned() for weight in learner.weights.values())
-        reload_times.append(seconds_of(learner.unpark))
+        reload_times.append(seconds_of(learner.onload))
 
     offload_seconds = median(offload_times[1:])  # The first also makes the pinned buffers.
     bench.record(

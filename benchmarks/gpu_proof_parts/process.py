@@ -28,7 +28,7 @@ from benchmarks.gpu_proof_parts.bench import SIZES, Bench, SkippedError
 from benchmarks.gpu_proof_parts.privacy import ROOT, is_secret
 from rlvr.cluster.local import end_this_job, is_alive
 from rlvr.errors import RunError, first_line
-from rlvr.files import read_json, write_text
+from rlvr.utils.files import read_json, write_text
 
 LOG_LINES = 100
 MOST_WARNINGS = 20

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from rlvr.algorithms import estimators, learned, step_credit
-from rlvr.algorithms.cohorts import Cohort, Spans
+from rlvr.algorithms.batch_group import BatchGroup, Spans
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.errors import RunError, first_line
-from rlvr.settings import checked_arguments, load_target
 from rlvr.tokens import TokenArray
 from rlvr.types import LIMITS, Group, Role, Sample, arrays_of
+from rlvr.utils.settings import checked_arguments, load_target
 
 _BY_GROUP = [estimators.grpo, estimators.centered, estimators.rloo, estimators.positive, estimators.signed]
 _BY_TOKEN = [estimators.reinforce, estimators.remax, step_credit.gigpo, step_credit.didpo]
@@ -60,7 +60,7 @@ class Advantages:
             )
         return len({s.correct if self._config.spread_in == "accuracy" else s.reward for s in scores}) > 1
 
-    def choose(self, groups: Sequence[Group], wanted: int) -> list[Cohort]:
+    def choose(self, groups: Sequence[Group], wanted: int) -> list[BatchGroup]:
         """Return at most so many groups to train on, with their rewards shaped."""
         config = self._config
         speakers = {call.agent for group in groups for episode in group.episodes for call in episode.calls}
@@ -76,7 +76,7 @@ class Advantages:
             others = [group for group in groups if config.fill_up and not self.has_spread(group)]
             others.sort(key=lambda group: len({e.score.correct for e in group.episodes if e.score}) < 2)
             groups = [*filter(self.has_spread, groups), *others][:wanted]
-        cohorts = [cohort for group in groups if (cohort := Cohort.of(group, self._agents)).trajectories]
+        cohorts = [cohort for group in groups if (cohort := BatchGroup.of(group, self._agents)).trajectories]
         for trajectory in (t for cohort in cohorts for t in cohort.trajectories if config.overlong_tokens):
             over = max(len(row.rewards) for row in trajectory.rows) - self._limit + config.overlong_tokens
             trajectory.add(
@@ -91,7 +91,7 @@ class Advantages:
         """Return how many of so many groups `algorithm.keep_share` leaves."""
         return max(1, math.floor(self._config.keep_share * groups + 1e-9))
 
-    def no_signal_share(self, cohorts: Sequence[Cohort], wanted: int) -> float:
+    def no_signal_share(self, cohorts: Sequence[BatchGroup], wanted: int) -> float:
         """Return the share of a full batch whose groups are missing, or have no token with an advantage.
 
         This comes after `assign`. The groups that an algorithm drops by design are no part of the batch.
@@ -101,7 +101,7 @@ class Advantages:
         return (full_batch - with_signal) / full_batch
 
     def assign(
-        self, cohorts: Sequence[Cohort], spans: Spans | None = None, multiplier: float | None = None
+        self, cohorts: Sequence[BatchGroup], spans: Spans | None = None, multiplier: float | None = None
     ) -> list[Sample]:
         """Set the advantages, and return the calls that count in the loss."""
         for cohort in cohorts:
@@ -115,7 +115,7 @@ class Advantages:
             trajectory.episode.advantage = float(values.mean() if np.ptp(values) else values[0])
         return samples_of(cohorts, masked)
 
-    def _estimate(self, cohort: Cohort, offered: dict[str, Any]) -> None:
+    def _estimate(self, cohort: BatchGroup, offered: dict[str, Any]) -> None:
         """Set the advantages of one group's tokens."""
         if "cohort" in self._takes:
             self._estimator(cohort, *(value for name, value in offered.items() if name in self._takes))
@@ -134,7 +134,7 @@ class Advantages:
 
 
 def samples_of(
-    cohorts: Sequence[Cohort], masked: Collection[str] = (), role: Role = "policy"
+    cohorts: Sequence[BatchGroup], masked: Collection[str] = (), role: Role = "policy"
 ) -> list[Sample]:
     """Return what a model learns from each row, but for those of episodes with a `masked` outcome."""
     samples = []
@@ -143,14 +143,14 @@ def samples_of(
             for row in trajectory.rows:
                 call = arrays_of(row.call)
                 targets = TokenArray.of(row.targets.get(role, row.advantages))
-                before = TokenArray.of(row.opinions[role]) if role in row.opinions else call.logprobs
+                before = TokenArray.of(row.values[role]) if role in row.values else call.logprobs
                 samples.append(
                     Sample(call.prompt_ids, call.sampled_ids, before, targets, number, trajectory.place)
                 )
     return samples
 
 
-def penalise(cohorts: Sequence[Cohort], penalties: Sequence[np.ndarray]) -> None:
+def penalize(cohorts: Sequence[BatchGroup], penalties: Sequence[np.ndarray]) -> None:
     """Move a penalty from each token's reward to its cost. They come in the order of `samples_of`."""
     rows = [(t, row) for cohort in cohorts for t in cohort.trajectories for row in t.rows]
     for (trajectory, row), penalty in zip(rows, penalties, strict=True):

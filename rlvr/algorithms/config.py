@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from rlvr.settings import Section, Target
 from rlvr.types import Role
+from rlvr.utils.settings import Section, Target
 
 Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum", "constant"]
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]

@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from rlvr.algorithms.cohorts import Cohort
+from rlvr.algorithms.batch_group import BatchGroup
 
 Discount = Annotated[float, Field(ge=0, le=1)]
 
@@ -44,7 +44,7 @@ def signed(rewards: Sequence[float]) -> list[float]:
     return [2 * reward - 1 for reward in rewards]
 
 
-def reinforce(cohort: Cohort, gamma: Discount = 1.0) -> None:
+def reinforce(cohort: BatchGroup, gamma: Discount = 1.0) -> None:
     """Give each token the rewards from it on. What the policy did not sample is skipped over."""
     for trajectory in cohort.trajectories:
         later = 0.0
@@ -53,7 +53,7 @@ def reinforce(cohort: Cohort, gamma: Discount = 1.0) -> None:
             later = row.advantages[0]
 
 
-def remax(cohort: Cohort) -> None:
+def remax(cohort: BatchGroup) -> None:
     """Subtract the reward of the greedy answer. If that has none, the group teaches nothing."""
     if (greedy := cohort.group.greedy) and greedy.score:
         reinforce(cohort)

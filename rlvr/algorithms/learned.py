@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from rlvr.algorithms.cohorts import Cohort, Row
+from rlvr.algorithms.batch_group import BatchGroup, Row
 from rlvr.algorithms.config import MultiplierConfig
 from rlvr.algorithms.estimators import Discount, discounted, rloo
 from rlvr.types import Role
@@ -16,11 +16,11 @@ LARGEST_SIGNAL = 50
 """Safe RLHF's bound on a token's reward and cost."""
 
 
-def gae(cohort: Cohort, multiplier: float | None, gamma: Discount = 1.0, lam: Discount = 1.0) -> None:
+def gae(cohort: BatchGroup, multiplier: float | None, gamma: Discount = 1.0, lam: Discount = 1.0) -> None:
     """Estimate over an episode's sampled tokens: a call's last is followed by the next call's first."""
 
     def estimate(role: Role, rows: list[Row], signal: list[np.ndarray]) -> np.ndarray:
-        values, rewards = np.concatenate([row.opinions[role] for row in rows]), np.concatenate(signal)
+        values, rewards = np.concatenate([row.values[role] for row in rows]), np.concatenate(signal)
         rewards = rewards if multiplier is None else rewards.clip(-LARGEST_SIGNAL, LARGEST_SIGNAL)
         advantages = discounted(rewards + gamma * np.append(values[1:], 0) - values, gamma * lam)
         for row, targets in zip(rows, _split(advantages + values, rows), strict=True):
@@ -36,7 +36,7 @@ def gae(cohort: Cohort, multiplier: float | None, gamma: Discount = 1.0, lam: Di
             row.advantages[:] = part
 
 
-def label_outcomes(cohorts: Sequence[Cohort]) -> None:
+def label_outcomes(cohorts: Sequence[BatchGroup]) -> None:
     """Give the process reward model its targets."""
     for trajectory in (t for cohort in cohorts for t in cohort.trajectories):
         right = trajectory.episode.score and trajectory.episode.score.correct
@@ -44,22 +44,22 @@ def label_outcomes(cohorts: Sequence[Cohort]) -> None:
             row.targets["process"] = np.full(len(row.rewards), 1.0 if right else -1.0)
 
 
-def scale_process_rewards(cohorts: Sequence[Cohort], beta: float) -> None:
+def scale_process_rewards(cohorts: Sequence[BatchGroup], beta: float) -> None:
     """Turn log-ratios into rewards: none on an episode's last token, and no return above 1 in the step."""
     largest = 0.0
     for rows in (t.rows for cohort in cohorts for t in cohort.trajectories):
-        rows[-1].opinions["process"][-1] = 0
-        returns = np.concatenate([row.opinions["process"] for row in rows])[::-1].cumsum()
+        rows[-1].values["process"][-1] = 0
+        returns = np.concatenate([row.values["process"] for row in rows])[::-1].cumsum()
         largest = max(largest, beta * float(np.abs(returns).max()))
     for row in (row for cohort in cohorts for row in cohort.rows):
-        row.opinions["process"] *= beta / (largest + 1e-6)
+        row.values["process"] *= beta / (largest + 1e-6)
 
 
-def prime(cohort: Cohort, outcome_weight: float = 5.0, process_weight: float = 5.0) -> None:
+def prime(cohort: BatchGroup, outcome_weight: float = 5.0, process_weight: float = 5.0) -> None:
     """Add the returns of the process rewards to the outcome, each with a leave-one-out baseline."""
     if (size := len(cohort.trajectories)) < 2:
         return
-    process = [np.concatenate([row.opinions["process"] for row in t.rows]) for t in cohort.trajectories]
+    process = [np.concatenate([row.values["process"] for row in t.rows]) for t in cohort.trajectories]
     means = sum(rewards.mean() for rewards in process)
     for trajectory, rewards, outcome in zip(cohort.trajectories, process, rloo(cohort.rewards), strict=True):
         returns = ((size * rewards - means) / (size - 1))[::-1].cumsum()[::-1]

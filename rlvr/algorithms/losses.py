@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rlvr.algorithms.config import Aggregation, AlgorithmConfig, KlEstimator
 from rlvr.errors import RunError, first_line
-from rlvr.settings import load_target
 from rlvr.types import Sample
+from rlvr.utils.settings import load_target
 
 Loss = Callable[[Tensor, Tensor, Tensor, AlgorithmConfig], tuple[Tensor, Tensor]]
 """From log-probabilities, the old ones and advantages, to each token's loss and whether it was clipped."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
-from rlvr.algorithms.cohorts import Cohort, Row, Spans
+from rlvr.algorithms.batch_group import BatchGroup, Row, Spans
 from rlvr.algorithms.edits import Root, roots_of
 from rlvr.algorithms.estimators import Discount, centered, discounted, standardised
 from rlvr.algorithms.snippets import Snippet, group_snippets, groupability
@@ -17,7 +17,7 @@ PREVIEW_CHARACTERS = 120
 
 
 def gigpo(
-    cohort: Cohort,
+    cohort: BatchGroup,
     gamma: Discount = 0.95,
     weight: NonNegativeFloat = 1.0,
     std: bool = False,
@@ -33,7 +33,7 @@ def gigpo(
 
 
 def didpo(
-    cohort: Cohort,
+    cohort: BatchGroup,
     spans: Spans,
     gamma: Discount = 0.95,
     weight: NonNegativeFloat = 1.0,
@@ -70,7 +70,7 @@ def didpo(
         )
 
 
-def _new_roots(cohort: Cohort) -> dict[Row, list[Root]]:
+def _new_roots(cohort: BatchGroup) -> dict[Row, list[Root]]:
     """Return the code in each row, without what an earlier turn of its episode has written."""
     roots = {}
     for trajectory in cohort.trajectories:
@@ -99,7 +99,7 @@ class _FreeTokens:
         return indices
 
 
-def _credit_episodes(cohort: Cohort, gamma: float, std: bool, penalty: float) -> dict[Row, float]:
+def _credit_episodes(cohort: BatchGroup, gamma: float, std: bool, penalty: float) -> dict[Row, float]:
     """Set each row's episode advantage, in which long episodes weigh more. Return each row's return."""
     scores, returns = [], {}
     for trajectory in cohort.trajectories:

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 
 from rlvr.algorithms.config import PREFERENCE_LOSSES
 from rlvr.cli.options import settings
-from rlvr.config import validate
+from rlvr.config.schema import validate
 from rlvr.data.config import DataConfig, parts_of
 from rlvr.data.demonstrations import Talk, is_trained
 from rlvr.data.sources import Part, read_part

@@ -20,15 +20,15 @@ from rlvr.cluster.batch import Submission, sbatch_options
 from rlvr.cluster.config import expand_path
 from rlvr.cluster.node_checks import SlowerError
 from rlvr.cluster.wrappers import wrapped_python
-from rlvr.config import Config, validate
+from rlvr.config.schema import Config, validate
+from rlvr.config.template import Template, shipped
 from rlvr.errors import RunError
-from rlvr.launch import start
-from rlvr.places import directory_of, runs_folder
+from rlvr.launch.main import start
 from rlvr.rewards.grader import Grader
 from rlvr.rewards.sandbox.sandbox import Sandbox
 from rlvr.runs.config import RunConfig
 from rlvr.runs.status import Status
-from rlvr.template import Template, shipped
+from rlvr.runtime.run_paths import directory_of, runs_folder
 from rlvr.tracking.config import LANGFUSE_KEYS, langfuse_is_on
 from rlvr.tracking.reading import read_metrics
 from rlvr.tracking.report.findings import LARGEST_GAP

@@ -13,10 +13,10 @@ from rlvr.cluster.node_checks import (
     driver_needed,
 )
 from rlvr.cluster.node_facts import NodeFacts, note_torch
-from rlvr.config import Config
+from rlvr.config.schema import Config
+from rlvr.config.template import shipped
 from rlvr.errors import RunError
-from rlvr.places import runs_folder
-from rlvr.template import shipped
+from rlvr.runtime.run_paths import runs_folder
 
 Checks = dict[str, Callable[[], str]]
 """Checks by name. Each returns what it found, or raises `RunError`."""

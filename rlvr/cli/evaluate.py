@@ -9,8 +9,8 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from rlvr.cli.new import templates
+from rlvr.config.template import Template, shipped
 from rlvr.errors import RunError
-from rlvr.template import Template, shipped
 from rlvr.types import Episode, Task
 
 log = logging.getLogger(__name__)
@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 
 def evaluate(template: str, overrides: Sequence[str]) -> None:
     """Evaluate here, or as a job."""
-    from rlvr.config import validate
-    from rlvr.launch import start
+    from rlvr.config.schema import validate
+    from rlvr.launch.main import start
 
     found = find_template(template)
     whole = [] if any(override.startswith("eval.limit=") for override in overrides) else ["eval.limit=null"]
@@ -29,14 +29,14 @@ def evaluate(template: str, overrides: Sequence[str]) -> None:
 
 def attempt(template: str, overrides: Sequence[str], task: int) -> None:
     """Play one training task on this machine, and show the episode. Nothing is stored."""
-    from rlvr.assessment import Assessment
-    from rlvr.config import validate
-    from rlvr.plan import Plan
-    from rlvr.rollout.line import Sampling
+    from rlvr.config.schema import validate
+    from rlvr.rollout.session import Sampling
     from rlvr.runs.ownership import owned
+    from rlvr.runtime.plan import Plan
+    from rlvr.runtime.standalone_eval import StandaloneEval
     from rlvr.tracking.transcript import transcript
 
-    async def play(assessment: Assessment, chosen: Task) -> Episode:
+    async def play(assessment: StandaloneEval, chosen: Task) -> Episode:
         async with AsyncExitStack() as stack:
             await assessment.start(stack)
             collector = assessment.players.collector
@@ -49,7 +49,7 @@ def attempt(template: str, overrides: Sequence[str], task: int) -> None:
             ["compute=local", *overrides, "eval.only=true", "eval.split=train", "eval.limit=null"]
         )
         config = validate(values | {"run": {"dir": f"{folder}/run"}})
-        assessment = Assessment(plan := Plan.make(config, found), stage=0)
+        assessment = StandaloneEval(plan := Plan.make(config, found), stage=0)
         if not 0 <= task < len(tasks := assessment.sets[""].tasks):
             raise RunError(
                 f"--task: there are {len(tasks)} training tasks. Give a number from 0 to {len(tasks) - 1}."

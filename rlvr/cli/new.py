@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 from urllib.parse import quote
 
+from rlvr.config.template import shipped
 from rlvr.errors import RunError
-from rlvr.files import atomic_folder
-from rlvr.template import shipped
+from rlvr.utils.files import atomic_folder
 
 UPWARD_LINK = re.compile(r"(?<=\]\()\.\./[^)#]*")
 """The path in a Markdown link such as `[memory](../../docs/memory.md#gpus)`."""

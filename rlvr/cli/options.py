@@ -5,8 +5,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from rlvr.config.template import hydra_errors
 from rlvr.errors import RunError
-from rlvr.template import hydra_errors
 
 
 def settings(first: str, key: str, overrides: Sequence[str], prefix: str = "") -> dict[str, Any]:

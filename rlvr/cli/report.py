@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlvr.errors import RunError
-from rlvr.files import write_text
 from rlvr.runs.directory import find_runs
 from rlvr.tracking.report.page import build_page
+from rlvr.utils.files import write_text
 
 log = logging.getLogger(__name__)
 

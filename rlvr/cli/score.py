@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rlvr.cli.options import settings
-from rlvr.config import validate
+from rlvr.config.schema import validate
 from rlvr.data.config import Columns
 from rlvr.data.files import file_rows
 from rlvr.data.formats import KNOWN_COLUMNS, as_text, column_name, to_task
@@ -86,13 +86,13 @@ async def _serve_judge(config: RewardConfig, grader: Grader) -> None:
     if config.judge.needs_vllm:
         raise RunError("Only a run starts vLLM servers. Set judge.engine=embedded, or give judge.url.")
     from rlvr.engines.embedded import EmbeddedEngine
+    from rlvr.models.hardware import Hardware
     from rlvr.rewards.judge.fetch import fetch_judge
     from rlvr.rewards.judge.served import ServedJudge
-    from rlvr.training.hardware import Hardware
 
     model = fetch_judge(config.judge)
     engine = EmbeddedEngine(model.folder, Hardware.choose(), config.judge.embedded)
-    judge = grader.tools.court.judge = ServedJudge(model, config.judge, lambda _: engine)
+    judge = grader.tools.judge_client.judge = ServedJudge(model, config.judge, lambda _: engine)
     await judge.wake()
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from rlvr.cli.options import settings
 from rlvr.cli.status import POLL_SECONDS
-from rlvr.config import validate
+from rlvr.config.schema import validate
 from rlvr.errors import RunError
 from rlvr.runs.directory import RunDirectory, find_runs
 from rlvr.runs.status import Status
-from rlvr.settings import Section
 from rlvr.tracking.config import LANGFUSE_KEYS, TrackingConfig
 from rlvr.tracking.upload import Stage, Uploader
+from rlvr.utils.settings import Section
 
 
 class _Keys(Section):

@@ -32,7 +32,7 @@ SLOWEST_POLL_SECONDS = 60
 
 def children_name() -> str:
     """Name the children of this life of this job."""
-    return f"{PREFIX}{slurm.Life.current()}"
+    return f"{PREFIX}{slurm.JobAttempt.current()}"
 
 
 def reaper_for(compute: ComputeConfig, user: SlurmUserConfig, logs: Path, head: str) -> Submission:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
-from rlvr.settings import Section
+from rlvr.utils.settings import Section
 
 
 def _spell_alike(options: dict[str, str | int | bool]) -> dict[str, str | int | bool]:

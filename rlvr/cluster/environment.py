@@ -7,7 +7,7 @@ import tempfile
 from importlib.metadata import distributions
 from pathlib import Path
 
-from rlvr.files import write_text
+from rlvr.utils.files import write_text
 
 COMPILE_CACHES = (
     "TRITON_CACHE_DIR",

@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from rlvr.files import read_json, write_text
+from rlvr.utils.files import read_json, write_text
 
 INTERVAL = 1.0
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rlvr.files import write_text
+from rlvr.utils.files import write_text
 
 INTERVAL = 1.0
 

@@ -17,8 +17,8 @@ from typing import Any, Protocol
 
 from rlvr.cluster.config import ComputeConfig
 from rlvr.cluster.local import JobSpec, LocalJob
-from rlvr.cluster.slurm import Life
-from rlvr.files import read_json, write_text
+from rlvr.cluster.slurm import JobAttempt
+from rlvr.utils.files import read_json, write_text
 
 
 class Job(Protocol):
@@ -45,7 +45,7 @@ class Job(Protocol):
 
 def _mailbox(live: Path, node: int) -> Path:
     """Name a node's folder of requests. A requeued job must not find those of its earlier life."""
-    return live / f"node-{node}-of-{Life.current()}"
+    return live / f"node-{node}-of-{JobAttempt.current()}"
 
 
 class RemoteJob:

@@ -10,7 +10,7 @@ from pathlib import Path
 from rlvr.cluster import slurm
 from rlvr.cluster.config import RequeueConfig
 from rlvr.errors import RunError
-from rlvr.files import read_json, write_text
+from rlvr.utils.files import read_json, write_text
 
 log = logging.getLogger(__name__)
 

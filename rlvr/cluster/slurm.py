@@ -14,14 +14,14 @@ TIME_LIMIT_SIGNAL = signal.SIGWINCH
 
 
 @dataclass(frozen=True)
-class Life:
+class JobAttempt:
     """One start of a job. A requeued job keeps its id."""
 
     job: str
     restart: int
 
     @classmethod
-    def current(cls) -> "Life":
+    def current(cls) -> "JobAttempt":
         """Return the life that this process is part of."""
         return cls(os.environ.get("SLURM_JOB_ID", ""), int(os.environ.get("SLURM_RESTART_COUNT", 0)))
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from rlvr.settings import Section
+from rlvr.utils.settings import Section
 
 KINDS = ("mix", "file", "hub", "_target_")
 

@@ -17,8 +17,8 @@ from rlvr.data.files import Row, file_rows
 from rlvr.data.formats import column_name
 from rlvr.data.stored_calls import whole
 from rlvr.errors import RunError
-from rlvr.files import read_json
 from rlvr.types import Message, Task, tool_call
+from rlvr.utils.files import read_json
 
 log = logging.getLogger(__name__)
 

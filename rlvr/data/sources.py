@@ -19,8 +19,8 @@ from rlvr.data.preferences import Preferences
 from rlvr.data.rows import source_rows
 from rlvr.data.tasks import Tasks
 from rlvr.errors import RunError, first_line
-from rlvr.settings import checked_arguments, load_target
 from rlvr.types import Task, digest
+from rlvr.utils.settings import checked_arguments, load_target
 
 log = logging.getLogger(__name__)
 

@@ -61,7 +61,7 @@ NOTHING = Completion([], [], [])
 class Engine(ABC):
     """Samples from the newest weights that it was given. `load` comes first, and `close` last."""
 
-    takes_turns = False
+    colocated = False
     """Whether it needs the trainer's GPUs to itself, from each `load` to the next `sleep`."""
 
     async def generate(self, request: Request) -> Completion:

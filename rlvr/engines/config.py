@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import AfterValidator, Field
 
 from rlvr.cluster.config import ComputeConfig, SbatchOptions
-from rlvr.settings import Section
+from rlvr.utils.settings import Section
 
 INEXACT_SPECULATION = re.compile(r"rejection[-_]sample[-_]method\W+(fly|synthetic)\b")
 DRAFT_MODEL = re.compile(r"\b(spec_)?model\W|\b(spec_)?method\W+(?!ngram|suffix)\w")

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from rlvr.engines.prefill import Continuation, attend_to_past, in_passes, plan_continuations
 from rlvr.engines.prefix_cache import PrefixCache, PrefixTree, Snapshots, States
-from rlvr.training.attention.hook import row_inputs
+from rlvr.models.attention_hook import row_inputs
+from rlvr.models.probe import objection, own_logits, probe_tokens, try_hook
 from rlvr.training.attention.tree import TreeAttention
 from rlvr.training.packing import Tree
-from rlvr.training.probe import objection, own_logits, probe_tokens, try_hook
 
 log = logging.getLogger(__name__)
 

@@ -20,10 +20,10 @@ from rlvr.engines.few_rows import fast_linears
 from rlvr.engines.prefix_cache import PrefixCache, Round
 from rlvr.engines.sampling import decode, plan_batches
 from rlvr.errors import RunError
-from rlvr.training.attention.hook import HOOK
-from rlvr.training.hardware import Hardware, is_out_of_memory
-from rlvr.training.models import ADAPTER_CONFIG, load_model
-from rlvr.training.threads import TorchThread
+from rlvr.models.attention_hook import HOOK
+from rlvr.models.hardware import Hardware, is_out_of_memory
+from rlvr.models.loading import ADAPTER_CONFIG, load_model
+from rlvr.utils.torch_thread import TorchThread
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from rlvr.concurrency import Signal
 from rlvr.engines.base import Completion, Engine, Request, Route
-from rlvr.engines.member import Member
+from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.weights import Weights
 from rlvr.errors import LostError, RunError
+from rlvr.utils.concurrency import Signal
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Pool(Engine):
     """
 
     def __init__(
-        self, members: Sequence[Member], *, frozen: bool = False, patience: float | None = None
+        self, members: Sequence[PoolServer], *, frozen: bool = False, patience: float | None = None
     ) -> None:
         self.members = list(members)
         self._frozen = frozen
@@ -36,8 +36,8 @@ class Pool(Engine):
         self._colocated = [member for member in members if member.colocated]
         self._replicas = [member for member in members if not member.colocated]
         self.has_replicas = bool(self._replicas)
-        self.takes_turns = bool(self._colocated)
-        self._routes: WeakKeyDictionary[Route, Member] = WeakKeyDictionary()
+        self.colocated = bool(self._colocated)
+        self._routes: WeakKeyDictionary[Route, PoolServer] = WeakKeyDictionary()
         self._tasks: list[asyncio.Task[None]] = []
         self._changed = Signal()
         self._failure: Exception | None = None
@@ -118,7 +118,7 @@ class Pool(Engine):
             self._routes[request.route] = member
         return await member.sample(request)
 
-    def _aim(self, members: Sequence[Member], weights: Weights) -> None:
+    def _aim(self, members: Sequence[PoolServer], weights: Weights) -> None:
         """Give members new weights. The first call starts the supervisors, which each wait for theirs."""
         if self._failure:
             raise self._failure
@@ -128,7 +128,7 @@ class Pool(Engine):
             self._tasks = [asyncio.create_task(self._supervise(member)) for member in self.members]
             self._tasks.append(asyncio.create_task(self._remind()))
 
-    async def _supervise(self, member: Member) -> None:
+    async def _supervise(self, member: PoolServer) -> None:
         """Go on without a member that gives up, unless it is the last or its failure is of another kind."""
         try:
             await member.supervise()

@@ -13,13 +13,13 @@ from rlvr.cluster.batch import Submission
 from rlvr.cluster.children import Children
 from rlvr.cluster.nodes import Nodes
 from rlvr.engines.config import PolicyVllmConfig, VllmConfig
-from rlvr.engines.member import Member
+from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.vllm_client import BASE_NAME
 from rlvr.engines.vllm_server import TRANSFER_BACKEND, VllmServer
 from rlvr.engines.watchdog import Server
 from rlvr.engines.weights import Weights
 from rlvr.errors import RunError
-from rlvr.training.hardware import Hardware
+from rlvr.models.hardware import Hardware
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +41,13 @@ class VllmServers:
     kind: str = "vllm"
     """The kind of job, which names the folder of its logs."""
 
-    def colocated(self, config: VllmConfig) -> list[Member]:
+    def colocated(self, config: VllmConfig) -> list[PoolServer]:
         """Return a member for each tensor-parallel group of the trainer's GPUs."""
         compute = self.nodes.compute
         firsts = range(0, compute.ranks_per_node, config.tensor_parallel)
         places = [(node, first) for node in range(compute.nodes) for first in firsts]
         return [
-            Member(
+            PoolServer(
                 f"{self.name} on GPU {first} of node {node}" if len(places) > 1 else self.name,
                 partial(self._start_here, config, node, first, True),
                 config,
@@ -57,16 +57,20 @@ class VllmServers:
             for node, first in places
         ]
 
-    def queued(self, config: VllmConfig, number: int, children: Children, job: Submission) -> list[Member]:
+    def queued(
+        self, config: VllmConfig, number: int, children: Children, job: Submission
+    ) -> list[PoolServer]:
         """Return replicas that are jobs of their own."""
 
         async def start(weights: Weights) -> Server:
-            server = self._server(config, weights, remote=True, takes_turns=False)
+            server = self._server(config, weights, remote=True, colocated=False)
             return Server(await children.submit(job, server), server.heartbeat_file, self._private[1])
 
-        return [Member(f"{self.name} replica {i + 1}", start, config, colocated=False) for i in range(number)]
+        return [
+            PoolServer(f"{self.name} replica {i + 1}", start, config, colocated=False) for i in range(number)
+        ]
 
-    def local(self, config: VllmConfig, number: int, skip: int = 0) -> list[Member]:
+    def local(self, config: VllmConfig, number: int, skip: int = 0) -> list[PoolServer]:
         """Return replicas on this machine, on the GPUs after the trainer's and `skip` more."""
         taken, width = self.nodes.compute.ranks_per_node + skip, config.tensor_parallel
         if self.hardware.device.type == "cuda" and taken + number * width > torch.cuda.device_count():
@@ -76,7 +80,7 @@ class VllmServers:
             )
         starts = [partial(self._start_here, config, 0, taken + i * width, False) for i in range(number)]
         return [
-            Member(f"{self.name} replica {i + 1}", start, config, colocated=False)
+            PoolServer(f"{self.name} replica {i + 1}", start, config, colocated=False)
             for i, start in enumerate(starts)
         ]
 
@@ -86,10 +90,10 @@ class VllmServers:
         return self.nodes.private_folder(self.kind)
 
     async def _start_here(
-        self, config: VllmConfig, node: int, first_gpu: int, takes_turns: bool, weights: Weights
+        self, config: VllmConfig, node: int, first_gpu: int, colocated: bool, weights: Weights
     ) -> Server:
         """Start a server inside the head job."""
-        server = self._server(config, weights, remote=node > 0, takes_turns=takes_turns)
+        server = self._server(config, weights, remote=node > 0, colocated=colocated)
         width = config.tensor_parallel
         gpus = range(first_gpu, first_gpu + width) if self.nodes.compute.gpus_per_node else None
         log.info(f"Starting a vLLM server, with its log in {self.nodes.logs / self.kind}")
@@ -97,7 +101,7 @@ class VllmServers:
             self.nodes.start(self.kind, server, node, gpus), server.heartbeat_file, self._private[1]
         )
 
-    def _server(self, config: VllmConfig, weights: Weights, *, remote: bool, takes_turns: bool) -> VllmServer:
+    def _server(self, config: VllmConfig, weights: Weights, *, remote: bool, colocated: bool) -> VllmServer:
         """Describe a server. Its flags are our defaults, then the user's, then those that training needs."""
         flags: dict[str, Any] = {
             "dtype": "bfloat16" if self.hardware.dtype == torch.bfloat16 else "float32",
@@ -107,7 +111,7 @@ class VllmServers:
         }
         if self.hardware.device.type == "cpu":
             flags |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "max_num_seqs": 64}
-        elif takes_turns:
+        elif colocated:
             flags |= {"enable_sleep_mode": True, "gpu_memory_utilization": round(self.gpu_share, 3)}
         if needed := weights.lora_rank:
             flags |= {

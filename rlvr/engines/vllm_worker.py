@@ -40,7 +40,7 @@ from vllm.utils.torch_utils import set_default_torch_num_threads
 from rlvr.engines.vllm_server import TRANSFER_BACKEND, USER_EXTENSION_VARIABLE
 from rlvr.engines.weights import REFUSAL
 from rlvr.errors import first_line
-from rlvr.training.hardware import is_out_of_memory
+from rlvr.models.hardware import is_out_of_memory
 from rlvr.training.weight_sync.manifest import ADAPTER_FILE, WEIGHTS_FILE
 from rlvr.training.weight_sync.reading import (
     MismatchError,

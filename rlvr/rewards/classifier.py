@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
-from rlvr.engines.chat import ChatFormat
 from rlvr.errors import RunError
+from rlvr.models.chat import ChatFormat
+from rlvr.models.fetch import ModelFiles
+from rlvr.models.hardware import Hardware, is_out_of_memory
+from rlvr.models.loading import load_classifier
 from rlvr.rewards.footprint import BATCH_TOKENS
-from rlvr.training.fetch import ModelFiles
-from rlvr.training.hardware import Hardware, is_out_of_memory
-from rlvr.training.models import load_classifier
-from rlvr.training.threads import TorchThread
 from rlvr.types import Message, Score
+from rlvr.utils.torch_thread import TorchThread
 
 
 class Classifier:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from rlvr.concurrency import all_of
 from rlvr.errors import RunError
 from rlvr.rewards.base import Attempt, Peers, Reward, UnusableError
 from rlvr.types import Episode, Score, Task
+from rlvr.utils.concurrency import all_of
 
 
 @dataclass(frozen=True)

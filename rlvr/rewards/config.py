@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from rlvr.engines.config import EmbeddedConfig, ReplicaConfig, VllmConfig
-from rlvr.settings import Section, Target
+from rlvr.utils.settings import Section, Target
 
 JUDGE_KEYS = {"model.name": "judge.model", "rollout.": "judge."}
 """The policy's keys, and the judge's that take their place in errors."""

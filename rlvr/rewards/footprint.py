@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rlvr.training.fetch import OLD_WEIGHTS, WEIGHTS, ModelFiles
-from rlvr.training.shape import Shape, UnknownShapeError
+from rlvr.models.fetch import OLD_WEIGHTS, WEIGHTS, ModelFiles
+from rlvr.models.shape import Shape, UnknownShapeError
 
 BATCH_TOKENS = 8192
 """A group is scored in batches of so many tokens. A longer episode is a batch of its own."""

@@ -19,8 +19,8 @@ from rlvr.rewards.reward_model import RewardModel
 from rlvr.rewards.sandbox.reward import code
 from rlvr.rewards.tools import Tools
 from rlvr.rewards.verifiers import choice, maths, shape, text
-from rlvr.settings import Target, bound, checked, checked_arguments, load_target
 from rlvr.types import Score, Task
+from rlvr.utils.settings import Target, bound, checked, checked_arguments, load_target
 
 VERIFIERS: list[Callable[..., Any]] = [maths.math, maths.gsm8k, maths.docmath, shape.format, shape.length]
 VERIFIERS += [text.exact, text.f1, text.substring, text.two_way_substring, choice.choice, text.needles]

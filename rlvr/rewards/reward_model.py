@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from rlvr.errors import RunError, renamed
+from rlvr.models.fetch import ModelFiles, fetch_scorer
 from rlvr.rewards.base import Attempt, Reward, UnusableError
 from rlvr.rewards.footprint import Footprint
-from rlvr.training.fetch import ModelFiles, fetch_scorer
 from rlvr.types import Score
 
 if TYPE_CHECKING:

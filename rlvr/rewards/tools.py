@@ -4,12 +4,12 @@ import os
 from collections import Counter
 from collections.abc import Callable
 
-from rlvr.concurrency import LooseThread
 from rlvr.rewards.config import RewardConfig
-from rlvr.rewards.judge.court import Court
+from rlvr.rewards.judge.client import JudgeClient
 from rlvr.rewards.reward_model import RewardModel
 from rlvr.rewards.sandbox.sandbox import Sandbox
 from rlvr.rewards.workers import Workers
+from rlvr.utils.concurrency import LooseThread
 
 MAX_WORKERS = 16
 
@@ -23,7 +23,7 @@ class Tools:
         self._workers: dict[object, Workers] = {}
         self.thread = LooseThread()
         self.sandbox = Sandbox(config.sandbox, self._size)
-        self.court = Court(config.judge)
+        self.judge_client = JudgeClient(config.judge)
         self.models: list[RewardModel] = []
 
     def workers(self, warm_up: Callable[[], object]) -> Workers:
@@ -67,4 +67,4 @@ class Tools:
             model.close()
         for workers in self._workers.values():
             workers.close()
-        await self.court.close()
+        await self.judge_client.close()

@@ -12,11 +12,11 @@ from typing import Any
 from openai import LengthFinishReasonError
 from pydantic import ValidationError
 
-from rlvr.concurrency import unless
 from rlvr.errors import RunError, first_line
 from rlvr.rollout.environment import play_environment
-from rlvr.rollout.line import EpisodeEnd, Line
+from rlvr.rollout.session import EpisodeEnd, EpisodeSession
 from rlvr.types import Episode, Task
+from rlvr.utils.concurrency import unless_failed
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +29,12 @@ GRACE_SECONDS = 10
 os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # A function may import the SDK as it runs.
 
 
-async def play(agent: Agent | None, task: Task, line: Line) -> Episode:
+async def play(agent: Agent | None, task: Task, line: EpisodeSession) -> Episode:
     """Play one episode. Only a `RunError` or the engine's failure is raised."""
     episode, problem = Episode(line.calls, start=time.time()), None
     try:
         with line.clock.charged():
-            response = await unless(line.ended, _respond(agent, task, episode, line), GRACE_SECONDS)
+            response = await unless_failed(line.ended, _respond(agent, task, episode, line), GRACE_SECONDS)
         episode.response = "" if response is None else str(response)
     except Exception as error:
         problem = error
@@ -58,7 +58,7 @@ async def play(agent: Agent | None, task: Task, line: Line) -> Episode:
     return episode
 
 
-async def _respond(agent: Agent | None, task: Task, episode: Episode, line: Line) -> Any:
+async def _respond(agent: Agent | None, task: Task, episode: Episode, line: EpisodeSession) -> Any:
     """Return the agent's final answer."""
     if agent is None:
         await line.ask(task.messages)
@@ -77,7 +77,7 @@ async def _respond(agent: Agent | None, task: Task, episode: Episode, line: Line
     )
 
 
-def _is_policys_own(error: Exception, agent: Agent | None, line: Line) -> bool:
+def _is_policys_own(error: Exception, agent: Agent | None, line: EpisodeSession) -> bool:
     """Tell whether an agent raised because of what the policy wrote. An environment has no such excuse."""
     if _sdk() and isinstance(error, _sdk().POLICYS_OWN):
         return True

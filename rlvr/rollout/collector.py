@@ -8,15 +8,15 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from itertools import count
 
-from rlvr.concurrency import all_of
 from rlvr.engines.base import Route
 from rlvr.errors import RunError, first_line
 from rlvr.rewards.base import Attempt, Peers
 from rlvr.rewards.grader import Grader
 from rlvr.rollout.agent import Agent, play
 from rlvr.rollout.gateway import Gateway
-from rlvr.rollout.line import Line, Sampling
+from rlvr.rollout.session import EpisodeSession, Sampling
 from rlvr.types import Episode, Group, Progress, Task, derive_seed
+from rlvr.utils.concurrency import all_of
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Collector:
         route, peers = Route(), Peers(size)
 
         async def one(place: int) -> Episode:
-            with self._gateway.line(derive_seed(seed, draw, place), sampling, route) as line:
+            with self._gateway.session(derive_seed(seed, draw, place), sampling, route) as line:
                 await self._wait_to_start(line)
                 episode = await play(self._agent, task, line)
             blameless = episode.outcome in ("failed", "time_limit")
@@ -68,7 +68,7 @@ class Collector:
 
         return Group(task, await all_of(map(one, range(size))), draw)
 
-    async def _wait_to_start(self, line: Line) -> None:
+    async def _wait_to_start(self, line: EpisodeSession) -> None:
         """Let only a few episodes start in each round of the event loop.
 
         An agent needs many rounds to make its first call. If thousands took them in lockstep, the GPUs

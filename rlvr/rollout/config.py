@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from rlvr.data.config import Source
 from rlvr.engines.config import EmbeddedConfig, PolicyVllmConfig, ReplicaConfig
-from rlvr.settings import Section, Target
+from rlvr.utils.settings import Section, Target
 
 
 def _check_range(bounds: list[float]) -> list[float]:

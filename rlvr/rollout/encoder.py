@@ -4,7 +4,7 @@ import asyncio
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 
-from rlvr.engines.chat import ChatFormat
+from rlvr.models.chat import ChatFormat
 from rlvr.rollout.history import Prompt
 from rlvr.tokens import TokenArray
 

@@ -9,8 +9,8 @@ import openai
 
 from rlvr.errors import RunError, first_line
 from rlvr.rollout.config import EvalConfig
-from rlvr.rollout.line import EpisodeEnd, Line, speaker
 from rlvr.rollout.protocol import ChatRequest, on_the_wire
+from rlvr.rollout.session import EpisodeEnd, EpisodeSession, speaker
 from rlvr.types import Call
 
 RETRIES = 5
@@ -37,7 +37,7 @@ class Endpoint:
         """End the connections."""
         await self._client.close()
 
-    async def answer(self, line: Line, request: ChatRequest, most: int | None) -> Call:
+    async def answer(self, line: EpisodeSession, request: ChatRequest, most: int | None) -> Call:
         """Pass a request on, with the evaluation's sampling."""
         messages, start, sampling = request.plain_messages(), time.time(), line.sampling
         passed = {"tools", "tool_choice", "parallel_tool_calls", "response_format", "stop"}

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from rlvr.errors import RunError
-from rlvr.rollout.line import Line
+from rlvr.rollout.session import EpisodeSession
 from rlvr.types import Episode, Message, Task, Turn, digest
 
 
-async def play_environment(environment: Any, episode: Episode, line: Line) -> str:
+async def play_environment(environment: Any, episode: Episode, line: EpisodeSession) -> str:
     """Take turns until the environment is done, and return the last reply."""
     try:
         first = await _called(environment.reset)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rlvr.data.splits import Splits
 from rlvr.rollout.config import EvalConfig, EvalSet
-from rlvr.rollout.line import Sampling
+from rlvr.rollout.session import Sampling
 from rlvr.types import Task
 
 

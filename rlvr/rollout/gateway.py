@@ -21,15 +21,15 @@ from rlvr.engines.base import Route
 from rlvr.errors import first_line
 from rlvr.rollout.clock import LoopMeter
 from rlvr.rollout.config import RolloutConfig
-from rlvr.rollout.line import EpisodeEnd, Line, Sampling
 from rlvr.rollout.protocol import ChatRequest, RequestError, chat_events, chat_response
 from rlvr.rollout.responses import ResponsesRequest, response, response_events
+from rlvr.rollout.session import EpisodeEnd, EpisodeSession, Sampling
 from rlvr.types import Call
 
 MAX_BODY_BYTES = 2**26
 
 Ask = Callable[[ChatRequest], Awaitable[Call]]
-Api = Callable[[Line, bytes, Ask], Awaitable[dict[str, Any] | Iterator[str]]]
+Api = Callable[[EpisodeSession, bytes, Ask], Awaitable[dict[str, Any] | Iterator[str]]]
 
 
 class Backend(Protocol):
@@ -39,7 +39,7 @@ class Backend(Protocol):
         """Announce an episode's next request."""
         ...
 
-    async def answer(self, line: Line, request: ChatRequest, most: int | None) -> Call:
+    async def answer(self, line: EpisodeSession, request: ChatRequest, most: int | None) -> Call:
         """Return a reply of at most so many tokens."""
         ...
 
@@ -62,7 +62,7 @@ class Gateway:
 
     def __init__(self, backend: Backend, config: RolloutConfig) -> None:
         self._backend, self._config = backend, config
-        self._lines: dict[str, Line] = {}
+        self._lines: dict[str, EpisodeSession] = {}
         self._meter = LoopMeter()
         self._in_flight, self._idle, self._idle_since = 0, 0.0, time.perf_counter()
         self._app = fastapi.FastAPI(openapi_url=None, exception_handlers=dict.fromkeys((404, 405), _no_route))
@@ -94,11 +94,11 @@ class Gateway:
         await self._serving
 
     @contextmanager
-    def line(self, seed: int, sampling: Sampling, route: Route | None = None) -> Iterator[Line]:
+    def session(self, seed: int, sampling: Sampling, route: Route | None = None) -> Iterator[EpisodeSession]:
         """Open an episode's URL."""
         token = secrets.token_urlsafe(16)
         make_client = partial(self._client.with_options, base_url=f"{self._url}/episodes/{token}/v1")
-        line = Line(make_client, seed, sampling, route or Route(), self._config, self._meter)
+        line = EpisodeSession(make_client, seed, sampling, route or Route(), self._config, self._meter)
         self._lines[token] = line
         line.arrived = self._backend.expect(first=True)
         try:
@@ -123,7 +123,9 @@ class Gateway:
             return JSONResponse(reply)
         return Response("".join(reply), media_type="text/event-stream")
 
-    async def _call(self, line: Line, http: fastapi.Request, key: bytes, request: ChatRequest) -> Call:
+    async def _call(
+        self, line: EpisodeSession, http: fastapi.Request, key: bytes, request: ChatRequest
+    ) -> Call:
         """Record a reply if its caller is still there. A retry gets the reply that it missed."""
         if http.headers.get("x-stainless-retry-count", "0") == "0" or key not in line.answered:
             line.answered[key] = asyncio.create_task(self._answer(line, request))
@@ -136,7 +138,7 @@ class Gateway:
             line.calls.append(call)
         return call
 
-    async def _answer(self, line: Line, request: ChatRequest) -> Call:
+    async def _answer(self, line: EpisodeSession, request: ChatRequest) -> Call:
         """Ask the policy, within the episode's limits."""
         line.structured = bool(request.response_format and request.response_format.type != "text")
         try:
@@ -178,14 +180,14 @@ async def _read_body(http: fastapi.Request) -> bytes:
     return bytes(body)
 
 
-async def _chat_api(line: Line, body: bytes, ask: Ask) -> dict[str, Any] | Iterator[str]:
+async def _chat_api(line: EpisodeSession, body: bytes, ask: Ask) -> dict[str, Any] | Iterator[str]:
     """Answer a request for a chat completion."""
     request = line.reader.read(body)
     reply = chat_response(await ask(request), request)
     return chat_events(reply, request) if request.stream else reply
 
 
-async def _responses_api(line: Line, body: bytes, ask: Ask) -> dict[str, Any] | Iterator[str]:
+async def _responses_api(line: EpisodeSession, body: bytes, ask: Ask) -> dict[str, Any] | Iterator[str]:
     """Answer a request for a response."""
     request = ResponsesRequest.parse(body)
     items = request.items(line.responses)

@@ -10,7 +10,7 @@ and only the new text is rendered and tokenized.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from rlvr.engines.chat import ChatFormat
+from rlvr.models.chat import ChatFormat
 from rlvr.rollout.renderer import Renderer
 from rlvr.rollout.tokenized import Tokenized
 from rlvr.tokens import TokenArray

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rlvr.data.demonstrations import is_trained
-from rlvr.engines.chat import ChatFormat
 from rlvr.errors import RunError, first_line
+from rlvr.models.chat import ChatFormat
 from rlvr.rollout.tokenized import Tokenized
 from rlvr.types import Message, Sample, Task, Tool
 

@@ -13,7 +13,7 @@ import logging
 import operator
 from collections.abc import Hashable
 
-from rlvr.engines.chat import ChatFormat
+from rlvr.models.chat import ChatFormat
 from rlvr.types import Message, Tool
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rlvr.engines.chat import ChatFormat
 from rlvr.errors import first_line
+from rlvr.models.chat import ChatFormat
 from rlvr.types import Message, Tool, digest, tool_call
 
 Parser = Callable[[str, Sequence[Tool]], Message]

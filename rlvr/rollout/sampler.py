@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rlvr.engines.base import NOTHING, Completion, Engine, Request
-from rlvr.engines.chat import ChatFormat
 from rlvr.errors import RunError, first_line
+from rlvr.models.chat import ChatFormat
 from rlvr.rollout.encoder import PromptEncoder
 from rlvr.rollout.history import Prompt
-from rlvr.rollout.line import EpisodeEnd, Line, speaker
 from rlvr.rollout.protocol import ChatRequest, RequestError
 from rlvr.rollout.replies import Parser, read_reply
+from rlvr.rollout.session import EpisodeEnd, EpisodeSession, speaker
 from rlvr.tokens import as_field
 from rlvr.types import Call, Message, derive_seed
 
@@ -39,7 +39,7 @@ class Sampler:
         self._encoder.close()
         await self._engine.close()
 
-    async def answer(self, line: Line, request: ChatRequest, most: int | None) -> Call:
+    async def answer(self, line: EpisodeSession, request: ChatRequest, most: int | None) -> Call:
         """Sample a reply of at most so many tokens."""
         chat = self._chat
         start = time.time()
@@ -109,7 +109,7 @@ class Sampler:
             return ""
         return opening if isinstance(choice, str) else opening + choice.function.name
 
-    def _prompt(self, line: Line, request: ChatRequest) -> Prompt:
+    def _prompt(self, line: EpisodeSession, request: ChatRequest) -> Prompt:
         """Render the request."""
         try:
             return line.history.prompt(self._chat, _with_format(request), request.schemas)

@@ -8,7 +8,7 @@ from agents.run_config import CallModelData, ModelInputData, ToolErrorFormatterA
 from agents.tracing.provider import DefaultTraceProvider
 
 from rlvr.errors import first_line
-from rlvr.rollout.line import EpisodeEnd, Line, speaker
+from rlvr.rollout.session import EpisodeEnd, EpisodeSession, speaker
 from rlvr.types import Task
 
 POLICYS_OWN = (agents.ModelBehaviorError, agents.MaxTurnsExceeded)
@@ -18,7 +18,7 @@ agents.set_trace_provider(DefaultTraceProvider())
 agents.set_tracing_disabled(True)
 
 
-async def run_sdk_agent(agent: agents.Agent, task: Task, line: Line) -> str:
+async def run_sdk_agent(agent: agents.Agent, task: Task, line: EpisodeSession) -> str:
     """Return the agent's final answer. Structured output comes back as the JSON that was sampled."""
 
     def name_speaker(data: CallModelData[Any]) -> ModelInputData:

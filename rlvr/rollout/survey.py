@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import count
 
-from rlvr.concurrency import all_of
 from rlvr.rollout.collector import Collector
 from rlvr.rollout.evaluation import Evaluation
 from rlvr.types import Episode, Group, Progress
+from rlvr.utils.concurrency import all_of
 
 
 async def survey(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rlvr.engines.chat import ChatFormat
+from rlvr.models.chat import ChatFormat
 from rlvr.tokens import TokenArray
 
 

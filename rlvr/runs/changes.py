@@ -37,7 +37,7 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def science(config: dict[str, Any]) -> dict[str, Any]:
+def result_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that change the result."""
     return {key: value for key, value in flatten(config).items() if not FREE.fullmatch(key)}
 

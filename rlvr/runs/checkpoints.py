@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from rlvr.errors import damaged
-from rlvr.files import atomic_folder, remove_folder, write_text
 from rlvr.runs.config import CheckpointConfig
+from rlvr.utils.files import atomic_folder, remove_folder, write_text
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from rlvr.settings import Section
+from rlvr.utils.settings import Section
 
 
 class RunConfig(Section):

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from rlvr.errors import RunError, first_line
-from rlvr.files import write_text
+from rlvr.utils.files import write_text
 
 FORMAT_VERSION = 2
 """Version 2 may keep large parts of tasks in `episodes/tasks/`. A run of version 1 is read as it is."""

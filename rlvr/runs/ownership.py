@@ -14,10 +14,10 @@ from contextlib import contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
-from rlvr.cluster.slurm import Life
+from rlvr.cluster.slurm import JobAttempt
 from rlvr.errors import RunError
-from rlvr.files import read_json, remove_folder, remove_leftovers, write_text
 from rlvr.runs.directory import RunDirectory
+from rlvr.utils.files import read_json, remove_folder, remove_leftovers, write_text
 
 APPENDED = ("metrics.jsonl", "episodes/*.gz", "mining/*.jsonl", "logs/run.log")
 
@@ -31,7 +31,7 @@ def is_locked(directory: RunDirectory) -> bool:
         return True
 
 
-def depose(directory: RunDirectory, successor: Life, disk_delay: float) -> None:
+def take_over(directory: RunDirectory, successor: JobAttempt, disk_delay: float) -> None:
     """Take the run from an earlier life of a job, if one still holds it."""
     if not (directory.path / ".lock").exists() or not is_locked(directory):
         return
@@ -49,7 +49,7 @@ def depose(directory: RunDirectory, successor: Life, disk_delay: float) -> None:
 
 
 @contextmanager
-def owned(directory: RunDirectory, life: Life | None = None, patience: float = 1) -> Iterator[None]:
+def owned(directory: RunDirectory, life: JobAttempt | None = None, patience: float = 1) -> Iterator[None]:
     """Be the only writer, and clear up after a killed one."""
     path = directory.path
     try:

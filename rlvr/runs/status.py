@@ -8,9 +8,9 @@ from typing import Literal
 
 from rlvr.cluster import slurm
 from rlvr.cluster.slurm import SlurmJob
-from rlvr.files import read_json, write_text
 from rlvr.runs.directory import RunDirectory
 from rlvr.runs.ownership import is_locked
+from rlvr.utils.files import read_json, write_text
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from rlvr.errors import RunError
-from rlvr.settings import Section
+from rlvr.utils.settings import Section
 
 LANGFUSE_KEYS = ("LANGFUSE_PUBLIC_KEY", "LANGFUSE_SECRET_KEY")
 

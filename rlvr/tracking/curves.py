@@ -3,7 +3,6 @@
 import json
 import math
 
-from rlvr.files import read_json, write_text
 from rlvr.runs.checkpoints import saved_steps
 from rlvr.runs.directory import RunDirectory
 from rlvr.tracking.config import TrackingConfig
@@ -11,6 +10,7 @@ from rlvr.tracking.reading import read_metrics
 from rlvr.tracking.trackers import TRACKERS, Row
 from rlvr.tracking.uploads import locked_ledger
 from rlvr.types import digest
+from rlvr.utils.files import read_json, write_text
 
 
 class CurveSender:

@@ -12,10 +12,10 @@ from isal import igzip
 
 from rlvr.data.stored_calls import shortened
 from rlvr.errors import writing_to
-from rlvr.files import sync
 from rlvr.tokens import TokenArray
 from rlvr.tracking.stored_tasks import plain, stored_task
 from rlvr.types import Call, Episode, Group, Metrics, arrays_of, derive_seed
+from rlvr.utils.files import sync
 
 FILES = ("metrics.jsonl", "episodes/train.jsonl.gz", "episodes/eval.jsonl.gz")
 MEMBER_BYTES = 2**23

@@ -12,8 +12,8 @@ from typing import Any
 
 from isal import igzip
 
-from rlvr.files import write_bytes
 from rlvr.types import Task
+from rlvr.utils.files import write_bytes
 
 FOLDER = "episodes/tasks"
 LARGE_BYTES = 2**16

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from rlvr.types import Episode, Task
 
 if TYPE_CHECKING:
-    from rlvr.engines.chat import ChatFormat
+    from rlvr.models.chat import ChatFormat
 
 
 def transcript(

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rlvr.files import write_text
 from rlvr.runs.directory import RunDirectory
 from rlvr.types import digest
+from rlvr.utils.files import write_text
 
 log = logging.getLogger(__name__)
 

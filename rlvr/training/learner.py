@@ -12,12 +12,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rlvr.errors import RunError
-from rlvr.training.attention.flex import flex_works
-from rlvr.training.checkpointer import Checkpointer
-from rlvr.training.deferred import DeferredWeights
-from rlvr.training.fetch import Checkpoint
-from rlvr.training.hardware import Hardware, compiled
-from rlvr.training.models import (
+from rlvr.models.deferred import DeferredWeights
+from rlvr.models.fetch import Checkpoint
+from rlvr.models.hardware import Hardware, compiled
+from rlvr.models.loading import (
     add_lora,
     complete_export,
     decoder_layers,
@@ -27,6 +25,8 @@ from rlvr.training.models import (
     stored_dtype,
     untied_state,
 )
+from rlvr.training.attention.flex import flex_works
+from rlvr.training.checkpointer import Checkpointer
 from rlvr.training.offload import Offload
 from rlvr.training.ranks import Ranks, local, whole
 from rlvr.training.scorer import Scorer, ValueScorer
@@ -132,14 +132,14 @@ class Learner:
         self.optimizer.zero_grad()
         return norm if finite else math.nan
 
-    def park(self) -> None:
+    def offload(self) -> None:
         """Move all the state to pinned host memory, and hand the GPU's memory back."""
         if self.state_on_gpu and not self._offload.offloaded:
             self.checkpointer.release()  # It reads the buffers, or the GPU memory that is to be freed.
             self._offload.to_host()
         torch.cuda.empty_cache()
 
-    def unpark(self) -> None:
+    def onload(self) -> None:
         """Bring the state back."""
         self._offload.to_device()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlvr.errors import BudgetError, RunError
-from rlvr.training.hardware import is_library_out_of_memory, is_out_of_memory
+from rlvr.models.hardware import is_library_out_of_memory, is_out_of_memory
 from rlvr.training.learner import Learner
 from rlvr.training.packing import Unit, path_length, share_out
 from rlvr.training.scorer import Scorer

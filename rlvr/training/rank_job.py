@@ -22,13 +22,13 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from rlvr.cluster.environment import prefer_expandable_segments
 from rlvr.cluster.heartbeat import INTERVAL
-from rlvr.concurrency import rare_garbage_collection
 from rlvr.errors import LostError, RunError, disk_full, full_path, is_disk_full
-from rlvr.training.hardware import Hardware
+from rlvr.models.hardware import Hardware
 from rlvr.training.messages import receive, send
 from rlvr.training.ranks import DISK_TIMEOUT
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.worker import Worker
+from rlvr.utils.concurrency import rare_garbage_collection
 
 Tell = Callable[[str, Any], None]
 

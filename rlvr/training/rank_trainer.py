@@ -11,13 +11,13 @@ from typing import Any
 
 from rlvr.cluster.logs import log_tail
 from rlvr.cluster.nodes import Job, Nodes
-from rlvr.concurrency import unless
 from rlvr.errors import LostError, RunError
-from rlvr.training.hardware import Hardware
+from rlvr.models.hardware import Hardware
 from rlvr.training.messages import receive, send
 from rlvr.training.rank_job import TIMED_OUT, RankJob, hang_message
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.trainer import Trainer
+from rlvr.utils.concurrency import unless_failed
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class RankTrainer(Trainer):
             await asyncio.shield(asyncio.gather(self._exchange, return_exceptions=True))
         if self.lost.done():
             raise self.lost.result()
-        self._exchange = asyncio.create_task(unless(self.lost, exchange()))
+        self._exchange = asyncio.create_task(unless_failed(self.lost, exchange()))
         return await asyncio.shield(self._exchange)
 
     async def _broadcast(self, value: Any) -> None:

@@ -15,9 +15,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from rlvr.training.deferred import DeferredWeights, placeholder
-from rlvr.training.hardware import Hardware
-from rlvr.training.models import decoder_layers
+from rlvr.models.deferred import DeferredWeights, placeholder
+from rlvr.models.hardware import Hardware
+from rlvr.models.loading import decoder_layers
 from rlvr.training.scorer import Scorer
 
 log = logging.getLogger(__name__)

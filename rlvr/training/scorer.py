@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlvr.algorithms.tensors import on_device
-from rlvr.training.attention.hook import row_inputs
+from rlvr.models.attention_hook import row_inputs
+from rlvr.models.probe import objection, probe_tokens, try_hook
 from rlvr.training.attention.tree import TreeAttention
 from rlvr.training.logprobs import pick
 from rlvr.training.packing import Tree, path_of
-from rlvr.training.probe import objection, probe_tokens, try_hook
 from rlvr.types import Sample
 
 log = logging.getLogger(__name__)

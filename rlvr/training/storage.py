@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from rlvr.errors import DISK_FULL, damaged, is_disk_full
-from rlvr.training.hardware import is_out_of_memory
+from rlvr.models.hardware import is_out_of_memory
 
 
 class _CheckingReader(filesystem.FileSystemReader):

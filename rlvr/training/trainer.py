@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from rlvr.algorithms.config import KlEstimator
-from rlvr.concurrency import unless
-from rlvr.training.hardware import Hardware
+from rlvr.models.hardware import Hardware
 from rlvr.training.spec import TrainerSpec
-from rlvr.training.threads import TorchThread
 from rlvr.training.weight_sync.versions import Written
 from rlvr.training.worker import Worker
 from rlvr.types import Metrics, Progress, Role, Sample
+from rlvr.utils.concurrency import unless_failed
+from rlvr.utils.torch_thread import TorchThread
 
 
 class Trainer(ABC):
@@ -88,9 +88,9 @@ class Trainer(ABC):
         """Wait until that version is written."""
         return await self._outcome("written")
 
-    async def park(self) -> None:
+    async def offload(self) -> None:
         """Move the state to host memory, until the next update."""
-        await self._ask("park")
+        await self._ask("offload")
 
     async def save(self, folder: Path) -> None:
         """Write the trainer's part of a checkpoint. Other messages wait only until it is staged."""
@@ -124,7 +124,7 @@ class Trainer(ABC):
 
     async def _outcome(self, kind: str) -> Any:
         """Wait for a background job of the worker. Return its result, or raise its error."""
-        outcome = await unless(self.lost, self._outcomes[kind].get())
+        outcome = await unless_failed(self.lost, self._outcomes[kind].get())
         if isinstance(outcome, Exception):
             raise outcome
         return outcome

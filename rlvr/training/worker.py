@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlvr.algorithms.config import KlEstimator
 from rlvr.errors import RunError, disk_full, first_line, is_disk_full
-from rlvr.training.hardware import Hardware, is_out_of_memory
+from rlvr.models.hardware import Hardware, is_out_of_memory
 from rlvr.training.learner import Learner
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater
@@ -146,10 +146,10 @@ class Worker:
         """Lend the trained weights, which hold until the next update."""
         return self._policy.weights
 
-    def park(self) -> None:
+    def offload(self) -> None:
         """Leave the GPU to the engines."""
         for updater in self._updaters.values():
-            updater.learner.park()
+            updater.learner.offload()
 
     def save(self, folder: Path) -> None:
         """Stage the trainer's part of a checkpoint. A thread writes it while other messages are served."""
@@ -174,8 +174,8 @@ class Worker:
 
     def _ready(self, role: Role) -> Updater:
         """Bring a model to the GPU, and the policy, which has the reference."""
-        self._policy.unpark()
-        self._updaters[role].learner.unpark()
+        self._policy.onload()
+        self._updaters[role].learner.onload()
         return self._updaters[role]
 
 

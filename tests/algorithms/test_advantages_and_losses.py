@@ -6,13 +6,13 @@ import torch
 
 from rlvr import Call, Episode, Score, Task
 from rlvr.algorithms import losses
-from rlvr.algorithms.advantages import Advantages, penalise
+from rlvr.algorithms.advantages import Advantages, penalize
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.algorithms.estimators import discounted
 from rlvr.algorithms.estimators import grpo as group_advantages
 from rlvr.algorithms.losses import kl_divergence, mismatch_weights, token_weights
+from rlvr.config.template import Template
 from rlvr.rewards.base import as_score
-from rlvr.template import Template
 from rlvr.types import Group
 from tests.launching import GRPO
 from tests.tiny import sample
@@ -74,7 +74,7 @@ def test_kl_in_the_reward_reaches_earlier_tokens_across_a_tools_turn():
     (group,) = batch = groups([episode(1, 2)])
     group.episodes[0].calls += episode(0, 2).calls
     advantages = Advantages(preset("reinforce_pp", whiten=False))
-    penalise(cohorts := advantages.choose(batch, 1), [np.array([0.1, 0.2]), np.array([0.3, 0.0])])
+    penalize(cohorts := advantages.choose(batch, 1), [np.array([0.1, 0.2]), np.array([0.3, 0.0])])
     assert [a for s in advantages.assign(cohorts) for a in s.advantages] == pytest.approx([0.4, 0.5, 0.7, 1])
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from rlvr.config.template import Template
 from rlvr.launch import launch
-from rlvr.template import Template
 from tests.launching import GRPO, arguments, groups, metrics, train
 
 OTHERS = ["sft", "dpo", "ipo", "kto", "reward_model", "cost_model", "ppo_lagrangian"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlvr.algorithms.advantages import Advantages, penalise, samples_of
+from rlvr.algorithms.advantages import Advantages, penalize, samples_of
 from rlvr.algorithms.config import AlgorithmConfig, MultiplierConfig
 from rlvr.algorithms.learned import Multiplier, label_outcomes, scale_process_rewards
 from rlvr.algorithms.objective import Known, ValueObjective
@@ -20,12 +20,12 @@ def episode(reward, *lengths, cost=0.0, turns=(), outcome="finished"):
     return Episode(calls, outcome=outcome, score=score, turns=[Turn(reward=value) for value in turns])
 
 
-def prepared(episodes, opinions, **keys):
+def prepared(episodes, values, **keys):
     advantages = Advantages(AlgorithmConfig(**keys))
     cohorts = advantages.choose([Group(Task("q"), episodes)], 1)
-    for role, values in opinions.items():
-        for row, own in zip(cohorts[0].rows, values, strict=True):
-            row.opinions[role] = np.array(own, float)
+    for role, by_row in values.items():
+        for row, own in zip(cohorts[0].rows, by_row, strict=True):
+            row.values[role] = np.array(own, float)
     return advantages, cohorts
 
 
@@ -50,9 +50,9 @@ def test_a_critics_targets_are_taken_before_whitening():
 
 
 def test_the_lagrangian_prices_costs_and_the_kl_counts_against_both():
-    opinions = {"critic": [[0.5, 0]], "cost_critic": [[0, 1]]}
-    advantages, cohorts = prepared([episode(1, 2, cost=70)], opinions, estimator="gae", cost_limit=0.0)
-    penalise(cohorts, [np.array([0.1, 0.2])])  # Rewards -0.1, 0.8; costs 0.1, 50 after the clamp.
+    values = {"critic": [[0.5, 0]], "cost_critic": [[0, 1]]}
+    advantages, cohorts = prepared([episode(1, 2, cost=70)], values, estimator="gae", cost_limit=0.0)
+    penalize(cohorts, [np.array([0.1, 0.2])])  # Rewards -0.1, 0.8; costs 0.1, 50 after the clamp.
     expected = [(0.2 - 3 * 50.1) / 4, (0.8 - 3 * 49) / 4]
     assert flat(advantages.assign(cohorts, multiplier=3)) == pytest.approx(expected)
     assert flat(samples_of(cohorts, role="cost_critic")) == pytest.approx([50.1, 50])
@@ -67,8 +67,8 @@ def test_the_multiplier_follows_the_last_costs_up_to_its_cap():
 
 
 def test_prime():
-    opinions = {"process": [[2, 2], [7], [-1, 7]]}  # They become 0.5, 0.5 | 0 and -0.25, 0.
-    advantages, cohorts = prepared([episode(1, 2, 1), episode(0, 2)], opinions, estimator="prime")
+    values = {"process": [[2, 2], [7], [-1, 7]]}  # They become 0.5, 0.5 | 0 and -0.25, 0.
+    advantages, cohorts = prepared([episode(1, 2, 1), episode(0, 2)], values, estimator="prime")
     label_outcomes(cohorts)
     assert flat(samples_of(cohorts, role="process")) == [1, 1, 1, -1, -1]
     scale_process_rewards(cohorts, 0.05)

@@ -70,7 +70,7 @@ def test_score_takes_settings_groups_and_functions(run):
         (["format", "reward.style=hashes"], [1, 0, 0]),
         (["{_target_: sum, parts: {a: {_target_: gsm8k, weight: 2}}}"], [2, 0, 0]),
         (["tests.rewards.test_interface.rank"], [0, 1, 0]),
-        (["tests.test_launch.constant", "reward.value=text", "grading.retries=0"], [None] * 3),
+        (["tests.launch.test_launch.constant", "reward.value=text", "grading.retries=0"], [None] * 3),
     ]:
         output, _ = run("score", rows, "--reward", *arguments)
         assert [json.loads(line)["reward"] for line in output.splitlines()] == rewards

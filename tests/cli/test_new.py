@@ -83,7 +83,9 @@ def test_the_wheel_runs_a_copied_template_from_any_folder(tiny, tmp_path):
         environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
         return subprocess.check_output([sys.executable, *arguments], cwd=work, env=environment, text=True)
 
-    assert python("-c", "import rlvr.template as t; print(t.shipped('configs'))").startswith(str(tmp_path))
+    assert python("-c", "import rlvr.config.template as t; print(t.shipped('configs'))").startswith(
+        str(tmp_path)
+    )
     python("-c", "import rlvr.cli.main as m; m.main(['new', 'grpo', 'mine'])")
     assert {file.is_file() for file in linked_files(work / "mine" / "README.md")} == {True}
     (work / "mine" / "reward.py").write_text("def correct_number(task, episode):\n    return 0.25\n")

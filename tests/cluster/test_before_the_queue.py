@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 
 from rlvr.cli.main import main
 from rlvr.cluster.local import is_alive
-from rlvr.config import validate
+from rlvr.config.schema import validate
+from rlvr.config.template import Template
 from rlvr.launch import launch
-from rlvr.template import Template
 from tests.launching import GRPO, arguments, metrics, output_of, start, train, wait_for
 
 TEMPLATE = Template.find(GRPO)
@@ -88,7 +88,7 @@ def test_a_gated_model_is_explained(tmp_path, capsys, monkeypatch):
 def test_loading_a_data_set_imports_no_torch(tmp_path):
     (tmp_path / "train.jsonl").write_text(json.dumps({"question": "a", "answer": 1}))
     code = (
-        "import sys, rlvr.launch; from rlvr.data.sources import read_part;"
+        "import sys, rlvr.launch.main; from rlvr.data.sources import read_part;"
         f"print(len(read_part('', {{'hub': '{tmp_path}'}}).tasks), 'torch' in sys.modules)"
     )
     variables = os.environ | {"HF_DATASETS_CACHE": str(tmp_path / ".cache")}

@@ -13,7 +13,7 @@ from rlvr.engines.config import EmbeddedConfig
 from rlvr.engines.embedded import EmbeddedEngine
 from rlvr.engines.sampling import plan_batches, sample_tokens
 from rlvr.errors import RunError
-from rlvr.training.hardware import Hardware
+from rlvr.models.hardware import Hardware
 from rlvr.training.update import Updater
 from tests.tiny import CPU, FALL_BACK, FAMILIES, make_model, make_policy, own_logprobs, random_samples
 

@@ -8,11 +8,12 @@ from functools import partial
 import pytest
 
 from benchmarks.stand_in import StandIn, publish
-from rlvr.engines import member, pool, watchdog
+from rlvr.engines import pool, watchdog
+from rlvr.engines import pool_server as member
 from rlvr.engines.base import Request, Route
 from rlvr.engines.config import VllmConfig
-from rlvr.engines.member import Member
 from rlvr.engines.pool import Pool
+from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.watchdog import Server
 from rlvr.engines.weights import Weights, WrongWeightsError
 from rlvr.errors import LostError, RunError
@@ -58,7 +59,7 @@ async def until(condition):
 @asynccontextmanager
 async def serving(folder, *places, **settings):
     config = VllmConfig(**{"hang_seconds": 1, "start_timeout": 5} | settings)
-    engine = Pool([Member(f"s{i}", p.start, config, colocated=p.colocated) for i, p in enumerate(places)])
+    engine = Pool([PoolServer(f"s{i}", p.start, config, colocated=p.colocated) for i, p in enumerate(places)])
     try:
         async with asyncio.timeout(60):
             await engine.load(publish(folder, 0), 0)
@@ -293,7 +294,7 @@ def test_a_prompt_is_sent_without_being_made_a_list(place, tmp_path):
 def test_a_server_that_sleeps_before_its_first_adapter_keeps_the_base_model(place, tmp_path):
     async def main():
         here = place(colocated=True, held=True)
-        engine = Pool([Member("s0", here.start, VllmConfig(), colocated=True)])
+        engine = Pool([PoolServer("s0", here.start, VllmConfig(), colocated=True)])
         waking = asyncio.create_task(engine.update_colocated(Weights(tmp_path, 0, lora_rank=4)))
         await until(lambda: here.servers)
         here.held = False

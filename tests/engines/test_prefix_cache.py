@@ -13,7 +13,7 @@ from rlvr.engines import decoders, embedded
 from rlvr.engines.base import Request, Route
 from rlvr.engines.prefix_cache import STATE_TOKENS, PrefixTree, Round
 from rlvr.errors import RunError
-from rlvr.training.hardware import Hardware
+from rlvr.models.hardware import Hardware
 from rlvr.training.update import Updater
 from tests.engines.test_embedded import with_engine
 from tests.tiny import FALL_BACK, FAMILIES, VOCABULARY, make_model, own_logprobs

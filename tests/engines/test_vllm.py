@@ -19,7 +19,7 @@ from rlvr.engines.pool import Pool
 from rlvr.engines.vllm import VllmServers
 from rlvr.errors import RunError
 from rlvr.launch import launch
-from rlvr.training.hardware import Hardware
+from rlvr.models.hardware import Hardware
 from tests.engines.weight_transfer import check_the_server_has_the_trainers_bits_or_refuses
 from tests.launching import GRPO, arguments, metrics, output_of, start, train, wait_for
 from tests.tiny import SERVABLE, make_model, own_logprobs, save_model
@@ -140,7 +140,7 @@ def test_one_server_through_its_life(model, tmp_path):
 
 
 def test_a_run_learns_with_one_server_start(model, tmp_path):
-    options = ["reward=tests.test_launch.ascii_share", "train.steps=10", "rollout.group_size=8"]
+    options = ["reward=tests.launch.test_launch.ascii_share", "train.steps=10", "rollout.group_size=8"]
     before = set(psutil.Process().children(recursive=True))
     run = train(model, tmp_path / "run", *VLLM, *options)
     steps = metrics(run)[1:]

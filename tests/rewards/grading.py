@@ -3,7 +3,7 @@
 import asyncio
 
 from rlvr import Episode, Task
-from rlvr.config import validate
+from rlvr.config.schema import validate
 from rlvr.rewards.base import Attempt, Peers
 from rlvr.rewards.config import RewardConfig
 from rlvr.rewards.grader import Grader

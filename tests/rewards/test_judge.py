@@ -8,11 +8,11 @@ import pytest
 from rlvr.engines.base import Completion, Engine
 from rlvr.errors import RunError
 from rlvr.launch import launch
+from rlvr.models.fetch import ModelFiles
 from rlvr.rewards.base import UnusableError
 from rlvr.rewards.config import JudgeConfig
 from rlvr.rewards.judge.cases import Case, Verdict
 from rlvr.rewards.judge.served import ServedJudge
-from rlvr.training.fetch import ModelFiles
 from tests.launching import GRPO, arguments, groups, metrics, train
 from tests.rewards.grading import grade
 from tests.rewards.servers import serving

@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from rlvr.config import validate
+from rlvr.config.schema import validate
+from rlvr.models.fetch import fetch_scorer
 from rlvr.rewards.classifier import Classifier
 from rlvr.rewards.grader import Grader
-from rlvr.training.fetch import fetch_scorer
 from tests.tiny import make_model, make_tokenizer
 
 

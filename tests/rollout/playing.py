@@ -10,18 +10,18 @@ from tokenizers import pre_tokenizers
 from rlvr import Task
 from rlvr.algorithms.advantages import Advantages
 from rlvr.algorithms.config import AlgorithmConfig
-from rlvr.concurrency import LooseThreads
 from rlvr.engines.base import Completion, Engine
-from rlvr.engines.chat import ChatFormat
+from rlvr.models.chat import ChatFormat
+from rlvr.models.fetch import ModelFiles
 from rlvr.rewards.config import RewardConfig
 from rlvr.rewards.grader import Grader
 from rlvr.rollout.collector import Collector
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.gateway import Gateway
-from rlvr.rollout.line import Sampling
 from rlvr.rollout.sampler import Sampler
-from rlvr.training.fetch import ModelFiles
+from rlvr.rollout.session import Sampling
 from rlvr.training.update import Updater
+from rlvr.utils.concurrency import LooseThreads
 from tests.tiny import EOS, make_model, make_policy, make_tokenizer, own_logprobs
 
 ODD = "\N{REPLACEMENT CHARACTER}"
@@ -70,7 +70,9 @@ def play(
     """Return a group of one episode for each task, and the engine."""
     own, config = chat_of(folder, template, **limits)
     engine = script if isinstance(script, Engine) else Actor(script)
-    grader = Grader(RewardConfig(reward=reward or {"_target_": "tests.test_launch.constant", "value": 1.0}))
+    grader = Grader(
+        RewardConfig(reward=reward or {"_target_": "tests.launch.test_launch.constant", "value": 1.0})
+    )
 
     async def main():
         asyncio.get_running_loop().set_default_executor(LooseThreads())

@@ -9,18 +9,18 @@ from agents import Agent
 
 from rlvr import Task
 from rlvr.engines.base import Completion, Engine
-from rlvr.engines.chat import ChatFormat
 from rlvr.engines.config import EmbeddedConfig
 from rlvr.engines.embedded import EmbeddedEngine
 from rlvr.errors import RunError
+from rlvr.models.chat import ChatFormat
+from rlvr.models.fetch import ModelFiles
 from rlvr.rewards.config import RewardConfig
 from rlvr.rewards.grader import Grader
 from rlvr.rollout.collector import Collector
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.gateway import Gateway
-from rlvr.rollout.line import Sampling
 from rlvr.rollout.sampler import Sampler
-from rlvr.training.fetch import ModelFiles
+from rlvr.rollout.session import Sampling
 from tests.tiny import BOS, CPU, EOS, START, make_model, make_tokenizer, own_logprobs
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -67,7 +67,7 @@ def over_tcp(line):
 
 
 def collect(folder, engine, agent=lambda task: Agent(name="a")):
-    grader = Grader(RewardConfig(reward={"_target_": "tests.test_launch.constant", "value": 1.0}))
+    grader = Grader(RewardConfig(reward={"_target_": "tests.launch.test_launch.constant", "value": 1.0}))
 
     async def main():
         async with serving(folder, engine) as gateway:
@@ -81,7 +81,7 @@ def collect(folder, engine, agent=lambda task: Agent(name="a")):
 def test_a_call_over_tcp_is_recorded_as_sampled(tiny):
     async def main():
         async with serving(tiny()) as gateway:
-            with gateway.line(0, Sampling(0.7)) as line, gateway.line(1, Sampling(0.7)) as other:
+            with gateway.session(0, Sampling(0.7)) as line, gateway.session(1, Sampling(0.7)) as other:
                 other.arrived()
                 async with over_tcp(line) as client:
                     reply = await client.chat.completions.create(
@@ -120,7 +120,7 @@ def test_refusals_have_openais_shape_and_record_nothing(tiny, options, expected)
     async def main():
         async with serving(tiny(), Scripted([EOS])) as gateway:
             with (
-                gateway.line(0, Sampling(1.0)) as line,
+                gateway.session(0, Sampling(1.0)) as line,
                 pytest.raises(openai.BadRequestError, match=expected),
             ):
                 await line.client.chat.completions.create(**{"model": "any", "messages": HELLO} | options)

@@ -9,7 +9,7 @@ import pytest
 
 from rlvr import Task, Turn
 from rlvr.data import stored_calls
-from rlvr.engines.chat import ChatFormat
+from rlvr.models.chat import ChatFormat
 from rlvr.rollout.encoder import LONG_CHARACTERS, PromptEncoder
 from rlvr.rollout.history import History
 from rlvr.rollout.imitation import imitate

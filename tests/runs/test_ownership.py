@@ -5,18 +5,18 @@ import time
 import pytest
 
 from rlvr.cluster import lease
-from rlvr.cluster.slurm import Life
+from rlvr.cluster.slurm import JobAttempt
 from rlvr.errors import RunError
-from rlvr.files import atomic_folder
 from rlvr.runs.directory import RunDirectory
-from rlvr.runs.ownership import depose, owned
+from rlvr.runs.ownership import owned, take_over
 from rlvr.runs.status import Status
 from rlvr.tracking.records import Records
+from rlvr.utils.files import atomic_folder
 
 
 def old_head(directory, pipe):
     """Own the run, wait to be woken, and then try every kind of write."""
-    with owned(directory, Life("7", 1)):
+    with owned(directory, JobAttempt("7", 1)):
         records = Records(directory.own, {})
         records.add_metrics(1, {})
         with (directory.own / "metrics.jsonl").open("a") as already_open:
@@ -35,12 +35,12 @@ def test_a_deposed_owner_changes_nothing(tmp_path):
     old = multiprocessing.get_context("fork").Process(target=old_head, args=(directory, theirs), daemon=True)
     old.start()
     assert ours.poll(30) and ours.recv() == "waiting"
-    for not_a_successor in (Life("7", 1), Life("7", 0), Life("8", 2)):
-        depose(directory, not_a_successor, 0)
+    for not_a_successor in (JobAttempt("7", 1), JobAttempt("7", 0), JobAttempt("8", 2)):
+        take_over(directory, not_a_successor, 0)
         with pytest.raises(RunError, match=f"in use by process {old.pid}"), owned(directory, patience=0):
             pass
 
-    depose(directory, Life("7", 2), 0.1)
+    take_over(directory, JobAttempt("7", 2), 0.1)
     with owned(directory):
         ours.send("wake")
         old.join(30)

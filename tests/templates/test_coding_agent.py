@@ -8,10 +8,10 @@ from itertools import islice
 import pytest
 
 from rlvr import Call, Episode, Task, Turn
+from rlvr.config.template import Template
 from rlvr.data.config import Columns
 from rlvr.data.formats import to_task
 from rlvr.launch import launch
-from rlvr.template import Template
 from rlvr.types import tool_call
 from templates.rl.rlvr.coding_agent import selection
 from templates.rl.rlvr.coding_agent.data_sets import repository_of

@@ -4,9 +4,9 @@ import pytest
 
 from rlvr import Episode, Task
 from rlvr.cli.main import main
-from rlvr.config import validate
+from rlvr.config.schema import validate
+from rlvr.config.template import Template
 from rlvr.launch import launch
-from rlvr.template import Template
 from templates.rl.rlvr.code_generation.tasks import small_functions
 from templates.rl.rlvr.long_context.reward import all_codes
 from tests.launching import GRPO, groups, metrics

@@ -45,7 +45,7 @@ def timed(model, folder, *overrides):
         times.append(time.monotonic())
 
     keys = ["reward=tests.tracking.test_live.steady", "tracking.sample_rate=1"]
-    with patch("rlvr.driver.followed", watched):
+    with patch("rlvr.launch.driver.followed", watched):
         train(model, folder, *keys, *(overrides or [f"train.steps={STEPS}"]))
     return [line["seconds"] for line in metrics(folder)[2:]], times[1] - times[0]
 

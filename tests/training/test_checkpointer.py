@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from rlvr.models.hardware import Hardware
 from rlvr.training.checkpointer import StagedCheckpoint
-from rlvr.training.hardware import Hardware
 from rlvr.training.update import Updater
 from tests.tiny import CPU, assert_identical, make_policy, on_ranks, random_samples, state_of
 
@@ -73,10 +73,10 @@ def check_case(model, folder, name, hardware=CPU, **train):
     updater = Updater(policy)
 
     def step(number):
-        policy.unpark()
+        policy.onload()
         updater.update(random_samples(), number)
         if colocated:
-            policy.park()
+            policy.offload()
 
     step(1)
     expected = state_of(policy)

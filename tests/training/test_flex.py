@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention
 
+from rlvr.models.hardware import Hardware
 from rlvr.training.attention import flex
-from rlvr.training.hardware import Hardware
 from rlvr.training.update import Updater
 from tests.tiny import VOCABULARY, assert_same, gradient_of, make_policy, sample, save_model
 

@@ -37,13 +37,13 @@ def test_every_rank_gets_every_message_whole_and_in_order(pairs):
     arrays = [*small, large, large.T, large[::2], *np.ones((1500, 70_000), dtype=np.uint8)]
     with ThreadPoolExecutor(2) as threads:
         results = [threads.submit(receive_all, theirs) for _, theirs in pairs]
-        for message in (("update", arrays), ("park",)):
+        for message in (("update", arrays), ("offload",)):
             send(message, [ours for ours, _ in pairs])
         for ours, _ in pairs:
             ours.close()
     for result in results:
         (name, received), second = result.result()
-        assert (name, second) == ("update", ("park",))
+        assert (name, second) == ("update", ("offload",))
         assert all(np.array_equal(a, b) and a.dtype == b.dtype for a, b in zip(arrays, received, strict=True))
         assert all(array.flags.writeable for array in received)  # torch warns of arrays that are not.
 

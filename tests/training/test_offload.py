@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from rlvr.errors import RunError
+from rlvr.models.hardware import Hardware
 from rlvr.training import host_memory
-from rlvr.training.hardware import Hardware
 from rlvr.training.host_memory import HostBuffers, available_bytes, pin
 from rlvr.training.offload import Offload
 from rlvr.training.ranks import Ranks, local
@@ -41,11 +41,11 @@ def check_training_is_unchanged(folder, **train):
     with mock.patch("rlvr.training.offload.HostBuffers", wraps=HostBuffers) as made:
         for step in (1, 2, 3):
             before = every_tensor(moving)
-            moving.park()
+            moving.offload()
             for tensor in before:  # Nothing may go on using the memory that a GPU would have lost.
                 tensor.fill_(torch.nan)
             assert_identical(state_of(moving), state_of(staying))
-            moving.unpark()
+            moving.onload()
             results = [Updater(policy).update(random_samples(), step) for policy in (moving, staying)]
             assert results[0] == results[1]
     assert_identical(state_of(moving), state_of(staying))
@@ -74,7 +74,7 @@ def test_each_move_waits_once_and_frozen_weights_go_out_once(tiny):
             Offload, "_queue_copies", autospec=True, side_effect=Offload._queue_copies
         ) as queue,
     ):
-        for move in (policy.park, policy.park, policy.unpark, policy.unpark, policy.park):
+        for move in (policy.offload, policy.offload, policy.onload, policy.onload, policy.offload):
             move()
     assert wait.call_count == 3
     trained = len(policy.weights)
@@ -84,11 +84,11 @@ def test_each_move_waits_once_and_frozen_weights_go_out_once(tiny):
 def test_state_that_does_not_fit_the_device_stays_whole_on_the_host(tiny):
     policy = offloading_policy(tiny())
     expected = state_of(policy)
-    policy.park()
+    policy.offload()
     with mock.patch.object(Offload, "_wait", side_effect=MemoryError), pytest.raises(MemoryError):
-        policy.unpark()
+        policy.onload()
     assert_identical(state_of(policy), expected)
-    policy.unpark()
+    policy.onload()
     assert_identical(state_of(policy), expected)
 
 
@@ -153,11 +153,11 @@ def check_on_a_gpu(folder, *, sharded=False):
         Updater(policy).update(random_samples(), step)
         expected = [tensor.cpu() for tensor in every_tensor(policy)]
         before = torch.cuda.memory_allocated()
-        policy.park()
+        policy.offload()
         assert before - torch.cuda.memory_allocated() >= sum(tensor.nbytes for tensor in expected)
         assert all(tensor.is_pinned() for tensor in every_tensor(policy))
         addresses.append([tensor.data_ptr() for tensor in every_tensor(policy)])
-        policy.unpark()
+        policy.onload()
         assert all(tensor.is_cuda for tensor in every_tensor(policy))
         assert_identical([tensor.cpu() for tensor in every_tensor(policy)], expected)
     assert addresses[0] == addresses[1]

@@ -7,10 +7,10 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.overrides import TorchFunctionMode
 
+from rlvr.models.hardware import Hardware
 from rlvr.training.attention.blocks import Blocks
 from rlvr.training.attention.flex import Flex, flex_works
 from rlvr.training.attention.segments import Segments
-from rlvr.training.hardware import Hardware
 from rlvr.training.packing import Tree, share_out
 from rlvr.training.update import Updater
 from tests.tiny import CPU, assert_same, gradient_of, make_policy, random_samples, sample

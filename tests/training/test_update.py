@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.algorithms.objective import Known, PolicyObjective
 from rlvr.errors import RunError
+from rlvr.models.hardware import Hardware
 from rlvr.training.config import TrainConfig
-from rlvr.training.hardware import Hardware
 from rlvr.training.logprobs import pick
 from rlvr.training.scorer import Scorer
 from rlvr.training.update import Updater
@@ -210,10 +210,10 @@ def test_a_parked_trainer_leaves_the_gpu_and_goes_on_as_before(tiny, tmp_path):
     for policy in policies:
         Updater(policy).update(random_samples(), 1)
     before = torch.cuda.memory_allocated()
-    policies[0].park()
+    policies[0].offload()
     assert before - torch.cuda.memory_allocated() >= 16 * len(weights_of(policies[0]))
     policies[0].save(tmp_path)
-    policies[0].unpark()
+    policies[0].onload()
     for policy in policies:
         Updater(policy).update(random_samples(), 2)
     assert_same(*map(weights_of, policies))

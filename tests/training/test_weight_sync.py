@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rlvr.training.hardware import Hardware
+from rlvr.models.hardware import Hardware
 from rlvr.training.weight_sync import shared_memory, versions
 from rlvr.training.weight_sync.manifest import Manifest, checksum
 from rlvr.training.weight_sync.reading import MismatchError, apply_difference, read_full_version, read_memory
@@ -46,7 +46,7 @@ def check_staging(folder, hardware, tmp_path):
         change(policy, 0.5)
         staged.refresh(1)
         policy.snapshot(hardware.dtype)(tmp_path / "saved")
-        policy.park()
+        policy.offload()
         staged.save_config(tmp_path / "blank")
         buffer, description = borrow(staged.address)
     manifest = Manifest.loads(description)

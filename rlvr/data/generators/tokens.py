@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from rlvr.errors import RunError, first_line
-from rlvr.files import read_json
+from rlvr.utils.files import read_json
 
 Count = Callable[[str], int]
 

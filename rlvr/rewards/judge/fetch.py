@@ -1,9 +1,9 @@
 """Find the files of a judge that we serve. Nothing here imports torch."""
 
 from rlvr.errors import RunError, renamed
+from rlvr.models.config import ModelConfig
+from rlvr.models.fetch import ModelFiles, fetch_model
 from rlvr.rewards.config import JUDGE_KEYS, JudgeConfig
-from rlvr.training.config import ModelConfig
-from rlvr.training.fetch import ModelFiles, fetch_model
 
 
 def fetch_judge(

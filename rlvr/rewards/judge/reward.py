@@ -31,8 +31,10 @@ async def judge(
     if not (answer := without_reasoning(episode.response).strip()):
         return Score(0.0, False, "no final answer")
     case, start = Case.of(data | {"proposed_answer": answer}, rubric, scale), time.time()
-    verdict = await tools.court.decide(case)
+    verdict = await tools.judge_client.decide(case)
     episode.judge_calls.append(
-        JudgeCall(tools.court.model, case.messages, verdict.value, verdict.explanation, start, time.time())
+        JudgeCall(
+            tools.judge_client.model, case.messages, verdict.value, verdict.explanation, start, time.time()
+        )
     )
     return Score(verdict.value / (scale if rubric else 1), None, verdict.explanation)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rlvr.engines.base import Completion, Engine, Request
-from rlvr.engines.chat import ChatFormat
 from rlvr.errors import RunError, renamed
+from rlvr.models.chat import ChatFormat
+from rlvr.models.fetch import ModelFiles
 from rlvr.rewards.base import UnusableError
 from rlvr.rewards.config import JUDGE_KEYS, JudgeConfig
 from rlvr.rewards.judge.cases import Case, Verdict
-from rlvr.training.fetch import ModelFiles
 
 OPENING = '{"explanation": "'
 VERDICT_TOKENS = 32
@@ -29,7 +29,7 @@ class ServedJudge:
 
     async def wake(self) -> None:
         """Load the model the first time. Later, take the GPUs back from the trainer."""
-        if not self._loaded or self.engine.takes_turns:
+        if not self._loaded or self.engine.colocated:
             with renamed(JUDGE_KEYS):
                 await self.engine.load(self._folder, 0)
         self._loaded = True

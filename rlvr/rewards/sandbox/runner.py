@@ -19,11 +19,11 @@ from typing import Any
 import psutil
 
 from rlvr.cluster.wrappers import in_container
-from rlvr.concurrency import all_of
 from rlvr.errors import RunError
 from rlvr.rewards.config import SandboxConfig
 from rlvr.rewards.sandbox import harness
 from rlvr.rewards.sandbox.launchers import Launcher, launchers
+from rlvr.utils.concurrency import all_of
 
 log = logging.getLogger(__name__)
 

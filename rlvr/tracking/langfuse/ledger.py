@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlvr.files import sync
 from rlvr.tracking.reading import checksum, pieces
+from rlvr.utils.files import sync
 
 
 @dataclass

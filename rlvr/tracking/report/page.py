@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from rlvr.runs.changes import science
+from rlvr.runs.changes import result_settings
 from rlvr.runs.directory import RunDirectory
 from rlvr.runs.status import Status
 from rlvr.tracking.reading import read_metrics, records
@@ -84,7 +84,7 @@ def _curves(lines: list[Metrics], stride: int) -> dict[str, list[tuple[float, fl
 
 def _families(configs: list[dict[str, Any]]) -> list[str]:
     """Name each run by the settings that set it apart. The seeds of one experiment share a name."""
-    settings = [science(config) for config in configs]
+    settings = [result_settings(config) for config in configs]
     keys = sorted(set[str]().union(*settings) - {"seed"})
     differing = [key for key in keys if any(own.get(key) != settings[0].get(key) for own in settings)]
     return [", ".join(f"{key}={own.get(key)}" for key in differing) or "all runs" for own in settings]

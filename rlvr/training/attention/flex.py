@@ -14,8 +14,8 @@ from torch.nn.functional import pad
 
 from rlvr.algorithms.tensors import on_device
 from rlvr.errors import first_line
+from rlvr.models.hardware import Hardware, compiled
 from rlvr.training.attention.blocks import Blocks
-from rlvr.training.hardware import Hardware, compiled
 from rlvr.training.packing import Tree
 
 log = logging.getLogger(__name__)

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from rlvr.models.loading import copy_processor, stored_dtype, untied_state
 from rlvr.training.host_memory import pin
 from rlvr.training.learner import Learner
-from rlvr.training.models import copy_processor, stored_dtype, untied_state
 from rlvr.training.ranks import whole
 from rlvr.training.weight_sync.manifest import (
     ADAPTER_FILE,

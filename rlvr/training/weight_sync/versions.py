@@ -15,9 +15,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlvr.files import atomic_folder
 from rlvr.training.weight_sync.manifest import MANIFEST_FILE, file_checksum, in_threads
 from rlvr.training.weight_sync.staging import StagedWeights
+from rlvr.utils.files import atomic_folder
 
 MAX_DIFFERENCE_SHARE = 0.5
 """Of a full version's bytes. A larger difference is not worth the work of scattering it."""

@@ -1,0 +1,118 @@
+"""From a command line to a run: here, on SLURM, or one for each point of a sweep."""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
+
+from rlvr.cluster.config import expand_path
+from rlvr.config.schema import Config, config_keys, validate
+from rlvr.config.template import Template
+from rlvr.errors import RunError
+from rlvr.launch.driver import run_here
+from rlvr.launch.estimate import Presets
+from rlvr.launch.submit import check_fit, dry_run, rlvr_command, submit
+from rlvr.launch.sweep import Sweep
+from rlvr.runs.changes import without_secrets
+from rlvr.runs.status import Status
+from rlvr.runtime.plan import Plan
+from rlvr.runtime.run_paths import directory_of
+from rlvr.tracking.terminal import logging_to
+
+log = logging.getLogger(__name__)
+
+HELP, MULTIRUN = {"-h", "--help"}, {"-m", "--multirun"}
+
+
+def launch(package: str | None, arguments: Sequence[str] | None = None) -> int:
+    """Run a template, and return the exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    overrides = [argument for argument in arguments if argument not in HELP | MULTIRUN]
+    try:
+        with logging_to():
+            template = Template.find(package)
+            if HELP & set(arguments):
+                print(_help(template, validate(template.compose(overrides))))
+            elif MULTIRUN & set(arguments):
+                _start_sweep(Sweep.expand(template, overrides), template)
+            else:
+                start(validate(template.compose(overrides)), template, overrides=overrides)
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        command = shlex.join(["python", "-m", f"{package}.launch", *arguments])
+        print(f"Stopped. To resume, run the same command again:\n  {command}", file=sys.stderr)
+        return 130
+    return 0
+
+
+def start(
+    config: Config, template: Template, lane: str | None = None, *, overrides: Sequence[str] | None = None
+) -> None:
+    """Show, submit or run one run. Given its `overrides`, a run that does not fit tries the other presets."""
+    _set_up_downloads(config)
+    presets = Presets(template, overrides)
+    if config.dry_run:
+        dry_run(config, template, presets, lane)
+        return
+    check_fit(config, template, presets)
+    if config.compute.scheduler == "slurm":
+        submit(config, template, lane)
+    else:
+        run_here(Plan.make(config, template))
+
+
+def _start_sweep(sweep: Sweep, template: Template) -> None:
+    """Start each run that is not under way. One that cannot start does not hold the others back."""
+    failed = []
+    if not any(config.dry_run for config in sweep.runs.values()):
+        sweep.record()
+    for number, (name, config) in enumerate(sweep.runs.items()):
+        log.info(f"Run {number + 1} of {len(sweep.runs)}: {name}")
+        try:
+            if not config.dry_run and (status := Status.observe(directory_of(config, template))).is_live:
+                log.info(f"It is already {status.state}.")
+            else:
+                start(config, template, sweep.lane(number, config), overrides=sweep.overrides[name])
+        except RunError as error:
+            log.warning(f"error: {error}")
+            failed.append(name)
+    log.info(f"Follow the sweep with: {rlvr_command()} status {shlex.quote(str(sweep.folder))}")
+    if failed:
+        raise RunError(f"{len(failed)} of {len(sweep.runs)} runs failed, as shown above: {', '.join(failed)}")
+
+
+def _set_up_downloads(config: Config) -> None:
+    """Turn the hub's telemetry off, and put its caches on scratch unless the user has chosen a place."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    scratch = expand_path(config.compute.scratch) if config.compute.scratch else None
+    if scratch and scratch.is_dir() and "HF_HOME" not in os.environ:  # Moving HF_HOME would hide the token.
+        for name, folder in [
+            ("HF_HUB_CACHE", "hub"),
+            ("HF_DATASETS_CACHE", "datasets"),
+            ("HF_XET_CACHE", "xet"),
+        ]:
+            os.environ.setdefault(name, str(scratch / "rlvr" / "cache" / folder))
+
+
+def _help(template: Template, config: Config) -> str:
+    """Return the usage, and every key with its meaning and the value that it would have."""
+    lines = [
+        f"usage: python -m {template.package}.launch [experiment=NAME] [compute=PRESET] [key=value ...]\n",
+        f"Experiments: {', '.join(template.choices('experiment')) or 'none'}",
+        f"Benchmarks: {', '.join(template.choices('benchmark'))}",
+        f"Algorithms: {', '.join(template.choices('algorithm'))}",
+        f"Presets: {', '.join(template.choices('compute'))}",
+        "-m or --multirun makes a run for each combination of values, as in seed=0,1 train.lr=1e-6,3e-6.\n",
+    ]
+    values = without_secrets(config.model_dump())
+    for key, field in config_keys().items():
+        value = reduce(getitem, key.split("."), values)
+        lines.append(f"{key}: {json.dumps(value, ensure_ascii=False)}\n    {field.description}")
+    return "\n".join(lines)

@@ -1,0 +1,292 @@
+"""A model's sizes, read from its config.json. Nothing here imports torch.
+
+Only matrices are counted. Norms and biases are about a thousandth of a model.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlvr.models.fetch import ModelFiles
+
+KNOWN_FAMILIES = frozenset(
+    {
+        *("llama", "mistral", "mixtral", "phi3", "granite", "cohere", "gemma2", "gemma3_text", "gpt_oss"),
+        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+        *("gpt2", "lfm2", "deepseek_v3"),
+    }
+)
+"""The families whose count of parameters is tested. Any other is read as if it were like these."""
+UNGATED_FAMILIES = ("gpt2", "gpt_neox", "opt", "phi", "bert", "distilbert", "roberta", "xlm-roberta")
+"""Their MLP has two matrices, not three."""
+GATED_ATTENTION_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+"""The projection of their queries also makes a gate of the same width."""
+OWN_ATTENTION_FAMILIES = ("gemma2", "gpt_oss")
+"""Their attention has capped scores or sinks, which tree attention lacks."""
+FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6}
+"""In these families, every so many layers one has no sliding window."""
+
+Matrices = dict[str, tuple[int, int]]
+"""The inputs and the outputs of linear layers, by the names that LoRA would target."""
+
+
+class UnknownShapeError(Exception):
+    """The config lacks a size. The message is that of its usual key."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One decoder layer: attention or a recurrence, and then an MLP, experts or both."""
+
+    matrices: Matrices
+    """All but the routed experts'."""
+    query_width: int = 0
+    """Of all the heads together; 0 in a recurrent layer."""
+    key_width: int = 0
+    """The same for the keys, and for the values."""
+    cached: int = 0
+    """The numbers that a server caches for each token."""
+    window: int | None = None
+    """How many tokens a layer with a sliding window sees."""
+    recurrent_width: int = 0
+    state: int = 0
+    """The numbers in a recurrent layer's state, which does not grow with the sequence."""
+    mlp_width: int = 0
+    """Of the MLP or the shared expert that every token passes."""
+    experts: int = 0
+    active_experts: int = 0
+    expert_width: int = 0
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a model's memory follows from."""
+
+    family: str
+    width: int
+    heads: int
+    key_heads: int
+    """Those whose cache tensor parallelism can deal out."""
+    vocabulary: int
+    tied: bool
+    """Whether the output head is the embedding."""
+    layers: tuple[Layer, ...]
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Shape":
+        """Read a config.json. Of a model with several parts, this is the language model."""
+        text = config.get("text_config") or config
+        depth = _size(text, "num_hidden_layers", "n_layer", "n_layers")
+        return cls(
+            family=text.get("model_type", ""),
+            width=_width(text),
+            heads=_heads(text),
+            key_heads=1
+            if text.get("kv_lora_rank")
+            else _size(text, "num_key_value_heads", default=_heads(text)),
+            vocabulary=_size(text, "vocab_size"),
+            tied=text.get("tie_word_embeddings", config.get("tie_word_embeddings", True)),
+            layers=tuple(_layer(text, number) for number in range(depth)),
+        )
+
+    @classmethod
+    def read(cls, files: ModelFiles) -> "Shape":
+        """Read the config.json of a model on the disk."""
+        return cls.of(files.settings("config.json"))
+
+    @property
+    def embedding(self) -> int:
+        """The parameters of the embedding, and of the output head."""
+        return self.vocabulary * self.width
+
+    @property
+    def trains_as_tree(self) -> bool:
+        """Whether the trainer can merge sequences that start alike. Otherwise it pads them into rows."""
+        return self.family not in OWN_ATTENTION_FAMILIES and all(layer.query_width for layer in self.layers)
+
+    def layer_parameters(self, layer: Layer) -> int:
+        """Count the parameters of one layer."""
+        dense = sum(inputs * outputs for inputs, outputs in layer.matrices.values())
+        router = self.width * layer.experts
+        return dense + router + 3 * self.width * layer.expert_width * layer.experts
+
+    def parameters(self, *, head: bool = True) -> int:
+        """Count the parameters. A critic or a reward model has no output `head` over the vocabulary."""
+        embeddings = 2 if head and not self.tied else 1
+        return sum(map(self.layer_parameters, self.layers)) + embeddings * self.embedding
+
+
+def count_parameters(model: dict[str, Any]) -> int:
+    """Count the parameters of the causal model that a config.json describes."""
+    return Shape.of(model).parameters()
+
+
+def _size(config: dict[str, Any], *keys: str, default: int | None = None) -> int:
+    """Return a size that families call by different `keys`. Of a size for each layer, take the largest."""
+    for key in keys:
+        value = config.get(key)
+        if isinstance(value, list):
+            value = max((item for item in value if isinstance(item, int)), default=0)
+        if isinstance(value, int) and value > 0:
+            return value
+    if default is None:
+        raise UnknownShapeError(keys[0])
+    return default
+
+
+def _width(config: dict[str, Any]) -> int:
+    """Return the width of the residual stream."""
+    return _size(config, "hidden_size", "n_embd", "dim", "d_model")
+
+
+def _heads(config: dict[str, Any]) -> int:
+    """Return the number of query heads."""
+    return _size(config, "num_attention_heads", "n_head", "n_heads", "encoder_attention_heads")
+
+
+def _layer(config: dict[str, Any], number: int) -> Layer:
+    """Describe the layer at a depth, counted from 0."""
+    kind = _kind(config, number)
+    if kind == "linear_attention" and "linear_num_value_heads" in config:
+        mixer = _delta_net(config)
+    elif kind == "conv":
+        mixer = _short_convolution(config)
+    elif kind in ("mamba", "linear_attention"):
+        mixer = _mamba(config)
+    elif config.get("kv_lora_rank"):
+        mixer = _latent_attention(config)
+    else:
+        mixer = _attention(config, sliding=kind == "sliding_attention")
+    mlp = _mlp(config, number)
+    matrices = mixer.pop("matrices") | mlp.pop("matrices")
+    return Layer(matrices, **mixer, **mlp)
+
+
+def _kind(config: dict[str, Any], number: int) -> str:
+    """Name a layer as `layer_types` does. Older configs say it in other ways."""
+    kinds = config.get("layer_types") or config.get("layers_block_type")
+    if kinds:
+        return kinds[number % len(kinds)]
+    if config.get("full_attn_idxs") is not None:
+        return "full_attention" if number in config["full_attn_idxs"] else "conv"
+    if config.get("full_attention_interval"):
+        return "linear_attention" if (number + 1) % config["full_attention_interval"] else "full_attention"
+    if config.get("sliding_window") and config.get("use_sliding_window", True):
+        period = config.get("sliding_window_pattern") or FULL_ATTENTION_EVERY.get(
+            config.get("model_type", "")
+        )
+        is_full = isinstance(period, int) and (number + 1) % period == 0
+        return "full_attention" if is_full else "sliding_attention"
+    return "full_attention"
+
+
+def _attention(config: dict[str, Any], *, sliding: bool) -> dict[str, Any]:
+    """Describe attention with grouped queries."""
+    width = _width(config)
+    heads = _heads(config)
+    head = _size(config, "head_dim", default=width // heads)
+    queries = heads * head
+    keys = _size(config, "num_key_value_heads", default=heads) * head
+    gates = queries if config.get("model_type") in GATED_ATTENTION_FAMILIES else 0
+    return {
+        "matrices": {
+            "q_proj": (width, queries + gates),
+            "k_proj": (width, keys),
+            "v_proj": (width, keys),
+            "o_proj": (queries, width),
+        },
+        "query_width": queries,
+        "key_width": keys,
+        "cached": 2 * keys,
+        "window": config.get("sliding_window") if sliding else None,
+    }
+
+
+def _latent_attention(config: dict[str, Any]) -> dict[str, Any]:
+    """Describe DeepSeek's attention, whose cache holds keys and values compressed."""
+    width = _width(config)
+    heads = _heads(config)
+    latent = _size(config, "kv_lora_rank")
+    rotary = _size(config, "qk_rope_head_dim")
+    plain = _size(config, "qk_nope_head_dim")
+    value = _size(config, "v_head_dim")
+    queries = heads * (plain + rotary)
+    matrices = {
+        "kv_a_proj_with_mqa": (width, latent + rotary),
+        "kv_b_proj": (latent, heads * (plain + value)),
+        "o_proj": (heads * value, width),
+    }
+    query_rank = _size(config, "q_lora_rank", default=0)
+    if query_rank:
+        matrices |= {"q_a_proj": (width, query_rank), "q_b_proj": (query_rank, queries)}
+    else:
+        matrices |= {"q_proj": (width, queries)}
+    return {"matrices": matrices, "query_width": queries, "key_width": queries, "cached": latent + rotary}
+
+
+def _delta_net(config: dict[str, Any]) -> dict[str, Any]:
+    """Describe the gated delta rule of Qwen3-Next and Qwen3.5."""
+    width = _width(config)
+    value_heads = _size(config, "linear_num_value_heads")
+    key_head = _size(config, "linear_key_head_dim")
+    keys = _size(config, "linear_num_key_heads") * key_head
+    values = value_heads * _size(config, "linear_value_head_dim")
+    matrices = {
+        "in_proj_qkv": (width, 2 * keys + values),
+        "in_proj_z": (width, values),
+        "in_proj_a": (width, value_heads),
+        "in_proj_b": (width, value_heads),
+        "out_proj": (values, width),
+    }
+    return {"matrices": matrices, "recurrent_width": values, "state": values * key_head}
+
+
+def _short_convolution(config: dict[str, Any]) -> dict[str, Any]:
+    """Describe LFM2's gated convolution."""
+    width = _width(config)
+    matrices = {"in_proj": (width, 3 * width), "out_proj": (width, width)}
+    taps = _size(config, "conv_L_cache", default=3)
+    return {"matrices": matrices, "recurrent_width": width, "state": width * taps}
+
+
+def _mamba(config: dict[str, Any]) -> dict[str, Any]:
+    """Describe a Mamba layer by its two large projections."""
+    width = _width(config)
+    inner = width * _size(config, "mamba_expand", "expand", default=2)
+    state = _size(config, "mamba_d_state", "ssm_state_size", "state_size", default=128)
+    matrices = {"in_proj": (width, 2 * inner + 2 * state), "out_proj": (inner, width)}
+    return {"matrices": matrices, "recurrent_width": inner, "state": inner * state}
+
+
+def _mlp(config: dict[str, Any], number: int) -> dict[str, Any]:
+    """Describe a layer's MLP, or its experts and the MLP that they share."""
+    width = _width(config)
+    experts = _size(config, "num_experts", "num_local_experts", "n_routed_experts", default=0)
+    dense_anyway = (
+        number < _size(config, "first_k_dense_replace", "num_dense_layers", default=0)
+        or number in (config.get("mlp_only_layers") or [])
+        or (number + 1) % _size(config, "decoder_sparse_step", default=1)
+    )
+    routed = {}
+    if experts and not dense_anyway:
+        expert_width = _size(config, "moe_intermediate_size", "intermediate_size")
+        active = _size(config, "num_experts_per_tok", "experts_per_token", default=1)
+        routed = {"experts": experts, "active_experts": active, "expert_width": expert_width}
+        shared = expert_width * _size(config, "n_shared_experts", default=0)
+        inner = _size(config, "shared_expert_intermediate_size", "shared_intermediate_size", default=shared)
+    else:
+        inner = _dense_width(config)
+    matrices = {"up_proj": (width, inner), "down_proj": (inner, width)} if inner else {}
+    if inner and config.get("model_type") not in UNGATED_FAMILIES:
+        matrices["gate_proj"] = (width, inner)
+    return {"matrices": matrices, "mlp_width": inner} | routed
+
+
+def _dense_width(config: dict[str, Any]) -> int:
+    """Return the inner width of a plain MLP."""
+    keys = ("block_ff_dim", "n_inner", "intermediate_size", "hidden_dim", "ffn_dim")
+    inner = _size(config, *keys, default=4 * _width(config))
+    if config.get("block_auto_adjust_ff_dim"):  # LFM2 gives the width that an MLP without a gate would have.
+        step = _size(config, "block_multiple_of", default=256)
+        inner = int(2 * inner // 3 * (config.get("block_ffn_dim_multiplier") or 1))
+        return -(-inner // step) * step
+    return inner

@@ -1,0 +1,1 @@
+"""`Run` and its verbs: starting the parts, the update step, weight sync, evaluation and stopping."""
