@@ -99,7 +99,7 @@ class CpuTimed:
 
     def __await__(self) -> Generator[Any, None, Any]:
         resume: Callable[[Any], Any] = self._work.send
-        value = None
+        value: Any = None
         while True:
             start = time.thread_time()
             try:
@@ -109,9 +109,11 @@ class CpuTimed:
             finally:
                 self.seconds += time.thread_time() - start
             try:
-                resume, value = self._work.send, (yield awaited)
+                value = yield awaited
+                resume = self._work.send
             except BaseException as error:
-                resume, value = self._work.throw, error
+                value = error
+                resume = self._work.throw
 
 
 class Probe:

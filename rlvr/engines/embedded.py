@@ -184,7 +184,7 @@ class EmbeddedEngine(Engine):
             peft.set_peft_model_state_dict(self._adapted, peft.load_peft_weights(str(weights), "cpu"))
         else:
             self._model = None
-            options = {"attn_implementation": HOOK} if self._decoder is SharedDecoder else {}
+            options: dict[str, Any] = {"attn_implementation": HOOK} if self._decoder is SharedDecoder else {}
             self._model = load_model(weights, dtype, **options).to(device)
         self._ready(version)
 
