@@ -1,4 +1,4 @@
-"""The engines' parts of the `rollout` and `judge` sections."""
+"""The engines' parts of the `rollout` and `judge` sections of the config."""
 
 import re
 from contextlib import suppress
@@ -11,9 +11,12 @@ from rlvr.cluster.config import ComputeConfig, SbatchOptions
 from rlvr.utils.settings import Section
 
 INEXACT_SPECULATION = re.compile(r"rejection[-_]sample[-_]method\W+(fly|synthetic)\b")
+"""Finds the kinds of speculative decoding that do not keep the policy's distribution."""
 DRAFT_MODEL = re.compile(r"\b(spec_)?model\W|\b(spec_)?method\W+(?!ngram|suffix)\w")
+"""Finds a speculation setting that names a model, or any method but the two that have no weights."""
 OWN_LOADING = ("quantization", "load_format", "model_loader_extra_config", "config")
 """Flags with which a server has to start on real weights. A `config` file may hold any of the others."""
+SECRET_FLAGS = {"api_key", "hf_token"}
 
 
 class EmbeddedConfig(Section):
@@ -23,18 +26,25 @@ class EmbeddedConfig(Section):
     """The most tokens whose keys and values one batch may hold. As many more are kept between turns."""
 
 
-def _spell_alike(flags: dict[str, Any]) -> dict[str, Any]:
-    """Let `--max-num-seqs` and `max_num_seqs` be the same flag."""
-    flags = {key.strip("-").replace("-", "_"): value for key, value in flags.items()}
-    if not isinstance(width := flags.get("tensor_parallel_size", 1), int) or width < 1:
+def _normalize_flag_names(flags: dict[str, Any]) -> dict[str, Any]:
+    """Spell all flags like `max_num_seqs`, so that `--max-num-seqs` is the same flag."""
+    return {key.strip("-").replace("-", "_"): value for key, value in flags.items()}
+
+
+def _check_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Refuse a `tensor_parallel_size` that GPUs cannot be counted by, and flags that hold a secret."""
+    tensor_parallel = flags.get("tensor_parallel_size", 1)
+    if not isinstance(tensor_parallel, int) or tensor_parallel < 1:
         raise ValueError("tensor_parallel_size must be a whole number of GPUs")
-    if secret := sorted(flags.keys() & {"api_key", "hf_token"}):
-        raise ValueError(f"{secret[0]} would show on a command line, and the server needs none. Remove it")
+
+    secrets = sorted(flags.keys() & SECRET_FLAGS)
+    if secrets:
+        raise ValueError(f"{secrets[0]} would show on a command line, and the server needs none. Remove it")
     return flags
 
 
 def _refuse_inexact_speculation(flags: dict[str, Any]) -> dict[str, Any]:
-    """Refuse speculation that changes which tokens are sampled. `logprob_gap` could not show it.
+    """Refuse speculative decoding that changes which tokens are sampled. `logprob_gap` could not show it.
 
     vLLM takes the setting in a mapping, in a string of JSON, under a dotted or abbreviated flag, and in a
     YAML file. So this searches the text of them all.
@@ -42,8 +52,11 @@ def _refuse_inexact_speculation(flags: dict[str, Any]) -> dict[str, Any]:
     text = str(flags)
     if flags.get("config"):
         with suppress(OSError):  # It may exist only where the server runs, which then checks for itself.
-            text += re.sub(r"#.*", "", Path(str(flags["config"])).read_text())
-    if found := INEXACT_SPECULATION.search(text):
+            yaml = Path(str(flags["config"])).read_text()
+            text += re.sub(r"#.*", "", yaml)  # A setting that is commented out does not count.
+
+    found = INEXACT_SPECULATION.search(text)
+    if found:
         raise ValueError(
             f"rejection_sample_method={found[1]} accepts tokens that the policy would not have sampled, "
             "which biases training. Use standard or block"
@@ -51,8 +64,23 @@ def _refuse_inexact_speculation(flags: dict[str, Any]) -> dict[str, Any]:
     return flags
 
 
+def _needs_real_weights(flag: str, value: Any) -> bool:
+    """Tell whether a flag keeps a server from starting on dummy weights."""
+    if value is None:  # The flag is left out.
+        return False
+    if flag.partition(".")[0] in OWN_LOADING:
+        return True
+    # Updates replace only the policy, so a draft model would keep its dummy weights.
+    # `-sc` is vLLM's short form of `--speculative-config`.
+    is_speculation = flag == "sc" or flag.startswith(("spec_", "speculative", "sc."))
+    return is_speculation and DRAFT_MODEL.search(f"{flag} {value}") is not None
+
+
 VllmFlags = Annotated[
-    dict[str, Any], AfterValidator(_spell_alike), AfterValidator(_refuse_inexact_speculation)
+    dict[str, Any],
+    AfterValidator(_normalize_flag_names),
+    AfterValidator(_check_flags),
+    AfterValidator(_refuse_inexact_speculation),
 ]
 
 
@@ -71,7 +99,7 @@ class VllmConfig(Section):
 
     @property
     def tensor_parallel(self) -> int:
-        """The GPUs of one server."""
+        """The number of GPUs of one server."""
         return self.args.get("tensor_parallel_size", 1)
 
 
@@ -82,15 +110,13 @@ class PolicyVllmConfig(VllmConfig):
     """`auto` sends weights through memory, and to replicas as differences. `disk` writes them whole."""
 
     def why_full_versions(self, *, lora: bool) -> str:
-        """Say why these servers must read each version whole from the disk, or nothing if they need not."""
+        """Say why these servers must read each version whole from the disk, or "" if they need not."""
         if self.weight_sync == "disk":
             return "rollout.vllm.weight_sync=disk"
         if lora:  # vLLM loads the base model for itself, so its flags make no difference.
             return ""
         for flag, value in self.args.items():
-            speculates = flag.startswith(("spec_", "speculative", "sc.")) or flag == "sc"
-            drafts = speculates and DRAFT_MODEL.search(f"{flag} {value}")
-            if value is not None and (drafts or flag.partition(".")[0] in OWN_LOADING):
+            if _needs_real_weights(flag, value):
                 return f"vLLM's {flag} needs real weights at its start"
         return ""
 
@@ -117,11 +143,14 @@ class ReplicaConfig(Section):
     """Flags for `vllm serve`, laid over the section's `vllm.args`."""
 
     def server(self, section: ServerConfig) -> ServerConfig:
-        """Return the settings of the job's server."""
+        """Return a replica's vLLM settings: those of its section, with the replica's flags laid over them."""
         return section.model_copy(update={"args": section.args | self.args})
 
     def compute(self, head: ComputeConfig, vllm: VllmConfig) -> ComputeConfig:
-        """Return the job's machine."""
-        own = self.model_dump(exclude={"args"}, exclude_none=True)
-        own |= {"nodes": 1, "gpus_per_node": vllm.tensor_parallel if head.gpus_per_node else 0}
-        return head.model_copy(update=own | ({"gpu_type": None} if self.gpu_type == "any" else {}))
+        """Return what a replica's job asks SLURM for. Whatever is left out here is as in the head job."""
+        changes = self.model_dump(exclude={"args"}, exclude_none=True)
+        changes["nodes"] = 1
+        changes["gpus_per_node"] = vllm.tensor_parallel if head.gpus_per_node else 0
+        if self.gpu_type == "any":
+            changes["gpu_type"] = None
+        return head.model_copy(update=changes)

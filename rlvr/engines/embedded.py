@@ -1,4 +1,15 @@
-"""The engine that needs no server: batched decoding with transformers, in a thread of the driver."""
+"""The engine that needs no server: batched decoding with transformers, in a thread of the driver.
+
+Its results do not depend on the order in which requests arrive. A sequence's neighbours in a batch change
+its logits in the last bits, so the engine starts only when no announced request is missing, and then plans
+its batches from the whole set. The requests that it takes at once are a *round*.
+
+Nor do they depend on earlier rollouts, which a resumed run would not know. A cached prefix also changes the
+last bits, so a round of first turns never reads from the prefix cache.
+
+The model and the prefix cache are used only in the engine's thread, one job at a time. The queue and the
+futures belong to the event loop.
+"""
 
 import asyncio
 import logging
@@ -15,10 +26,12 @@ from torch import Tensor
 
 from rlvr.engines.base import NOTHING, Completion, Engine, Request, Route
 from rlvr.engines.config import EmbeddedConfig
-from rlvr.engines.decoders import Decoder, SharedDecoder, choose_decoder, choose_prefix_cache
+from rlvr.engines.decoder_probes import choose_decoder, choose_prefix_cache
+from rlvr.engines.decoders import Decoder
 from rlvr.engines.few_rows import fast_linears
 from rlvr.engines.prefix_cache import PrefixCache, Round
 from rlvr.engines.sampling import decode, plan_batches
+from rlvr.engines.shared_decoder import SharedDecoder
 from rlvr.errors import RunError
 from rlvr.models.attention_hook import HOOK
 from rlvr.models.hardware import Hardware, is_out_of_memory
@@ -27,134 +40,166 @@ from rlvr.utils.torch_thread import TorchThread
 
 log = logging.getLogger(__name__)
 
-PATIENCE, LATER_PATIENCE = 30.0, 2.0
-"""Seconds that requests wait for an episode's first request, and for one that follows a tool."""
+FIRST_TURN_WAIT = 30.0
+"""The most seconds that a round waits, without any news, for an episode's first request."""
+LATER_TURN_WAIT = 2.0
+"""The same for a later request. It is short, so that one slow tool does not hold up every other episode."""
 
 Waiting = list[tuple[Request, asyncio.Future[Completion]]]
+"""Requests, each with the future that gets its completion."""
 
 
 class EmbeddedEngine(Engine):
-    """Has its own copy of the weights, in the compute type.
+    """An engine that decodes in the driver's process, with its own copy of the weights.
 
-    It starts on the waiting requests only when no announced request is missing. The batches, and with
-    them every bit of the result, are then the same in whatever order the requests arrived. The requests
-    that it takes at once are a round.
+    Between rounds it keeps keys and values in a prefix cache, until the weights change.
 
-    Between rounds it keeps keys and values in a prefix cache, until the weights change. A cached start
-    changes the last bits of the logits, so a round of first turns leaves the cache alone. No rollout then
-    depends on what was sampled before it, which a resumed run would not know.
+    Args:
+        base: The starting model's folder. Adapters and copied weights are laid over it.
+        hardware: The device and the compute type.
+        config: The limit on the tokens in memory.
     """
 
     def __init__(self, base: Path, hardware: Hardware, config: EmbeddedConfig) -> None:
         self._base = base
         self._hardware = hardware
         self._config = config
-        self._model: Any = None
-        self._decoder: type[Decoder] | None = None
-        self._version = -1
-        self._waiting: Waiting = []
-        self._expected: dict[object, float] = {}
-        self._changed = asyncio.Event()
-        self._server: asyncio.Task[None] | None = None
-        self._interrupted = False
         self._thread = TorchThread("engine")
-        self._taken: Waiting = []
-        """The requests of the round in hand."""
-        self._round = 0
-        self._kept: PrefixCache | None = None
-        self._most_kept = config.cache_tokens
+
+        self._model: Any = None
+        self._peft_model: Any = None
+        """With LoRA, the wrapper around `_model` through which each adapter is loaded."""
+        self._decoder_class: type[Decoder] | None = None
+        self._version = -1
+        self._interrupted = False
+        """Tells the thread to stop decoding at the next token, because a load or `close` waits for it."""
+
+        self._queue: Waiting = []
+        """The requests for the next round."""
+        self._in_round: Waiting = []
+        """The requests of the current round."""
+        self._round_number = 0
+        self._rounds_task: asyncio.Task[None] | None = None
+        self._announced: dict[object, float] = {}
+        """For each request that is announced and has not come, the seconds to wait for it."""
+        self._announcement_ended = asyncio.Event()
+
+        self._prefix_cache: PrefixCache | None = None
+        self._prefix_cache_limit = config.cache_tokens
+        """The most tokens to keep in it. Running out of memory lowers this."""
         self._warned_of_overflow = False
         self._store_first_turns: Callable[[], None] | None = None
-        """Copies the last batch of first turns into the prefix cache. Single turns never pay for that."""
-        self._answered: WeakSet[Route] = WeakSet()
-        """The routes that have had a whole reply."""
+        """Copies the last batch of first turns into the prefix cache.
+
+        It is called only when a second turn comes, so single-turn runs never pay for the copy.
+        """
+        self._answered_routes: WeakSet[Route] = WeakSet()
+        """The routes that have had a whole reply. A request on one of them counts as a later turn."""
         self._between_turns: dict[object, int] = {}
-        """For each episode that may make another call, the round of its last."""
+        """For each episode that may make another request, the round of its last one."""
 
     async def load(self, weights: Path, version: int) -> None:
-        """Load weights, once the batch in hand has its next token."""
+        """Load a model or an adapter from a folder, as soon as the current batch has its next token."""
         self._interrupted = True
         await self._thread.run(self._load, weights, version)
 
     async def copy(self, weights: Mapping[str, Tensor], version: int) -> None:
-        """Like `load`, but from tensors, which are laid over the starting model's."""
+        """Like `load`, but from tensors by parameter name. Parameters that are left out keep their values."""
         self._interrupted = True
         await self._thread.run(self._copy, weights, version)
 
     def expect(self, *, first: bool = True) -> Callable[[], None]:
-        """Hold decoding back until the result is called."""
+        """Hold the next round back until the returned function is called, or the wait runs out."""
         ticket = object()
-        self._expected[ticket] = PATIENCE if first else LATER_PATIENCE
-        if not first:
-            self._between_turns[ticket] = self._round
+        if first:
+            self._announced[ticket] = FIRST_TURN_WAIT
+        else:
+            self._announced[ticket] = LATER_TURN_WAIT
+            self._between_turns[ticket] = self._round_number
 
         def arrived() -> None:
-            self._expected.pop(ticket, None)
+            self._announced.pop(ticket, None)
             self._between_turns.pop(ticket, None)
-            self._changed.set()
+            self._announcement_ended.set()
 
         return arrived
 
-    async def _sample(self, request: Request) -> Completion:
-        """Queue a request, and wait for its batch."""
-        future = asyncio.get_running_loop().create_future()
-        self._waiting.append((request, future))
-        if self._server is None or self._server.done():
-            self._server = asyncio.create_task(self._serve())
-        return await future
-
     async def sleep(self) -> None:
         """Free the prefix cache before an update, unless episodes go on beside it, as with staleness."""
-        requests = self._waiting + self._taken
-        if self._between_turns or not all(future.done() for _, future in requests):
+        has_requests = any(not future.done() for _, future in self._queue + self._in_round)
+        if has_requests or self._between_turns:
             return
-        await self._thread.run(self._forget)
+        await self._thread.run(self._clear_prefix_cache)
         if self._hardware.device.type == "cuda":
             await self._thread.run(torch.cuda.empty_cache)  # The trainer's ranks may be other processes.
 
     async def close(self) -> None:
-        """Abandon the batch in hand at its next token, and end the thread."""
+        """Abandon the current batch at its next token, and end the thread."""
         self._interrupted = True
-        if self._server:
-            self._server.cancel()
+        if self._rounds_task:
+            self._rounds_task.cancel()
         self._thread.close()
-        self._forget()
+        self._clear_prefix_cache()
         self._model = None
 
-    async def _serve(self) -> None:
-        """Decode until no request is waiting. A failure goes to all the requests in hand."""
-        while self._waiting:
-            await asyncio.sleep(0)  # The last batch's callers announce their next requests.
-            while self._expected:
-                self._changed.clear()
-                try:
-                    await asyncio.wait_for(self._changed.wait(), max(self._expected.values()))
-                except TimeoutError:
-                    self._expected.clear()
-            self._taken = self._waiting
-            self._waiting = []
-            self._round += 1
-            oldest_needed = min(self._between_turns.values(), default=self._round)
-            round = Round(self._round, self._most_kept, oldest_needed)
-            later_turns = any(request.route in self._answered for request, _ in self._taken)
-            cached = later_turns and self._kept is not None and self._most_kept > 0
-            try:
-                await self._thread.run(self._decode, self._taken, round, cached)
-            except Exception as error:
-                await self._recover(error, cached)
-            self._taken = []
+    # These run on the event loop.
 
-    async def _recover(self, error: Exception, cached: bool) -> None:
-        """Fail the requests in hand. If the prefix cache took their memory, have them sent again instead."""
-        kept_tokens = await self._thread.run(self._forget)
-        retry = is_out_of_memory(error) and (cached or kept_tokens > 0)
+    async def _sample(self, request: Request) -> Completion:
+        """Queue a request for the next round, and wait for its completion."""
+        future = asyncio.get_running_loop().create_future()
+        self._queue.append((request, future))
+        if self._rounds_task is None or self._rounds_task.done():
+            self._rounds_task = asyncio.create_task(self._run_rounds())
+        return await future
+
+    async def _run_rounds(self) -> None:
+        """Decode round after round, until the queue is empty."""
+        while self._queue:
+            await self._wait_for_announced_requests()
+            self._in_round = self._queue
+            self._queue = []
+            self._round_number += 1
+
+            oldest_needed = min(self._between_turns.values(), default=self._round_number)
+            round = Round(self._round_number, self._prefix_cache_limit, oldest_needed)
+            use_cache = self._should_use_prefix_cache()
+            try:
+                await self._thread.run(self._decode, self._in_round, round, use_cache)
+            except Exception as error:
+                await self._recover(error, use_cache)
+            self._in_round = []
+
+    async def _wait_for_announced_requests(self) -> None:
+        """Wait until all announced requests have come or been withdrawn, or none has for too long."""
+        await asyncio.sleep(0)  # The last round's callers get a turn, to announce their next requests.
+        while self._announced:
+            self._announcement_ended.clear()
+            try:
+                await asyncio.wait_for(self._announcement_ended.wait(), max(self._announced.values()))
+            except TimeoutError:
+                self._announced.clear()  # They join a later round, and are not waited for again.
+
+    def _should_use_prefix_cache(self) -> bool:
+        """Tell whether the current round has a later turn, and there is a cache to serve it from."""
+        if self._prefix_cache is None or self._prefix_cache_limit <= 0:
+            return False
+        return any(request.route in self._answered_routes for request, _ in self._in_round)
+
+    async def _recover(self, error: Exception, used_cache: bool) -> None:
+        """Fail the round's requests. If the prefix cache took their memory, have them sent again instead."""
+        cached_tokens = await self._thread.run(self._clear_prefix_cache)
+        retry = is_out_of_memory(error) and (used_cache or cached_tokens > 0)
         if retry:
-            self._most_kept = kept_tokens // 2
-            self._warned_of_overflow = True  # Raising cache_tokens would not help.
-            log.warning(f"Out of memory while sampling. At most {self._most_kept} tokens now stay cached.")
+            # The limit halves each time, so the retries end, at worst with a round that has no cache.
+            self._prefix_cache_limit = cached_tokens // 2
+            self._warned_of_overflow = True  # That warning says to raise cache_tokens, which would not help.
+            log.warning(
+                f"Out of memory while sampling. At most {self._prefix_cache_limit} tokens now stay cached."
+            )
         elif is_out_of_memory(error):
             error = RunError("Out of memory while sampling. Lower rollout.embedded.cache_tokens.")
-        for _, future in self._taken:
+
+        for _, future in self._in_round:
             if future.done():
                 continue
             if retry:
@@ -162,102 +207,140 @@ class EmbeddedEngine(Engine):
             else:
                 future.set_exception(error)
 
-    def _forget(self) -> int:
+    # These run in the engine's thread.
+
+    def _clear_prefix_cache(self) -> int:
         """Empty the prefix cache, and return the number of tokens that it had."""
         self._store_first_turns = None
-        if not self._kept:
+        if not self._prefix_cache:
             return 0
-        tokens = self._kept.size
-        self._kept.clear()
+        tokens = self._prefix_cache.size
+        self._prefix_cache.clear()
         return tokens
 
     def _load(self, weights: Path, version: int) -> None:
-        """Replace the model or its adapter."""
-        self._forget()
-        device, dtype = self._hardware.device, self._hardware.dtype
+        """Replace the model, or its adapter, with the one in a folder."""
+        self._clear_prefix_cache()
         if (weights / ADAPTER_CONFIG).exists():
-            import peft
-
-            if self._model is None:
-                adapted: Any = peft.PeftModel.from_pretrained(load_model(self._base, dtype), weights)
-                self._adapted, self._model = adapted.to(device), adapted.get_base_model()
-            peft.set_peft_model_state_dict(self._adapted, peft.load_peft_weights(str(weights), "cpu"))
+            self._load_adapter(weights)
         else:
-            self._model = None
-            options: dict[str, Any] = {"attn_implementation": HOOK} if self._decoder is SharedDecoder else {}
-            self._model = load_model(weights, dtype, **options).to(device)
-        self._ready(version)
+            self._load_whole_model(weights)
+        self._resume(version)
+
+    def _load_adapter(self, folder: Path) -> None:
+        """Load a LoRA adapter. The base model is loaded only the first time."""
+        import peft  # It is slow to import, and only LoRA needs it.
+
+        if self._model is None:
+            base_model = load_model(self._base, self._hardware.dtype)
+            peft_model: Any = peft.PeftModel.from_pretrained(base_model, folder)
+            self._peft_model = peft_model.to(self._hardware.device)
+            self._model = peft_model.get_base_model()  # Its layers now have the adapter in them.
+        peft.set_peft_model_state_dict(self._peft_model, peft.load_peft_weights(str(folder), "cpu"))
+
+    def _load_whole_model(self, folder: Path) -> None:
+        """Load a model anew."""
+        self._model = None  # The old one goes first, so that there are never two in memory.
+        options: dict[str, Any] = {}
+        if self._decoder_class is SharedDecoder:  # The probe switched the first model to the hook.
+            options["attn_implementation"] = HOOK
+        self._model = load_model(folder, self._hardware.dtype, **options).to(self._hardware.device)
 
     @torch.no_grad()
     def _copy(self, weights: Mapping[str, Tensor], version: int) -> None:
-        """Overwrite the model's weights."""
-        self._forget()
+        """Overwrite the model's parameters in place."""
+        self._clear_prefix_cache()
         if self._model is None:
             self._model = load_model(self._base, self._hardware.dtype).to(self._hardware.device)
-        own = dict(self._model.named_parameters())
+        parameters = dict(self._model.named_parameters())
         for name, weight in weights.items():
-            own[name].copy_(weight)
-        self._ready(version)
+            parameters[name].copy_(weight)
+        self._resume(version)
 
-    def _ready(self, version: int) -> None:
-        """Go on with new weights. The first model is probed, and later ones follow it."""
-        if not self._decoder:
-            with fast_linears(self._model):
-                self._decoder = choose_decoder(self._model)
-                self._kept = choose_prefix_cache(self._model, self._decoder)
+    def _resume(self, version: int) -> None:
+        """Let decoding go on, with new weights. Only the first are probed: the architecture stays."""
+        if not self._decoder_class:
+            with fast_linears(self._model):  # The probes must try the layers that decoding will use.
+                self._decoder_class = choose_decoder(self._model)
+                self._prefix_cache = choose_prefix_cache(self._model, self._decoder_class)
         self._version = version
         self._interrupted = False
 
     @torch.inference_mode()
-    def _decode(self, taken: Waiting, round: Round, cached: bool) -> None:
+    def _decode(self, waiting: Waiting, round: Round, use_cache: bool) -> None:
         """Decode a round, batch by batch, with or without the prefix cache."""
-        requests = [request for request, _ in taken]
-        mix = self._decoder is SharedDecoder
-        batches = plan_batches(requests, self._config.cache_tokens, mix_prompts=mix)
-        kept = self._kept if cached else None
-        if kept:
-            prompts = (requests[i].prompt for batch in batches for i in batch)
-            kept.start_round(round, [np.asarray(prompt) for prompt, _ in groupby(prompts)])
+        requests = [request for request, _ in waiting]
+        mix_prompts = self._decoder_class is SharedDecoder
+        batches = plan_batches(requests, self._config.cache_tokens, mix_prompts=mix_prompts)
+
+        prefix_cache = self._prefix_cache if use_cache else None
+        if prefix_cache:
+            prefix_cache.start_round(round, _distinct_prompts(requests, batches))
             if self._store_first_turns:
                 self._store_first_turns()
         elif round.oldest_needed == round.number:
-            self._forget()  # All earlier episodes have ended, such as those of an evaluation.
+            self._clear_prefix_cache()  # All earlier episodes have ended, such as those of an evaluation.
+
         with fast_linears(self._model):
             for batch in batches:
-                self._store_first_turns = None  # The next batch needs its memory.
-                self._decode_batch([taken[i] for i in batch], kept)
-        if kept and kept.overflowed and not self._warned_of_overflow:
+                # That function holds all keys and values of the last batch, and this one needs the memory.
+                self._store_first_turns = None
+                self._decode_batch([waiting[index] for index in batch], prefix_cache)
+
+        if prefix_cache and prefix_cache.overflowed and not self._warned_of_overflow:
             self._warned_of_overflow = True
             log.warning(
                 f"The running episodes have more than rollout.embedded.cache_tokens={round.limit} tokens, "
                 "so each turn reads a part of them again. Raise it if there is memory."
             )
 
-    def _decode_batch(self, taken: Waiting, kept: PrefixCache | None) -> None:
-        """Decode one batch, answering each request as it ends."""
-        assert self._decoder, "load comes before generate"
-        requests = [request for request, _ in taken]
-        futures = [future for _, future in taken]
-        if self._interrupted or all(future.done() for future in futures):
+    def _decode_batch(self, batch: Waiting, prefix_cache: PrefixCache | None) -> None:
+        """Decode one batch, and answer each request as soon as it ends."""
+        assert self._decoder_class, "load comes before generate"
+        requests = [request for request, _ in batch]
+        futures = [future for _, future in batch]
+
+        def abandoned(index: int) -> bool:
+            """Tell whether new weights are waiting, or a request's caller has left."""
+            return self._interrupted or futures[index].done()
+
+        if all(abandoned(index) for index in range(len(batch))):
             for future in futures:
                 _answer(future, NOTHING)
             return
-        longest = max(request.max_tokens for request in requests)
-        decoder = self._decoder(self._model, [request.prompt for request in requests], longest, kept)
+
+        prompts = [request.prompt for request in requests]
+        max_tokens = max(request.max_tokens for request in requests)
+        decoder = self._decoder_class(self._model, prompts, max_tokens, prefix_cache)
+
         replies: list[list[int]] = [[] for _ in requests]
-        for i, ids, logprobs in decode(decoder, requests, lambda i: self._interrupted or futures[i].done()):
-            replies[i] = ids.copy()  # The caller may change its list.
+        for index, ids, logprobs in decode(decoder, requests, abandoned):
+            replies[index] = ids.copy()  # The caller may change its list.
             if not self._interrupted:
-                self._answered.add(requests[i].route)
-            _answer(futures[i], Completion(ids, logprobs, [self._version] * len(ids)))
-        if self._interrupted:
+                self._answered_routes.add(requests[index].route)
+            _answer(futures[index], Completion(ids, logprobs, [self._version] * len(ids)))
+
+        if self._interrupted:  # These keys and values are about to be stale.
             return
-        if kept:
-            decoder.store(kept, replies)
-        elif self._decoder is SharedDecoder:
-            self._store_first_turns = partial(decoder.store, self._kept, replies)
+        if prefix_cache:
+            decoder.store(prefix_cache, replies)
+        elif self._decoder_class is SharedDecoder:
+            self._store_first_turns = partial(decoder.store, self._prefix_cache, replies)
+
+
+def _distinct_prompts(requests: list[Request], batches: list[list[int]]) -> list[np.ndarray]:
+    """Return each prompt of a round once. In the order of the batches, equal prompts are side by side."""
+    prompts = []
+    for batch in batches:
+        prompts += [requests[index].prompt for index in batch]
+    return [np.asarray(prompt) for prompt, _ in groupby(prompts)]
 
 
 def _answer(future: asyncio.Future[Completion], completion: Completion) -> None:
     """Answer a request from the engine's thread, unless its caller has left."""
-    future.get_loop().call_soon_threadsafe(lambda: future.done() or future.set_result(completion))
+
+    def set_result() -> None:
+        if not future.done():
+            future.set_result(completion)
+
+    future.get_loop().call_soon_threadsafe(set_result)

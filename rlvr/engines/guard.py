@@ -1,10 +1,15 @@
-"""Put every route of a vLLM server behind a secret. vLLM's own key leaves the control routes open."""
+"""Put every route of a vLLM server behind a secret.
+
+vLLM's own `--api-key` leaves the control routes open. On a shared cluster, anyone who reached the port
+could then pause the server or replace its weights.
+"""
 
 import os
 import secrets
 from typing import Any
 
 SECRET_VARIABLE = "RLVR_ENGINE_SECRET"
+"""The environment variable with the secret. Other users could read it from a command line."""
 
 
 class RequireSecret:
@@ -15,8 +20,10 @@ class RequireSecret:
         self._expected = f"Bearer {os.environ[SECRET_VARIABLE]}".encode()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        """Pass a request on, or refuse it."""
-        given = dict(scope.get("headers", [])).get(b"authorization", b"")
+        """Pass a request on to vLLM, or refuse it."""
+        headers = dict(scope.get("headers", []))
+        given = headers.get(b"authorization", b"")
+        # A "lifespan" event is the web server's own start or shutdown, and no request.
         if scope["type"] == "lifespan" or secrets.compare_digest(given, self._expected):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":

@@ -1,6 +1,10 @@
-"""The engine that is any number of vLLM servers, which come and go.
+"""The engine that consists of any number of vLLM servers, which come and go.
 
-A call only ever runs on the newest weights, and a lost server costs it nothing but time.
+A call only ever starts on the newest weights, and a lost server costs it nothing but time.
+
+The pool routes calls, and gives each `PoolServer` a target: some weights, or sleep. It never talks to vLLM
+itself. Each `PoolServer` works toward its target in a task of its own, so a server that is queued, slow or
+dead holds up no other.
 """
 
 import asyncio
@@ -18,146 +22,202 @@ from rlvr.utils.concurrency import Signal
 log = logging.getLogger(__name__)
 
 REMINDER_SECONDS = 300
+"""How often the log says what the servers wait for, while none is up."""
 
 
 class Pool(Engine):
-    """The first `load` starts a supervisor for each member; `close` ends them and their servers.
+    """An engine that spreads calls over colocated vLLM servers and replicas.
 
-    A `frozen` model is only woken by later loads. A call waits `patience` seconds while no server is up,
-    and then raises `TimeoutError`.
+    The servers start when the first weights arrive, and `close` ends them.
+
+    Args:
+        servers: The servers, none of them started yet.
+        frozen: Whether the weights never change, as a judge's. A later `load` then only wakes the servers.
+        patience: The seconds that a call waits while no server is up, before it raises `TimeoutError`.
+            With None it waits for ever.
     """
 
     def __init__(
-        self, members: Sequence[PoolServer], *, frozen: bool = False, patience: float | None = None
+        self, servers: Sequence[PoolServer], *, frozen: bool = False, patience: float | None = None
     ) -> None:
-        self.members = list(members)
+        self.members = list(servers)
+        """The servers that have not been given up."""
+        self._colocated = [server for server in servers if server.colocated]
+        self._replicas = [server for server in servers if not server.colocated]
+        self.colocated = bool(self._colocated)
+        self.has_replicas = bool(self._replicas)
         self._frozen = frozen
         self._patience = patience
-        self._colocated = [member for member in members if member.colocated]
-        self._replicas = [member for member in members if not member.colocated]
-        self.has_replicas = bool(self._replicas)
-        self.colocated = bool(self._colocated)
+
+        # The keys are weak, since nobody tells the pool when a group has made its last call.
         self._routes: WeakKeyDictionary[Route, PoolServer] = WeakKeyDictionary()
         self._tasks: list[asyncio.Task[None]] = []
         self._changed = Signal()
         self._failure: Exception | None = None
-        for member in members:
-            member.on_change = self._changed.send
-            member.on_failure = self.fail
+        """Once it is set, every call and every load raises it."""
+
+        for server in servers:
+            server.on_change = self._changed.send
+            server.on_failure = self.fail
 
     async def load(self, weights: Path, version: int) -> None:
-        """Send all servers to a folder, and wait for the colocated ones. Calls wait for the others."""
-        wanted = (
-            Weights(weights, version, frozen=True) if self._frozen else Weights.in_folder(weights, version)
-        )
-        self.update_replicas(wanted)
-        await self.update_colocated(wanted)
+        """Have all servers load a folder, and wait for the colocated ones.
+
+        It does not wait for replicas, which may be in SLURM's queue for hours. Their calls wait instead.
+        """
+        if self._frozen:
+            target = Weights(weights, version, frozen=True)
+        else:
+            target = Weights.in_folder(weights, version)
+        self.update_replicas(target)
+        await self.update_colocated(target)
 
     def hold_replicas(self) -> None:
-        """Make new calls on replicas wait for `update_replicas`. They keep their share of the work."""
-        for member in self._replicas:
-            member.hold()
+        """Make new calls on replicas wait for `update_replicas`, while the new weights are being written.
+
+        The replicas are still given new routes. Otherwise all of a step's groups would go to the colocated
+        servers, and stay there.
+        """
+        for server in self._replicas:
+            server.hold_calls()
 
     def update_replicas(self, weights: Weights) -> None:
-        """Send the replicas to new weights. Their calls wait until they have them."""
-        self._aim(self._replicas, weights)
+        """Have the replicas load new weights, without waiting for them. Their calls wait until they have."""
+        self._set_target(self._replicas, weights)
 
     async def update_colocated(self, weights: Weights) -> None:
         """Wake or start the colocated servers, and wait until they have new weights."""
-        self._aim(self._colocated, weights)
-        await asyncio.sleep(0)  # A supervisor that has just been made leaves the state "down".
-        await self._colocated_settle()
+        self._set_target(self._colocated, weights)
+        # A new supervisor has not run yet. Its server is still "down", which would pass for settled.
+        await asyncio.sleep(0)
+        await self._until_colocated_settle()
         if self._colocated:
             log.debug(f"All colocated servers are awake, with version {weights.version}.")
 
     def fail(self, error: Exception) -> None:
-        """Have all calls and loads raise an error, from now on. The first one is kept."""
-        self._failure = self._failure or error
-        for member in self.members:
-            member.release()
+        """Have all calls and loads raise an error, from now on. Of several errors, the first is kept."""
+        self._record_failure(error)
+        for server in self.members:
+            server.release_calls()
         self._changed.send()
 
     async def sleep(self) -> None:
-        """Return once every colocated server has confirmed that it sleeps. Its calls move or wait."""
+        """Put the colocated servers to sleep, and return once each has confirmed it.
+
+        Their calls move to a replica, or wait for the next weights.
+        """
         if not self._colocated:
             return
-        awake = [member for member in self._colocated if member.wanted]
-        for member in awake:
-            member.aim(None)
-        await self._colocated_settle()
+        awake = [server for server in self._colocated if server.target]
+        for server in awake:
+            server.set_target(None)
+        await self._until_colocated_settle()
         if awake:
             log.debug("All colocated servers are asleep.")
 
     def weights_in_use(self) -> set[Path]:
         """Return the files that servers are loading, or that a queued one was told to start with."""
-        return {path for member in self.members if member.reading for path in member.reading.files}
+        files: set[Path] = set()
+        for server in self.members:
+            if server.weights_in_use:
+                files |= server.weights_in_use.files
+        return files
 
     def replicas(self) -> dict[str, int]:
-        """A server counts from when it answers."""
-        return {member.name: member.gpus for member in self.members if member.client and not member.colocated}
+        """Return the name and the number of GPUs of each replica that is up."""
+        return {server.name: server.gpus for server in self.members if server.is_up and not server.colocated}
 
     async def close(self) -> None:
         """Kill the servers, and fail the calls that are left."""
-        self._failure = self._failure or RunError("The servers have been shut down.")
+        self._record_failure(RunError("The servers have been shut down."))
         self._changed.send()
         for task in self._tasks:
-            task.cancel()
+            task.cancel()  # A supervisor kills its server as it ends.
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _sample(self, request: Request) -> Completion:
-        """Sample on the route's server. A new route, or one whose server is gone, takes the least busy."""
-        if self._patience and not self._has_server():
+        """Sample on one server. If that is lost meanwhile, `generate` comes back here for the rest."""
+        if self._patience and not self._any_server_is_up():
             try:
-                await asyncio.wait_for(self._until(self._has_server), self._patience)
+                await asyncio.wait_for(self._until(self._any_server_is_up), self._patience)
             except TimeoutError:
-                raise TimeoutError(self._states()) from None
-        await self._until(lambda: any(member.takes_calls for member in self.members))
-        member = self._routes.get(request.route)
-        if not member or not member.takes_calls:
-            member = min((m for m in self.members if m.takes_calls), key=lambda m: m.calls)
-            self._routes[request.route] = member
-        return await member.sample(request)
+                raise TimeoutError(self._describe_servers()) from None
 
-    def _aim(self, members: Sequence[PoolServer], weights: Weights) -> None:
-        """Give members new weights. The first call starts the supervisors, which each wait for theirs."""
+        await self._until(self._any_server_takes_calls)
+        return await self._choose_server(request.route).sample(request)
+
+    def _choose_server(self, route: Route) -> PoolServer:
+        """Return a route's server. A new route, or one whose server takes no calls, gets the least busy."""
+        server = self._routes.get(route)
+        if server and server.takes_calls:
+            return server
+        available = [server for server in self.members if server.takes_calls]
+        least_busy = min(available, key=lambda server: server.calls)
+        self._routes[route] = least_busy
+        return least_busy
+
+    def _set_target(self, servers: Sequence[PoolServer], weights: Weights) -> None:
+        """Give some servers new weights. The first call also starts the supervisors of all servers."""
         if self._failure:
             raise self._failure
-        for member in members:
-            member.aim(weights)
+        for server in servers:
+            server.set_target(weights)
+
         if not self._tasks:
-            self._tasks = [asyncio.create_task(self._supervise(member)) for member in self.members]
+            # A supervisor starts nothing until its own server has a target.
+            self._tasks = [asyncio.create_task(self._supervise(server)) for server in self.members]
             self._tasks.append(asyncio.create_task(self._remind()))
 
-    async def _supervise(self, member: PoolServer) -> None:
-        """Go on without a member that gives up, unless it is the last or its failure is of another kind."""
+    async def _supervise(self, server: PoolServer) -> None:
+        """Keep a server running. If it is lost for good, go on without it as long as there is another.
+
+        Any other error, such as wrong settings or wrong weights, fails the pool.
+        """
         try:
-            await member.supervise()
+            await server.supervise()
         except Exception as error:
-            self.members.remove(member)
+            self.members.remove(server)
             if isinstance(error, LostError) and self.members:
                 log.warning(f"The run goes on with {len(self.members)} server(s). {error}")
             else:
-                self._failure = self._failure or error
+                self._record_failure(error)
             self._changed.send()
 
     async def _remind(self) -> None:
-        """Keep saying why nothing happens, while no server is up."""
+        """Keep saying what the servers wait for, while none is up. A silent run would look hung."""
         while True:
             await asyncio.sleep(REMINDER_SECONDS)
-            if not self._has_server():
-                log.info(f"Still waiting for a server. {self._states()}")
+            if not self._any_server_is_up():
+                log.info(f"Still waiting for a server. {self._describe_servers()}")
 
-    def _has_server(self) -> bool:
-        """Tell whether any server is up, awake or not."""
-        return any(member.client for member in self.members)
+    def _record_failure(self, error: Exception) -> None:
+        """Remember an error, unless there already is one: the first is the cause, and others follow it."""
+        if not self._failure:
+            self._failure = error
 
-    def _states(self) -> str:
-        """Say what each member is waiting for."""
-        return "; ".join(f"{member.name}: {member.waiting or member.state}" for member in self.members)
+    def _any_server_is_up(self) -> bool:
+        """Tell whether any server is up, awake or asleep."""
+        return any(server.is_up for server in self.members)
 
-    async def _colocated_settle(self) -> None:
-        """Wait until no colocated server is on its way to or from the GPUs."""
-        await self._until(lambda: all(member.state in ("steady", "down") for member in self._colocated))
+    def _any_server_takes_calls(self) -> bool:
+        """Tell whether a call can be routed now."""
+        return any(server.takes_calls for server in self.members)
+
+    def _describe_servers(self) -> str:
+        """Say what each server is waiting for, or else what state it is in."""
+        return "; ".join(f"{server.name}: {server.wait_reason or server.state}" for server in self.members)
+
+    async def _until_colocated_settle(self) -> None:
+        """Wait until no colocated server is on its way to or from the GPUs.
+
+        A server that is down counts as settled. It has been killed, and is not replaced while its target
+        is sleep, so it cannot get in the trainer's way.
+        """
+
+        def settled() -> bool:
+            return all(server.state in ("steady", "down") for server in self._colocated)
+
+        await self._until(settled)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         """Wait for a condition, or raise the pool's failure."""

@@ -1,9 +1,20 @@
-"""One place in the pool: a task that keeps a server in it, on the weights that the pool wants."""
+"""One server of the pool, and the task that keeps it running on the weights that the pool wants.
+
+The pool only sets a target. One task compares the target with what the vLLM process has, and acts on the
+difference. So the control routes of a process are never called by two tasks at once, and a replacement
+needs no history: it loads whatever the target is by then.
+
+    down -> starting -> changing <-> steady
+
+From any state, a loss leads back to "down".
+"""
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Literal
 
 from rlvr.cluster.logs import log_tail
@@ -11,30 +22,52 @@ from rlvr.engines.base import NOTHING, Completion, Request
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.vllm_client import RefusedError, ServerError, VllmClient
 from rlvr.engines.watchdog import Server, wait_until_up, watch
-from rlvr.engines.weights import Weights, WrongWeightsError, gone
+from rlvr.engines.weights import Weights, WrongWeightsError, deleted_weights_error
 from rlvr.errors import LostError, RunError
 from rlvr.utils.concurrency import Signal, all_of, unless_failed
 
 log = logging.getLogger(__name__)
 
 MAX_IN_FLIGHT = 1024
-FIRST_DELAY, LONGEST_DELAY, PROVEN_SECONDS = 2.0, 300.0, 300.0
+"""The most calls that one server is sent at once. Each holds a connection, so the others wait here."""
+
+FIRST_DELAY = 2.0
+"""The seconds before a lost server is replaced, the first time."""
+DELAY_FACTOR = 3
+"""Each further loss in a row multiplies the delay by this."""
+LONGEST_DELAY = 300.0
+HEALTHY_SECONDS = 300.0
+"""A process that was up for so long clears the count of losses, so that rare ones never add up."""
+
+StartProcess = Callable[[Weights], Awaitable[Server]]
 
 State = Literal["down", "starting", "changing", "steady"]
-"""A steady server does what was asked of it: it serves the wanted weights, or sleeps."""
+"""What a server is doing.
+
+- down: there is no process.
+- starting: a process has been asked for, and is queued or does not listen yet.
+- changing: the process is up, and is loading weights, going to sleep, or about to be killed.
+- steady: it has reached its target. It serves those weights, or sleeps.
+"""
 
 
 class PoolServer:
-    """`aim` says what the server should do, and `supervise` makes it so, again after each loss.
+    """A server of the pool. It outlives its vLLM process, which is replaced whenever it is lost.
 
-    `start` asks for a server, and is given the weights that are wanted at that time. `node` is a colocated
-    server's node in the trainer's job.
+    `set_target` says what the server should do, and `supervise` makes it so.
+
+    Args:
+        name: The server's name in messages.
+        start: Asks for a new vLLM process. It is given the weights that are the target at that time.
+        config: The time limits and the number of restarts.
+        colocated: Whether it runs on the trainer's GPUs.
+        node: A colocated server's node in the trainer's job, whose shared memory it reads.
     """
 
     def __init__(
         self,
         name: str,
-        start: Callable[[Weights], Awaitable[Server]],
+        start: StartProcess,
         config: VllmConfig,
         *,
         colocated: bool,
@@ -42,142 +75,212 @@ class PoolServer:
     ) -> None:
         self.name = name
         self.colocated = colocated
+        self.gpus = config.tensor_parallel
         self._start = start
         self._config = config
         self._node = node
-        self.gpus = config.tensor_parallel
+
         self.state: State = "down"
-        self.waiting = ""
-        """Why the server has yet to start."""
+        self.target: Weights | None = None
+        """The weights that it should serve. None means that it should sleep."""
         self.calls = 0
-        self.reading: Weights | None = None
-        """The weights whose files the server may be reading."""
-        self.client: VllmClient | None = None
-        self.wanted: Weights | None = None
-        """What it should serve. Without any weights, it should sleep."""
-        self._outdated = False
-        self._released = False
-        self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
-        self._changed = Signal()
+        """The calls in hand, both those that run and those that wait."""
         self.on_change: Callable[[], None] = lambda: None
+        """Is called whenever the state is set."""
         self.on_failure: Callable[[Exception], None] = lambda _: None
-        """Is told of a failure that no other server would mend."""
+        """Is called with a failure that no other server would mend."""
+        self._held = False
+        """Whether newer weights than the target are on their way, so that no call may start."""
+        self._released = False
+        """Whether the pool has failed, so that no call should wait here."""
+        self._in_flight_limit = asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._changed = Signal()
+        # A replica's first start may fail for its node or a preemption. Nothing gets in the way of a
+        # colocated server but its settings, so it has to work once before a retry is worth the wait.
+        self._replaceable = not colocated
+
+        # The rest describes the current vLLM process.
+        self.client: VllmClient | None = None
+        self.wait_reason = ""
+        """Why the process has yet to start, such as SLURM's reason."""
+        self.weights_in_use: Weights | None = None
+        """The weights whose files the process may be reading."""
+        self._call_failure: asyncio.Future[Exception]
+        """Gets the error of the first call that the process fails, which ends the process."""
+        self._up_since = math.inf
+        self._log_file: Path | None = None
+
+    @property
+    def is_up(self) -> bool:
+        """Whether a process listens for requests, awake or asleep."""
+        return self.client is not None
 
     @property
     def takes_calls(self) -> bool:
-        """Whether it has the wanted weights, or is on its way to them."""
-        return self.state in ("changing", "steady") and self.wanted is not None and not self._released
+        """Whether calls may be routed here: it has its target weights, or is loading them."""
+        return self.state in ("changing", "steady") and self.target is not None and not self._released
 
     @property
     def _ready(self) -> bool:
-        """Whether a call may start now."""
-        return self.state == "steady" and not self._outdated
+        """Whether a call that was routed here may start now."""
+        return self.state == "steady" and not self._held
 
-    def aim(self, weights: Weights | None) -> None:
-        """Ask for other weights, or with None for sleep."""
-        self.wanted = weights
-        self._outdated = False
-        self._become("changing" if self.state == "steady" else self.state)
+    def set_target(self, weights: Weights | None) -> None:
+        """Ask for other weights, or with None for sleep. It returns at once."""
+        self.target = weights
+        self._held = False
+        if self.state == "steady":
+            # This cannot be left to the supervisor: before that runs, a call could start on the old weights.
+            self.state = "changing"
+        self._notify()
 
-    def hold(self) -> None:
-        """Make new calls wait for the next `aim`, because newer weights are being written."""
-        self._outdated = True
+    def hold_calls(self) -> None:
+        """Make new calls wait for the next `set_target`, because newer weights are being written."""
+        self._held = True
 
-    def release(self) -> None:
+    def release_calls(self) -> None:
         """Send the calls that wait here back to the pool, because no more weights will come."""
         self._released = True
         self._changed.send()
 
     async def sample(self, request: Request) -> Completion:
-        """Sample from the wanted weights. If the server is lost or sent to sleep, return what there is."""
+        """Sample from the target weights, once the server has them.
+
+        If the server is lost or sent to sleep, this returns early, and the pool routes the rest again.
+        """
         self.calls += 1
         try:
-            async with self._slots:
+            async with self._in_flight_limit:
                 await self._changed.until(lambda: self._ready or not self.takes_calls)
                 if not self.client or not self.takes_calls:
                     return NOTHING
-                broken = self._broken
-                try:
-                    return await self.client.sample(request)
-                except ServerError as error:
-                    if not broken.done():
-                        broken.set_result(error)
-                        self._become("changing")
-                    return NOTHING
+                return await self._sample_on(self.client, request)
         finally:
             self.calls -= 1
 
+    async def _sample_on(self, client: VllmClient, request: Request) -> Completion:
+        """Send a request to the current process. If that fails it, have the process replaced."""
+        call_failure = self._call_failure  # Taken now, so that a late error cannot end the replacement.
+        try:
+            return await client.sample(request)
+        except ServerError as error:
+            if not call_failure.done():
+                call_failure.set_result(error)
+                self._set_state("changing")  # No more calls start on it, until the supervisor kills it.
+            return NOTHING
+
     async def supervise(self) -> None:
-        """Replace lost servers, with back-off, until that has been tried too often."""
-        losses, self._has_served, section = 0, not self.colocated, self._config.section
+        """Keep a process running, and replace each one that is lost. It never returns.
+
+        Raises:
+            LostError: It has been replaced `max_restarts` times in a row.
+            WrongWeightsError: It refused its weights, or their files are gone.
+            RunError: A colocated server failed at its first start.
+        """
+        losses = 0
         while True:
-            await self._changed.until(lambda: self.wanted is not None)
-            self._up_since, self._log = float("inf"), None
+            # While a colocated server's target is sleep, the trainer has the GPUs, and no process may start.
+            await self._changed.until(lambda: self.target is not None)
             try:
-                await self._keep_one_server()
+                await self._run_process()
             except WrongWeightsError:
                 raise
             except (ServerError, RunError) as error:
-                what = f"could not start. {error}" if isinstance(error, RunError) else f"{error}."
-                tail = f"\n{log_tail(self._log)}" if self._log else ""
-                cure = f"Mend what its log shows, or set {section}.engine=embedded."
-                if not self._has_served:  # Nothing gets in the way of a colocated server but its settings.
-                    raise RunError(f"{self.name} {what} {cure}{tail}") from error
-                losses = 1 if time.monotonic() - self._up_since > PROVEN_SECONDS else losses + 1
-                if losses > self._config.max_restarts:
-                    raise LostError(
-                        f"{self.name} {what} It has used up {section}.vllm.max_restarts. {cure}{tail}"
-                    ) from error
-                delay = min(FIRST_DELAY * 3 ** (losses - 1), LONGEST_DELAY)
-                log.warning(f"{self.name} {what} It is replaced in {delay:.0f} s.{tail}")
-                await asyncio.sleep(delay)
+                if time.monotonic() - self._up_since > HEALTHY_SECONDS:
+                    losses = 0
+                losses += 1
+                await self._back_off_or_give_up(error, losses)
 
-    async def _keep_one_server(self) -> None:
-        """Start a server, and look after it until it fails or the pool closes."""
-        first = self.wanted
-        assert first
+    async def _back_off_or_give_up(self, error: ServerError | RunError, losses: int) -> None:
+        """Report a lost process, and wait until it may be replaced. Raise if it may not.
+
+        Args:
+            error: Why it was lost.
+            losses: How many have been lost in a row, this one included.
+        """
+        if isinstance(error, RunError):
+            what = f"{self.name} could not start. {error}"
+        else:
+            what = f"{self.name} {error}."
+        section = self._config.section
+        cure = f"Mend what its log shows, or set {section}.engine=embedded."
+        tail = f"\n{log_tail(self._log_file)}" if self._log_file else ""
+
+        if not self._replaceable:
+            raise RunError(f"{what} {cure}{tail}") from error
+        if losses > self._config.max_restarts:
+            raise LostError(f"{what} It has used up {section}.vllm.max_restarts. {cure}{tail}") from error
+
+        delay = min(FIRST_DELAY * DELAY_FACTOR ** (losses - 1), LONGEST_DELAY)
+        log.warning(f"{what} It is replaced in {delay:.0f} s.{tail}")
+        await asyncio.sleep(delay)
+
+    async def _run_process(self) -> None:
+        """Start one vLLM process, and look after it until it fails or the pool closes."""
+        first_weights = self.target
+        assert first_weights
         # A server for an adapter starts on the base model, and one with a blank folder on no weights at all.
-        self.reading = None if first.blank or first.lora_rank else first
-        self._broken = asyncio.get_running_loop().create_future()
-        self._become("starting")
-        server = None
-        try:
-            server = await self._start(first)
-            url = await wait_until_up(server, self._config, self._report)
-            self.client = VllmClient(url, server.secret, self._config, first)
-            self._up_since, self.waiting = time.monotonic(), ""
-            log.info(f"{self.name} is up.")
-            self._become("changing")
-            work = [self._follow(self.client), watch(server, self.client, self._config)]
-            await unless_failed(self._broken, all_of(work))
-        finally:
-            client, self.client, self.reading, self.waiting = self.client, None, None, ""
-            self._broken.cancel()
-            if server:
-                self._log = server.job.log
-                server.job.kill()
-            if self._has_served:  # If not, the run is about to end, and must not go on as if all were well.
-                self._become("down")
-            if client:
-                await client.close()
+        # Any other reads these files when it leaves the queue, however many steps later that is.
+        starts_on_them = not first_weights.blank and not first_weights.lora_rank
+        self.weights_in_use = first_weights if starts_on_them else None
+        self._call_failure = asyncio.get_running_loop().create_future()
+        self._up_since = math.inf
+        self._log_file = None
+        self._set_state("starting")
 
-    async def _follow(self, client: VllmClient) -> None:
-        """Bring the server to the wanted state, which may change again meanwhile."""
+        process = None
+        try:
+            process = await self._start(first_weights)
+            url = await wait_until_up(process, self._config, self._report_wait)
+            self.client = VllmClient(url, process.secret, self._config, first_weights)
+            self._up_since = time.monotonic()
+            self.wait_reason = ""
+            log.info(f"{self.name} is up.")
+            self._set_state("changing")
+
+            # A loss shows in one of three ways: a control route fails, the watchdog raises, or a call fails.
+            work = [self._follow_target(self.client), watch(process, self.client, self._config)]
+            await unless_failed(self._call_failure, all_of(work))
+        finally:
+            await self._end_process(process)
+
+    async def _end_process(self, process: Server | None) -> None:
+        """Kill the process, if one was started, and send its calls back to the pool."""
+        client = self.client
+        self.client = None
+        self.weights_in_use = None
+        self.wait_reason = ""
+        self._call_failure.cancel()  # The calls that fail from here on have nothing new to report.
+
+        if process:
+            self._log_file = process.job.log
+            process.job.kill()
+        # If it will not be replaced, the run is about to end. "down" counts as settled, and would let the
+        # pool's caller go on as if all were well.
+        if self._replaceable:
+            self._set_state("down")
+        if client:
+            await client.close()
+
+    async def _follow_target(self, client: VllmClient) -> None:
+        """Bring the process to the target, again and again. The target may change during any `await`."""
         while True:
-            if (wanted := self.wanted) is None and not client.asleep:
+            target = self.target
+            if target is None and not client.asleep:
                 await client.sleep()
-            elif wanted and (client.asleep or client.loaded != wanted):
-                await self._load(client, wanted)
-            elif self._broken.done():
-                return
+            elif target is not None and (client.asleep or client.loaded != target):
+                await self._load(client, target)
+            elif self._call_failure.done():
+                return  # It is about to be killed, so it must not become steady and get calls again.
             else:
-                self.reading, self._has_served = None, True
-                self._become("steady")
+                self.weights_in_use = None
+                self._replaceable = True
+                self._set_state("steady")
                 await self._changed.until(lambda: self.state != "steady")
 
     async def _load(self, client: VllmClient, weights: Weights) -> None:
-        """Have the server load weights, and log how it got them. If it refuses them, stop the run."""
-        self.reading = weights
+        """Have the process load weights, and log how it got them. If they are at fault, stop the run."""
+        self.weights_in_use = weights
         try:
             report = await client.load(weights, self._node)
         except RefusedError as reason:
@@ -189,12 +292,14 @@ class PoolServer:
             self.on_failure(failure)  # At once, so that nothing goes on while the server is shut down.
             raise failure from reason
         except ServerError as error:
-            # If a file is gone, the next server would miss it too.
-            missing = await asyncio.to_thread(lambda: [path for path in weights.files if not path.exists()])
+            # If a file is gone, a replacement would miss it too.
+            missing = await asyncio.to_thread(weights.missing_files)
             if not missing:
                 raise
-            self.on_failure(gone(missing[0]))
-            raise gone(missing[0]) from error
+            failure = deleted_weights_error(missing[0])
+            self.on_failure(failure)
+            raise failure from error
+
         if report:
             log.debug(
                 f"{self.name} has version {weights.version} from {report['source']}, "
@@ -203,14 +308,18 @@ class PoolServer:
             if report["warning"]:
                 log.warning(f"{self.name} {report['warning']}")
 
-    def _report(self, waiting: str) -> None:
-        """Say why the server waits, when that changes."""
-        if waiting and waiting != self.waiting:
-            log.info(f"{self.name}: {waiting}")
-        self.waiting = waiting
+    def _report_wait(self, reason: str) -> None:
+        """Note why the process has yet to start, and log the reason when it changes."""
+        if reason and reason != self.wait_reason:
+            log.info(f"{self.name}: {reason}")
+        self.wait_reason = reason
 
-    def _become(self, state: State) -> None:
+    def _set_state(self, state: State) -> None:
         """Set the state, and wake those who wait for one."""
         self.state = state
+        self._notify()
+
+    def _notify(self) -> None:
+        """Have this server's calls, its supervisor and the pool check what they wait for."""
         self._changed.send()
         self.on_change()

@@ -1,4 +1,8 @@
-"""Read the prompts of a batch whose starts are in the prefix cache."""
+"""The parts of `SharedDecoder`'s prefill for prompts whose prefixes are already known.
+
+In a later turn, most of a prompt is in the prefix cache, or is shared with another prompt of the batch. Those
+keys and values are copied, and the model computes only the tokens after them.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,108 +14,142 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rlvr.engines.prefix_cache import PrefixTree, States, shared_length
 
+# How many queries attend at once. Blocks keep a mask from being of size length by length.
+CPU_QUERY_BLOCK = 128
+GPU_QUERY_BLOCK = 1024
+
 
 @dataclass(frozen=True)
 class Continuation:
-    """One row of a batch: where the states of its prompt's start come from, and what is left to read."""
+    """The plan for one row of a batch: where its known prefix comes from, and what is left to compute."""
 
     row: int
     prompt: np.ndarray
     start: int
-    """The first token that the model reads."""
-    pieces: list[States]
-    """The states of the tokens before `start`, if they come from the prefix cache."""
+    """The length of the known prefix, and so the first token that the model computes."""
+    cached_pieces: list[States]
+    """The keys and values of that prefix, in consecutive pieces, if they come from the prefix cache."""
     source_row: int | None
     """Otherwise the row that has them. It comes earlier in the plan."""
 
     @property
     def new_tokens(self) -> int:
-        """The number of tokens that the model reads."""
+        """The number of tokens that the model computes."""
         return len(self.prompt) - self.start
 
-    def fill(self, stored: Tensor, number: int, new: Tensor) -> None:
-        """Write this row of one layer's keys or values.
+    def fill(self, batch_states: Tensor, states_index: int, new: Tensor) -> None:
+        """Write this row of one layer's keys, or of its values.
 
         Args:
-            stored: The batch's tensor, [row, head, token, width].
-            number: Its place in `States`.
-            new: What the model made of the tokens that it read, [head, new token, width].
+            batch_states: The tensor to write into: [row, kv head, prompt token, head dim].
+            states_index: Which tensor of a `States` list this is.
+            new: What the model has computed for the new tokens: [kv head, new token, head dim].
         """
-        own = stored[self.row]
+        row_states = batch_states[self.row]
         if self.source_row is not None:
-            own[:, : self.start] = stored[self.source_row, :, : self.start]
-        place = 0
-        for piece in self.pieces:
-            length = piece[number].shape[1]
-            own[:, place : place + length] = piece[number]
-            place += length
-        own[:, self.start : len(self.prompt)] = new
-        own[:, len(self.prompt) :] = 0  # Padding is masked, but a NaN left in it would pass the mask.
+            row_states[:, : self.start] = batch_states[self.source_row, :, : self.start]
+
+        position = 0
+        for piece in self.cached_pieces:
+            cached = piece[states_index]
+            length = cached.shape[1]
+            row_states[:, position : position + length] = cached
+            position += length
+
+        row_states[:, self.start : len(self.prompt)] = new
+        row_states[:, len(self.prompt) :] = 0  # Padding is masked, but a NaN left in it would pass the mask.
 
 
-def plan_continuations(prompts: Sequence[Sequence[int]], kept: PrefixTree) -> list[Continuation]:
-    """Start each prompt from the cache or from another row, whichever has more of it."""
+def plan_continuations(prompts: Sequence[Sequence[int]], prefix_cache: PrefixTree) -> list[Continuation]:
+    """Start each row's prompt from the prefix cache or from another row, whichever has more of it.
+
+    Returns:
+        A continuation for each row, in the order in which they must be computed.
+    """
     arrays = [np.asarray(prompt, np.int64) for prompt in prompts]
-    plan: list[Continuation] = []
     # In sorted order, a prompt shares the most with the one before it. Any order of the ids will do.
-    for row in sorted(range(len(arrays)), key=lambda row: arrays[row].tobytes()):
+    sorted_rows = sorted(range(len(arrays)), key=lambda row: arrays[row].tobytes())
+
+    plan: list[Continuation] = []
+    for row in sorted_rows:
         prompt = arrays[row]
-        reusable = prompt[:-1]  # The last token is always read, for its logits.
-        pieces = kept.find(reusable)
-        from_cache = sum(piece[0].shape[1] for piece in pieces)
-        from_row = shared_length(plan[-1].prompt, reusable) if plan else 0
-        if from_row > from_cache:
-            plan.append(Continuation(row, prompt, from_row, [], plan[-1].row))
+        reusable = prompt[:-1]  # The last token is always computed, for its logits.
+        pieces = prefix_cache.find(reusable)
+        in_cache = sum(piece[0].shape[1] for piece in pieces)
+        in_previous_row = shared_length(plan[-1].prompt, reusable) if plan else 0
+
+        if in_previous_row > in_cache:
+            plan.append(Continuation(row, prompt, in_previous_row, cached_pieces=[], source_row=plan[-1].row))
         else:
-            plan.append(Continuation(row, prompt, from_cache, pieces, None))
+            plan.append(Continuation(row, prompt, in_cache, cached_pieces=pieces, source_row=None))
     return plan
 
 
-def in_passes(plan: Sequence[Continuation], most_tokens: int) -> Iterator[list[Continuation]]:
-    """Split a plan into forward passes of at most so many tokens, or of one row."""
-    rows: list[Continuation] = []
+def in_passes(plan: Sequence[Continuation], max_tokens: int) -> Iterator[list[Continuation]]:
+    """Split a plan, in its order, into forward passes of at most `max_tokens` new tokens, or of one row."""
+    current: list[Continuation] = []
     tokens = 0
     for continuation in plan:
-        if rows and tokens + continuation.new_tokens > most_tokens:
-            yield rows
-            rows = []
+        if current and tokens + continuation.new_tokens > max_tokens:
+            yield current
+            current = []
             tokens = 0
-        rows.append(continuation)
+        current.append(continuation)
         tokens += continuation.new_tokens
-    yield rows
+    yield current
 
 
 def attend_to_past(query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
     """Attend causally from the last tokens of one sequence to all of it.
 
     Args:
-        query: [query head, new token, width].
-        keys: [key head, token, width]. The new tokens are the last.
+        query: [query head, new token, head dim].
+        keys: [kv head, token, head dim]. The new tokens are the last.
         values: Like `keys`.
         scale: The factor on the scores.
         window: How many tokens each one sees, itself included, or None for all.
 
     Returns:
-        [query head, new token, width].
+        [query head, new token, head dim].
     """
-    # Each key head is one batch entry, whose heads are the query heads that share it.
+    # Each kv head is one batch entry, whose heads are the group of query heads that share it. So the keys
+    # and values are only expanded, never copied. All three become [kv head, group, token, head dim].
     queries = query.to(keys.dtype).unflatten(0, (len(keys), -1))
-    keys = keys[:, None].expand(-1, queries.shape[1], -1, -1)
-    values = values[:, None].expand(-1, queries.shape[1], -1, -1)
+    group_size = queries.shape[1]
+    keys = keys[:, None].expand(-1, group_size, -1, -1)
+    values = values[:, None].expand(-1, group_size, -1, -1)
 
     outputs = []
-    start = keys.shape[2] - query.shape[1]
-    # Queries go in blocks, so that no mask is of size length by length.
-    for block in queries.split(128 if query.is_cpu else 1024, dim=2):
-        size = block.shape[2]
-        seen = slice(0 if window is None else max(0, start - window + 1), start + size)
-        mask = block.new_zeros(size, seen.stop - seen.start)  # [query, key], added to the scores
-        hidden = block.new_full((size, size), -torch.inf)
-        mask[:, -size:] = hidden.triu(1)  # The future.
-        if window is not None:
-            # Query i is at column i + start - seen.start, and only the first columns can be too old for it.
-            mask[:, :size] += hidden.tril(start - seen.start - window)
-        output = scaled_dot_product_attention(block, keys[:, :, seen], values[:, :, seen], mask, scale=scale)
-        outputs.append(output)
-        start += size
+    first_query = keys.shape[2] - query.shape[1]  # The position of the block's first token.
+    block_size = CPU_QUERY_BLOCK if query.is_cpu else GPU_QUERY_BLOCK
+    for block in queries.split(block_size, dim=2):
+        end = first_query + block.shape[2]
+        first_key = 0 if window is None else max(0, first_query - window + 1)
+        block_keys = keys[:, :, first_key:end]
+        block_values = values[:, :, first_key:end]
+        mask = _block_mask(block, first_query - first_key, window)
+        outputs.append(scaled_dot_product_attention(block, block_keys, block_values, mask, scale=scale))
+        first_query = end
     return torch.cat(outputs, dim=2).flatten(0, 1).to(query.dtype)
+
+
+def _block_mask(block: Tensor, earlier_keys: int, window: int | None) -> Tensor:
+    """Return what to add to the scores of a block of queries: 0 where a query sees a key, else -inf.
+
+    Args:
+        block: The queries: [kv head, group, query, head dim].
+        earlier_keys: The number of keys before the block's own tokens, which are the last keys.
+        window: How many tokens each one sees, itself included, or None for all.
+
+    Returns:
+        [query, key].
+    """
+    size = block.shape[2]
+    mask = block.new_zeros(size, earlier_keys + size)
+    hidden = block.new_full((size, size), -torch.inf)
+    mask[:, -size:] = hidden.triu(1)  # No query sees the tokens after it.
+    if window is not None:
+        # Query i is at column earlier_keys + i. The keys start where the first query's window does, so only
+        # the first `size` columns can be too old for any query.
+        mask[:, :size] += hidden.tril(earlier_keys - window)
+    return mask

@@ -1,7 +1,7 @@
-"""What the embedded engine keeps from one turn to the next, so that a turn reads only its new tokens.
+"""The embedded engine's prefix caches, with which a turn computes only its new tokens.
 
-There are two caches. `PrefixTree` holds keys and values, of which any start can be used. `Snapshots` holds
-copies of a model's own cache, which can only be used whole.
+There are two. `PrefixTree`, for `SharedDecoder`, holds keys and values, of which any prefix can be used.
+`Snapshots`, for `CachedDecoder`, holds copies of a model's own cache, which can only be used whole.
 
 Neither evicts what a running episode needs: when that fills it, it takes no more. Episodes take turns, so
 evicting the least recently used would always remove the one that comes next.
@@ -17,15 +17,20 @@ import torch
 from torch import Tensor
 
 States = list[Tensor]
-"""The keys and then the values of each layer, for a run of tokens. Each is [head, token, width]."""
+"""The keys and values of a run of tokens, each [kv head, token, head dim].
+
+Layer i has its keys at index 2 * i, and its values at 2 * i + 1.
+"""
 
 STATE_TOKENS = 1024
-"""What a snapshot's recurrent states count as. Their size does not depend on the number of tokens."""
+"""How many tokens a snapshot's recurrent states count as. Their size does not depend on its length."""
+SUPERSEDED = -1
+"""In place of a snapshot's last round, this is before every round, and so lets it be evicted at any time."""
 
 
 @dataclass(frozen=True)
 class Round:
-    """What the cache needs to know of a round: the requests that the engine takes at once."""
+    """What a cache needs to know of a round, which is the requests that the engine takes at once."""
 
     number: int
     limit: int
@@ -35,7 +40,7 @@ class Round:
 
 
 def shared_length(a: np.ndarray, b: np.ndarray) -> int:
-    """Return the number of tokens that two sequences start with alike."""
+    """Return the length of the longest common prefix of two token sequences."""
     length = min(len(a), len(b))
     different = np.flatnonzero(a[:length] != b[:length])
     return int(different[0]) if len(different) else length
@@ -43,19 +48,19 @@ def shared_length(a: np.ndarray, b: np.ndarray) -> int:
 
 @dataclass(eq=False)
 class _Node:
-    """A run of tokens without a branch."""
+    """A node of the radix tree: a run of tokens without a branch, and their keys and values."""
 
     tokens: np.ndarray
     states: States
     parent: "_Node | None"
-    used: int
+    last_used: int
     """The last round that used it. No child's is later than its parent's."""
     children: dict[int, "_Node"] = field(default_factory=dict)
-    """By their first tokens."""
+    """Each child, under its first token."""
 
 
 class PrefixTree:
-    """Keys and values in a radix tree, so that what sequences start with alike is stored once."""
+    """Keys and values in a radix tree, so that a prefix that sequences share is stored once."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -63,53 +68,58 @@ class PrefixTree:
         self.overflowed = False
         """Whether something was ever left out for lack of room."""
         self._round = Round(0, limit=0, oldest_needed=0)
-        self._root = _Node(np.empty(0, np.int64), [], None, 0)
-        self._evictable: list[_Node] = []
-        """The next to go is the last."""
+        self._root = _Node(tokens=np.empty(0, np.int64), states=[], parent=None, last_used=0)
+        self._eviction_order: list[_Node] = []
+        """The nodes at the start of this round. The last is the next to be considered for eviction."""
 
     def clear(self) -> None:
         """Free everything."""
         for node in self._nodes():
             node.states = []  # Parents and children form cycles, which would wait for the garbage collector.
         self._root.children.clear()
-        self._evictable.clear()
+        self._eviction_order.clear()
         self.size = 0
 
     def start_round(self, round: Round, prompts: Sequence[np.ndarray]) -> None:
-        """Protect what a round's prompts start with from eviction."""
+        """Begin a round, and protect the cached prefixes of its prompts from eviction."""
         self._round = round
         for prompt in prompts:
-            self._use(prompt)
+            self._mark_used(prompt)
         # The sort is stable, so a node comes before its children, and is evicted after them.
-        self._evictable = sorted(self._nodes(), key=lambda node: -node.used)
+        self._eviction_order = sorted(self._nodes(), key=lambda node: -node.last_used)
 
     def find(self, tokens: np.ndarray) -> list[States]:
-        """Return the states of the longest start of `tokens` that is kept, in consecutive pieces."""
+        """Return views of the keys and values of the longest cached prefix, in consecutive pieces."""
         return [_cut(node.states, 0, length) for node, length in self._path(tokens)]
 
     def add(self, tokens: np.ndarray, states_of: Callable[[int, int], States]) -> None:
-        """Keep a sequence, or as much of its start as fits.
+        """Cache a sequence, or as long a prefix of it as fits.
 
-        `states_of(start, stop)` returns a copy of the states of `tokens[start:stop]`.
+        Args:
+            tokens: The whole sequence: [token].
+            states_of: Given `start` and `stop`, returns a copy of the keys and values of
+                `tokens[start:stop]`. It is a function so that only the new tokens that fit are copied.
         """
-        node, start = self._use(tokens)
+        node, start = self._mark_used(tokens)
         stop = start + self._make_room(len(tokens) - start)
         if stop < len(tokens):
             self.overflowed = True
         if stop == start:
             return
+
         states = states_of(start, stop)
         if node.children or node is self._root:
-            node.children[int(tokens[start])] = _Node(tokens[start:stop], states, node, self._round.number)
+            child = _Node(tokens[start:stop], states, parent=node, last_used=self._round.number)
+            node.children[int(tokens[start])] = child
         else:  # Growing the leaf keeps an episode's path short, however many turns it has.
-            node.states = [torch.cat(parts, dim=1) for parts in zip(node.states, states, strict=True)]
+            node.states = [torch.cat([old, new], dim=1) for old, new in zip(node.states, states, strict=True)]
             node.tokens = np.concatenate([node.tokens, tokens[start:stop]])
         self.size += stop - start
 
     def _nodes(self) -> list[_Node]:
         """Return all nodes but the root, each before its children."""
         nodes = list(self._root.children.values())
-        for node in nodes:
+        for node in nodes:  # The loop also reaches the nodes that it appends.
             nodes.extend(node.children.values())
         return nodes
 
@@ -124,40 +134,50 @@ class PrefixTree:
                 return
             tokens = tokens[length:]
 
-    def _use(self, tokens: np.ndarray) -> tuple[_Node, int]:
-        """Mark the kept start of `tokens` as used. Return the node with which it ends, and its length."""
+    def _mark_used(self, tokens: np.ndarray) -> tuple[_Node, int]:
+        """Mark the cached prefix of `tokens` as used in this round.
+
+        Returns:
+            The node at whose end that prefix ends, and the prefix's length.
+        """
         last = self._root
-        total = 0
-        for node, length in list(self._path(tokens)):
-            # The rest of the node, such as reasoning that the template dropped, must stay evictable.
-            last = node if length == len(node.tokens) else _split(node, length)
-            last.used = self._round.number
-            total += length
-        return last, total
+        prefix_length = 0
+        path = list(self._path(tokens))  # The walk must be over before a split changes the tree.
+        for node, length in path:
+            last = node
+            if length < len(node.tokens):
+                # The rest of the node, such as reasoning that the chat template dropped, must stay evictable.
+                last = _split(node, length)
+            last.last_used = self._round.number
+            prefix_length += length
+        return last, prefix_length
 
     def _make_room(self, wanted: int) -> int:
         """Evict until `wanted` more tokens fit, or nothing more may go. Return how many of them fit."""
-        while self._evictable and self.size + wanted > self._round.limit:
-            node = self._evictable.pop()
-            if node.parent and node.used < self._round.oldest_needed:
+        while self._eviction_order and self.size + wanted > self._round.limit:
+            node = self._eviction_order.pop()
+            # The order is from the start of the round, and the node may have been used since.
+            if node.parent and node.last_used < self._round.oldest_needed:
                 del node.parent.children[int(node.tokens[0])]
                 self.size -= len(node.tokens)
         return max(0, min(wanted, self._round.limit - self.size))
 
 
 def _cut(states: States, start: int, stop: int) -> States:
-    """Return views of some tokens' states."""
+    """Return views of the keys and values of the tokens from `start` to `stop`."""
     return [tensor[:, start:stop] for tensor in states]
 
 
 def _split(node: _Node, length: int) -> _Node:
-    """Move the first tokens of a node into a new parent, and return that."""
+    """Move the first `length` tokens of a node into a new parent, and return that parent."""
     assert node.parent
     # Views would hold the memory of both halves for as long as either is kept.
     first = [view.clone() for view in _cut(node.states, 0, length)]
     rest = [view.clone() for view in _cut(node.states, length, len(node.tokens))]
-    parent = _Node(node.tokens[:length], first, node.parent, node.used)
+
+    parent = _Node(node.tokens[:length], first, parent=node.parent, last_used=node.last_used)
     node.parent.children[int(node.tokens[0])] = parent
+
     node.tokens = node.tokens[length:]
     node.states = rest
     node.parent = parent
@@ -167,19 +187,24 @@ def _split(node: _Node, length: int) -> _Node:
 
 @dataclass(eq=False)
 class _Snapshot:
-    """A model's own cache, as it was after reading some tokens."""
+    """A model's own cache, as it was after it had computed `tokens`."""
 
     tokens: np.ndarray
     cache: Any
     size: int
-    used: int
+    """How many tokens it counts as, toward the limit."""
+    last_used: int
     """The last round that used it."""
     readers: int = 0
-    """The prompts of this round that start from it and have no snapshot of their own yet."""
+    """The number of this round's prompts that start from it and have no snapshot of their own yet."""
 
 
 class Snapshots:
-    """Copies of a transformers cache. Recurrent layers and sliding windows cannot go back, so none is cut."""
+    """Copies of a model's transformers cache, each for one prefix.
+
+    Recurrent layers and sliding windows cannot go back to an earlier token. So a snapshot serves only a
+    prompt that starts with all of its tokens, and snapshots share nothing.
+    """
 
     def __init__(self) -> None:
         self.overflowed = False
@@ -198,40 +223,50 @@ class Snapshots:
         self._snapshots.clear()
 
     def start_round(self, round: Round, prompts: Sequence[np.ndarray]) -> None:
-        """Protect what a round's prompts start with from eviction."""
+        """Begin a round, and protect the snapshots that its prompts start from against eviction."""
         self._round = round
         for snapshot in self._snapshots:
             snapshot.readers = 0
         for prompt in prompts:
             snapshot = self._longest(prompt)
             if snapshot:
-                snapshot.used = round.number
+                snapshot.last_used = round.number
                 snapshot.readers += 1
 
     def find(self, prompt: np.ndarray) -> tuple[Any, int]:
-        """Return a copy of the cache that has read most of a prompt, and how much; or None and 0."""
+        """Return the cache of the longest known prefix of a prompt, and its length; or None and 0."""
         snapshot = self._longest(prompt)
-        return (copy.deepcopy(snapshot.cache), len(snapshot.tokens)) if snapshot else (None, 0)
+        if not snapshot:
+            return None, 0
+        return copy.deepcopy(snapshot.cache), len(snapshot.tokens)  # The model changes a cache in place.
 
     def add(self, tokens: np.ndarray, cache: Any) -> None:
-        """Keep a copy of a cache that has read `tokens`, if it fits. It may replace the one it grew from."""
-        size = len(tokens) + (STATE_TOKENS if any(cache.is_linear) else 0)
+        """Keep a copy of the cache for `tokens`, if it fits. It may replace the snapshot it grew from."""
+        size = len(tokens)
+        if any(cache.is_linear):  # It has recurrent layers.
+            size += STATE_TOKENS
+
         source = self._longest(tokens)
         evictable = self._unneeded()
-        if source and source.readers == 1:
+        if source and source.readers == 1:  # No other prompt of this round still needs it.
             evictable.append(source)
-        if self.size - sum(snapshot.size for snapshot in evictable) + size > self._round.limit:
+
+        # Nothing is evicted unless that makes enough room.
+        evictable_size = sum(snapshot.size for snapshot in evictable)
+        if self.size - evictable_size + size > self._round.limit:
             self.overflowed = True
             return
         self._evict(evictable, self._round.limit - size)
-        self._snapshots.append(_Snapshot(tokens, copy.deepcopy(cache), size, self._round.number))
+        self._snapshots.append(_Snapshot(tokens, copy.deepcopy(cache), size, last_used=self._round.number))
+
         if source and source.readers:
             source.readers -= 1
             if not source.readers:
-                source.used = -1  # While there is room it stays, for an episode that goes back to it.
+                # While there is room it stays, for an episode that goes back to it.
+                source.last_used = SUPERSEDED
 
     def _longest(self, prompt: np.ndarray) -> _Snapshot | None:
-        """Return the longest snapshot that leaves at least one token of the prompt to read."""
+        """Return the longest snapshot of a prefix of the prompt. A token must be left, for its logits."""
         for snapshot in sorted(self._snapshots, key=lambda snapshot: -len(snapshot.tokens)):
             length = len(snapshot.tokens)
             if length < len(prompt) and np.array_equal(snapshot.tokens, prompt[:length]):
@@ -240,11 +275,11 @@ class Snapshots:
 
     def _unneeded(self) -> list[_Snapshot]:
         """Return the snapshots that no running episode is known to need."""
-        return [snapshot for snapshot in self._snapshots if snapshot.used < self._round.oldest_needed]
+        return [snapshot for snapshot in self._snapshots if snapshot.last_used < self._round.oldest_needed]
 
-    def _evict(self, evictable: list[_Snapshot], size: int) -> None:
-        """Drop these snapshots in order, until no more than `size` tokens are left."""
-        excess = self.size - size
+    def _evict(self, evictable: list[_Snapshot], target_size: int) -> None:
+        """Drop these snapshots in order, until no more than `target_size` tokens are left."""
+        excess = self.size - target_size
         for snapshot in evictable:
             if excess <= 0:
                 break

@@ -1,7 +1,12 @@
-"""Split requests into batches, and sample a batch to its end."""
+"""Split the embedded engine's requests into batches, and sample a batch to its end.
+
+The batches depend only on the set of requests, and each request draws from its own seed. So the same requests
+give the same tokens, in whatever order they came.
+"""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
@@ -9,97 +14,181 @@ import torch
 from torch import Tensor
 
 from rlvr.engines.base import Request
-from rlvr.engines.decoders import SLOTS, Decoder
+from rlvr.engines.decoders import Decoder
+from rlvr.engines.shared_decoder import SLOTS
 from rlvr.errors import RunError
 
 MAX_SEQUENCES = 256
+"""The most sequences in one batch, counting empty slots."""
+
+
+@dataclass(frozen=True)
+class _BatchShape:
+    """The size of a batch's grid, in which all rows are padded alike. See `shared_decoder`."""
+
+    rows: int = 0
+    slots: int = 0
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+
+    def __add__(self, other: "_BatchShape") -> "_BatchShape":
+        return _BatchShape(
+            rows=self.rows + other.rows,
+            slots=max(self.slots, other.slots),
+            prompt_tokens=max(self.prompt_tokens, other.prompt_tokens),
+            reply_tokens=max(self.reply_tokens, other.reply_tokens),
+        )
+
+    def fits(self, cache_tokens: int) -> bool:
+        """Tell whether the grid is within the limits on tokens and on sequences."""
+        tokens = self.rows * (self.prompt_tokens + self.slots * self.reply_tokens)
+        return tokens <= cache_tokens and self.rows * self.slots <= MAX_SEQUENCES
 
 
 def plan_batches(requests: Sequence[Request], cache_tokens: int, *, mix_prompts: bool) -> list[list[int]]:
-    """Return the indices in each batch. The batches depend on the set of requests, and not on their order.
+    """Split requests into batches, in a way that does not depend on their order.
 
-    That matters because a sequence's neighbours change its logits in the last bits. Copies of one prompt
-    form rows, which are padded alike.
+    That matters because a sequence's neighbours change its logits in the last bits.
+
+    Args:
+        requests: The requests of a round.
+        cache_tokens: The most tokens whose keys and values a batch may hold, padding included. A request
+            that needs more gets a batch to itself.
+        mix_prompts: Whether a batch may have different prompts.
+
+    Returns:
+        For each batch, the indices of its requests. Equal prompts are side by side.
     """
-    # Big-endian bytes sort as the ids do, and compare much faster.
-    prompts = [np.asarray(request.prompt).astype(">u4").tobytes() for request in requests]
-    order = sorted(range(len(requests)), key=lambda i: (len(prompts[i]), prompts[i], requests[i].seed))
     batches: list[list[int]] = []
-    rows = slots = new_tokens = 0  # The shape of the last batch.
-    for _, copies in groupby(order, key=prompts.__getitem__):
-        group = list(copies)
-        width = len(requests[group[0]].prompt)  # No earlier row is wider.
-        longest = max(requests[i].max_tokens for i in group)
-        row_size = max(1, min(SLOTS, (cache_tokens - width) // longest))
+    shape = _BatchShape()  # Of the last batch.
+    for group in _group_by_prompt(requests):
+        prompt_tokens = len(requests[group[0]].prompt)
+        reply_tokens = max(requests[index].max_tokens for index in group)
+        replies_that_fit = (cache_tokens - prompt_tokens) // reply_tokens
+        row_size = max(1, min(SLOTS, replies_that_fit))
+
         for start in range(0, len(group), row_size):
             row = group[start : start + row_size]
-            rows += 1
-            slots = max(slots, len(row))
-            new_tokens = max(new_tokens, longest)
-            fits = rows * (width + slots * new_tokens) <= cache_tokens and rows * slots <= MAX_SEQUENCES
-            same_prompt = start > 0
-            if not (batches and fits and (mix_prompts or same_prompt)):
-                batches.append([])
-                rows = 1
-                slots = len(row)
-                new_tokens = longest
-            batches[-1] += row
+            row_shape = _BatchShape(1, len(row), prompt_tokens, reply_tokens)
+            follows_same_prompt = start > 0
+            may_join = bool(batches) and (mix_prompts or follows_same_prompt)
+            if may_join and (shape + row_shape).fits(cache_tokens):
+                batches[-1] += row
+                shape += row_shape
+            else:
+                batches.append(row)
+                shape = row_shape
     return batches
 
 
+def _group_by_prompt(requests: Sequence[Request]) -> list[list[int]]:
+    """Return the indices of the requests for each prompt, ordered by their seeds.
+
+    Short prompts come first, so that those in one batch need little padding.
+    """
+    # Big-endian bytes sort as the ids do, and compare much faster.
+    prompts = [np.asarray(request.prompt).astype(">u4").tobytes() for request in requests]
+
+    def sort_key(index: int) -> tuple[int, bytes, int]:
+        return len(prompts[index]), prompts[index], requests[index].seed
+
+    order = sorted(range(len(requests)), key=sort_key)
+    return [list(group) for _, group in groupby(order, key=lambda index: prompts[index])]
+
+
 def sample_tokens(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """Draw a token for each row by inverting its distribution. Return the tokens and log-probabilities."""
+    """Draw a token for each sequence, by inverting its cumulative distribution.
+
+    Unlike `torch.multinomial`, this lets each sequence bring its own random number.
+
+    Args:
+        logits: [sequence, vocabulary].
+        temperatures: [sequence]. 0 takes the likeliest token, with its log-probability at temperature 1.
+        uniforms: A random number in [0, 1) for each sequence, in float64: [sequence].
+
+    Returns:
+        The tokens and their log-probabilities, each [sequence].
+    """
     greedy = temperatures == 0
-    logprobs = (logits.float() / temperatures.masked_fill(greedy, 1)[:, None]).log_softmax(-1)
+    divisors = temperatures.masked_fill(greedy, 1)
+    logprobs = (logits.float() / divisors[:, None]).log_softmax(-1)
+
+    # In fp32, a sum near 1 would not grow by a rare token's probability, so that token would never be drawn.
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    if not cumulative[:, -1].isfinite().all():
+    totals = cumulative[:, -1:]  # [sequence, 1]
+    if not totals.isfinite().all():
         raise RunError("The model's logits are not finite. Lower train.lr, or set precision=fp32.")
-    tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+
+    # A total is 1 only up to rounding, and scaling by it keeps a draw from passing the last token.
+    # With `right=True`, a token of probability 0 is never drawn.
+    tokens = torch.searchsorted(cumulative, uniforms[:, None] * totals, right=True)  # [sequence, 1]
     if greedy.any():
         tokens = torch.where(greedy[:, None], logprobs.argmax(-1, keepdim=True), tokens)
     return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
 
 
 def restrict(logits: Tensor, request: Request) -> Tensor:
-    """Rule out the tokens that a request does not allow, in one row of logits."""
+    """Return one sequence's logits, [vocabulary], with -inf for what `allowed_ids` or `top_p` rules out."""
     if request.allowed_ids:
         allowed = torch.tensor(sorted(request.allowed_ids), device=logits.device)
         logits = torch.full_like(logits, -torch.inf).index_copy(0, allowed, logits[allowed])
+
     if request.top_p < 1 and request.temperature:
-        ranked, order = (logits.float() / request.temperature).softmax(-1).sort(descending=True)
-        logits = logits.index_fill(0, order[ranked.cumsum(-1) - ranked >= request.top_p], -torch.inf)
+        probabilities = (logits.float() / request.temperature).softmax(-1)
+        ranked, ranked_ids = probabilities.sort(descending=True)
+        # Without a token's own probability, so that the one that crosses `top_p` stays.
+        mass_before = ranked.cumsum(-1) - ranked
+        logits = logits.index_fill(0, ranked_ids[mass_before >= request.top_p], -torch.inf)
     return logits
 
 
 def decode(
     decoder: Decoder, requests: Sequence[Request], abandoned: Callable[[int], bool]
 ) -> Iterator[tuple[int, list[int], list[float]]]:
-    """Yield each request's index, ids and log-probabilities as soon as it ends.
+    """Sample a batch, token by token, until all of its requests have ended.
 
-    Each request draws from its own seed, so its tokens do not depend on the others' draws.
+    Args:
+        decoder: A new decoder for the prompts of `requests`.
+        requests: The batch.
+        abandoned: Tells, after each token, whether the request with some index should end early.
+
+    Yields:
+        A request's index, its token ids and their log-probabilities, as soon as it ends.
     """
-    streams = [random.Random(request.seed) for request in requests]
-    results: list[tuple[list[int], list[float]]] = [([], []) for _ in requests]
-    running, logits = list(range(len(requests))), decoder.start()
-    restricted = any(request.allowed_ids or request.top_p < 1 for request in requests)
+    # Each request has its own generator, so its tokens do not depend on the others' draws.
+    generators = [random.Random(request.seed) for request in requests]
+    ids: list[list[int]] = [[] for _ in requests]
+    logprobs: list[list[float]] = [[] for _ in requests]
+    any_restricted = any(request.allowed_ids or request.top_p < 1 for request in requests)
+
+    running = list(range(len(requests)))  # The index of the request in each row of `logits`.
+    logits = decoder.start()
     while True:
-        if restricted:
-            logits = torch.stack([restrict(row, requests[i]) for row, i in zip(logits, running, strict=True)])
-        temperatures = torch.tensor([float(requests[i].temperature) for i in running], device=logits.device)
-        uniforms = torch.tensor([streams[i].random() for i in running], dtype=torch.float64)
-        tokens, logprobs = sample_tokens(logits, temperatures, uniforms.to(logits.device))
-        keep = []
-        for place, (i, token, logprob) in enumerate(
-            zip(running, tokens.tolist(), logprobs.tolist(), strict=True)
-        ):
-            ids, values = results[i]
-            ids.append(token)
-            values.append(logprob)
-            if token in requests[i].stop_ids or len(ids) >= requests[i].max_tokens or abandoned(i):
-                yield i, ids, values
+        if any_restricted:
+            rows = [restrict(logits[row], requests[index]) for row, index in enumerate(running)]
+            logits = torch.stack(rows)
+        temperatures = [float(requests[index].temperature) for index in running]
+        uniforms = [generators[index].random() for index in running]
+        tokens, token_logprobs = sample_tokens(
+            logits,
+            torch.tensor(temperatures, device=logits.device),
+            torch.tensor(uniforms, dtype=torch.float64, device=logits.device),
+        )
+
+        new_ids = tokens.tolist()
+        new_logprobs = token_logprobs.tolist()
+        unfinished_rows = []
+        for row, index in enumerate(running):
+            request = requests[index]
+            ids[index].append(new_ids[row])
+            logprobs[index].append(new_logprobs[row])
+            if new_ids[row] in request.stop_ids or len(ids[index]) >= request.max_tokens or abandoned(index):
+                yield index, ids[index], logprobs[index]
             else:
-                keep.append(place)
-        if not keep:
+                unfinished_rows.append(row)
+        if not unfinished_rows:
             return
-        running, kept = [running[place] for place in keep], tokens.new_tensor(keep)
-        logits = decoder.step(kept, tokens[kept])
+
+        running = [running[row] for row in unfinished_rows]
+        keep = tokens.new_tensor(unfinished_rows)
+        logits = decoder.step(keep, tokens[keep])

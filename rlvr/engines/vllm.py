@@ -1,4 +1,8 @@
-"""Where vLLM servers run, and with which flags: on the trainer's GPUs, or as replicas on their own."""
+"""Decide where vLLM servers run, and with which flags.
+
+A server is either colocated, on the trainer's GPUs, or a replica on GPUs of its own. Nothing is started
+here: each `PoolServer` gets a function that starts its process, and calls that again after every loss.
+"""
 
 import logging
 import secrets
@@ -13,7 +17,7 @@ from rlvr.cluster.batch import Submission
 from rlvr.cluster.children import Children
 from rlvr.cluster.nodes import Nodes
 from rlvr.engines.config import PolicyVllmConfig, VllmConfig
-from rlvr.engines.pool_server import PoolServer
+from rlvr.engines.pool_server import PoolServer, StartProcess
 from rlvr.engines.vllm_client import BASE_NAME
 from rlvr.engines.vllm_server import TRANSFER_BACKEND, VllmServer
 from rlvr.engines.watchdog import Server
@@ -23,86 +27,131 @@ from rlvr.models.hardware import Hardware
 
 log = logging.getLogger(__name__)
 
+DRIVER_NODE = 0
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""Values that vLLM accepts for `max_lora_rank`."""
 GPU_SHARE = 0.8
-"""Of a GPU that the trainer uses too. What is left over is for the CUDA contexts of the parked trainer."""
+"""A colocated server's share of each GPU. The rest is for the CUDA contexts of the offloaded trainer."""
+CPU_FLAGS = {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "max_num_seqs": 64}
+"""Defaults that keep a server on a CPU small, and quick to start."""
 
 
 @dataclass(frozen=True)
 class VllmServers:
-    """Makes the members of a pool that serves the model `base`, or what is trained from it."""
+    """Makes the servers of a pool, for one model or for the weights that are trained from it."""
 
     base: Path
+    """The model's folder. It gives the tokenizer, and with LoRA the base weights."""
     hardware: Hardware
     nodes: Nodes
     max_length: int
+    """The most tokens of a prompt and its completion together."""
     gpu_share: float = GPU_SHARE
+    """`gpu_memory_utilization`, for colocated servers."""
     name: str = "vLLM"
+    """What messages call the servers."""
     kind: str = "vllm"
     """The kind of job, which names the folder of its logs."""
 
     def colocated(self, config: VllmConfig) -> list[PoolServer]:
-        """Return a member for each tensor-parallel group of the trainer's GPUs."""
+        """Return a server for each tensor-parallel group of the trainer's GPUs."""
         compute = self.nodes.compute
-        firsts = range(0, compute.ranks_per_node, config.tensor_parallel)
-        places = [(node, first) for node in range(compute.nodes) for first in firsts]
-        return [
-            PoolServer(
-                f"{self.name} on GPU {first} of node {node}" if len(places) > 1 else self.name,
-                partial(self._start_here, config, node, first, True),
-                config,
-                colocated=True,
-                node=node,
-            )
-            for node, first in places
-        ]
+        first_gpus = range(0, compute.ranks_per_node, config.tensor_parallel)
+        several = compute.nodes * len(first_gpus) > 1
+
+        servers = []
+        for node in range(compute.nodes):
+            for first_gpu in first_gpus:
+                name = f"{self.name} on GPU {first_gpu} of node {node}" if several else self.name
+                start = partial(self._start_in_head_job, config, node, first_gpu, colocated=True)
+                servers.append(PoolServer(name, start, config, colocated=True, node=node))
+        return servers
 
     def queued(
         self, config: VllmConfig, number: int, children: Children, job: Submission
     ) -> list[PoolServer]:
-        """Return replicas that are jobs of their own."""
+        """Return `number` replicas, each a SLURM job like `job` that is submitted through `children`."""
 
         async def start(weights: Weights) -> Server:
-            server = self._server(config, weights, remote=True, colocated=False)
-            return Server(await children.submit(job, server), server.heartbeat_file, self._private[1])
+            server = self._describe_server(config, weights, remote=True, colocated=False)
+            submitted = await children.submit(job, server)
+            return Server(submitted, server.heartbeat_file, self._secret)
 
-        return [
-            PoolServer(f"{self.name} replica {i + 1}", start, config, colocated=False) for i in range(number)
-        ]
+        return [self._replica(index, start, config) for index in range(number)]
 
     def local(self, config: VllmConfig, number: int, skip: int = 0) -> list[PoolServer]:
-        """Return replicas on this machine, on the GPUs after the trainer's and `skip` more."""
-        taken, width = self.nodes.compute.ranks_per_node + skip, config.tensor_parallel
-        if self.hardware.device.type == "cuda" and taken + number * width > torch.cuda.device_count():
+        """Return `number` replicas on this machine, on the GPUs after the trainer's and `skip` more."""
+        gpus_taken = self.nodes.compute.ranks_per_node + skip
+        gpus_needed = gpus_taken + number * config.tensor_parallel
+        if self.hardware.device.type == "cuda" and gpus_needed > torch.cuda.device_count():
             raise RunError(
-                f"The trainer and the replicas need {taken + number * width} GPUs, and this machine has "
+                f"The trainer and the replicas need {gpus_needed} GPUs, and this machine has "
                 f"{torch.cuda.device_count()}. Lower {config.section}.replicas or compute.gpus_per_node."
             )
-        starts = [partial(self._start_here, config, 0, taken + i * width, False) for i in range(number)]
-        return [
-            PoolServer(f"{self.name} replica {i + 1}", start, config, colocated=False)
-            for i, start in enumerate(starts)
-        ]
+
+        servers = []
+        for index in range(number):
+            first_gpu = gpus_taken + index * config.tensor_parallel
+            start = partial(self._start_in_head_job, config, DRIVER_NODE, first_gpu, colocated=False)
+            servers.append(self._replica(index, start, config))
+        return servers
+
+    def _replica(self, index: int, start: StartProcess, config: VllmConfig) -> PoolServer:
+        """Return the replica with this index. Messages count replicas from 1."""
+        return PoolServer(f"{self.name} replica {index + 1}", start, config, colocated=False)
 
     @cached_property
-    def _private(self) -> tuple[Path, str]:
-        """The folder for heartbeats, and the secret in it."""
+    def _folder_and_secret(self) -> tuple[Path, str]:
+        """The folder for these servers' heartbeats, and their secret. Both are made on first use."""
         return self.nodes.private_folder(self.kind)
 
-    async def _start_here(
-        self, config: VllmConfig, node: int, first_gpu: int, colocated: bool, weights: Weights
+    @property
+    def _secret(self) -> str:
+        """The bearer token of all these servers."""
+        _, secret = self._folder_and_secret
+        return secret
+
+    async def _start_in_head_job(
+        self, config: VllmConfig, node: int, first_gpu: int, weights: Weights, *, colocated: bool
     ) -> Server:
-        """Start a server inside the head job."""
-        server = self._server(config, weights, remote=node > 0, colocated=colocated)
-        width = config.tensor_parallel
-        gpus = range(first_gpu, first_gpu + width) if self.nodes.compute.gpus_per_node else None
+        """Start a process on a node that the run already has, on consecutive GPUs from `first_gpu`."""
+        server = self._describe_server(config, weights, remote=node != DRIVER_NODE, colocated=colocated)
+        gpus = None
+        if self.nodes.compute.gpus_per_node:
+            gpus = range(first_gpu, first_gpu + config.tensor_parallel)
+
         log.info(f"Starting a vLLM server, with its log in {self.nodes.logs / self.kind}")
-        return Server(
-            self.nodes.start(self.kind, server, node, gpus), server.heartbeat_file, self._private[1]
+        job = self.nodes.start(self.kind, server, node, gpus)
+        return Server(job, server.heartbeat_file, self._secret)
+
+    def _describe_server(
+        self, config: VllmConfig, weights: Weights, *, remote: bool, colocated: bool
+    ) -> VllmServer:
+        """Return the job that runs one vLLM process, for the weights that are wanted when it is asked for."""
+        if weights.lora_rank:
+            model = self.base
+        elif weights.blank:
+            model = weights.blank
+        else:
+            model = weights.path
+
+        # The user's flags override the defaults, but not those that training depends on.
+        flags = self._default_flags(weights, colocated=colocated) | config.args | self._fixed_flags(weights)
+
+        folder, _ = self._folder_and_secret
+        return VllmServer(
+            model=model,
+            flags=flags,
+            secret_file=folder / "secret",
+            # Each process has a new file, so that a replacement is never looked for at the old address.
+            heartbeat_file=folder / f"heartbeat-{secrets.token_hex(4)}.json",
+            remote=remote,
+            takes_updates=not weights.frozen,
+            reloads_layerwise=isinstance(config, PolicyVllmConfig) and config.weight_sync == "disk",
         )
 
-    def _server(self, config: VllmConfig, weights: Weights, *, remote: bool, colocated: bool) -> VllmServer:
-        """Describe a server. Its flags are our defaults, then the user's, then those that training needs."""
+    def _default_flags(self, weights: Weights, *, colocated: bool) -> dict[str, Any]:
+        """Return the flags of `vllm serve` that the user may override."""
         flags: dict[str, Any] = {
             "dtype": "bfloat16" if self.hardware.dtype == torch.bfloat16 else "float32",
             "max_model_len": self.max_length,
@@ -110,35 +159,37 @@ class VllmServers:
             "disable_uvicorn_access_log": True,
         }
         if self.hardware.device.type == "cpu":
-            flags |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "max_num_seqs": 64}
+            flags |= CPU_FLAGS  # On a CPU, vLLM refuses to start with `enable_sleep_mode`.
         elif colocated:
-            flags |= {"enable_sleep_mode": True, "gpu_memory_utilization": round(self.gpu_share, 3)}
-        if needed := weights.lora_rank:
-            flags |= {
-                "enable_lora": True,
-                "max_lora_rank": next((r for r in LORA_RANKS if r >= needed), needed),
-            }
-        flags |= config.args | {
+            flags["enable_sleep_mode"] = True
+            flags["gpu_memory_utilization"] = round(self.gpu_share, 3)
+        if weights.lora_rank:
+            flags["enable_lora"] = True
+            flags["max_lora_rank"] = _max_lora_rank(weights.lora_rank)
+        return flags
+
+    def _fixed_flags(self, weights: Weights) -> dict[str, Any]:
+        """Return the flags of `vllm serve` that training depends on."""
+        flags: dict[str, Any] = {
             "served_model_name": BASE_NAME,
             "tokenizer": self.base,
-            "generation_config": "vllm",  # no top-k or penalties from the model's own defaults
-            "logprobs_mode": "processed_logprobs",  # after the temperature
-            "disable_log_stats": None,  # Its token counters show that it is not hung.
+            # Otherwise the model's generation_config.json could add top-k or penalties to each request.
+            "generation_config": "vllm",
+            # The log-probabilities must be those that were sampled from, so after the temperature.
+            "logprobs_mode": "processed_logprobs",
+            # None leaves the flag out. The watchdog needs the token counters that it would switch off.
+            "disable_log_stats": None,
         }
-        if not weights.kept_in_sleep:
+        if not weights.kept_in_sleep:  # The whole model is replaced at each step.
             flags["weight_transfer_config"] = {"backend": TRANSFER_BACKEND}
         if weights.blank:
             flags["load_format"] = "dummy"  # It gets its weights once it is up, like every later version.
-        model = self.base if weights.lora_rank else weights.blank or weights.path
-        folder = self._private[0]
-        heartbeat = folder / f"heartbeat-{secrets.token_hex(4)}.json"
-        fallback = isinstance(config, PolicyVllmConfig) and config.weight_sync == "disk"
-        return VllmServer(
-            model,
-            flags,
-            folder / "secret",
-            heartbeat,
-            remote,
-            takes_updates=not weights.frozen,
-            reloads_layerwise=fallback,
-        )
+        return flags
+
+
+def _max_lora_rank(rank: int) -> int:
+    """Round an adapter's rank up to one that vLLM accepts. One above them all is left for vLLM to refuse."""
+    for accepted in LORA_RANKS:
+        if accepted >= rank:
+            return accepted
+    return rank

@@ -1,8 +1,13 @@
-"""Talk to one vLLM server. Whatever goes wrong raises `ServerError`, and so never passes for the policy's."""
+"""Talk to one vLLM process over HTTP.
+
+Whatever goes wrong with the server raises `ServerError`, and so never passes for something that the policy
+did. No request is left running when the weights change, so all tokens of one reply have the same version.
+"""
 
 import asyncio
 import re
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 
 import aiohttp
@@ -15,8 +20,17 @@ from rlvr.engines.weights import REFUSAL, Weights
 from rlvr.errors import RunError, first_line
 
 BASE_NAME = "policy"
+"""The name under which a server serves its model. An adapter's name is this and its version."""
 DRAIN_SECONDS = 5
+"""How long a pause waits for the aborted requests to return their tokens so far."""
+QUOTED_CHARACTERS = 300
+"""How much of a server's reply an error message quotes."""
 TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.* (\S+)$", re.MULTILINE)
+"""Finds the numbers of prompt tokens and of generated tokens, in the reply of /metrics."""
+
+# vLLM's sleep levels. Both drop the KV cache.
+OFFLOAD_WEIGHTS = 1
+DROP_WEIGHTS = 2
 
 
 class ServerError(Exception):
@@ -28,99 +42,150 @@ class RefusedError(ServerError):
 
 
 class VllmClient:
-    """A server's HTTP routes. `first` are the weights that it was started for."""
+    """A client for one vLLM process, which also tracks what that process has loaded.
+
+    Args:
+        url: The server's address.
+        secret: The bearer token that all of its routes require.
+        config: The time limits.
+        first: The weights that the process was started for.
+    """
 
     def __init__(self, url: str, secret: str, config: VllmConfig, first: Weights) -> None:
         # vLLM's own start loads no adapter, and checks nothing against the trainer's checksums.
-        self.loaded = None if first.lora_rank or first.from_trainer else first
+        # Such weights still need a `load`.
+        needs_load = first.lora_rank or first.from_trainer
+        self.loaded = None if needs_load else first
+        """The weights that the server has."""
         self.asleep = False
         self.in_flight: set[asyncio.Task[Completion]] = set()
         self.answered = 0
+        """The number of requests that have returned tokens. The watchdog takes it as a sign of progress."""
+
         self._config = config
-        self._name = BASE_NAME
+        self._model_name = BASE_NAME
         self._paused = False
-        self._sleep_level = 1 if first.kept_in_sleep else 2
+        self._sleep_level = OFFLOAD_WEIGHTS if first.kept_in_sleep else DROP_WEIGHTS
         self._http = aiohttp.ClientSession(
-            url, headers={"Authorization": f"Bearer {secret}"}, connector=aiohttp.TCPConnector(limit=0)
+            url,
+            headers={"Authorization": f"Bearer {secret}"},
+            # aiohttp's default of 100 connections would cap the batch, and queue a pause behind the calls.
+            connector=aiohttp.TCPConnector(limit=0),
         )
 
     async def sample(self, request: Request) -> Completion:
-        """Sample. A request that `sleep`, `load` or `close` cuts short returns the tokens so far."""
-        self.in_flight.add(task := asyncio.create_task(self._sample(request)))
+        """Sample a completion. If `sleep`, `load` or `close` cuts it short, return the tokens that came."""
+        # The request has its own task, so that it can be cancelled without cancelling the episode.
+        task = asyncio.create_task(self._complete_with_retry(request))
+        self.in_flight.add(task)
         try:
             await asyncio.wait([task])
         finally:
             self.in_flight.discard(task)
-            task.cancel()
-        return NOTHING if task.cancelled() else task.result()
+            task.cancel()  # If the caller has left, this hangs up, and vLLM then aborts the request.
+
+        if task.cancelled():
+            return NOTHING
+        return task.result()
 
     async def sleep(self) -> None:
-        """Drain, and free the GPU. Only frozen weights, or an adapter's base, are kept on the host."""
+        """Interrupt all requests, and have the server free its GPUs.
+
+        Frozen weights and an adapter's base model move to host memory. Any others are dropped, since the
+        next `load` replaces them all.
+        """
         await self._pause()
         await self._control(f"/sleep?level={self._sleep_level}", slow=True)
-        self.asleep = orjson.loads(await self._control("/is_sleeping", method="GET"))["is_sleeping"]
+
+        reply = await self._control("/is_sleeping", method="GET")
+        self.asleep = orjson.loads(reply)["is_sleeping"]
         if not self.asleep:
             raise ServerError("did not go to sleep")
 
     async def load(self, weights: Weights, node: int = 0) -> dict[str, Any]:
-        """Wake or drain, replace the weights or the adapter, and clear the prefix cache.
+        """Wake or pause the server, replace its weights or its adapter, and let it serve again.
 
         Args:
             weights: The version to load.
             node: The server's node in the trainer's job, for weights in shared memory.
 
         Returns:
-            The fields of the server's `vllm_worker.Report`, if it has checked what it loaded.
+            The fields of the server's `vllm_worker.Report`, or nothing if the load did not go through
+            `vllm_worker`.
         """
-        if self.asleep:
+        if self.asleep:  # It has been paused since it went to sleep.
             await self._control("/wake_up?tags=weights", slow=True)
         else:
             await self._pause()
 
         report = {}
+        only_wakes = weights.frozen and weights == self.loaded
         if weights.lora_rank:
             report = await self._swap_adapter(weights, node)
-        elif not (weights.frozen and weights == self.loaded):
+        elif not only_wakes:
             report = await self._update_weights(weights, node)
 
-        if self.asleep:  # The cache comes last, so that loading has room to work in.
+        if self.asleep:  # The KV cache comes last, so that loading has room to work in.
             await self._control("/wake_up", slow=True)
-        if not orjson.loads(await self._control("/reset_prefix_cache"))["success"]:
-            raise ServerError("kept its prefix cache, which the old weights computed")
+        await self._reset_prefix_cache()
         await self._control("/resume")
+
         self.loaded = weights
         self.asleep = False
         self._paused = False
         return report
 
     async def tokens_so_far(self, seconds: float) -> float | None:
-        """Return how many tokens the server has computed, or None if it does not say in time."""
+        """Return how many tokens the server has computed, or None if it does not say within `seconds`."""
         try:
             _, reply = await self._request("GET", "/metrics", None, seconds)
         except ServerError:
             return None
-        return sum(map(float, TOKEN_COUNTERS.findall(_text(reply))))
+        return sum(float(count) for count in TOKEN_COUNTERS.findall(_text(reply)))
 
     async def close(self) -> None:
-        """Give up the requests in flight, and hang up."""
+        """Give up the requests in flight, and close the connections."""
         for task in self.in_flight:
             task.cancel()
         await self._http.close()
 
+    async def _pause(self) -> None:
+        """Abort all requests, each of which returns the tokens that it has."""
+        self._paused = True
+        await self._control("/pause?mode=abort")
+        if not self.in_flight:
+            return
+
+        # A request that is still on its way could be served by the next weights, under the old version.
+        _, stragglers = await asyncio.wait(self.in_flight, timeout=DRAIN_SECONDS)
+        for task in stragglers:
+            task.cancel()
+
+    async def _reset_prefix_cache(self) -> None:
+        """Drop the keys and values of the old weights. A reload alone leaves them in use."""
+        reply = await self._control("/reset_prefix_cache")
+        if not orjson.loads(reply)["success"]:  # vLLM answers with 200 either way.
+            raise ServerError("kept its prefix cache, which the old weights computed")
+
     async def _swap_adapter(self, weights: Weights, node: int) -> dict[str, Any]:
-        """Serve another adapter. Its name is new, so nothing that the last one computed is reused."""
+        """Serve another LoRA adapter in place of the last. Return the server's report, if there is one."""
         report = {}
         if weights.from_trainer:
             report = await self._call_workers("receive_adapter", update_info=weights.update_info(node))
-        if self._name != BASE_NAME:
-            await self._control("/v1/unload_lora_adapter", {"lora_name": self._name})
-        self._name = f"{BASE_NAME}-{weights.version}"
-        adapter = {"lora_name": self._name, "lora_path": str(weights.path)}
+        if self._model_name != BASE_NAME:
+            await self._control("/v1/unload_lora_adapter", {"lora_name": self._model_name})
+
+        # Under a new name, nothing that the last adapter computed can be reused.
+        self._model_name = f"{BASE_NAME}-{weights.version}"
+        adapter = {"lora_name": self._model_name, "lora_path": str(weights.path)}
         await self._control("/v1/load_lora_adapter", adapter, slow=True)
         return report
 
     async def _update_weights(self, weights: Weights, node: int) -> dict[str, Any]:
-        """Go through vLLM's weight-transfer routes, which call our engine in each worker."""
+        """Replace all weights through vLLM's weight-transfer routes. Return the server's report.
+
+        In each worker, those routes call `vllm_worker.VerifiedTransferEngine`.
+        """
         await self._control("/start_weight_update", slow=True)
         await self._control("/update_weights", {"update_info": weights.update_info(node)}, slow=True)
         await self._control("/finish_weight_update", {"weight_version": str(weights.version)}, slow=True)
@@ -131,83 +196,96 @@ class VllmClient:
         reply = await self._control("/collective_rpc", {"method": method, "kwargs": arguments}, slow=True)
         return orjson.loads(reply)["results"][0]
 
-    async def _sample(self, request: Request) -> Completion:
-        """Call the completions route, with token ids both ways. One mishap is forgiven."""
+    async def _complete_with_retry(self, request: Request) -> Completion:
+        """Try a request twice, so that one dropped connection does not get a server replaced."""
         with suppress(ServerError):
             return await self._complete(request)
         try:
             return await self._complete(request)
         except ServerError:
-            if self._paused:
+            if self._paused:  # A paused server answers with 503, or aborts before the first token.
                 return NOTHING
             raise
 
     async def _complete(self, request: Request) -> Completion:
-        """Make one attempt."""
+        """Call /v1/completions once, with token ids both ways."""
         if self._paused or not self.loaded:
             return NOTHING
         version = self.loaded.version
-        section = self._config.section
+
         body = {
-            "model": self._name,
-            "prompt": np.ascontiguousarray(request.prompt),  # orjson writes an array without a list.
+            "model": self._model_name,
+            "prompt": np.ascontiguousarray(request.prompt),  # orjson writes an array without making a list.
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
             "seed": request.seed,
             "stop_token_ids": sorted(request.stop_ids),
-            "logprobs": 0,
+            "logprobs": 0,  # The sampled token's, and no others.
             "return_token_ids": True,
             "top_p": request.top_p,
             "allowed_token_ids": sorted(request.allowed_ids) or None,
         }
-        status, reply = await self._request("POST", "/v1/completions", body, None)
-        if status == 400:  # Any other server would refuse it too.
-            raise RunError(f"vLLM refused a request ({_text(reply)[:300]}). Check {section}.vllm.args.")
-        if status != 200:
-            raise ServerError(f"answered a request with {status} ({_text(reply)[:300]})")
+        # A long reply may take any time. It is the watchdog that notices a server that is stuck.
+        status, reply = await self._request("POST", "/v1/completions", body, seconds=None)
+
+        ids, logprobs = self._parse_completion(request, status, reply)
+        self.answered += 1
+        return Completion(ids, logprobs, [version] * len(ids))
+
+    def _parse_completion(self, request: Request, status: int, reply: bytes) -> tuple[list[int], list[float]]:
+        """Return the token ids and the log-probabilities in a reply of /v1/completions.
+
+        Raises:
+            RunError: The settings are at fault, so any other server would do the same.
+            ServerError: This server is at fault.
+        """
+        section = self._config.section
+        if status == HTTPStatus.BAD_REQUEST:
+            raise RunError(f"vLLM refused a request ({_excerpt(reply)}). Check {section}.vllm.args.")
+        if status != HTTPStatus.OK:
+            raise ServerError(f"answered a request with {status} ({_excerpt(reply)})")
         try:
             choice = orjson.loads(reply)["choices"][0]
         except orjson.JSONDecodeError as error:
             raise ServerError(f"answered a request with something other than JSON ({error})") from error
-        ids = choice["token_ids"] or []
-        reason = choice["finish_reason"]
-        if reason == "length" and len(ids) < request.max_tokens:
-            raise RunError(f"vLLM's context is too short. Remove max_model_len from {section}.vllm.args.")
-        if not ids or reason not in ("stop", "length", "abort"):
-            raise ServerError(f"ended a request with {reason!r}")
-        self.answered += 1
-        return Completion(ids, choice["logprobs"]["token_logprobs"], [version] * len(ids))
 
-    async def _pause(self) -> None:
-        """Have all requests return what they have. None may be left, to be served by the next weights."""
-        self._paused = True
-        await self._control("/pause?mode=abort")
-        if self.in_flight:
-            for straggler in (await asyncio.wait(self.in_flight, timeout=DRAIN_SECONDS))[1]:
-                straggler.cancel()
+        ids = choice["token_ids"] or []
+        finish_reason = choice["finish_reason"]
+        # At the end of its context, vLLM cuts a reply short without an error.
+        if finish_reason == "length" and len(ids) < request.max_tokens:
+            raise RunError(f"vLLM's context is too short. Remove max_model_len from {section}.vllm.args.")
+        if not ids or finish_reason not in ("stop", "length", "abort"):
+            raise ServerError(f"ended a request with {finish_reason!r}")
+        return ids, choice["logprobs"]["token_logprobs"]
 
     async def _control(
         self, route: str, body: Any = None, *, method: str = "POST", slow: bool = False
     ) -> str:
-        """Call a route that must succeed."""
+        """Call a route that must succeed, and return the reply's text.
+
+        Args:
+            route: The path, with any query.
+            body: What to send as JSON, if anything.
+            method: The HTTP method.
+            slow: Whether the route moves weights. It then has `start_timeout` in place of `hang_seconds`.
+        """
         seconds = self._config.start_timeout if slow else self._config.hang_seconds
         status, reply = await self._request(method, route, body, seconds)
         text = _text(reply)
-        if status == 200:
+        if status == HTTPStatus.OK:
             return text
         if REFUSAL in text:
-            raise RefusedError(text.split(REFUSAL)[1])
-        raise ServerError(f"answered {route} with {status} ({text[:300]})")
+            reason = text.split(REFUSAL)[1]  # It stands between two of these marks.
+            raise RefusedError(reason)
+        raise ServerError(f"answered {route} with {status} ({_excerpt(reply)})")
 
     async def _request(self, method: str, route: str, body: Any, seconds: float | None) -> tuple[int, bytes]:
-        """Return a reply's status and body.
-
-        A call carries tens of thousands of numbers each way, on the event loop that all episodes share.
-        orjson handles those several times faster than the standard library does.
-        """
-        timeout = aiohttp.ClientTimeout(total=seconds)
+        """Make one HTTP request with a time limit, or None for none. Return the reply's status and body."""
+        # A call carries tens of thousands of numbers each way, on the event loop that all episodes share.
+        # orjson handles those several times faster than the standard library does.
         data = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
         headers = {"Content-Type": "application/json"}
+        timeout = aiohttp.ClientTimeout(total=seconds)
         try:
             async with self._http.request(
                 method, route, data=data, headers=headers, timeout=timeout
@@ -218,5 +296,10 @@ class VllmClient:
 
 
 def _text(reply: bytes) -> str:
-    """Decode a reply, whatever it holds."""
+    """Decode a reply, even if it is not valid UTF-8."""
     return reply.decode("utf-8", "replace")
+
+
+def _excerpt(reply: bytes) -> str:
+    """Return the start of a reply, for an error message."""
+    return _text(reply)[:QUOTED_CHARACTERS]

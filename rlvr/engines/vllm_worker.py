@@ -2,9 +2,11 @@
 
 vLLM calls it for `/start_weight_update`, `/update_weights` and `/finish_weight_update`. It takes a version
 from the trainer's shared memory, from a folder, or from differences, which it hands to vLLM's `sparse_disk`
-engine. Whatever the source, it checks what it reads against the trainer's checksums, and that no part of the
-model is left without a value. LoRA adapters get the same checks, in `WorkerExtension`.
-The code is the same on a CPU and on a GPU.
+engine. The code is the same on a CPU and on a GPU.
+
+vLLM alone accepts a checkpoint that lacks a tensor, and then samples from a mixture of versions, or after a
+sleep from garbage. So whatever the source, this checks what it reads against the trainer's checksums, and
+that no part of the model is left without a value. LoRA adapters get the checksums too, in `WorkerExtension`.
 """
 
 import copy
@@ -38,7 +40,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
 from rlvr.engines.vllm_server import TRANSFER_BACKEND, USER_EXTENSION_VARIABLE
-from rlvr.engines.weights import REFUSAL
+from rlvr.engines.weights import REFUSAL, Difference
 from rlvr.errors import first_line
 from rlvr.models.hardware import is_out_of_memory
 from rlvr.training.weight_sync.manifest import ADAPTER_FILE, WEIGHTS_FILE
@@ -50,8 +52,14 @@ from rlvr.training.weight_sync.reading import (
     verify_difference,
 )
 
+# Where a version came from, in the words of the run's log.
 FROM_MEMORY = "the trainer's memory"
 FROM_FULL_VERSION = "a full version"
+FROM_DIFFERENCES = "differences"
+FROM_BOTH = "a full version and differences"
+
+QUOTED_CHARACTERS = 300
+"""How much of one of vLLM's own errors a refusal quotes."""
 
 
 @dataclass
@@ -62,8 +70,17 @@ class Update(WeightTransferUpdateInfo):
     folder: str
     address: str | None
     full_version: int | None
-    differences: list[tuple[int, str, str]]  # version, path, checksum
+    differences: list[tuple[int, str, str]]
+    """The fields of each `Difference`, as they come through JSON."""
     differences_follow: bool
+
+    def differences_after(self, known_version: int) -> list[Difference]:
+        """Return the differences on offer that lead to later versions than this one, in order."""
+        return [
+            Difference(version, Path(path), checksum)
+            for version, path, checksum in self.differences
+            if version > known_version
+        ]
 
 
 @dataclass
@@ -72,12 +89,17 @@ class Report:
 
     source: str = ""
     bytes_read: int = 0
-    """From the disk."""
+    """The bytes that were read from the disk."""
     warning: str = ""
+    """It completes a sentence that starts with the server's name."""
 
 
 class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update]):
-    """Loads a whole version in each update, so it also refills a server that has slept at level 2."""
+    """A vLLM weight-transfer engine that checks each version as it loads it.
+
+    Every update writes all of the model, even one that reads only a difference. So it also refills a server
+    that has dropped its weights in a sleep.
+    """
 
     init_info_cls = WeightTransferInitInfo
     update_info_cls = Update
@@ -89,38 +111,46 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
         if speculation and speculation.rejection_sample_method not in ("standard", "block"):
             # The launch refuses these too, unless they are in a file that it cannot read.
             raise ValueError("This rejection_sample_method biases training. Use standard or block.")
+
         self.report = Report()
         self._sparse: SparseDiskWeightTransferEngine | None = None
+        """vLLM's `sparse_disk` engine. It keeps a copy of the weights on the host, for the differences."""
         self._sparse_version = -1
+        """The version of that copy."""
         self._sparse_refusal = ""
         """Why `sparse_disk` cannot serve this model, once it has said so."""
-        self._untied_names: set[str] = set()
+        self._parameters_to_fill: set[str] = set()
+        """The names of the model's parameters. Tied ones are in it once."""
         self._complete_names: set[str] = set()
-        """Checkpoint names that are known to fill the whole model."""
+        """The tensor names of a checkpoint that is known to fill the whole model."""
 
     def init_transfer_engine(self, init_info: WeightTransferInitInfo) -> None:
         """Do nothing: each update says where its weights are."""
 
     def start_weight_update(self) -> None:
         """Make the model's tensors writable in the checkpoint's layout."""
-        # A layerwise reload unties weights meanwhile, and a tied head has no tensor of its own.
-        self._untied_names = {name for name, _ in self.model.named_parameters()}
+        # The names are taken first, because a layerwise reload unties weights until it ends. A tied head
+        # would then look like a parameter that no tensor fills.
+        self._parameters_to_fill = {name for name, _ in self.model.named_parameters()}
         start_reload(self.model)
 
     def receive_weights(self, update_info: Update) -> None:
-        """Load and check one version."""
+        """Load and check one version, from the cheapest source that can give it."""
         self.report = Report()
         # A worker keeps to one thread while it serves. The copies on the host may use OMP_NUM_THREADS.
-        with _refusing(), torch.no_grad(), set_default_torch_num_threads():
+        with _marking_refusals(), torch.no_grad(), set_default_torch_num_threads():
             if update_info.address:
                 self.report.source = FROM_MEMORY
-                self._load_whole(read_memory(update_info.address, update_info.version, _own_share()))
-            elif not self._advance(update_info):
+                tensors = read_memory(update_info.address, update_info.version, _tensors_to_hash())
+                self._load_whole(tensors)
+            elif self._can_catch_up(update_info):
+                self._catch_up(update_info)
+            else:
                 self._load_from_folder(update_info)
 
     def finish_weight_update(self) -> None:
         """Bring the tensors back to the kernels' layout."""
-        with _refusing():
+        with _marking_refusals():
             finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
@@ -129,62 +159,78 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
             self._sparse.shutdown()
         self._sparse = None
 
-    def _advance(self, update: Update) -> bool:
-        """Apply only the differences since the version in hand. Return False if some are not on offer."""
-        missing = [each for each in update.differences if each[0] > self._sparse_version]
-        if not self._sparse or not missing or missing[0][0] != self._sparse_version + 1:
+    def _can_catch_up(self, update: Update) -> bool:
+        """Tell whether the differences on offer start right after the version that `sparse_disk` has."""
+        if not self._sparse:
             return False
-        self.report.source = "differences"
-        self._verify_differences(missing)
+        differences = update.differences_after(self._sparse_version)
+        return bool(differences) and differences[0].version == self._sparse_version + 1
+
+    def _catch_up(self, update: Update) -> None:
+        """Have `sparse_disk` apply the differences since the version that it has."""
+        assert self._sparse
+        self.report.source = FROM_DIFFERENCES
+        self._verify_differences(update.differences_after(self._sparse_version))
+        # It finds the files for itself, by their versions.
         self._sparse.receive_weights(SparseDiskWeightTransferUpdateInfo(update.version))
         self._sparse_version = update.version
-        return True
 
     def _load_from_folder(self, update: Update) -> None:
         """Load a full version, and the differences after it."""
-        self.shutdown()
+        self.shutdown()  # No differences lead on from `sparse_disk`'s copy, so it is of no more use.
         self.report.source = FROM_FULL_VERSION
-        if update.full_version is None:  # Not the trainer's, so without checksums.
-            tensors = {}
-            for file in sorted(Path(update.folder).glob("*.safetensors")):
-                self.report.bytes_read += file.stat().st_size
-                tensors |= load_file(file)
-            self._load_whole(tensors)
+        if update.full_version is None:  # The trainer did not write it, so it has no checksums.
+            self._load_whole(self._read_plain_folder(Path(update.folder)))
             return
 
         file = Path(update.folder, WEIGHTS_FILE)
         self.report.bytes_read += file.stat().st_size
-        tensors = read_full_version(file, update.full_version, _own_share())
+        tensors = read_full_version(file, update.full_version, _tensors_to_hash())
         if self.vllm_config.load_config.load_format != "dummy":
             # The server started on such a folder, and vLLM checked it then. So the fallback also serves a
             # model that `_load_whole` would refuse for padding which no tensor is meant to fill.
             self._complete_names = set(tensors)
-        later = [each for each in update.differences if each[0] > update.full_version]
-        self._verify_differences(later)
-        if later:
-            self.report.source = "a full version and differences"
-        if update.differences_follow and self._start_sparse(tensors, update):
+
+        differences = update.differences_after(update.full_version)
+        self._verify_differences(differences)
+        if differences:
+            self.report.source = FROM_BOTH
+
+        # `sparse_disk` costs a copy of the model in host memory, which pays only if differences follow.
+        if update.differences_follow and self._try_sparse_disk(tensors, update):
             return
-        for _, path, _ in later:
-            apply_difference(tensors, Path(path))
+        for difference in differences:
+            apply_difference(tensors, difference.path)
         self._load_whole(tensors)
 
-    def _start_sparse(self, tensors: Mapping[str, Tensor], update: Update) -> bool:
-        """Load through a new `sparse_disk` engine, based on the full version. Return False if it refuses."""
+    def _read_plain_folder(self, folder: Path) -> dict[str, Tensor]:
+        """Return the tensors of a model folder that has no manifest, and count them as read."""
+        tensors = {}
+        for file in sorted(folder.glob("*.safetensors")):
+            self.report.bytes_read += file.stat().st_size
+            tensors |= load_file(file)
+        return tensors
+
+    def _try_sparse_disk(self, tensors: Mapping[str, Tensor], update: Update) -> bool:
+        """Load through a new `sparse_disk` engine. Return False if that cannot serve this model.
+
+        Args:
+            tensors: The full version, on which the engine is based.
+            update: The version to reach.
+        """
         if self._sparse_refusal or update.full_version is None:
             return False
-        # It reads the checkpoint that the server started with, so give it a config that names this one.
-        config = copy.copy(self.vllm_config)
-        config.model_config = copy.copy(self.model_config)
-        config.model_config.model = update.folder
-        config.load_config = copy.copy(config.load_config)
-        config.load_config.load_format = "safetensors"
+
+        config = self._config_as_if_started_on(update.folder)
         sparse = SparseDiskWeightTransferEngine(self.config, config, self.device, self.model)
-        patch_folder = str(Path(update.folder).parent)
+        differences_folder = str(Path(update.folder).parent)
         try:
-            sparse.init_transfer_engine(SparseDiskWeightTransferInitInfo(patch_folder, update.full_version))
+            sparse.init_transfer_engine(
+                SparseDiskWeightTransferInitInfo(differences_folder, update.full_version)
+            )
             if tensors.keys() != self._complete_names:
-                self._load_whole(tensors)  # It does not notice a tensor that the folder lacks.
+                # This load is only for its check: `sparse_disk` does not notice a tensor that is missing.
+                self._load_whole(tensors)
             sparse.receive_weights(SparseDiskWeightTransferUpdateInfo(update.version))
         except (RuntimeError, ValueError) as error:
             if _is_the_machines_fault(error):
@@ -196,48 +242,77 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
                 f"sparse_disk cannot serve it ({self._sparse_refusal})."
             )
             return False
+
         self._sparse = sparse
         self._sparse_version = update.version
         return True
 
-    def _verify_differences(self, differences: list[tuple[int, str, str]]) -> None:
+    def _config_as_if_started_on(self, folder: str) -> Any:
+        """Return a copy of vLLM's config that names another checkpoint.
+
+        `sparse_disk` reads the checkpoint that the server started with, which is not the one wanted here.
+        """
+        config = copy.copy(self.vllm_config)
+        config.model_config = copy.copy(self.model_config)
+        config.model_config.model = folder
+        config.load_config = copy.copy(config.load_config)
+        config.load_config.load_format = "safetensors"
+        return config
+
+    def _verify_differences(self, differences: list[Difference]) -> None:
         """Check each file against the trainer's checksum, and count it as read."""
-        for _, path, checksum in differences:
-            self.report.bytes_read += Path(path).stat().st_size
-            verify_difference(Path(path), checksum)
+        for difference in differences:
+            self.report.bytes_read += difference.path.stat().st_size
+            verify_difference(difference.path, difference.checksum)
 
     def _load_whole(self, tensors: Mapping[str, Tensor]) -> None:
-        """Load all tensors through the model's own loader. The first time, check that they fill it."""
+        """Load all tensors through the model's own loader. The first time, check that they fill the model."""
         model: Any = self.model
+        known_to_fill = tensors.keys() == self._complete_names
         # A quantized model has parameters, such as scales, that it computes for itself.
-        check = tensors.keys() != self._complete_names and self.model_config.quantization is None
-        names = self._untied_names if check else set()
-        parameters = {name: parameter for name, parameter in model.named_parameters() if name in names}
+        quantized = self.model_config.quantization is not None
+        if known_to_fill or quantized:
+            model.load_weights(tensors.items())
+        else:
+            self._load_and_check_filled(tensors)
+        self._complete_names = set(tensors)
+
+    def _load_and_check_filled(self, tensors: Mapping[str, Tensor]) -> None:
+        """Load all tensors, and raise `MismatchError` if any part of a parameter gets no value."""
+        model: Any = self.model
+        parameters = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if name in self._parameters_to_fill
+        }
 
         # vLLM counts a fused parameter as loaded when any part of it is, such as q without k. So fill the
-        # parameters with NaN, and see that none is left. Those with padding are zeroed by vLLM instead.
-        marked = {
-            name: parameter
-            for name, parameter in parameters.items()
-            if reloads_directly(model)
-            and parameter.is_floating_point()
-            and not getattr(parameter, "fill_on_reload", False)
-        }
+        # parameters with NaN, and see that none is left.
+        marked = {}
+        if reloads_directly(model):  # In a layerwise reload, the parameters are now on the meta device.
+            marked = {name: parameter for name, parameter in parameters.items() if _can_mark(parameter)}
         for parameter in marked.values():
             parameter.data.fill_(torch.nan)
 
-        loaded = model.load_weights(tensors.items())
+        loaded_names = model.load_weights(tensors.items())
 
         unfilled = [name for name, parameter in marked.items() if parameter.data.isnan().any()]
-        if loaded is not None:  # Some models do not say.
-            unfilled += [name for name in parameters if name not in marked and name not in loaded]
+        # For the other parameters there is only the loader's word, and some models do not give it.
+        if loaded_names is not None:
+            unfilled += [name for name in parameters if name not in marked and name not in loaded_names]
         if unfilled:
             raise MismatchError(f"no tensor fills all of {unfilled[0]}")
-        self._complete_names = set(tensors)
 
 
-def _own_share() -> slice:
-    """Return the tensors that this worker hashes. Those of one server read the same memory, so they share."""
+def _can_mark(parameter: Tensor) -> bool:
+    """Tell whether a parameter can be filled with NaN, all of which a complete load would overwrite."""
+    # vLLM has zeroed a parameter with this flag, since it has padding that loaders may skip.
+    has_padding = getattr(parameter, "fill_on_reload", False)
+    return parameter.is_floating_point() and not has_padding
+
+
+def _tensors_to_hash() -> slice:
+    """Return this worker's share of the tensors to hash. The workers of a server all read the same bytes."""
     workers = get_tp_group()
     return slice(workers.rank_in_group, None, workers.world_size)
 
@@ -248,14 +323,17 @@ def _is_the_machines_fault(error: Exception) -> bool:
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
-    """Mark the errors that are the weights' fault: they stop the run. Any other gets the server replaced."""
+def _marking_refusals() -> Iterator[None]:
+    """Mark the errors that are the weights' fault: they stop the run. Any other gets the server replaced.
+
+    The mark is in the message, since only an error's text reaches the driver.
+    """
     try:
         yield
     except Exception as error:
         if _is_the_machines_fault(error):
             raise
-        reason = str(error) if isinstance(error, MismatchError) else first_line(error)[:300]
+        reason = str(error) if isinstance(error, MismatchError) else first_line(error)[:QUOTED_CHARACTERS]
         raise RuntimeError(f"{REFUSAL}{reason}{REFUSAL}") from error
 
 
@@ -265,46 +343,60 @@ _Base: Any = resolve_obj_by_qualname(_user_extension) if _user_extension else ob
 
 
 class WorkerExtension(_Base):
-    """Mixed into vLLM's worker. Naming it on the command line also has each worker register the engine."""
+    """Methods that vLLM mixes into its worker, and that the driver calls through `/collective_rpc`.
+
+    Naming this class on the command line also has each worker import this module, and so register the engine.
+    """
 
     def weight_update_report(self: Any) -> dict[str, Any]:
-        """Say how the last update went. The driver calls this through `/collective_rpc`."""
+        """Return the fields of the last update's `Report`."""
         return vars(self.weight_transfer_engine.report)
 
     def receive_adapter(self: Any, update_info: dict[str, Any]) -> dict[str, Any]:
-        """Read and check a LoRA adapter, for the `/v1/load_lora_adapter` that follows. Return a `Report`.
+        """Read and check a LoRA adapter, for the `/v1/load_lora_adapter` that follows.
 
         That route takes only a path, and would serve an adapter that lacks a layer without a word. vLLM can
         load one from tensors, but only inside a worker. So the next load gets these in place of its path.
+
+        Args:
+            update_info: The fields of an `Update`.
+
+        Returns:
+            The fields of a `Report`.
         """
         update = Update(**update_info)
         folder = Path(update.folder)
-        with _refusing():
+        with _marking_refusals():
             if update.address:
                 report = Report(FROM_MEMORY)
-                tensors = read_memory(update.address, update.version, _own_share())
+                tensors = read_memory(update.address, update.version, _tensors_to_hash())
             else:
-                report = Report(FROM_FULL_VERSION, (folder / ADAPTER_FILE).stat().st_size)
-                tensors = read_full_version(folder / ADAPTER_FILE, update.version, _own_share())
-            config = json.loads((folder / "adapter_config.json").read_text())
+                file = folder / ADAPTER_FILE
+                report = Report(FROM_FULL_VERSION, bytes_read=file.stat().st_size)
+                tensors = read_full_version(file, update.version, _tensors_to_hash())
+            peft_config = json.loads((folder / "adapter_config.json").read_text())
+
         # vLLM keeps the tensors, and the trainer will write its next version over these.
         copies = {name: tensor.clone() for name, tensor in tensors.items()}
-        manager = self.model_runner.lora_manager
-
-        def load_from_tensors(request: LoRARequest) -> Any:
-            del manager._load_adapter  # The class's own method shows again.
-            return manager._load_adapter(
-                _TensorLoRARequest(
-                    request.lora_name,
-                    request.lora_int_id,
-                    request.lora_path,
-                    _lora_tensors=copies,
-                    _peft_config=config,
-                )
-            )
-
-        manager._load_adapter = load_from_tensors
+        _use_for_next_adapter(self.model_runner.lora_manager, copies, peft_config)
         return vars(report)
+
+
+def _use_for_next_adapter(manager: Any, tensors: dict[str, Tensor], peft_config: dict[str, Any]) -> None:
+    """Have vLLM's LoRA manager take its next adapter, and only that one, from tensors in place of a path."""
+
+    def load_from_tensors(request: LoRARequest) -> Any:
+        del manager._load_adapter  # That uncovers the class's own method again.
+        from_tensors = _TensorLoRARequest(
+            request.lora_name,
+            request.lora_int_id,
+            request.lora_path,
+            _lora_tensors=tensors,
+            _peft_config=peft_config,
+        )
+        return manager._load_adapter(from_tensors)
+
+    manager._load_adapter = load_from_tensors
 
 
 WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, VerifiedTransferEngine)

@@ -1,3 +1,5 @@
+"""The embedded engine within one turn. test_prefix_cache.py has what it keeps between turns."""
+
 import asyncio
 import random
 import time
@@ -7,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from rlvr.engines import decoders, embedded
+from rlvr.engines import decoders, embedded, shared_decoder
 from rlvr.engines.base import Request
 from rlvr.engines.config import EmbeddedConfig
 from rlvr.engines.embedded import EmbeddedEngine
@@ -24,6 +26,8 @@ REQUESTS = [Request(prompt, 9 + seed % 3, 0.7, seed, STOPS) for seed, prompt in 
 
 
 def with_engine(folder, work, hardware=CPU, **config):
+    """Return the result of `work` on a new engine, which has no weights yet."""
+
     async def main():
         engine = EmbeddedEngine(folder, hardware, EmbeddedConfig(**config))
         try:
@@ -39,6 +43,17 @@ async def generate(engine, weights, requests=REQUESTS, version=0):
     return await asyncio.gather(*map(engine.generate, requests))
 
 
+def count_reads(engine):
+    """Return a list that gets the number of tokens of each forward pass."""
+    reads = []
+
+    def count(_module, inputs, _output):
+        reads.append(inputs[0].numel())
+
+    engine._model.get_input_embeddings().register_forward_hook(count)
+    return reads
+
+
 def assert_sampled_from(model, completions, tolerance=1e-4):
     for request, completion in zip(REQUESTS, completions, strict=True):
         expected = own_logprobs(model, request.prompt_ids, completion.ids, request.temperature)
@@ -49,12 +64,17 @@ def assert_sampled_from(model, completions, tolerance=1e-4):
 def test_logprobs_are_the_models_own(tiny, family):
     async def work(engine):
         await engine.load(tiny(family), 0)
-        return await generate(engine, tiny(family), version=1), engine._decoder
+        return await generate(engine, tiny(family), version=1), engine._decoder_class
 
     completions, decoder = with_engine(tiny(family), work)
     assert_sampled_from(AutoModelForCausalLM.from_pretrained(tiny(family)), completions)
-    slow = decoders.PlainDecoder if family == "rwkv" else decoders.CachedDecoder
-    assert decoder is (slow if family in FALL_BACK else decoders.SharedDecoder)
+    if family == "rwkv":
+        assert decoder is decoders.PlainDecoder
+    elif family in FALL_BACK:
+        assert decoder is decoders.CachedDecoder
+    else:
+        assert decoder is shared_decoder.SharedDecoder
+
     assert len({len(completion.ids) for completion in completions}) > 2
     for request, completion in zip(REQUESTS, completions, strict=True):
         assert not STOPS & set(completion.ids[:-1])
@@ -69,7 +89,7 @@ def test_bf16(tiny, device):
 
 def test_small_batches_and_prefills_sample_the_same_tokens(tiny, monkeypatch):
     whole = with_engine(tiny(), lambda engine: generate(engine, tiny()))
-    monkeypatch.setattr(decoders, "PREFILL_TOKENS", 4)
+    monkeypatch.setattr(shared_decoder, "PREFILL_TOKENS", 4)
     for cache_tokens in (40, 32768):
         parts = with_engine(tiny(), lambda engine: generate(engine, tiny()), cache_tokens=cache_tokens)
         assert [part.ids for part in parts] == [completion.ids for completion in whole]
@@ -79,10 +99,9 @@ def test_small_batches_and_prefills_sample_the_same_tokens(tiny, monkeypatch):
 def test_a_groups_prompt_is_computed_once(tiny):
     async def work(engine):
         await engine.load(tiny(), 0)
-        seen = []
-        engine._model.get_input_embeddings().register_forward_hook(lambda _, x, __: seen.append(x[0].numel()))
+        reads = count_reads(engine)
         await asyncio.gather(*(engine.generate(Request(LONG, 3, 1.0, i, frozenset())) for i in range(20)))
-        return seen
+        return reads
 
     assert with_engine(tiny(), work) == [len(LONG), 20, 20]
 
@@ -92,7 +111,7 @@ def test_packed_weights_follow_a_copy_and_are_gone_after_decoding(tiny):
         await generate(engine, tiny())
         await engine.copy(dict(other.named_parameters()), 1)
         completions = await asyncio.gather(*map(engine.generate, REQUESTS))
-        await engine._server
+        await engine._rounds_task
         assert all(getattr(module, "packed", None) is None for module in engine._model.modules())
         return completions
 
@@ -106,24 +125,29 @@ def test_a_reload_interrupts_and_each_token_has_the_probability_of_its_version(t
 
     async def work(engine):
         await engine.load(tiny(), 0)
-        passes = []
-        engine._model.register_forward_hook(lambda *_: passes.append(time.sleep(0.02)))
+        passes = 0
+
+        def count_slowly(*_):
+            nonlocal passes
+            time.sleep(0.02)  # So that the calls are still running when the new weights come.
+            passes += 1
+
+        engine._model.register_forward_hook(count_slowly)
         calls = asyncio.gather(
             *(engine.generate(Request([5, 6], 100, 1.0, i, frozenset())) for i in range(4))
         )
-        while len(passes) < 10:  # noqa: ASYNC110 - another thread fills it
+        while passes < 10:  # noqa: ASYNC110 - another thread counts them
             await asyncio.sleep(0.02)
         await engine.load(tmp_path, 1)
         return await calls
 
     for done in with_engine(tiny(), work):
-        assert (
-            len(done.ids) == 100 and set(done.versions) == {0, 1} and done.versions == sorted(done.versions)
-        )
+        assert len(done.ids) == 100
+        assert set(done.versions) == {0, 1}
+        assert done.versions == sorted(done.versions)
         own = [own_logprobs(model, [5, 6], done.ids, 1.0) for model in models]
-        assert done.logprobs == pytest.approx(
-            [own[v][i].item() for i, v in enumerate(done.versions)], abs=1e-4
-        )
+        expected = [own[version][i].item() for i, version in enumerate(done.versions)]
+        assert done.logprobs == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_order_of_arrival_changes_no_bit(tiny):
@@ -141,7 +165,7 @@ def test_the_order_of_arrival_changes_no_bit(tiny):
 
 
 def test_an_announced_request_that_never_comes_delays_but_does_not_block(tiny, monkeypatch):
-    monkeypatch.setattr(embedded, "PATIENCE", 0.1)
+    monkeypatch.setattr(embedded, "FIRST_TURN_WAIT", 0.1)
 
     async def work(engine):
         engine.expect()
@@ -185,7 +209,8 @@ def test_tied_weights_stay_tied(tiny, tmp_path, with_head):
 
 
 def test_sampling_follows_the_distribution():
-    logits, n = torch.tensor([0.5, 0, 0.3, 0.2]).log(), 1000
+    logits = torch.tensor([0.5, 0, 0.3, 0.2]).log()
+    n = 1000
     uniforms = (torch.arange(n, dtype=torch.float64) + 0.5) / n
     tokens, _ = sample_tokens(logits.expand(n, -1), torch.ones(n), uniforms)
     assert tokens.bincount().tolist() == [500, 0, 300, 200]

@@ -14,7 +14,9 @@ from tests.launching import GRPO, arguments, train
 
 
 def spellings(method, folder):
-    (file := folder / "vllm.yaml").write_text(f"speculative-config:\n  rejection_sample_method: {method}\n")
+    """Return the same rejection_sample_method in each form that vLLM takes."""
+    file = folder / "vllm.yaml"
+    file.write_text(f"speculative-config:\n  rejection_sample_method: {method}\n")
     as_json = f'{{"method": "ngram", "rejection_sample_method": "{method}"}}'
     return [
         {"speculative_config": {"method": "ngram", "rejection_sample_method": method}},
@@ -78,6 +80,7 @@ def test_colocated_servers_leave_a_reward_model_its_share(tiny, tmp_path, monkey
 def test_a_reward_model_leaves_the_gpu_unless_it_grades_during_updates(
     tiny, tmp_path, monkeypatch, staleness, offloads
 ):
-    monkeypatch.setattr(Tools, "offload_models", offload := mock.AsyncMock())
+    offload = mock.AsyncMock()
+    monkeypatch.setattr(Tools, "offload_models", offload)
     train(tiny(), tmp_path, "train.steps=2", "eval.limit=0", f"rollout.max_staleness={staleness}")
     assert offload.await_count == offloads  # for each update, and for the export

@@ -8,8 +8,7 @@ from functools import partial
 import pytest
 
 from benchmarks.stand_in import StandIn, publish
-from rlvr.engines import pool, watchdog
-from rlvr.engines import pool_server as member
+from rlvr.engines import pool, pool_server, watchdog
 from rlvr.engines.base import Request, Route
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.pool import Pool
@@ -21,7 +20,7 @@ from rlvr.errors import LostError, RunError
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(member, "FIRST_DELAY", 0.05)
+    monkeypatch.setattr(pool_server, "FIRST_DELAY", 0.05)
     monkeypatch.setattr(watchdog, "TICK", 0.02)
 
 
@@ -29,8 +28,13 @@ class Place:
     """Starts a stand-in each time that it is asked, unless it is held in the queue or broken."""
 
     def __init__(self, folder, colocated=False, held=False, broken=False):
-        self.folder, self.colocated, self.held, self.broken = folder, colocated, held, broken
-        self.servers, self.tasks, self.times = [], [], []
+        self.folder = folder
+        self.colocated = colocated
+        self.held = held
+        self.broken = broken
+        self.servers = []
+        self.tasks = []
+        self.times = []
 
     @property
     def server(self):
@@ -38,7 +42,8 @@ class Place:
 
     async def start(self, weights):
         server = StandIn(self.folder / f"{id(self)}-{len(self.servers)}", 0.01, prompts=[])
-        server.running, server.waiting = not self.broken, "SLURM's reason: Resources" * self.held
+        server.running = not self.broken
+        server.waiting = "SLURM's reason: Resources" if self.held else ""
         self.servers.append(server)
         self.times.append(time.monotonic())
         self.tasks.append(asyncio.create_task(self._serve(server, weights)))
@@ -52,27 +57,35 @@ class Place:
 
 async def until(condition):
     async with asyncio.timeout(20):
-        while not condition():  # noqa: ASYNC110
+        while not condition():  # noqa: ASYNC110 - the conditions have no event
             await asyncio.sleep(0.01)
 
 
 @asynccontextmanager
 async def serving(folder, *places, **settings):
-    config = VllmConfig(**{"hang_seconds": 1, "start_timeout": 5} | settings)
-    engine = Pool([PoolServer(f"s{i}", p.start, config, colocated=p.colocated) for i, p in enumerate(places)])
+    """Yield a pool with a server for each place, once those that can start are up."""
+    defaults = {"hang_seconds": 1, "start_timeout": 5}
+    config = VllmConfig(**(defaults | settings))
+    servers = [
+        PoolServer(f"s{index}", place.start, config, colocated=place.colocated)
+        for index, place in enumerate(places)
+    ]
+    engine = Pool(servers)
+
+    def all_are_up():
+        pairs = zip(servers, places, strict=True)
+        return all(server.is_up or place.held or place.broken for server, place in pairs)
+
     try:
         async with asyncio.timeout(60):
             await engine.load(publish(folder, 0), 0)
-            await until(
-                lambda: all(
-                    m.client or p.held or p.broken for m, p in zip(engine.members, places, strict=False)
-                )
-            )
+            await until(all_are_up)
             yield engine
     finally:
         await engine.close()
-        for task in (task for place in places for task in place.tasks):
-            task.cancel()
+        for place in places:
+            for task in place.tasks:
+                task.cancel()
     assert not any(server.running for place in places for server in place.servers)
 
 
@@ -95,7 +108,8 @@ def place(tmp_path):
 
 def test_groups_stay_together_and_are_spread_evenly(place, tmp_path):
     async def main():
-        async with serving(tmp_path, *(places := [place() for _ in range(4)])) as engine:
+        places = [place() for _ in range(4)]
+        async with serving(tmp_path, *places) as engine:
             routes = [Route() for _ in range(12)]
             for _turn in range(2):
                 await asyncio.gather(*(call(engine, 5, i, r) for i, r in enumerate(routes) for _ in range(4)))
@@ -116,14 +130,16 @@ def test_a_reload_does_not_wait_and_tokens_carry_their_version(place, tmp_path):
                 await engine.load(publish(tmp_path, version), version)
                 assert not any(task.done() for task in calls)
             for done in await asyncio.gather(*calls):
-                assert set(done.versions) == {0, 1, 2} and done.versions == sorted(done.versions)
+                assert set(done.versions) == {0, 1, 2}
+                assert done.versions == sorted(done.versions)
 
     asyncio.run(main())
 
 
 def test_a_late_server_joins_at_the_current_weights(place, tmp_path, warnings_log, caplog):
     async def main():
-        async with serving(tmp_path, place(), late := place(held=True), start_timeout=0.3) as engine:
+        late = place(held=True)
+        async with serving(tmp_path, place(), late, start_timeout=0.3) as engine:
             await call(engine, 50)
             for version in (1, 2):
                 await engine.load(publish(tmp_path, version), version)
@@ -132,17 +148,21 @@ def test_a_late_server_joins_at_the_current_weights(place, tmp_path, warnings_lo
             late.held = False
             await until(lambda: engine.members[1].client)
             done = await asyncio.gather(call(engine), call(engine))
-            assert late.server.prompts and {v for d in done for v in d.versions} == {2}
-            assert not engine.weights_in_use() and len(late.servers) == 1
+            assert late.server.prompts
+            assert all(set(completion.versions) == {2} for completion in done)
+            assert not engine.weights_in_use()
+            assert len(late.servers) == 1
 
     caplog.set_level("INFO", "rlvr")
     asyncio.run(main())
-    assert "s1: SLURM's reason: Resources" in caplog.text and not warnings_log()
+    assert "s1: SLURM's reason: Resources" in caplog.text
+    assert not warnings_log()
 
 
 def test_waiting_for_the_only_server_is_never_silent(place, tmp_path, warnings_log, caplog, monkeypatch):
     async def main():
-        async with serving(tmp_path, late := place(held=True)) as engine:
+        late = place(held=True)
+        async with serving(tmp_path, late) as engine:
             waiting = call(engine)
             await until(lambda: "Still waiting for a server. s0: SLURM's reason: Resources" in caplog.text)
             late.server.waiting = ""
@@ -167,27 +187,33 @@ def test_waiting_for_the_only_server_is_never_silent(place, tmp_path, warnings_l
 )
 def test_calls_outlive_their_server(place, tmp_path, warnings_log, fault, reason, colocated):
     async def main():
-        async with serving(tmp_path, first := place(colocated), place()) as engine:
+        first = place(colocated)
+        async with serving(tmp_path, first, place()) as engine:
             vars(first.server).update(fault)
             await asyncio.gather(*(call(engine, 30) for _ in range(8)))
             await until(lambda: len(first.servers) == 2 and engine.members[0].client)
             await asyncio.gather(call(engine), call(engine))
-            assert first.server.prompts and not first.servers[0].running
+            assert first.server.prompts
+            assert not first.servers[0].running
 
     asyncio.run(main())
-    assert reason in warnings_log() and "It is replaced" in warnings_log()
+    assert reason in warnings_log()
+    assert "It is replaced" in warnings_log()
 
 
 def test_a_sleeping_or_slow_server_is_not_dropped(place, tmp_path, warnings_log):
     async def main():
-        async with serving(tmp_path, only := place(colocated=True)) as engine:
+        only = place(colocated=True)
+        async with serving(tmp_path, only) as engine:
             long = call(engine, 250)
             await asyncio.sleep(2)
             await engine.sleep()
             await asyncio.sleep(2)
-            assert only.server.asleep and not long.done()
+            assert only.server.asleep
+            assert not long.done()
             await engine.load(publish(tmp_path, 1), 1)
-            assert set((await long).versions) == {0, 1} and len(only.servers) == 1
+            assert set((await long).versions) == {0, 1}
+            assert len(only.servers) == 1
 
     asyncio.run(main())
     assert not warnings_log()
@@ -195,7 +221,8 @@ def test_a_sleeping_or_slow_server_is_not_dropped(place, tmp_path, warnings_log)
 
 def test_calls_move_to_a_replica_while_the_trainer_has_the_gpus(place, tmp_path):
     async def main():
-        async with serving(tmp_path, near := place(colocated=True), place()) as engine:
+        near = place(colocated=True)
+        async with serving(tmp_path, near, place()) as engine:
             calls = [call(engine, 50) for _ in range(4)]
             await asyncio.sleep(0.1)
             await engine.sleep()
@@ -213,9 +240,12 @@ def test_calls_move_to_a_replica_while_the_trainer_has_the_gpus(place, tmp_path)
 
 def test_replacement_backs_off_and_has_a_limit(place, tmp_path, warnings_log):
     async def main():
-        async with serving(tmp_path, bad := place(broken=True), good := place(), max_restarts=3) as engine:
+        bad = place(broken=True)
+        good = place()
+        async with serving(tmp_path, bad, good, max_restarts=3) as engine:
             await until(lambda: len(engine.members) == 1)
-            assert len(bad.times) == 4 and bad.times[3] - bad.times[2] >= 0.45
+            assert len(bad.times) == 4
+            assert bad.times[3] - bad.times[2] >= 0.45
             await call(engine)
             good.broken = True
             good.server.kill()
@@ -228,7 +258,8 @@ def test_replacement_backs_off_and_has_a_limit(place, tmp_path, warnings_log):
 
 def test_a_request_that_is_refused_stops_the_run_and_no_server(place, tmp_path):
     async def main():
-        async with serving(tmp_path, only := place()) as engine:
+        only = place()
+        async with serving(tmp_path, only) as engine:
             only.server.status = 400
             with pytest.raises(RunError, match="refused a request"):
                 await call(engine)
@@ -241,7 +272,8 @@ def test_a_request_that_is_refused_stops_the_run_and_no_server(place, tmp_path):
 @pytest.mark.parametrize("fault", ["refused", "deleted"])
 def test_wrong_weights_stop_the_run_and_replace_no_server(place, tmp_path, warnings_log, colocated, fault):
     async def main():
-        async with serving(tmp_path, first := place(colocated), place()) as engine:
+        first = place(colocated)
+        async with serving(tmp_path, first, place()) as engine:
             if fault == "refused":
                 first.server.refusal = "model.norm.weight is missing"
                 weights = Weights(publish(tmp_path, 1), 1)
@@ -262,16 +294,20 @@ def test_wrong_weights_stop_the_run_and_replace_no_server(place, tmp_path, warni
 @pytest.mark.parametrize("written", [True, False])
 def test_colocated_servers_sample_while_a_replicas_calls_wait_for_its_files(place, tmp_path, written):
     async def main():
-        async with serving(tmp_path, place(colocated=True), far := place()) as engine:
+        far = place()
+        async with serving(tmp_path, place(colocated=True), far) as engine:
             weights = Weights(publish(tmp_path, 1), 1)
             engine.hold_replicas()
             await engine.update_colocated(weights)
-            here, there = call(engine), call(engine)
+            here = call(engine)
+            there = call(engine)
             assert set((await here).versions) == {1}
-            assert not there.done() and not far.server.prompts
+            assert not there.done()
+            assert not far.server.prompts
             if written:
                 engine.update_replicas(weights)
-                assert set((await there).versions) == {1} and far.server.prompts
+                assert set((await there).versions) == {1}
+                assert far.server.prompts
             else:
                 engine.fail(RunError("Cannot write the weights"))
                 with pytest.raises(RunError, match="Cannot write"):

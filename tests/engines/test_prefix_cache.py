@@ -1,3 +1,5 @@
+"""What the embedded engine keeps from one turn to the next."""
+
 import asyncio
 import random
 from dataclasses import replace
@@ -9,16 +11,20 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks import long_episodes
-from rlvr.engines import decoders, embedded
+from rlvr.engines import decoders, embedded, shared_decoder
 from rlvr.engines.base import Request, Route
+from rlvr.engines.decoder_probes import choose_prefix_cache
 from rlvr.engines.prefix_cache import STATE_TOKENS, PrefixTree, Round
 from rlvr.errors import RunError
 from rlvr.models.hardware import Hardware
 from rlvr.training.update import Updater
-from tests.engines.test_embedded import with_engine
+from tests.engines.test_embedded import count_reads, with_engine
 from tests.tiny import FALL_BACK, FAMILIES, VOCABULARY, make_model, own_logprobs
 
-PROMPT, REPLY, RESULT = 30, 3, 12
+# The tokens of a first prompt, of each reply, and of each tool's result.
+PROMPT = 30
+REPLY = 3
+RESULT = 12
 NOT_CONTINUED = {"rwkv", "mamba"}  # In transformers, Mamba drops its state when it is given several tokens.
 
 
@@ -31,8 +37,8 @@ def go_on(prompt, reply, episode, turn):
 
 
 def wander(prompt, reply, episode, turn):
-    """All the ways in which a prompt can follow from the last."""
-    return [
+    """Go through all the ways in which a prompt can follow from the last."""
+    ways = [
         go_on(prompt, reply, episode, turn),
         prompt + reply,  # The next stretch of a reply, with stop strings.
         go_on(prompt, reply[:1], episode, turn),  # A reply that was cut at a stop string.
@@ -40,11 +46,12 @@ def wander(prompt, reply, episode, turn):
         prompt,  # The same request again.
         prompt[:9] + tokens(turn, 140),  # A branch, with more new tokens than one block of queries.
         prompt[:-5],
-    ][(episode + turn) % 7]
+    ]
+    return ways[(episode + turn) % len(ways)]
 
 
-async def play(engine, turns, episodes=4, follow=go_on, tool=None, size=2):
-    """Play groups of episodes as the gateway does. Return each call's prompt and completion."""
+async def roll_out(engine, turns, episodes=4, follow=go_on, tool=None, size=2):
+    """Roll out groups of `size` episodes as the gateway does. Return each call's prompt and completion."""
     routes = [Route() for _ in range(episodes)]
 
     async def one(episode, arrived):
@@ -63,29 +70,32 @@ async def play(engine, turns, episodes=4, follow=go_on, tool=None, size=2):
         arrived()
         return calls
 
-    played = await asyncio.gather(*[one(episode, engine.expect()) for episode in range(episodes)])
-    return [call for calls in played for call in calls]
+    by_episode = await asyncio.gather(*[one(episode, engine.expect()) for episode in range(episodes)])
+    return [call for calls in by_episode for call in calls]
 
 
-def count_reads(engine):
-    """Return a list that gets the number of tokens of each forward pass."""
-    reads = []
-    engine._model.get_input_embeddings().register_forward_hook(lambda _, x, __: reads.append(x[0].numel()))
-    return reads
+def with_loaded(folder, work, **config):
+    """Return the result of `work` on a new engine that has loaded a folder."""
+
+    async def loaded(engine):
+        await engine.load(folder, 0)
+        return await work(engine)
+
+    return with_engine(folder, loaded, **config)
 
 
 def run(folder, work, **config):
     """Return what `work` does, the tokens that the model read, and the most that the cache held."""
 
     async def counted(engine):
-        await engine.load(folder, 0)
         reads = count_reads(engine)
         sizes = [0]
-        if engine._kept:
-            engine._model.register_forward_hook(lambda *_: sizes.append(engine._kept.size))
-        return await work(engine), sum(reads), max(sizes)
+        if engine._prefix_cache:
+            engine._model.register_forward_hook(lambda *_: sizes.append(engine._prefix_cache.size))
+        result = await work(engine)
+        return result, sum(reads), max(sizes)
 
-    return with_engine(folder, counted, **config)
+    return with_loaded(folder, counted, **config)
 
 
 @torch.no_grad()
@@ -98,16 +108,16 @@ def assert_own(models, calls, tolerance=1e-4):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_are_the_models_own_however_a_conversation_goes(tiny, family):
-    calls, _, kept = run(tiny(family), lambda engine: play(engine, 4, follow=wander))
+    calls, _, kept = run(tiny(family), lambda engine: roll_out(engine, 4, follow=wander))
     assert_own([AutoModelForCausalLM.from_pretrained(tiny(family))], calls)
     assert (kept == 0) == (family in NOT_CONTINUED)
 
 
 @pytest.mark.parametrize("cache_tokens", [1, 90, 250, 32768])
 def test_logprobs_are_the_models_own_with_any_bound(tiny, cache_tokens, monkeypatch):
-    monkeypatch.setattr(decoders, "PREFILL_TOKENS", 20)
+    monkeypatch.setattr(shared_decoder, "PREFILL_TOKENS", 20)
     folder = tiny("gemma3_text")
-    calls, _, kept = run(folder, lambda e: play(e, 4, 10, wander, size=9), cache_tokens=cache_tokens)
+    calls, _, kept = run(folder, lambda e: roll_out(e, 4, 10, wander, size=9), cache_tokens=cache_tokens)
     assert_own([AutoModelForCausalLM.from_pretrained(folder)], calls)
     assert kept <= cache_tokens
 
@@ -116,20 +126,23 @@ def test_logprobs_are_the_models_own_with_any_bound(tiny, cache_tokens, monkeypa
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_bf16(tiny, family, device):
     calls, *_ = run(
-        tiny(family), lambda e: play(e, 4, follow=wander), hardware=Hardware.choose(device, "bf16")
+        tiny(family), lambda e: roll_out(e, 4, follow=wander), hardware=Hardware.choose(device, "bf16")
     )
     assert_own([make_model(family)], calls, tolerance=0.1)
 
 
 def test_each_token_is_read_once(tiny):
-    calls, read, kept = run(tiny(), lambda engine: play(engine, 10))
-    starts = {tuple((p + c.ids)[:end]) for p, c in calls for end in range(1, len(p) + REPLY)}
-    assert kept <= len(starts) <= read <= len(starts) + 4  # Two replies may start with the same token.
+    calls, read, kept = run(tiny(), lambda engine: roll_out(engine, 10))
+    prefixes = set()
+    for prompt, completion in calls:
+        sequence = prompt + completion.ids
+        prefixes.update(tuple(sequence[:end]) for end in range(1, len(prompt) + REPLY))
+    assert kept <= len(prefixes) <= read <= len(prefixes) + 4  # Two replies may start with the same token.
 
 
 @pytest.mark.parametrize("family", sorted(FALL_BACK - NOT_CONTINUED))
 def test_one_prompt_at_a_time_a_turn_reads_its_new_tokens_and_the_last_reply(tiny, family):
-    _, read, _ = run(tiny(family), lambda engine: play(engine, 6, episodes=2))
+    _, read, _ = run(tiny(family), lambda engine: roll_out(engine, 6, episodes=2))
     later_turn = decoders.SNAPSHOT_MARGIN + REPLY + RESULT
     # The first turn leaves no snapshot, so each episode's second turn reads the first prompt again.
     assert read <= PROMPT + 2 * (PROMPT + 5 * later_turn + 6 * (REPLY - 1))
@@ -137,25 +150,26 @@ def test_one_prompt_at_a_time_a_turn_reads_its_new_tokens_and_the_last_reply(tin
 
 def test_a_model_that_forgets_its_recurrent_state_is_not_continued(monkeypatch):
     model = make_model("qwen3_5_text").bfloat16()
-    assert decoders.choose_prefix_cache(model, decoders.CachedDecoder)
+    assert choose_prefix_cache(model, decoders.CachedDecoder)
     monkeypatch.setattr("transformers.cache_utils.Cache.get_recurrent_state", lambda *_, **__: None)
-    assert decoders.choose_prefix_cache(model, decoders.CachedDecoder) is None
+    assert choose_prefix_cache(model, decoders.CachedDecoder) is None
 
 
 @pytest.mark.parametrize("slow_tools", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_beyond_the_bound_what_fits_is_still_used(tiny, monkeypatch, family, slow_tools):
     """With slow tools each call is a round of its own, and the episodes come strictly in turn."""
-    monkeypatch.setattr(embedded, "PATIENCE", 0 if slow_tools else 30)
-    monkeypatch.setattr(embedded, "LATER_PATIENCE", 0 if slow_tools else 30)
-    turns, episodes = 8, 4
+    monkeypatch.setattr(embedded, "FIRST_TURN_WAIT", 0 if slow_tools else 30)
+    monkeypatch.setattr(embedded, "LATER_TURN_WAIT", 0 if slow_tools else 30)
+    turns = 8
+    episodes = 4
 
     async def work(engine):
         async def wait_for_turn(episode, turn):
-            while engine._round < turn * episodes + episode:  # noqa: ASYNC110 - there is no event for it
+            while engine._round_number < turn * episodes + episode:  # noqa: ASYNC110 - there is no event for it
                 await asyncio.sleep(0.001)
 
-        return await play(engine, turns, episodes, tool=wait_for_turn if slow_tools else None, size=1)
+        return await roll_out(engine, turns, episodes, tool=wait_for_turn if slow_tools else None, size=1)
 
     needed = episodes * (PROMPT + (turns - 1) * (REPLY + RESULT))
     reads = []
@@ -169,15 +183,15 @@ def test_beyond_the_bound_what_fits_is_still_used(tiny, monkeypatch, family, slo
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_cache_that_is_too_small_says_so_once(tiny, family, caplog, warnings_log):
-    run(tiny(family), lambda engine: play(engine, 4))
+    run(tiny(family), lambda engine: roll_out(engine, 4))
     assert "cache_tokens" not in warnings_log()
-    run(tiny(family), lambda engine: play(engine, 4), cache_tokens=100)
+    run(tiny(family), lambda engine: roll_out(engine, 4), cache_tokens=100)
     said = {id(record) for record in caplog.records if "cache_tokens=100" in record.getMessage()}
     assert len(said) == 1
 
 
 def test_recurrent_states_count_toward_the_bound(tiny):
-    *_, kept = run(tiny("qwen3_5_text"), lambda engine: play(engine, 3), cache_tokens=3 * STATE_TOKENS)
+    *_, kept = run(tiny("qwen3_5_text"), lambda engine: roll_out(engine, 3), cache_tokens=3 * STATE_TOKENS)
     assert 2 * STATE_TOKENS < kept < 3 * STATE_TOKENS
 
 
@@ -200,36 +214,29 @@ def test_episodes_that_have_ended_make_room(tiny, family):
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_first_turns_have_the_bits_and_the_memory_of_an_engine_without_the_cache(tiny, family):
     async def after_others(engine):
-        await play(engine, 3)
-        return await play(engine, 1)
+        await roll_out(engine, 3)
+        return await roll_out(engine, 1)
 
     async def without(engine):
-        engine._kept = None
-        return await play(engine, 1)
+        engine._prefix_cache = None
+        return await roll_out(engine, 1)
 
     assert with_loaded(tiny(family), after_others) == with_loaded(tiny(family), without)
-    *_, kept = run(tiny(family), lambda engine: play(engine, 1, episodes=8), cache_tokens=2 * PROMPT)
+    *_, kept = run(tiny(family), lambda engine: roll_out(engine, 1, episodes=8), cache_tokens=2 * PROMPT)
     assert kept == 0
-
-
-def with_loaded(folder, work, **config):
-    async def loaded(engine):
-        await engine.load(folder, 0)
-        return await work(engine)
-
-    return with_engine(folder, loaded, **config)
 
 
 @pytest.mark.parametrize(("family", "cache_tokens"), [("llama", 150), ("llama", 32768), ("gemma2", 150)])
 def test_neither_the_order_of_arrival_nor_an_earlier_rollout_changes_a_bit(tiny, family, cache_tokens):
     async def work(engine):
-        return await play(engine, 5, 6, wander, tool=lambda *_: asyncio.sleep(random.random() * 0.01))
+        return await roll_out(engine, 5, 6, wander, tool=lambda *_: asyncio.sleep(random.random() * 0.01))
 
     async def after_others(engine):
-        await play(engine, 2, 3)
+        await roll_out(engine, 2, 3)
         return await work(engine)
 
-    first, second = (with_loaded(tiny(family), w, cache_tokens=cache_tokens) for w in (work, after_others))
+    first = with_loaded(tiny(family), work, cache_tokens=cache_tokens)
+    second = with_loaded(tiny(family), after_others, cache_tokens=cache_tokens)
     assert first == second
 
 
@@ -244,13 +251,13 @@ def test_nothing_of_the_old_weights_is_used_after_an_interruption(tiny, tmp_path
         weights = dict(models[1].named_parameters())
 
         def interrupt(*_):
-            if engine._round == 3 and not engine._interrupted and engine._version == 0:
+            if engine._round_number == 3 and not engine._interrupted and engine._version == 0:
                 engine._interrupted = True  # As the call below does, but at a fixed token.
                 change = engine.load(tmp_path, 1) if way == "load" else engine.copy(weights, 1)
                 asyncio.run_coroutine_threadsafe(change, loop)
 
         engine._model.register_forward_hook(interrupt)
-        return await play(engine, 5)
+        return await roll_out(engine, 5)
 
     calls = with_loaded(tiny(family), work)
     assert [0, 1, 1] in [completion.versions for _, completion in calls]
@@ -264,19 +271,20 @@ def test_the_cache_is_freed_for_an_update_unless_episodes_go_on(tiny):
         async def update(episode, turn):
             if (episode, turn) == (0, 2):
                 await engine.sleep()
-                sizes.append(engine._kept.size)
+                sizes.append(engine._prefix_cache.size)
 
-        await play(engine, 3, tool=update)
+        await roll_out(engine, 3, tool=update)
         await engine.sleep()
-        return sizes[0], engine._kept.size
+        return sizes[0], engine._prefix_cache.size
 
     during, after = with_loaded(tiny(), work)
-    assert during > 0 == after
+    assert during > 0
+    assert after == 0
 
 
 def test_no_batch_outlives_the_next_one_or_the_rollout(tiny, monkeypatch):
     alive = WeakSet()
-    start = decoders.SharedDecoder.start
+    start = shared_decoder.SharedDecoder.start
 
     def checked_start(decoder):
         assert not alive
@@ -284,9 +292,9 @@ def test_no_batch_outlives_the_next_one_or_the_rollout(tiny, monkeypatch):
         return start(decoder)
 
     async def work(engine):
-        monkeypatch.setattr(decoders.SharedDecoder, "start", checked_start)
+        monkeypatch.setattr(shared_decoder.SharedDecoder, "start", checked_start)
         for turns in (1, 3, 1):
-            await play(engine, turns, episodes=8)
+            await roll_out(engine, turns, episodes=8)
         assert alive  # A second turn could still come.
         await engine.sleep()
         assert not alive
@@ -297,18 +305,18 @@ def test_no_batch_outlives_the_next_one_or_the_rollout(tiny, monkeypatch):
 def test_in_a_run_the_cache_is_used_and_is_empty_in_each_update(tiny, tmp_path, monkeypatch):
     engines = set()
     kept_in_updates = []
-    start = embedded.EmbeddedEngine._ready
+    resume = embedded.EmbeddedEngine._resume
     update = Updater.update
 
-    def noted_start(engine, version):
+    def noted_resume(engine, version):
         engines.add(engine)
-        start(engine, version)
+        resume(engine, version)
 
     def noted_update(*arguments, **options):
-        kept_in_updates.extend(engine._kept.size for engine in engines)
+        kept_in_updates.extend(engine._prefix_cache.size for engine in engines)
         return update(*arguments, **options)
 
-    monkeypatch.setattr(embedded.EmbeddedEngine, "_ready", noted_start)
+    monkeypatch.setattr(embedded.EmbeddedEngine, "_resume", noted_resume)
     monkeypatch.setattr(Updater, "update", noted_update)
     figures = long_episodes.measure(tiny(), tmp_path, 5, [])
     assert kept_in_updates == [0] * long_episodes.STEPS
@@ -319,11 +327,11 @@ def test_in_a_run_the_cache_is_used_and_is_empty_in_each_update(tiny, tmp_path, 
 def test_out_of_memory_the_cache_shrinks_before_the_run_stops(tiny):
     async def work(engine, room):
         def allocate(*_):
-            if engine._kept.size > room:
+            if engine._prefix_cache.size > room:
                 raise torch.OutOfMemoryError
 
         engine._model.register_forward_hook(allocate)
-        return await play(engine, 5)
+        return await roll_out(engine, 5)
 
     calls = with_loaded(tiny(), lambda engine: work(engine, 100))
     assert_own([make_model()], calls)
@@ -346,7 +354,8 @@ def test_the_tree_gives_back_what_was_put_in_and_holds_no_more_than_it_counts():
         tree.start_round(replace(round, number=number, oldest_needed=number - number % 3), sequences)
         for sequence in sequences:
             whole = states(sequence.tolist())
-            known = torch.cat([whole[:, :0], *(piece[0] for piece in tree.find(sequence))], 1)
+            pieces = [piece[0] for piece in tree.find(sequence)]
+            known = torch.cat(pieces, 1) if pieces else whole[:, :0]
             assert known.equal(whole[:, : known.shape[1]])
             found += known.shape[1]
             tree.add(sequence, lambda start, stop, whole=whole: [whole[:, start:stop].clone()])

@@ -21,7 +21,9 @@ class Trainer:
     """Changes a few weights for each version, and offers it in every way."""
 
     def __init__(self, policy, staged, folder):
-        self.policy, self.staged, self.blank = policy, staged, folder / "blank"
+        self.policy = policy
+        self.staged = staged
+        self.blank = folder / "blank"
         self.writer = VersionWriter(staged, folder, differences=True)
         self.version = -1
         self.on_disk = None
@@ -31,7 +33,8 @@ class Trainer:
         self.version += 1
         change(self.policy, share)
         self.staged.refresh(self.version)
-        self.written = written = self.writer.write()
+        written = self.writer.write()
+        self.written = written
         if written.folder:
             self.on_disk = Weights(written.folder, self.version, full_version=self.version)
         if written.difference:
@@ -45,6 +48,7 @@ class Trainer:
 
 
 async def check_load(client, trainer, weights, source):
+    """Check that a load comes from this source and gives the trainer's bits. Return the bytes read."""
     await client._control("/weight_checker", {"action": "reset"})  # As after a sleep at level 2.
     report = await client.load(weights)
     assert (report["source"], report["warning"]) == (source, "")
@@ -61,9 +65,8 @@ async def check_good_weights(client, trainer):
     # A server that joins late, keeps up, and then misses some.
     await check_load(client, trainer, trainer.on_disk, "a full version and differences")
     trainer.step()
-    assert (
-        await check_load(client, trainer, trainer.on_disk, "differences") == trainer.written.difference_bytes
-    )
+    bytes_read = await check_load(client, trainer, trainer.on_disk, "differences")
+    assert bytes_read == trainer.written.difference_bytes
     trainer.step(0)
     trainer.step()
     await check_load(client, trainer, trainer.on_disk, "differences")
