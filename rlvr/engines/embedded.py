@@ -235,7 +235,7 @@ class EmbeddedEngine(Engine):
             base_model = load_model(self._base, self._hardware.dtype)
             peft_model: Any = peft.PeftModel.from_pretrained(base_model, folder)
             self._peft_model = peft_model.to(self._hardware.device)
-            self._model = peft_model.get_base_model()  # Its layers now have the adapter in them.
+            self._model = peft_model.get_base_model()  # peft has put the adapter into its layers.
         peft.set_peft_model_state_dict(self._peft_model, peft.load_peft_weights(str(folder), "cpu"))
 
     def _load_whole_model(self, folder: Path) -> None:

@@ -203,13 +203,13 @@ class PoolServer:
         else:
             what = f"{self.name} {error}."
         section = self._config.section
-        cure = f"Mend what its log shows, or set {section}.engine=embedded."
+        advice = f"Mend what its log shows, or set {section}.engine=embedded."
         tail = f"\n{log_tail(self._log_file)}" if self._log_file else ""
 
         if not self._replaceable:
-            raise RunError(f"{what} {cure}{tail}") from error
+            raise RunError(f"{what} {advice}{tail}") from error
         if losses > self._config.max_restarts:
-            raise LostError(f"{what} It has used up {section}.vllm.max_restarts. {cure}{tail}") from error
+            raise LostError(f"{what} It has used up {section}.vllm.max_restarts. {advice}{tail}") from error
 
         delay = min(FIRST_DELAY * DELAY_FACTOR ** (losses - 1), LONGEST_DELAY)
         log.warning(f"{what} It is replaced in {delay:.0f} s.{tail}")

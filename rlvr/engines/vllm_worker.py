@@ -289,7 +289,7 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
         # vLLM counts a fused parameter as loaded when any part of it is, such as q without k. So fill the
         # parameters with NaN, and see that none is left.
         marked = {}
-        if reloads_directly(model):  # In a layerwise reload, the parameters are now on the meta device.
+        if reloads_directly(model):  # During a layerwise reload, parameters are on the meta device.
             marked = {name: parameter for name, parameter in parameters.items() if _can_mark(parameter)}
         for parameter in marked.values():
             parameter.data.fill_(torch.nan)
