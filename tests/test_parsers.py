@@ -96,7 +96,8 @@ def test_any_reply_becomes_a_message_that_can_be_sent(read, reply):
 @given(made_of(EDITS))
 def test_any_edit_is_read_within_its_reply(reply):
     assert all(0 <= start < end <= len(reply) for root in roots_of(reply) for start, end in root.spans)
-    assert (read_action(reply) or {"name": "finish"})["name"] in ("file_editor", "execute_bash", "finish")
+    action = read_action(reply)
+    assert not action or action["name"] in ("file_editor", "execute_bash", "finish")
 
 
 def test_a_model_that_repeats_itself_stalls_no_parser(read):
@@ -111,7 +112,8 @@ def test_a_model_that_repeats_itself_stalls_no_parser(read):
 @seeded
 @given(row=objects)
 def test_any_row_is_read_or_refused(tmp_path_factory, form, row):
-    (file := tmp_path_factory.getbasetemp() / "row.jsonl").write_text(json.dumps(row))
+    file = tmp_path_factory.getbasetemp() / "row.jsonl"
+    file.write_text(json.dumps(row))
     with suppress(RunError):
         tasks = read_part("data.train", {"file": str(file)}, form=form).tasks
         assert all(isinstance(message["content"], str) for task in tasks for message in task.messages)
@@ -126,8 +128,8 @@ def test_the_gateway_refuses_in_openais_shape_and_goes_on(tiny, monkeypatch, bod
     fine = json.dumps({"messages": HELLO, "input": "Hello"}).encode()
 
     async def post(gateway, http, route, body):
-        with gateway.session(0, Sampling(1)) as line:
-            async with http.post(f"{line.client.base_url}{route}", data=body) as response:
+        with gateway.session(0, Sampling(1)) as session:
+            async with http.post(f"{session.client.base_url}{route}", data=body) as response:
                 answer = await response.json()
         assert response.status == 200 or (response.status < 500 and answer["error"]["message"]), body
         return response.status

@@ -1,4 +1,11 @@
-"""The three ways to write an agent, and how an episode of any of them ends."""
+"""Run one episode of a user's agent, and decide how it ended.
+
+An agent is an async function of an OpenAI client and a task, or a factory that makes an Agents SDK agent or
+an environment from a task. Without an agent, an episode is one call of the policy.
+
+The outcome keeps the policy's mistakes, which are graded, apart from failures of the agent's code, which
+must never become a reward.
+"""
 
 import inspect
 import json
@@ -13,9 +20,9 @@ from openai import LengthFinishReasonError
 from pydantic import ValidationError
 
 from rlvr.errors import RunError, first_line
-from rlvr.rollout.environment import play_environment
+from rlvr.rollout.environment import run_environment
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession
-from rlvr.types import Episode, Task
+from rlvr.types import Episode, Outcome, Task
 from rlvr.utils.concurrency import unless_failed
 
 log = logging.getLogger(__name__)
@@ -24,70 +31,100 @@ Agent = Callable[..., Any]
 """An async function of a client and a task; or a factory of an SDK agent or an environment, from a task."""
 
 GRACE_SECONDS = 10
-"""For an agent to clean up, once its episode has ended."""
+"""How long an agent may take to clean up, once its episode has ended."""
 
-os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # A function may import the SDK as it runs.
+# The Agents SDK sends traces to OpenAI by default. An agent may import it in the middle of an episode,
+# before `rollout.sdk` has had a chance to switch that off.
+os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
 
 
-async def play(agent: Agent | None, task: Task, line: EpisodeSession) -> Episode:
-    """Play one episode. Only a `RunError` or the engine's failure is raised."""
-    episode, problem = Episode(line.calls, start=time.time()), None
+async def run_episode(agent: Agent | None, task: Task, session: EpisodeSession) -> Episode:
+    """Run an agent on a task, and return the episode, not yet graded.
+
+    An error in the agent ends only its own episode. A `RunError` or a failure of the engine is raised.
+    """
+    episode = Episode(session.calls, start=time.time())
+    problem = None
     try:
-        with line.clock.charged():
-            response = await unless_failed(line.ended, _respond(agent, task, episode, line), GRACE_SECONDS)
+        with session.clock.charged():
+            work = _run_agent(agent, task, episode, session)
+            response = await unless_failed(session.ended, work, GRACE_SECONDS)
         episode.response = "" if response is None else str(response)
     except Exception as error:
         problem = error
-    if line.ended.done() and not isinstance(problem := line.ended.result(), EpisodeEnd):
-        raise problem
+
+    # The session knows the true cause. The agent saw only an HTTP error, and may have swallowed it.
+    if session.ended.done():
+        problem = session.ended.result()
+        if not isinstance(problem, EpisodeEnd):
+            raise problem
     if isinstance(problem, RunError):
         raise problem
-    own = problem and _is_policys_own(problem, agent, line)
-    if isinstance(problem, EpisodeEnd):
-        episode.outcome, episode.error = problem.outcome, str(problem)
-    elif problem and not own:
-        episode.outcome, episode.error = "failed", f"the agent raised {first_line(problem)}"
-    elif not line.calls:
-        episode.outcome, episode.error = "no_calls", "the agent never called the policy"
-    elif line.calls[-1].truncated:
-        episode.outcome, episode.error = "truncated", "its last reply ran out of tokens"
-    elif problem or line.malformed:
-        episode.outcome, episode.error = "malformed", line.malformed or first_line(problem or Exception())
+
+    episode.outcome, episode.error = _outcome(problem, agent, session)
     if episode.outcome == "failed":
         log.debug("An episode failed:", exc_info=problem)
     return episode
 
 
-async def _respond(agent: Agent | None, task: Task, episode: Episode, line: EpisodeSession) -> Any:
-    """Return the agent's final answer."""
+async def _run_agent(agent: Agent | None, task: Task, episode: Episode, session: EpisodeSession) -> Any:
+    """Run an agent of any kind, and return its final answer."""
     if agent is None:
-        await line.ask(task.messages)
-        return line.calls[-1].reply["content"]
-    sdk = _sdk()
+        await session.ask(task.messages)
+        return session.calls[-1].reply["content"]
+
+    sdk = _sdk_adapter()  # Importing it switches tracing off, which a function that uses the SDK needs too.
     if inspect.iscoroutinefunction(agent):
-        return await agent(line.client, task)
-    made = agent(task)
-    if (sdk := sdk or _sdk()) and isinstance(made, sdk.agents.Agent):
-        return await sdk.run_sdk_agent(made, task, line)
-    if hasattr(made, "reset") and hasattr(made, "step"):
-        return await play_environment(made, episode, line)
+        return await agent(session.client, task)
+
+    instance = agent(task)
+    sdk = sdk or _sdk_adapter()  # The factory may be the first to import the SDK.
+    if sdk and isinstance(instance, sdk.agents.Agent):
+        return await sdk.run_sdk_agent(instance, task, session)
+    if hasattr(instance, "reset") and hasattr(instance, "step"):
+        return await run_environment(instance, episode, session)
     raise RunError(
-        f"agent: the function returned {type(made).__name__}. Return an Agents SDK agent or an object with "
-        "reset and step, or write an async function of a client and a task."
+        f"agent: the function returned {type(instance).__name__}. Return an Agents SDK agent or an object "
+        "with reset and step, or write an async function of a client and a task."
     )
 
 
-def _is_policys_own(error: Exception, agent: Agent | None, line: EpisodeSession) -> bool:
-    """Tell whether an agent raised because of what the policy wrote. An environment has no such excuse."""
-    if _sdk() and isinstance(error, _sdk().POLICYS_OWN):
+def _outcome(problem: Exception | None, agent: Agent | None, session: EpisodeSession) -> tuple[Outcome, str]:
+    """Return how an episode ended and why, given the exception that ended it, if any."""
+    if isinstance(problem, EpisodeEnd):
+        return problem.outcome, str(problem)
+    if problem and not _is_policys_mistake(problem, agent, session):
+        return "failed", f"the agent raised {first_line(problem)}"
+    if not session.calls:
+        return "no_calls", "the agent never called the policy"
+    if session.calls[-1].truncated:
+        return "truncated", "its last reply ran out of tokens"
+    if session.parse_error:
+        return "malformed", session.parse_error
+    if problem:
+        return "malformed", first_line(problem)
+    return "finished", ""
+
+
+def _is_policys_mistake(error: Exception, agent: Agent | None, session: EpisodeSession) -> bool:
+    """Tell whether an agent raised because of what the policy wrote."""
+    sdk = _sdk_adapter()
+    if sdk and isinstance(error, sdk.POLICY_MISTAKES):
         return True
-    unreadable = isinstance(error, LengthFinishReasonError | ValidationError | json.JSONDecodeError)
-    return inspect.iscoroutinefunction(agent) and bool(line.malformed or (line.structured and unreadable))
+    if not inspect.iscoroutinefunction(agent):
+        return False  # An environment has to take any reply.
+    if session.parse_error:
+        return True
+    is_parse_failure = isinstance(error, LengthFinishReasonError | ValidationError | json.JSONDecodeError)
+    return session.wants_json and is_parse_failure
 
 
-def _sdk() -> Any:
-    """Return our part for the Agents SDK, if the user's code has imported that. It takes seconds."""
-    if not hasattr(sys.modules.get("agents"), "Runner"):
+def _sdk_adapter() -> Any:
+    """Return the module `rollout.sdk` if the user's code has imported the Agents SDK, and otherwise None.
+
+    Importing the SDK takes seconds, which a run that does not use it should not pay.
+    """
+    if not hasattr(sys.modules.get("agents"), "Runner"):  # A user's own module may be called `agents`.
         return None
     from rlvr.rollout import sdk
 

@@ -23,26 +23,29 @@ class LoopMeter:
         self._blocked_seconds = 0.0
         """The time in which tasks held the loop without using the CPU, as in a blocking read."""
         self._cpu_before_step: float | None = None
+        """The thread's CPU time when the step in progress began, or None between steps."""
 
     @property
     def busy_seconds(self) -> float:
-        """The time so far, without the step in progress, whose owner is noted only when it ends."""
+        """The loop's working time so far. The step in progress is left out until its owner is charged."""
         # The thread's CPU time also covers what `install` cannot time: callbacks, and older tasks.
-        cpu_seconds = time.thread_time() if self._cpu_before_step is None else self._cpu_before_step
-        return cpu_seconds + self._blocked_seconds
+        if self._cpu_before_step is None:
+            return time.thread_time() + self._blocked_seconds
+        return self._cpu_before_step + self._blocked_seconds
 
     def install(self) -> None:
-        """Time the running loop's new tasks."""
+        """Time every task that the running loop creates from now on."""
 
         def make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
-            return asyncio.Task(_Timed(work, self), loop=loop, **options)
+            return asyncio.Task(_TimedCoroutine(work, self), loop=loop, **options)
 
         asyncio.get_running_loop().set_task_factory(make_task)
 
     def step(self, resume: Callable[..., Any], *arguments: Any) -> Any:
         """Run the current task up to its next wait, and note how long that took."""
         start = time.monotonic()
-        cpu_at_start = self._cpu_before_step = time.thread_time()
+        cpu_at_start = time.thread_time()
+        self._cpu_before_step = cpu_at_start
         try:
             return resume(*arguments)
         finally:
@@ -50,12 +53,13 @@ class LoopMeter:
             cpu_seconds = time.thread_time() - cpu_at_start
             seconds = time.monotonic() - start
             self._blocked_seconds += seconds - cpu_seconds
+
             clock = _running_for.get()
             if clock:
                 clock.own_seconds += seconds
 
 
-class _Timed(Coroutine[Any, Any, Any]):
+class _TimedCoroutine(Coroutine[Any, Any, Any]):
     """A coroutine that reports how long each of its steps takes."""
 
     def __init__(self, work: Coroutine[Any, Any, Any], meter: LoopMeter) -> None:
@@ -82,7 +86,7 @@ class _Timed(Coroutine[Any, Any, Any]):
 
 
 class EpisodeClock:
-    """Calls `expire` once an episode has used up its seconds. It runs from the start."""
+    """A countdown that starts when it is made, and calls `expire` once an episode has used up its time."""
 
     def __init__(self, seconds: float, meter: LoopMeter, expire: Callable[[], None]) -> None:
         self.own_seconds = 0.0
@@ -104,7 +108,7 @@ class EpisodeClock:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Charge nothing for the length of the block. Several may be open at once."""
+        """Stop the countdown for the length of the block. Pauses may overlap, as parallel calls do."""
         self.stop()
         try:
             yield
@@ -114,7 +118,7 @@ class EpisodeClock:
                 self._start()
 
     def stop(self) -> None:
-        """Charge nothing more."""
+        """Stop the countdown."""
         if self._pauses == 0:
             self._timer.cancel()
             self._seconds_left -= self._now() - self._started
@@ -125,12 +129,12 @@ class EpisodeClock:
         return time.monotonic() - (self._meter.busy_seconds - self.own_seconds)
 
     def _start(self) -> None:
-        """Look again at the earliest moment at which the time could be up."""
+        """Count from now, and set a timer for the earliest moment at which the time could be up."""
         self._started = self._now()
         self._timer = asyncio.get_running_loop().call_later(self._seconds_left, self._check)
 
     def _check(self) -> None:
-        """Expire, or go on for as long as was not charged."""
+        """Expire, unless the loop spent part of the time on other episodes."""
         self._seconds_left -= self._now() - self._started
         if self._seconds_left > 0:
             self._start()

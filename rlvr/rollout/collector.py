@@ -1,4 +1,8 @@
-"""Play and grade the episodes of many tasks at once."""
+"""Roll out and grade the episodes of many tasks at once.
+
+An episode whose end is not the policy's doing gets no score, so that it is neither trained on nor part of a
+baseline. A failure of the engine stops the run.
+"""
 
 import asyncio
 import logging
@@ -6,13 +10,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from itertools import count
 
 from rlvr.engines.base import Route
 from rlvr.errors import RunError, first_line
 from rlvr.rewards.base import Attempt, Peers
 from rlvr.rewards.grader import Grader
-from rlvr.rollout.agent import Agent, play
+from rlvr.rollout.agent import Agent, run_episode
 from rlvr.rollout.gateway import Gateway
 from rlvr.rollout.session import EpisodeSession, Sampling
 from rlvr.types import Episode, Group, Progress, Task, derive_seed
@@ -20,26 +23,43 @@ from rlvr.utils.concurrency import all_of
 
 log = logging.getLogger(__name__)
 
-MAX_BARREN = 5
+MAX_UNUSABLE_ROLLOUTS = 5
+"""The run stops after so many rollouts in a row that have no episode to train on."""
 STARTS_AT_ONCE = 16
+"""The most episodes that start in one round of the event loop."""
 
 
 class Collector:
-    """An episode whose end is not the policy's doing gets no score. An engine's failure stops the run."""
+    """Runs an agent on tasks through the gateway, and grades each episode as soon as it ends."""
 
     def __init__(self, gateway: Gateway, agent: Agent | None, grader: Grader) -> None:
-        self._gateway, self._agent, self._grader = gateway, agent, grader
-        self._barren = 0
+        self._gateway = gateway
+        self._agent = agent
+        self._grader = grader
+        self._unusable_rollouts = 0
         self._starts = asyncio.Semaphore(STARTS_AT_ONCE)
 
     async def collect(
         self, tasks: Mapping[int, Task], size: int, sampling: Sampling, seed: int, progress: Progress
     ) -> list[Group]:
-        """Return a group for each task, by its draw."""
-        finished = count(1)
+        """Roll out a group for each task, all at once, and check how many episodes failed.
+
+        Args:
+            tasks: Each task by its draw, which is its number in the run's order or in its evaluation set.
+            size: The number of episodes for each task.
+            sampling: How the policy is sampled.
+            seed: With a task's draw, it fixes the sampling seeds of the task's episodes.
+            progress: Called whenever an episode has been graded.
+
+        Returns:
+            The graded groups, in the order of `tasks`.
+        """
+        finished = 0
 
         def ended() -> None:
-            progress(next(finished), len(tasks) * size)
+            nonlocal finished
+            finished += 1
+            progress(finished, len(tasks) * size)
 
         groups = await all_of(
             self.group(draw, task, size, sampling, seed, ended) for draw, task in tasks.items()
@@ -50,66 +70,107 @@ class Collector:
     async def group(
         self, draw: int, task: Task, size: int, sampling: Sampling, seed: int, ended: Callable[[], None]
     ) -> Group:
-        """Play `size` episodes of a task. Its draw and `seed` fix their sampling."""
-        route, peers = Route(), Peers(size)
+        """Roll out and grade `size` episodes of one task, and call `ended` after each. See `collect`."""
+        route = Route()  # One server gets the whole group, so that its prefix cache has the prompt.
+        peers = Peers(size)
 
-        async def one(place: int) -> Episode:
-            with self._gateway.session(derive_seed(seed, draw, place), sampling, route) as line:
-                await self._wait_to_start(line)
-                episode = await play(self._agent, task, line)
-            blameless = episode.outcome in ("failed", "time_limit")
-            gradable = not blameless and (episode.calls or episode.outcome == "no_calls")
-            peers.add(place, episode if gradable else None)
-            if gradable:
+        async def run_and_grade(index: int) -> Episode:
+            with self._gateway.session(derive_seed(seed, draw, index), sampling, route) as session:
+                await self._wait_to_start(session)
+                episode = await run_episode(self._agent, task, session)
+
+            if _is_gradable(episode):
+                peers.add(index, episode)
                 await self._grade(Attempt(task, episode, peers), select=sampling.select and size > 1)
+            else:
+                peers.add(index, None)  # A reward that compares the group waits to hear of every episode.
             episode.end = time.time()
             ended()
             return episode
 
-        return Group(task, await all_of(map(one, range(size))), draw)
+        episodes = await all_of(run_and_grade(index) for index in range(size))
+        return Group(task, episodes, draw)
 
-    async def _wait_to_start(self, line: EpisodeSession) -> None:
+    def check(self, episodes: Collection[Episode], out_of: int = 0) -> None:
+        """Warn of the episodes that cannot be trained on, and stop the run if there are too many.
+
+        Args:
+            episodes: The graded episodes of one rollout.
+            out_of: Count shares as if there were at least so many episodes.
+        """
+        total = max(len(episodes), out_of)
+        max_failure_share = self._grader.max_failure_share
+        unusable = [episode for episode in episodes if _is_unusable(episode)]
+        counts = Counter(episode.outcome for episode in unusable)
+        reasons = {episode.outcome: episode.error for episode in unusable}
+
+        for outcome in ("time_limit", "no_calls"):
+            if counts[outcome]:
+                log.warning(
+                    f"{counts[outcome]} of {total} episodes cannot be trained on: {reasons[outcome]}."
+                )
+
+        if counts["failed"]:
+            message = f"{counts['failed']} of {total} episodes failed: {reasons['failed']}."
+            if counts["failed"] > max_failure_share * total:
+                raise RunError(
+                    f"{message} That is over grading.max_failure_share={max_failure_share:g}. "
+                    "The traceback is in logs/run.log; mend it and run again."
+                )
+            log.warning(f"{message} They are left out; the traceback is in logs/run.log.")
+
+        if unusable and len(unusable) == total:
+            self._unusable_rollouts += 1
+        else:
+            self._unusable_rollouts = 0
+        if self._unusable_rollouts >= MAX_UNUSABLE_ROLLOUTS and max_failure_share < 1:
+            raise RunError(
+                f"No episode of {MAX_UNUSABLE_ROLLOUTS} rollouts in a row could be trained on: "
+                f"{unusable[0].error}. Mend the agent or raise the limit; `rlvr try` shows one episode."
+            )
+
+    async def _wait_to_start(self, session: EpisodeSession) -> None:
         """Let only a few episodes start in each round of the event loop.
 
         An agent needs many rounds to make its first call. If thousands took them in lockstep, the GPUs
         would get nothing until all were ready.
         """
-        with line.clock.paused():
+        with session.clock.paused():
             async with self._starts:
-                await asyncio.sleep(0)  # This also lets every episode open its line before any makes a call.
+                await asyncio.sleep(0)  # This also lets every session open before any makes a call.
 
     async def _grade(self, attempt: Attempt, *, select: bool) -> None:
-        """Score an episode, while the others are still being played."""
+        """Give an episode its score, and with `select` its `eval.best_by` part too.
+
+        A reward that raises fails only this episode, unless it raises a `RunError`.
+        """
         episode = attempt.episode
         try:
             score = await self._grader.grade(attempt)
-            if select and (choice := await self._grader.select(attempt)) and score:
-                score = replace(score, parts=score.parts | {"best_by": choice.reward})
+            if select:
+                choice = await self._grader.select(attempt)
+                if choice and score:
+                    score = replace(score, parts=score.parts | {"best_by": choice.reward})
             episode.score = score
         except RunError:
             raise
         except Exception as error:
-            episode.outcome, episode.error = "failed", f"the reward raised {first_line(error)}"
+            episode.outcome = "failed"
+            episode.error = f"the reward raised {first_line(error)}"
             log.debug("The reward raised:", exc_info=error)
 
-    def check(self, episodes: Collection[Episode], out_of: int = 0) -> None:
-        """Report the episodes that teach nothing, and stop the run if there are too many."""
-        most, total = self._grader.max_failure_share, max(len(episodes), out_of)
-        ended = [e for e in episodes if e.error and (not e.score or e.outcome == "no_calls")]
-        counts, reasons = Counter(e.outcome for e in ended), {e.outcome: e.error for e in ended}
-        for outcome in counts.keys() & {"time_limit", "no_calls"}:
-            log.warning(f"{counts[outcome]} of {total} episodes teach nothing: {reasons[outcome]}.")
-        if counts["failed"]:
-            message = f"{counts['failed']} of {total} episodes failed: {reasons['failed']}."
-            if counts["failed"] > most * total:
-                raise RunError(
-                    f"{message} That is over grading.max_failure_share={most:g}. "
-                    "The traceback is in logs/run.log; mend it and run again."
-                )
-            log.warning(f"{message} They are left out; the traceback is in logs/run.log.")
-        self._barren = self._barren + 1 if ended and len(ended) == total else 0
-        if self._barren >= MAX_BARREN and most < 1:
-            raise RunError(
-                f"No episode of {MAX_BARREN} rollouts in a row taught anything: {ended[0].error}. "
-                "Mend the agent or raise the limit; `rlvr try` shows one episode."
-            )
+
+def _is_gradable(episode: Episode) -> bool:
+    """Tell whether a reward would say something about the policy, or about the agent's own answer."""
+    if episode.outcome in ("failed", "time_limit"):
+        return False  # These are not the policy's doing.
+    if episode.outcome == "no_calls":
+        return True
+    return bool(episode.calls)  # There are none if even the first prompt was too long.
+
+
+def _is_unusable(episode: Episode) -> bool:
+    """Tell whether an episode went wrong in a way that left it without a score, or without tokens."""
+    if not episode.error:
+        return False
+    return not episode.score or episode.outcome == "no_calls"

@@ -1,4 +1,4 @@
-"""The `rollout` and `eval` sections."""
+"""The `rollout` and `eval` sections of the config."""
 
 from typing import Annotated, Literal, Self
 
@@ -8,9 +8,13 @@ from rlvr.data.config import Source
 from rlvr.engines.config import EmbeddedConfig, PolicyVllmConfig, ReplicaConfig
 from rlvr.utils.settings import Section, Target
 
+ENGINE_CONCURRENCY = 512
+ENDPOINT_CONCURRENCY = 32
+"""The defaults of `eval.concurrency`: for the run's own engine, and for `eval.url`."""
+
 
 def _check_range(bounds: list[float]) -> list[float]:
-    """Refuse what is no range of pass rates."""
+    """Refuse anything but two ordered pass rates."""
     if len(bounds) != 2 or not 0 <= bounds[0] <= bounds[1] <= 1:
         raise ValueError("give the lowest and the highest pass rate, from 0 to 1, such as [0.1, 0.9]")
     return bounds
@@ -54,13 +58,16 @@ class RolloutConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_cut_distributions(cls, values: object) -> object:
+    def _refuse_truncated_sampling(cls, values: object) -> object:
         """Explain why the usual top-k and top-p keys do not exist."""
-        if isinstance(values, dict) and (cuts := sorted({"top_k", "top_p", "min_p"} & values.keys())):
-            raise ValueError(
-                f"{cuts[0]} would make the sampler and the trainer disagree about every probability. "
-                "Remove it, and lower rollout.temperature if need be"
-            )
+        if not isinstance(values, dict):
+            return values
+        for key in ("min_p", "top_k", "top_p"):
+            if key in values:
+                raise ValueError(
+                    f"{key} would make the sampler and the trainer disagree about every probability. "
+                    "Remove it, and lower rollout.temperature if need be"
+                )
         return values
 
     @model_validator(mode="after")
@@ -76,7 +83,7 @@ class RolloutConfig(Section):
 
     @property
     def needs_vllm(self) -> bool:
-        """Whether no other engine will do."""
+        """Whether the settings rule out the embedded engine."""
         return self.engine == "vllm" or self.replicas > 0
 
     @property
@@ -130,23 +137,30 @@ class EvalConfig(Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        """Refuse what would have no effect."""
-        alone = {"split": self.split == "train", "keep": self.keep, "url": self.url}
-        if not self.only and (key := next(filter(alone.get, alone), None)):
-            raise ValueError(f"{key} is for an evaluation without training. Use `rlvr eval`, or leave it out")
-        if self.best_by and max([self.samples, *(own.samples or 0 for own in self.sets.values())]) < 2:
+        """Refuse a key that the other keys leave without effect."""
+        standalone_keys = {"split": self.split == "train", "keep": self.keep, "url": self.url}
+        for key, is_set in standalone_keys.items():
+            if is_set and not self.only:
+                raise ValueError(
+                    f"{key} is for an evaluation without training. Use `rlvr eval`, or leave it out"
+                )
+
+        most_samples = max(settings.samples or 0 for settings in [self, *self.sets.values()])
+        if self.best_by and most_samples < 2:
             raise ValueError("best_by needs samples to choose from. Set eval.samples to 2 or more")
         return self
 
     @property
     def window(self) -> int:
-        """The episodes under way at a time."""
-        return self.concurrency or (32 if self.url else 512)
+        """The number of episodes under way at a time: `concurrency`, or its default."""
+        if self.concurrency:
+            return self.concurrency
+        return ENDPOINT_CONCURRENCY if self.url else ENGINE_CONCURRENCY
 
     @property
     def longest_reply(self) -> int:
-        """The highest limit that a set gives itself, or 0."""
-        return max(own.max_new_tokens or 0 for own in [self, *self.sets.values()])
+        """The highest `max_new_tokens` of any evaluation set, or 0 if none sets it."""
+        return max(settings.max_new_tokens or 0 for settings in [self, *self.sets.values()])
 
     @property
     def sources(self) -> dict[str, Source]:

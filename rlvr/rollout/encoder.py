@@ -11,11 +11,14 @@ from rlvr.tokens import TokenArray
 LONG_CHARACTERS = 8000
 """A longer text takes several milliseconds, and goes to a thread, where the tokenizer releases the GIL."""
 RECENT_TEXTS = 64
-"""A group's episodes ask at about the same time."""
+"""The size of the cache. It can be small, since a group's episodes ask at about the same time."""
 
 
 class PromptEncoder:
-    """Equal texts give the same array, so a group's prompt is also stored, and sent to the ranks, once."""
+    """Tokenizes the new text of prompts, with a cache of recent texts and a thread for long ones.
+
+    Equal texts give the same array, so a group's prompt is also stored, and sent to the ranks, only once.
+    """
 
     def __init__(self, chat: ChatFormat) -> None:
         self._chat = chat
@@ -28,14 +31,16 @@ class PromptEncoder:
         result = self._encode(prompt.new_text)
         if isinstance(result, Future):
             result = await asyncio.shield(asyncio.wrap_future(result))  # Others may be waiting for it too.
-        return result[1:] if prompt.repeats_stop else result
+        if prompt.repeats_stop:
+            return result[1:]
+        return result
 
     def close(self) -> None:
         """End the thread."""
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _encode_anew(self, text: str) -> TokenArray | Future[TokenArray]:
-        """Tokenize a short text, or start on a long one."""
+        """Tokenize a short text at once, or queue a long one for the thread."""
         # The tokenizer takes one text at a time, so beside the thread even a short one would block the loop.
         thread_is_idle = self._last_queued is None or self._last_queued.done()
         if len(text) <= LONG_CHARACTERS and thread_is_idle:
@@ -44,5 +49,5 @@ class PromptEncoder:
         return self._last_queued
 
     def _ids(self, text: str) -> TokenArray:
-        """Tokenize."""
+        """Tokenize a text in the calling thread."""
         return TokenArray.of(self._chat.ids(text))

@@ -1,4 +1,7 @@
-"""Answer a request from someone else's OpenAI-compatible server. That gives no ids, so it only evaluates."""
+"""Answer requests from someone else's OpenAI-compatible server, `eval.url`.
+
+Such a server gives no token ids, so its episodes can be evaluated but not trained on.
+"""
 
 import os
 import time
@@ -9,75 +12,96 @@ import openai
 
 from rlvr.errors import RunError, first_line
 from rlvr.rollout.config import EvalConfig
-from rlvr.rollout.protocol import ChatRequest, on_the_wire
-from rlvr.rollout.session import EpisodeEnd, EpisodeSession, speaker
+from rlvr.rollout.protocol import ChatRequest, to_openai
+from rlvr.rollout.session import EpisodeEnd, EpisodeSession, calling_agent, tightest_limit
 from rlvr.types import Call
 
 RETRIES = 5
-SLOWEST = 5
-"""Tokens a second. A timeout on long replies would take just the hard tasks out of the accuracy."""
+CONNECT_SECONDS = 10
+BASE_TIMEOUT_SECONDS = 600
+SLOWEST_TOKENS_PER_SECOND = 5
+"""The timeout grows with the longest reply. Otherwise it would take just the hard tasks out of the score."""
+FORWARDED_FIELDS = {"tools", "tool_choice", "parallel_tool_calls", "response_format", "stop"}
+"""What the agent decides. The model and the sampling settings are the evaluation's."""
 
 
 class Endpoint:
-    """The client backs off and repeats after a timeout, a 429 or a 5xx."""
+    """A gateway backend that forwards requests. It backs off and retries after a timeout, a 429 or a 5xx."""
 
     def __init__(self, model: str, config: EvalConfig, max_new_tokens: int) -> None:
-        self._model, self._config, self._max_new_tokens = model, config, max_new_tokens
-        key = os.environ.get(config.key_variable) or "none"  # never OpenAI's own, for another host
-        timeout = openai.Timeout(600 + max(max_new_tokens, config.longest_reply) / SLOWEST, connect=10)
+        self._model = model
+        self._config = config
+        self._max_new_tokens = max_new_tokens
+
+        # Given no key, the client would send OPENAI_API_KEY to this other host.
+        key = os.environ.get(config.key_variable) or "none"
+        longest_reply = max(max_new_tokens, config.longest_reply)
+        seconds = BASE_TIMEOUT_SECONDS + longest_reply / SLOWEST_TOKENS_PER_SECOND
         self._client = openai.AsyncOpenAI(
-            base_url=config.url, api_key=key, max_retries=RETRIES, timeout=timeout
+            base_url=config.url,
+            api_key=key,
+            max_retries=RETRIES,
+            timeout=openai.Timeout(seconds, connect=CONNECT_SECONDS),
         )
 
     def expect(self, *, first: bool) -> Callable[[], None]:
-        """Do nothing: the server makes its own batches."""
+        """Ignore the notice of a coming request, since the server makes its own batches."""
         return lambda: None
 
     async def close(self) -> None:
-        """End the connections."""
+        """Close the connections."""
         await self._client.close()
 
-    async def answer(self, line: EpisodeSession, request: ChatRequest, most: int | None) -> Call:
-        """Pass a request on, with the evaluation's sampling."""
-        messages, start, sampling = request.plain_messages(), time.time(), line.sampling
-        passed = {"tools", "tool_choice", "parallel_tool_calls", "response_format", "stop"}
-        sent: Any = [on_the_wire(message) for message in messages]
+    async def answer(self, session: EpisodeSession, request: ChatRequest, max_tokens: int | None) -> Call:
+        """Forward a request with the evaluation's sampling settings, and return a call without tokens."""
+        start = time.time()
+        messages = request.plain_messages()
+        wire_messages: Any = [to_openai(message) for message in messages]
+        sampling = session.sampling
         try:
             response = await self._client.chat.completions.create(
                 model=self._model,
-                messages=sent,
+                messages=wire_messages,
                 temperature=sampling.temperature,
                 top_p=sampling.top_p,
-                max_completion_tokens=min(
-                    filter(None, [sampling.max_new_tokens or self._max_new_tokens, most])
+                max_completion_tokens=tightest_limit(
+                    sampling.max_new_tokens or self._max_new_tokens, max_tokens
                 ),
-                **{k: v for k, v in request.model_dump(include=passed).items() if v not in (None, [])},
+                **_forwarded_fields(request),
             )
             choice = response.choices[0]
             (reply,) = ChatRequest.parse({"messages": [choice.message.model_dump()]}).plain_messages()
         except (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError) as error:
+            # Every other episode would get the same answer, so this stops the evaluation.
             raise RunError(
                 f"eval.url answered {error.status_code}. Check model.name, that the URL ends in /v1, "
                 f"and that its key is in the variable {self._config.key_variable}."
             ) from None
         except Exception as error:
             too_long = isinstance(error, openai.BadRequestError) and "context" in error.message
-            raise EpisodeEnd(
-                "prompt_too_long" if too_long else "failed", f"eval.url raised {first_line(error)}"
-            ) from error
-        cut, agent = choice.finish_reason == "length", speaker.get() or request.model
-        thinking = f"<think>{reply['reasoning_content']}</think>" if "reasoning_content" in reply else ""
+            outcome = "prompt_too_long" if too_long else "failed"
+            raise EpisodeEnd(outcome, f"eval.url raised {first_line(error)}") from error
+
+        text = reply["content"]
+        if "reasoning_content" in reply:
+            text = f"<think>{reply['reasoning_content']}</think>{text}"
         return Call(
-            messages,
-            thinking + reply["content"],
-            [],
-            [],
-            [],
-            [],
-            cut,
-            reply,
-            request.schemas,
-            agent,
-            start,
-            time.time(),
+            messages=messages,
+            text=text,
+            prompt_ids=[],
+            sampled_ids=[],
+            logprobs=[],
+            versions=[],
+            truncated=choice.finish_reason == "length",
+            reply=reply,
+            tools=request.schemas,
+            agent=calling_agent.get() or request.model,
+            start=start,
+            end=time.time(),
         )
+
+
+def _forwarded_fields(request: ChatRequest) -> dict[str, Any]:
+    """Return those of the `FORWARDED_FIELDS` that a request has set."""
+    fields = request.model_dump(include=FORWARDED_FIELDS)
+    return {name: value for name, value in fields.items() if value not in (None, [])}

@@ -1,4 +1,4 @@
-"""The evaluation sets of a run, each with its own way of sampling."""
+"""The evaluation sets of a run, each with its settings filled in from `eval` and `rollout`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,31 +11,50 @@ from rlvr.types import Task
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Tasks, and the episodes to play for each. The main set has no name."""
+    """An evaluation set that is ready to roll out."""
 
     name: str
+    """Its key in `eval.sets`. The main set's name is empty."""
     tasks: Sequence[Task]
     samples: int
+    """The number of episodes for each task."""
     sampling: Sampling
 
 
 def evaluations(config: EvalConfig, splits: Splits, rollout_temperature: float) -> list[Evaluation]:
-    """Return the sets that have tasks, the main one first."""
-
-    def of(name: str, own: EvalConfig | EvalSet, tasks: Sequence[Task]) -> Evaluation:
-        limit = config.limit if own.limit is None or config.limit == 0 else own.limit
-        samples = own.samples or config.samples
-        temperatures = own.temperature, config.temperature, rollout_temperature * (samples > 1)
-        sampling = Sampling(
-            next(value for value in temperatures if value is not None),
-            own.top_p or config.top_p,
-            own.max_new_tokens or config.max_new_tokens,
-            select=bool(config.best_by),
-        )
-        return Evaluation(name, tasks[:limit], samples, sampling)
-
+    """Return the evaluation sets that have tasks, the main one first."""
     if config.split == "train":
-        sets = [of("", config, splits.train)]
+        sets = [_evaluation("", splits.train, config, config, rollout_temperature)]
     else:
-        sets = [of("", config, splits.eval), *(of(n, own, splits.named[n]) for n, own in config.sets.items())]
+        sets = [_evaluation("", splits.eval, config, config, rollout_temperature)]
+        for name, settings in config.sets.items():
+            sets.append(_evaluation(name, splits.named[name], settings, config, rollout_temperature))
     return [evaluation for evaluation in sets if evaluation.tasks]
+
+
+def _evaluation(
+    name: str,
+    tasks: Sequence[Task],
+    settings: EvalConfig | EvalSet,
+    defaults: EvalConfig,
+    rollout_temperature: float,
+) -> Evaluation:
+    """Make one evaluation from a set's own settings. Those that it leaves out come from `defaults`."""
+    limit = settings.limit
+    if limit is None or defaults.limit == 0:  # `eval.limit=0` turns every set off.
+        limit = defaults.limit
+    samples = settings.samples or defaults.samples
+
+    temperature = settings.temperature
+    if temperature is None:
+        temperature = defaults.temperature
+    if temperature is None:
+        temperature = rollout_temperature if samples > 1 else 0.0  # Greedy samples would all be the same.
+
+    sampling = Sampling(
+        temperature=temperature,
+        top_p=settings.top_p or defaults.top_p,
+        max_new_tokens=settings.max_new_tokens or defaults.max_new_tokens,
+        select=bool(defaults.best_by),
+    )
+    return Evaluation(name, tasks[:limit], samples, sampling)

@@ -1,4 +1,8 @@
-"""An OpenAI-compatible endpoint with one URL for each episode, which records every call once."""
+"""An OpenAI-compatible server between agents and the policy, with one URL for each episode.
+
+An agent needs no changes to be trained: it is given a base URL, and the gateway records what it asks there.
+A reply is recorded once, and only if the agent was still there to receive it.
+"""
 
 import asyncio
 import resource
@@ -22,25 +26,31 @@ from rlvr.errors import first_line
 from rlvr.rollout.clock import LoopMeter
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.protocol import ChatRequest, RequestError, chat_events, chat_response
-from rlvr.rollout.responses import ResponsesRequest, response, response_events
-from rlvr.rollout.session import EpisodeEnd, EpisodeSession, Sampling
+from rlvr.rollout.responses import ResponsesRequest, make_response, response_events
+from rlvr.rollout.session import EpisodeEnd, EpisodeSession, Sampling, tightest_limit
 from rlvr.types import Call
 
 MAX_BODY_BYTES = 2**26
+RETRY_HEADER = "x-stainless-retry-count"
+"""OpenAI's clients number their retries of a request in this header."""
 
 Ask = Callable[[ChatRequest], Awaitable[Call]]
-Api = Callable[[EpisodeSession, bytes, Ask], Awaitable[dict[str, Any] | Iterator[str]]]
+"""Has the policy answer a request, and records the call."""
+ApiReply = dict[str, Any] | Iterator[str]
+"""A JSON body, or the events of a stream."""
+Api = Callable[[EpisodeSession, bytes, Ask], Awaitable[ApiReply]]
+"""Translates one of OpenAI's APIs: it reads a request's body, asks the policy, and writes the reply."""
 
 
 class Backend(Protocol):
-    """The policy."""
+    """What answers the gateway's requests: a `Sampler` on an engine, or an `Endpoint`."""
 
     def expect(self, *, first: bool) -> Callable[[], None]:
-        """Announce an episode's next request."""
+        """Announce an episode's next request. Call the result when it comes, or if none will."""
         ...
 
-    async def answer(self, line: EpisodeSession, request: ChatRequest, most: int | None) -> Call:
-        """Return a reply of at most so many tokens."""
+    async def answer(self, session: EpisodeSession, request: ChatRequest, max_tokens: int | None) -> Call:
+        """Return the policy's reply. `max_tokens` is the limit of the request and the episode, if any."""
         ...
 
 
@@ -54,39 +64,51 @@ class _Server(uvicorn.Server):
 
 
 class Gateway:
-    """Serves on a free loopback port from `start` until `close`.
+    """The server that agents call. It listens on a free loopback port from `start` until `close`.
 
     An episode's URL holds a random token and works only while the episode runs. The clients that
     the gateway hands out reach the same routes in process, without a socket or a proxy.
     """
 
     def __init__(self, backend: Backend, config: RolloutConfig) -> None:
-        self._backend, self._config = backend, config
+        self._backend = backend
+        self._config = config
         self._lines: dict[str, EpisodeSession] = {}
+        """The open sessions, by the token in their URL."""
         self._meter = LoopMeter()
-        self._in_flight, self._idle, self._idle_since = 0, 0.0, time.perf_counter()
-        self._app = fastapi.FastAPI(openapi_url=None, exception_handlers=dict.fromkeys((404, 405), _no_route))
-        for route, api in {"chat/completions": _chat_api, "responses": _responses_api}.items():
-            self._app.add_route(f"/episodes/{{token}}/v1/{route}", partial(self._serve, api), ["POST"])
+
+        self._in_flight = 0
+        self._past_idle_seconds = 0.0
+        self._idle_since = time.perf_counter()
+
+        self._app = fastapi.FastAPI(openapi_url=None, exception_handlers={404: _no_route, 405: _no_route})
+        self._app.add_route(
+            "/episodes/{token}/v1/chat/completions", partial(self._serve, _chat_api), ["POST"]
+        )
+        self._app.add_route("/episodes/{token}/v1/responses", partial(self._serve, _responses_api), ["POST"])
 
     @property
     def idle_seconds(self) -> float:
-        """The time so far without a call in the engine."""
-        return self._idle + (0 if self._in_flight else time.perf_counter() - self._idle_since)
+        """The total time so far in which the engine had no call to work on."""
+        if self._in_flight:
+            return self._past_idle_seconds
+        return self._past_idle_seconds + (time.perf_counter() - self._idle_since)
 
     async def start(self) -> None:
         """Listen, and start timing the loop's tasks for the episodes' clocks."""
         self._meter.install()
-        with suppress(ValueError, OSError):  # Each call in flight holds a connection or two.
-            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _raise_open_file_limit()
+
         listener = socket.create_server(("127.0.0.1", 0))
         self._url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(self._app, lifespan="off", log_config=None, timeout_graceful_shutdown=1)
         self._server = _Server(config)
         self._serving = asyncio.create_task(self._server.serve([listener]))
-        transport = httpx2.AsyncClient(transport=httpx2.ASGITransport(self._app))
-        self._client = AsyncOpenAI(base_url=self._url, api_key="unused", max_retries=0, http_client=transport)
+
+        in_process = httpx2.AsyncClient(transport=httpx2.ASGITransport(self._app))
+        self._client = AsyncOpenAI(
+            base_url=self._url, api_key="unused", max_retries=0, http_client=in_process
+        )
 
     async def close(self) -> None:
         """Stop listening."""
@@ -95,79 +117,101 @@ class Gateway:
 
     @contextmanager
     def session(self, seed: int, sampling: Sampling, route: Route | None = None) -> Iterator[EpisodeSession]:
-        """Open an episode's URL."""
+        """Open an episode's URL for the length of the block.
+
+        Args:
+            seed: The sampling seed of each of the episode's calls derives from it.
+            sampling: How the episode's calls are sampled, whatever the agent asks for.
+            route: Sessions with the same route go to the same server, and so share its prefix cache.
+        """
         token = secrets.token_urlsafe(16)
         make_client = partial(self._client.with_options, base_url=f"{self._url}/episodes/{token}/v1")
-        line = EpisodeSession(make_client, seed, sampling, route or Route(), self._config, self._meter)
-        self._lines[token] = line
-        line.arrived = self._backend.expect(first=True)
+        session = EpisodeSession(make_client, seed, sampling, route or Route(), self._config, self._meter)
+        self._lines[token] = session
+        session.release_engine = self._backend.expect(first=True)
         try:
-            yield line
+            yield session
         finally:
-            line.end(EpisodeEnd("finished", "the episode is over"))
-            line.close()
+            session.end(EpisodeEnd("finished", "the episode is over"))
+            session.close()
             del self._lines[token]
 
     async def _serve(self, api: Api, http: fastapi.Request) -> Response:
-        """Answer one request, or refuse it in OpenAI's error format."""
+        """Answer one HTTP request, or refuse it in OpenAI's error format."""
         try:
-            if not (line := self._lines.get(http.path_params["token"])):
+            session = self._lines.get(http.path_params["token"])
+            if session is None:
                 raise RequestError("No running episode has this URL.", "episode_not_found", 404)
             body = await _read_body(http)
-            with line.clock.paused():
-                key = xxhash.xxh3_128_digest(body)
-                reply = await api(line, body, partial(self._call, line, http, key))
+            with session.clock.paused():
+                ask = partial(self._answer_and_record, session, http, xxhash.xxh3_128_digest(body))
+                reply = await api(session, body, ask)
         except RequestError as error:
             return JSONResponse(error.body, error.status)
+
         if isinstance(reply, dict):
             return JSONResponse(reply)
         return Response("".join(reply), media_type="text/event-stream")
 
-    async def _call(
-        self, line: EpisodeSession, http: fastapi.Request, key: bytes, request: ChatRequest
+    async def _answer_and_record(
+        self, session: EpisodeSession, http: fastapi.Request, body_hash: bytes, request: ChatRequest
     ) -> Call:
-        """Record a reply if its caller is still there. A retry gets the reply that it missed."""
-        if http.headers.get("x-stainless-retry-count", "0") == "0" or key not in line.answered:
-            line.answered[key] = asyncio.create_task(self._answer(line, request))
-        call = await line.answered[key]
-        if (
-            not await http.is_disconnected()
-            and not line.ended.done()
-            and all(c is not call for c in line.calls)
-        ):
-            line.calls.append(call)
+        """Get a reply, and record it if its caller is still there. A retry gets the reply that it missed."""
+        # An agent may ask the same thing twice on purpose, so an equal body alone does not make a retry.
+        is_retry = http.headers.get(RETRY_HEADER, "0") != "0" and body_hash in session.answers
+        if not is_retry:
+            session.answers[body_hash] = asyncio.create_task(self._answer(session, request))
+        call = await session.answers[body_hash]
+
+        # A reply that the agent never saw had no part in the reward, so it must not be trained on.
+        if await http.is_disconnected() or session.ended.done():
+            return call
+        if not any(recorded is call for recorded in session.calls):
+            session.calls.append(call)
         return call
 
-    async def _answer(self, line: EpisodeSession, request: ChatRequest) -> Call:
-        """Ask the policy, within the episode's limits."""
-        line.structured = bool(request.response_format and request.response_format.type != "text")
+    async def _answer(self, session: EpisodeSession, request: ChatRequest) -> Call:
+        """Ask the backend, within the episode's limits. Any failure but a bad request ends the episode."""
+        session.wants_json = request.wants_json
         try:
-            if line.ended.done():
-                raise line.ended.result()
-            limits = [line.tokens_left(), request.max_tokens, request.max_completion_tokens]
-            with line.waiting(), self._busy():
-                call = await self._backend.answer(line, request, min(filter(None, limits), default=None))
+            if session.ended.done():
+                raise session.ended.result()
+            limit = tightest_limit(session.tokens_left(), request.max_tokens, request.max_completion_tokens)
+            with session.waiting(), self._busy():
+                call = await self._backend.answer(session, request, limit)
         except RequestError:
             raise
+        except EpisodeEnd as end:
+            session.end(end)
+            code = "context_length_exceeded" if end.outcome == "prompt_too_long" else end.outcome
+            raise RequestError(f"The episode has ended: {end}.", code) from end
         except Exception as error:
-            line.end(error)
-            if not isinstance(error, EpisodeEnd):
-                raise RequestError(f"The run has failed ({first_line(error)}).", "engine_failed") from error
-            code = "context_length_exceeded" if error.outcome == "prompt_too_long" else error.outcome
-            raise RequestError(f"The episode has ended: {error}.", code) from error
-        if not line.ended.done() and not line.in_flight:
-            line.arrived()
-            line.arrived = self._backend.expect(first=False)
+            session.end(error)
+            raise RequestError(f"The run has failed ({first_line(error)}).", "engine_failed") from error
+
+        # The agent now has all its replies, so its next request may come soon.
+        if not session.ended.done() and not session.in_flight:
+            session.release_engine()
+            session.release_engine = self._backend.expect(first=False)
         return call
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
-        """Count a call as in flight."""
-        self._idle, self._in_flight = self.idle_seconds, self._in_flight + 1
+        """Leave the length of the block out of `idle_seconds`."""
+        self._past_idle_seconds = self.idle_seconds
+        self._in_flight += 1
         try:
             yield
         finally:
-            self._in_flight, self._idle_since = self._in_flight - 1, time.perf_counter()
+            self._in_flight -= 1
+            self._idle_since = time.perf_counter()
+
+
+def _raise_open_file_limit() -> None:
+    """Allow as many open files as the system does, since each call in flight holds a connection or two."""
+    with suppress(ValueError, OSError):
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 async def _read_body(http: fastapi.Request) -> bytes:
@@ -180,22 +224,24 @@ async def _read_body(http: fastapi.Request) -> bytes:
     return bytes(body)
 
 
-async def _chat_api(line: EpisodeSession, body: bytes, ask: Ask) -> dict[str, Any] | Iterator[str]:
-    """Answer a request for a chat completion."""
-    request = line.reader.read(body)
-    reply = chat_response(await ask(request), request)
-    return chat_events(reply, request) if request.stream else reply
+async def _chat_api(session: EpisodeSession, body: bytes, ask: Ask) -> ApiReply:
+    """Answer a request to the Chat Completions API."""
+    request = session.reader.read(body)
+    call = await ask(request)
+    response = chat_response(call, request)
+    return chat_events(response, request) if request.stream else response
 
 
-async def _responses_api(line: EpisodeSession, body: bytes, ask: Ask) -> dict[str, Any] | Iterator[str]:
-    """Answer a request for a response."""
+async def _responses_api(session: EpisodeSession, body: bytes, ask: Ask) -> ApiReply:
+    """Answer a request to the Responses API."""
     request = ResponsesRequest.parse(body)
-    items = request.items(line.responses)
-    reply = response(await ask(request.as_chat(items)), request)
-    line.responses[reply["id"]] = items + reply["output"]
-    return response_events(reply) if request.stream else reply
+    items = request.items(session.responses)
+    call = await ask(request.as_chat(items))
+    response = make_response(call, request)
+    session.responses[response["id"]] = items + response["output"]
+    return response_events(response) if request.stream else response
 
 
 async def _no_route(http: fastapi.Request, _: Any) -> Response:
-    """Refuse any other route."""
+    """Refuse any other route, in OpenAI's error format."""
     return JSONResponse(RequestError("Only POST chat/completions and responses are served.").body, 404)

@@ -1,16 +1,19 @@
 """An episode's earlier calls, and the prompts that extend them.
 
-Where a request goes on from an earlier reply, and the template keeps that reply and all before it, the
-prompt starts with the very ids that were sampled. Any other request starts a new branch.
+Tokenizing a reply's text need not give the ids that were sampled. So where a request goes on from an earlier
+reply, and the template keeps that reply and all before it, the prompt starts with the very ids that were
+sampled. The turns then form one sequence, which the trainer computes once. Any other request starts a new
+branch.
 
 Every request brings the whole conversation again. Each message is hashed and stored only the first time,
 and only the new text is rendered and tokenized.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rlvr.models.chat import ChatFormat
+from rlvr.rollout.outline import Outline
 from rlvr.rollout.renderer import Renderer
 from rlvr.rollout.tokenized import Tokenized
 from rlvr.tokens import TokenArray
@@ -22,11 +25,12 @@ class Prompt:
     """A rendered request. Its ids are `known_ids`, and then those of `new_text`."""
 
     messages: list[Message]
-    """With the reasoning that the client left out put back."""
+    """The request's messages, with the reasoning that the client left out put back."""
     tools: list[Tool]
     key: str
-    """Names the conversation."""
+    """A hash of the conversation."""
     text: str
+    """All that the template wrote."""
     known_ids: TokenArray
     new_text: str
     extends_call: bool = False
@@ -36,17 +40,17 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class _Earlier:
+class _EarlierCall:
     """A call, and enough of its prompt's text to know it again. Keeping every text would be quadratic."""
 
     call: Call
-    text_length: int
-    text_hash: int | None
-    """None if the agent was not shown all that was sampled."""
+    prompt_characters: int
+    prompt_hash: int | None
+    """None if the agent was not shown all that was sampled, so that no prompt may extend the call."""
 
-    def starts(self, text: str) -> bool:
+    def prompt_is_prefix_of(self, text: str) -> bool:
         """Tell whether a text starts with the call's prompt."""
-        return self.text_hash is not None and hash(text[: self.text_length]) == self.text_hash
+        return self.prompt_hash is not None and hash(text[: self.prompt_characters]) == self.prompt_hash
 
 
 @dataclass
@@ -54,22 +58,28 @@ class _Node:
     """A message at its place in a conversation, with all that has been worked out about it."""
 
     given: Message
+    """The message as the client sent it."""
     key: str
-    """Names the conversation up to and including it."""
-    earlier: _Earlier | None = None
-    """The call whose reply it is."""
+    """A hash of the conversation up to and including the message."""
+    earlier: _EarlierCall | None = None
+    """The call that sampled the message, if it is one of the policy's replies."""
     complete: Message = field(default_factory=dict)
-    """With what the client left out of that reply."""
+    """The message with what the client left out of that reply."""
     marked: Message = field(default_factory=dict)
-    """Ready for the template."""
+    """The complete message after `ChatFormat.marked`, ready for the template."""
 
 
 class History:
-    """Replies are known again by what they say, and by the conversation up to them."""
+    """Turns one episode's requests into prompts that reuse the ids of its earlier calls.
+
+    Clients need not echo any id: a reply is known again by what it says, and by the conversation up to it.
+    """
 
     def __init__(self) -> None:
-        self._earlier: dict[str, _Earlier] = {}
+        self._calls: dict[str, _EarlierCall] = {}
+        """By the key of the conversation that ends with the call's reply."""
         self._nodes: dict[tuple[str, str, str], _Node] = {}
+        """By the key of the conversation before the message, its role and its content."""
         self._renderer = Renderer()
         self._last_branch = Tokenized()
         """The last prompt that extended no call. A template that strips old thinking makes them all so."""
@@ -77,31 +87,39 @@ class History:
         self._marked_tools: list[Tool] = []
 
     def add(self, prompt: Prompt, ids: TokenArray, call: Call, *, shown_whole: bool) -> None:
-        """Remember a call and its text's ids. Only a reply that was shown whole can be extended."""
+        """Remember a call, so that later prompts can extend it.
+
+        Args:
+            prompt: What `prompt` returned for the call's request.
+            ids: The ids of the prompt's text.
+            call: The call, with its reply.
+            shown_whole: Whether the agent got all that was sampled. If not, the call is never extended.
+        """
         if not prompt.extends_call:
             self._last_branch = Tokenized(prompt.text, ids)
-        text_hash = hash(prompt.text) if shown_whole else None
-        self._earlier[_key_after(prompt.key, call.reply)] = _Earlier(call, len(prompt.text), text_hash)
+        prompt_hash = hash(prompt.text) if shown_whole else None
+        self._calls[_key_after(prompt.key, call.reply)] = _EarlierCall(call, len(prompt.text), prompt_hash)
 
     def prompt(self, chat: ChatFormat, messages: list[Message], tools: list[Tool]) -> Prompt:
-        """Render a request. Many clients drop reasoning; whether it stays is for the template to say."""
+        """Render a request, and find the ids that it is already known to start with."""
         if tools != self._tools:
             self._tools = tools
             self._marked_tools = chat.marked(tools)
         nodes = self._look_up(chat, messages)
-        complete = [node.complete for node in nodes]
+        complete_messages = [node.complete for node in nodes]
         text = self._renderer.text(chat, [node.marked for node in nodes], self._marked_tools)
         key = nodes[-1].key
 
-        for earlier in _kept_calls(chat, nodes, tools):
-            if not earlier.starts(text):
+        for earlier in self._kept_calls(chat, nodes):
+            if not earlier.prompt_is_prefix_of(text):
                 continue
-            stop = chat.stop.search(text, earlier.text_length)
+            # The sampled ids stand in for the template's text of the reply, up to its stop token.
+            stop = chat.stop.search(text, earlier.prompt_characters)
             if not stop:
                 break
             arrays = arrays_of(earlier.call)
             return Prompt(
-                complete,
+                complete_messages,
                 self._tools,
                 key,
                 text,
@@ -110,8 +128,9 @@ class History:
                 extends_call=True,
                 repeats_stop=not earlier.call.truncated,
             )
+
         known_ids, new_text = self._last_branch.reuse(chat, text)
-        return Prompt(complete, self._tools, key, text, known_ids, new_text)
+        return Prompt(complete_messages, self._tools, key, text, known_ids, new_text)
 
     def _look_up(self, chat: ChatFormat, messages: list[Message]) -> list[_Node]:
         """Return the node of each message, and make those that are new."""
@@ -121,15 +140,40 @@ class History:
             place = (key, message["role"], message["content"])
             node = self._nodes.get(place)
             if node is None or node.given != message:
-                node = self._nodes[place] = _Node(message, _key_after(key, message))
+                node = _Node(message, _key_after(key, message))
+                self._nodes[place] = node
             key = node.key
-            earlier = self._earlier.get(key) if message["role"] == "assistant" else None
+
+            earlier = self._calls.get(key) if message["role"] == "assistant" else None
             if not node.complete or earlier is not node.earlier:
                 node.earlier = earlier
+                # Many clients drop reasoning. It is put back, since it is for the template to keep or strip.
                 node.complete = earlier.call.reply | node.given if earlier else node.given
                 node.marked = chat.marked(node.complete)
             nodes.append(node)
         return nodes
+
+    def _kept_calls(self, chat: ChatFormat, nodes: list[_Node]) -> Iterator[_EarlierCall]:
+        """Yield the calls whose replies the template keeps whole in this conversation, the newest first."""
+        replies = [(index, node.earlier) for index, node in enumerate(nodes) if node.earlier]
+        if not replies:
+            return
+        messages = [node.complete for node in nodes]
+
+        # Usually the newest reply is the one. Templates decide what to keep of it by what follows, so the
+        # turns between the opening and it need not be rendered again.
+        first_reply = next(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        if first_reply > 0:
+            index, newest = replies.pop()
+            window = messages[:first_reply] + messages[index:]
+            if Outline(chat, window, self._tools).keeps(first_reply):
+                yield newest
+
+        if replies:
+            outline = Outline(chat, messages, self._tools)
+            for index, earlier in reversed(replies):
+                if outline.keeps(index):
+                    yield earlier
 
 
 def _key_after(key: str, message: Message) -> str:
@@ -138,48 +182,3 @@ def _key_after(key: str, message: Message) -> str:
         return key
     calls = [call["function"] for call in message.get("tool_calls", [])]
     return digest(key, message["role"], message["content"].strip(), calls)
-
-
-def _kept_calls(chat: ChatFormat, nodes: list[_Node], tools: Sequence[Tool]) -> Iterator[_Earlier]:
-    """Yield the calls whose replies the template keeps whole, the newest first."""
-    replies = [(place, node.earlier) for place, node in enumerate(nodes) if node.earlier]
-    if not replies:
-        return
-    messages = [node.complete for node in nodes]
-
-    # Usually the newest reply is the one. Templates decide what to keep of it by what follows, so the
-    # turns between the opening and it need not be rendered again.
-    opening = next(place for place, message in enumerate(messages) if message["role"] == "assistant")
-    if opening > 0:
-        place, newest = replies.pop()
-        window = messages[:opening] + messages[place:]
-        if _is_kept(chat, chat.text(_outline(chat.mark, window), tools), window, opening):
-            yield newest
-
-    if replies:
-        outline = chat.text(_outline(chat.mark, messages), tools)
-        for place, earlier in reversed(replies):
-            if _is_kept(chat, outline, messages, place):
-                yield earlier
-
-
-def _is_kept(chat: ChatFormat, outline: str, messages: list[Message], place: int) -> bool:
-    """Tell whether a rendered outline has all of the reply at `place`, and ends it with a stop token."""
-    before = outline.find(f"{chat.mark}-content-{place - 1}-")
-    after = outline.find(f"{chat.mark}-content-{place + 1}-")
-    texts = [key for key in ("content", "reasoning_content") if messages[place].get(key)]
-    return (
-        0 <= before < after
-        and bool(chat.stop.search(outline, before, after))
-        and all(f"{chat.mark}-{key}-{place}-" in outline for key in texts)
-    )
-
-
-def _outline(mark: str, messages: list[Message]) -> list[Message]:
-    """Put a label in place of each text, so that the template shows which it keeps."""
-    return [
-        message
-        | {key: f"{mark}-{key}-{place}-" for key in ("content", "reasoning_content") if message.get(key)}
-        | ({} if message["role"] == "assistant" else {"content": f"{mark}-content-{place}-"})
-        for place, message in enumerate(messages)
-    ]

@@ -1,4 +1,11 @@
-"""Turn a demonstration into the tokens that the policy would have had to sample."""
+"""Turn demonstrations and preference data into samples for supervised training.
+
+A demonstrated reply gets the prompt that the gateway would give it, and the tokens that the policy would
+have had to sample. So SFT trains the very format in which RL later rolls out.
+
+The `reference` of such a task is a list of conversations. Each has `messages` and `tools`, and in
+preference data a `label` and a `side` too.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,46 +15,77 @@ from rlvr.data.demonstrations import is_trained
 from rlvr.errors import RunError, first_line
 from rlvr.models.chat import ChatFormat
 from rlvr.rollout.tokenized import Tokenized
+from rlvr.tokens import TokenArray
 from rlvr.types import Message, Sample, Task, Tool
 
 
 def imitate(chat: ChatFormat, task: Task, group: int = 0) -> Iterator[Sample]:
-    """Yield a sample for each trained message, in the context that the gateway would give it."""
-    for talk in task.reference:
-        messages = talk["messages"]
+    """Yield a sample for each trained message of a task. Its advantages repeat the conversation's label."""
+    for conversation in task.reference:
+        messages = conversation["messages"]
         prompt = Tokenized()
-        for place in (place for place, message in enumerate(messages) if is_trained(message)):
-            with _explained(messages):
-                prompt, reply = _split(chat, messages[: place + 1], talk["tools"], prompt)
-            labels = [talk.get("label", 1.0)] * len(reply)
-            yield Sample(prompt.ids, reply, [0.0] * len(reply), labels, group, talk.get("side", 0))
+        for index, message in enumerate(messages):
+            if not is_trained(message):
+                continue
+            with _explain_template_errors(messages):
+                prompt, reply_ids = _prompt_and_reply(
+                    chat, messages[: index + 1], conversation["tools"], prompt
+                )
+            yield Sample(
+                prompt_ids=prompt.ids,
+                sampled_ids=reply_ids,
+                logprobs=[0.0] * len(reply_ids),
+                advantages=[conversation.get("label", 1.0)] * len(reply_ids),
+                group=group,
+                episode=conversation.get("side", 0),
+            )
 
 
 def whole_answers(chat: ChatFormat, pad: int | None, task: Task, group: int = 0) -> Iterator[Sample]:
-    """Yield each side's last conversation, to be scored where transformers' classifiers read it."""
-    for talk in {talk["side"]: talk for talk in task.reference}.values():
-        ids = chat.render(talk["messages"], talk["tools"], add_generation_prompt=False)
-        while ids[-1] == pad:
+    """Yield a sample for each side of a preference, with which to train a reward model.
+
+    The prompt is the side's whole last conversation. The one sampled token is a placeholder: it makes the
+    trainer read the model's output at the last token of the prompt.
+    """
+    last_by_side = {conversation["side"]: conversation for conversation in task.reference}
+    for side, conversation in last_by_side.items():
+        ids = chat.render(conversation["messages"], conversation["tools"], add_generation_prompt=False)
+        while ids[-1] == pad:  # transformers' classifiers read the last token that is no padding.
             ids.pop()
-        yield Sample(ids, [0], [0.0], [talk["label"]], group, talk["side"])
+        yield Sample(
+            prompt_ids=ids,
+            sampled_ids=[0],
+            logprobs=[0.0],
+            advantages=[conversation["label"]],
+            group=group,
+            episode=side,
+        )
 
 
 def fits(chat: ChatFormat, limit: int, task: Task) -> bool:
-    """Tell whether a demonstration is within the limit, and refuse one that the template cannot take."""
-    longest = 0
-    for talk in task.reference:
-        if talk["tools"] or any("tool_calls" in message for message in talk["messages"]):
-            _ = chat.call_opening  # refuses a template that drops them
-        with _explained(talk["messages"]):
-            text = chat.text(talk["messages"], talk["tools"], add_generation_prompt=False)
-        longest = max(longest, len(text.encode()) + len(json.dumps(talk["messages"])))  # with any thinking
-    samples = imitate(chat, task) if longest > limit else []
-    return all(len(sample.prompt_ids) + len(sample.sampled_ids) <= limit for sample in samples)
+    """Tell whether each of a task's samples has at most `limit` tokens.
+
+    Raises:
+        RunError: If the chat template cannot render one of the task's conversations, or drops its tools.
+    """
+    most_bytes = 0
+    for conversation in task.reference:
+        messages = conversation["messages"]
+        if conversation["tools"] or any("tool_calls" in message for message in messages):
+            _ = chat.call_opening  # Reading it refuses a template that drops tools.
+        with _explain_template_errors(messages):
+            text = chat.text(messages, conversation["tools"], add_generation_prompt=False)
+        # The JSON allows for thinking that is trained, but that the template leaves out of its text.
+        most_bytes = max(most_bytes, len(text.encode()) + len(json.dumps(messages)))
+
+    if most_bytes <= limit:  # A token has at least one byte, so a short task needs no tokenizing.
+        return True
+    return all(len(sample.prompt_ids) + len(sample.sampled_ids) <= limit for sample in imitate(chat, task))
 
 
 @contextmanager
-def _explained(messages: list[Message]) -> Iterator[None]:
-    """Name the conversation that a template refuses."""
+def _explain_template_errors(messages: list[Message]) -> Iterator[None]:
+    """Turn an error of the chat template into one that names the conversation."""
     try:
         yield
     except Exception as error:
@@ -57,26 +95,55 @@ def _explained(messages: list[Message]) -> Iterator[None]:
         ) from error
 
 
-def _split(
-    chat: ChatFormat, messages: list[Message], tools: Sequence[Tool], last_prompt: Tokenized
+def _prompt_and_reply(
+    chat: ChatFormat, messages: list[Message], tools: Sequence[Tool], previous_prompt: Tokenized
 ) -> tuple[Tokenized, list[int]]:
-    """Return the prompt, and the ids of the last message up to its stop token."""
-    *before, last = messages
-    prompt, whole = chat.text(before, tools), chat.text(messages, tools, add_generation_prompt=False)
-    thought, _, said = last["content"].rpartition("</think>")
-    thought = (last.get("reasoning_content") or thought.replace("<think>", "")).strip()
-    known_ids, new_text = last_prompt.reuse(chat, prompt)
-    ids = known_ids + chat.ids(new_text)
-    if whole.startswith(prompt) and thought in whole[len(prompt) :]:
-        end = chat.stop.search(whole, len(prompt))
-        reply = chat.ids(whole[len(prompt) : end.end() if end else None])
-    else:  # The template drops thinking, or writes a past reply otherwise than it prompts for one.
-        reply = [] if chat.opened(ids) or not thought else chat.ids("<think>\n")
-        if thought or chat.opened(ids):
-            reply += chat.encode(thought + "\n" * bool(thought)) + chat.ids("</think>\n\n")
-        reply += chat.encode(said.lstrip("\n"))
-        if "tool_calls" in last:
-            reply += chat.ids("\n" * bool(said.strip()) + chat.spelled(messages, tools))
-    if not reply or reply[-1] not in chat.stop_ids:
-        reply.append(chat.tokenizer.eos_token_id)
-    return Tokenized(prompt, ids), reply
+    """Return the prompt for the last message, and that message's ids up to and including a stop token."""
+    prompt_text = chat.text(messages[:-1], tools)
+    known_ids, new_text = previous_prompt.reuse(chat, prompt_text)
+    prompt_ids = known_ids + chat.ids(new_text)
+
+    whole_text = chat.text(messages, tools, add_generation_prompt=False)
+    thinking, _ = _thinking_and_answer(messages[-1])
+    reply_start = len(prompt_text)
+    if whole_text.startswith(prompt_text) and thinking in whole_text[reply_start:]:
+        stop = chat.stop.search(whole_text, reply_start)
+        reply_end = stop.end() if stop else len(whole_text)
+        reply_ids = chat.ids(whole_text[reply_start:reply_end])
+    else:
+        # The template drops thinking, or writes a past reply otherwise than it prompts for one.
+        reply_ids = _assemble_reply(chat, messages, tools, prompt_ids)
+
+    if not reply_ids or reply_ids[-1] not in chat.stop_ids:
+        reply_ids.append(chat.tokenizer.eos_token_id)
+    return Tokenized(prompt_text, prompt_ids), reply_ids
+
+
+def _thinking_and_answer(message: Message) -> tuple[str, str]:
+    """Split a reply whose thinking is in `reasoning_content`, or in `<think>` tags in its content."""
+    tagged, _, answer = message["content"].rpartition("</think>")
+    thinking = message.get("reasoning_content") or tagged.replace("<think>", "")
+    return thinking.strip(), answer
+
+
+def _assemble_reply(
+    chat: ChatFormat, messages: list[Message], tools: Sequence[Tool], prompt_ids: TokenArray
+) -> list[int]:
+    """Return the ids of the last message, put together from its thinking, its answer and its tool calls."""
+    thinking, answer = _thinking_and_answer(messages[-1])
+    prompt_opens_thinking = bool(chat.opened(prompt_ids))
+
+    # `ids` encodes markup, which may be special tokens. `encode` keeps the data's own text plain.
+    ids = []
+    if thinking:
+        if not prompt_opens_thinking:
+            ids += chat.ids("<think>\n")
+        ids += chat.encode(thinking + "\n")
+    if thinking or prompt_opens_thinking:
+        ids += chat.ids("</think>\n\n")
+
+    ids += chat.encode(answer.lstrip("\n"))
+    if "tool_calls" in messages[-1]:
+        separator = "\n" if answer.strip() else ""
+        ids += chat.ids(separator + chat.spelled(messages, tools))
+    return ids

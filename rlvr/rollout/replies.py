@@ -1,4 +1,7 @@
-"""Find the reasoning and the tool calls in a reply. The time taken is linear in its length."""
+"""Parse a sampled reply into a message, with its reasoning and its tool calls.
+
+A model in training writes anything. So no reply may raise, and the time taken is linear in its length.
+"""
 
 import json
 import re
@@ -11,7 +14,12 @@ from rlvr.models.chat import ChatFormat
 from rlvr.types import Message, Tool, digest, tool_call
 
 Parser = Callable[[str, Sequence[Tool]], Message]
+"""A user's `model.reply_parser`: it is given a reply's text with its special tokens, and the tools."""
 
+CALL_ID_CHARACTERS = 9
+"""Some chat templates refuse a tool call's id of any other length."""
+
+# A block that is never closed runs to the end of the text, so a repeated opening tag is scanned only once.
 _BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)|(<function=.*?(?:</function>|\Z))", re.DOTALL)
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*?)</parameter>\s*", re.DOTALL)
@@ -19,57 +27,110 @@ _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*?)</parameter>\s*", re.DOTA
 
 def read_reply(
     chat: ChatFormat,
-    own: Parser | None,
-    prompt: Sequence[int],
+    parser: Parser | None,
+    prompt_ids: Sequence[int],
     ids: list[int],
     tools: Sequence[Tool],
     seed: int,
     text: str | None = None,
 ) -> tuple[Message, str]:
-    """Return a reply as a message, and what is wrong with it. A malformed call leaves it all content.
+    """Parse a reply with the user's parser, or else the tokenizer's response template, or else our own.
 
-    `prompt` need only reach back to the last reply. `text` is that of `ids`, if the caller has it.
+    Args:
+        chat: The policy's chat template and tokenizer.
+        parser: The user's parser, if there is one.
+        prompt_ids: The end of the prompt, which may open the thinking. It need only reach the last reply.
+        ids: The reply.
+        tools: The tools that the reply may call. Without any, a call stays text.
+        seed: The ids of the tool calls derive from it, so that a run can be repeated to the token.
+        text: The text of `ids`, if the caller has already decoded them.
+
+    Returns:
+        The reply as an assistant message, and why it could not be parsed, which is empty if it could.
+        A reply with a malformed tool call has no `tool_calls`: all their text stays in its content.
     """
     if text is None:
         text = chat.decode(ids)
-    plain = _split_reasoning(chat.opened(prompt) + text) if chat.reasons else {"content": text}
+    without_calls: Message = {"content": text}
+    if chat.reasons:
+        without_calls = _split_reasoning(chat.opened(prompt_ids) + text)
+
     try:
-        if own:
-            found = own(chat.decode(ids, special=True), tools)
+        if parser:
+            parsed = parser(chat.decode(ids, special=True), tools)
         elif getattr(chat.tokenizer, "response_template", None):
-            found = chat.tokenizer.parse_response(ids, prefix=list(prompt), tools=list(tools) or None)
+            parsed = chat.tokenizer.parse_response(ids, prefix=list(prompt_ids), tools=list(tools) or None)
+        elif tools:
+            parsed = without_calls | find_calls(without_calls["content"], tools)
         else:
-            found = plain | (find_calls(plain["content"], tools) if tools else {})
-        return _checked(found if tools or not found.get("tool_calls") else plain, seed), ""
+            parsed = without_calls
+
+        if not tools and parsed.get("tool_calls"):
+            parsed = without_calls
+        return _as_message(parsed, seed), ""
     except Exception as error:  # A parser of the user's may raise anything on an odd reply.
-        return _checked(plain, seed), f"a tool call cannot be read ({first_line(error)})"
+        return _as_message(without_calls, seed), f"a tool call cannot be read ({first_line(error)})"
 
 
 def find_calls(text: str, tools: Sequence[Tool]) -> Message:
-    """Read Hermes-style and `<function=...>` calls. Raise ValueError for a malformed one."""
-    bodies = [(block[1] or block[2] or "").strip() for block in _BLOCK.finditer(text)]
-    calls = [_tagged(body, tools) if body.startswith("<function=") else json.loads(body) for body in bodies]
-    return {"content": _BLOCK.sub("", text).strip() if calls else text, "tool_calls": calls}
+    """Split a text into its `content` and its `tool_calls`, in Hermes' JSON style or as `<function=...>`.
+
+    Raises:
+        ValueError: If a call is malformed.
+    """
+    calls = []
+    for block in _BLOCK.finditer(text):
+        body = (block[1] or block[2] or "").strip()
+        if body.startswith("<function="):
+            calls.append(_read_tagged_call(body, tools))
+        else:
+            calls.append(json.loads(body))
+
+    content = _BLOCK.sub("", text).strip() if calls else text
+    return {"content": content, "tool_calls": calls}
 
 
-def _tagged(body: str, tools: Sequence[Tool]) -> dict[str, Any]:
-    """Read `<function=NAME><parameter=KEY>VALUE</parameter></function>`. The schema says what is JSON."""
-    if not (function := _FUNCTION.fullmatch(body)):
+def _read_tagged_call(body: str, tools: Sequence[Tool]) -> dict[str, Any]:
+    """Read `<function=NAME><parameter=KEY>VALUE</parameter></function>`."""
+    function = _FUNCTION.fullmatch(body)
+    if not function:
         raise ValueError("<function=...> is not closed")
-    name, inside, place, arguments = function[1].strip(), function[2].strip(), 0, {}
-    schemas = [tool["function"].get("parameters") or {} for tool in tools if tool["function"]["name"] == name]
-    while place < len(inside):
-        if not (parameter := _PARAMETER.match(inside, place)):
+    name = function[1].strip()
+    parameters = function[2].strip()
+
+    arguments = {}
+    offset = 0
+    while offset < len(parameters):
+        parameter = _PARAMETER.match(parameters, offset)
+        if not parameter:
             raise ValueError("a function holds something else than <parameter=...>")
-        key, place = parameter[1].strip(), parameter.end()
-        arguments[key] = value = parameter[2].removeprefix("\n").removesuffix("\n")
-        schema = schemas[0].get("properties", {}).get(key) if schemas else None
-        if isinstance(schema, dict) and not any(
-            "string" in kind.get("type", "") for kind in [schema, *schema.get("anyOf", [])]
-        ):
+        offset = parameter.end()
+
+        key = parameter[1].strip()
+        value = parameter[2].removeprefix("\n").removesuffix("\n")
+        # This format has no quotes, so only the schema tells the number 3 from the text "3".
+        if _takes_json(_parameter_schema(tools, name, key)):
             with suppress(ValueError):
-                arguments[key] = json.loads(value)
+                value = json.loads(value)
+        arguments[key] = value
     return {"name": name, "arguments": arguments}
+
+
+def _parameter_schema(tools: Sequence[Tool], name: str, key: str) -> Any:
+    """Return the JSON schema of one parameter of the tool `name`, or None if there is no such thing."""
+    for tool in tools:
+        if tool["function"]["name"] == name:
+            parameters = tool["function"].get("parameters") or {}
+            return parameters.get("properties", {}).get(key)
+    return None
+
+
+def _takes_json(schema: Any) -> bool:
+    """Tell whether a parameter has a schema, and one that does not allow a string."""
+    if not isinstance(schema, dict):
+        return False
+    alternatives = [schema, *schema.get("anyOf", [])]
+    return not any("string" in alternative.get("type", "") for alternative in alternatives)
 
 
 def _split_reasoning(text: str) -> Message:
@@ -80,20 +141,36 @@ def _split_reasoning(text: str) -> Message:
     return {"content": content.strip(), "reasoning_content": reasoning.strip()}
 
 
-def _checked(found: Message, seed: int) -> Message:
-    """Put what any parser found in one form. Ids are nine characters, which some templates insist on."""
-    reply: Message = {"role": "assistant", "content": found.get("content") or ""}
-    if reasoning := found.get("reasoning_content") or found.get("thinking"):
-        reply["reasoning_content"] = reasoning
-    for number, call in enumerate(found.get("tool_calls") or []):
-        call = call.get("function", call) if isinstance(call, dict) else None
-        if not isinstance(call, dict) or not call.get("name") or not isinstance(call["name"], str):
-            raise ValueError("it names no tool")
-        arguments = call.get("arguments", call.get("parameters", {}))
-        if not isinstance(arguments := json.loads(arguments) if type(arguments) is str else arguments, dict):
-            raise ValueError("its arguments are no object")
-        json.dumps([call["name"], arguments], ensure_ascii=False, allow_nan=False).encode()
-        reply.setdefault("tool_calls", []).append(
-            tool_call(digest(seed, number)[:9], call["name"], arguments)
-        )
-    return reply
+def _as_message(parsed: Message, seed: int) -> Message:
+    """Put what any of the parsers found into the one form that the gateway records."""
+    message: Message = {"role": "assistant", "content": parsed.get("content") or ""}
+    reasoning = parsed.get("reasoning_content") or parsed.get("thinking")
+    if reasoning:
+        message["reasoning_content"] = reasoning
+
+    calls = []
+    for index, call in enumerate(parsed.get("tool_calls") or []):
+        name, arguments = _name_and_arguments(call)
+        calls.append(tool_call(digest(seed, index)[:CALL_ID_CHARACTERS], name, arguments))
+    if calls:
+        message["tool_calls"] = calls
+    return message
+
+
+def _name_and_arguments(call: Any) -> tuple[str, dict[str, Any]]:
+    """Return the tool and the arguments of a parsed call, or raise ValueError if it cannot be passed on."""
+    if isinstance(call, dict):
+        call = call.get("function", call)
+    name = call.get("name") if isinstance(call, dict) else None
+    if not name or not isinstance(name, str):
+        raise ValueError("it names no tool")
+
+    arguments = call.get("arguments", call.get("parameters", {}))
+    if type(arguments) is str:
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("its arguments are no object")
+
+    # Python parses NaN and lone surrogates, but neither could be sent to the agent. This raises for them.
+    json.dumps([name, arguments], ensure_ascii=False, allow_nan=False).encode()
+    return name, arguments

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, as far as function tools and text go, in terms of chat completions."""
+"""OpenAI's Responses API, translated to and from chat completions. It covers text and function tools."""
 
 import json
 import secrets
@@ -8,14 +8,15 @@ from typing import Any
 
 from pydantic import Field
 
-from rlvr.rollout.protocol import Body, ChatRequest, RequestError, on_the_wire
+from rlvr.rollout.protocol import ChatRequest, RequestBody, RequestError, to_openai
 from rlvr.types import Call, Message, arrays_of, tool_call
 
 Item = dict[str, Any]
+"""A piece of a conversation in this API: a message, reasoning, a function call or its output."""
 
 
-class ResponsesRequest(Body):
-    """A request for a response."""
+class ResponsesRequest(RequestBody):
+    """A request to the Responses API."""
 
     input: str | list[Item]
     instructions: str | None = None
@@ -26,82 +27,105 @@ class ResponsesRequest(Body):
     max_output_tokens: int | None = None
     previous_response_id: str | None = None
     conversation: None = Field(default=None)
+    """Refused, since the gateway stores no conversations, and to ignore it would lose their messages."""
 
     def items(self, earlier: dict[str, list[Item]]) -> list[Item]:
-        """Return the whole conversation, given that of each earlier response."""
-        if (previous := self.previous_response_id) and previous not in earlier:
-            raise RequestError(f"This episode has no response {previous}.", "previous_response_not_found")
-        own = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        items = [*(earlier[previous] if previous else []), *own]
+        """Return the whole conversation. `earlier` has that of each earlier response, by its id."""
+        items: list[Item] = []
+        previous = self.previous_response_id
+        if previous:
+            if previous not in earlier:
+                raise RequestError(f"This episode has no response {previous}.", "previous_response_not_found")
+            items += earlier[previous]
+        if isinstance(self.input, str):
+            items.append({"role": "user", "content": self.input})
+        else:
+            items += self.input
+
         # Most clients send the whole conversation each time. It is kept once, not once for each turn.
         latest = next(reversed(earlier.values()), [])
-        for place, (item, known) in enumerate(zip(items, latest, strict=False)):
+        for index, (item, known) in enumerate(zip(items, latest, strict=False)):
             if item == known:
-                items[place] = known
+                items[index] = known
         return items
 
     def as_chat(self, items: list[Item]) -> ChatRequest:
-        """Return the same request for a chat completion."""
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        shape, choice = (self.text or {}).get("format"), self.tool_choice
+        """Return the equivalent request for a chat completion, given the whole conversation."""
+        messages = _as_messages(items)
+        if self.instructions:
+            messages.insert(0, {"role": "system", "content": self.instructions})
+
+        tool_choice = self.tool_choice
+        if isinstance(tool_choice, dict):
+            tool_choice = _as_chat_tool(tool_choice)
+
+        response_format = (self.text or {}).get("format")
+        if isinstance(response_format, dict):  # Chat completions have the schema one level deeper.
+            response_format = response_format | {"json_schema": response_format}
+
         return ChatRequest.parse(
             {
                 "model": self.model,
-                "messages": system + _messages(items),
-                "tools": [_nested(tool) for tool in self.tools or []],
-                "tool_choice": _nested(choice) if isinstance(choice, dict) else choice,
+                "messages": messages,
+                "tools": [_as_chat_tool(tool) for tool in self.tools or []],
+                "tool_choice": tool_choice,
                 "parallel_tool_calls": self.parallel_tool_calls,
-                "response_format": shape | {"json_schema": shape} if isinstance(shape, dict) else shape,
+                "response_format": response_format,
                 "max_tokens": self.max_output_tokens,
             }
         )
 
 
-def _nested(tool: Item) -> Item:
-    """Write a tool as chat completions do, with its keys in their order."""
+def _as_chat_tool(tool: Item) -> Item:
+    """Write a tool as chat completions do. The order of its keys matters, since it shows in the prompt."""
     function = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
     return {"type": tool.get("type"), "function": function}
 
 
-def _messages(items: list[Item]) -> list[Message]:
-    """Make messages of items. The items of one reply become one message."""
+def _as_messages(items: list[Item]) -> list[Message]:
+    """Turn items into messages. A reply's reasoning, text and function calls become one message."""
     messages: list[Message] = []
     for item in items:
-        kind, part = item.get("type", "message"), {}
-        if kind == "function_call_output":
-            part = {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
-        elif kind == "function_call":
-            call = tool_call(item.get("call_id", ""), item.get("name", ""), item.get("arguments", ""))
-            part = {"role": "assistant", "tool_calls": [call]}
-        elif kind == "reasoning":
-            part = {"role": "assistant", "reasoning_content": item.get("content") or item.get("summary")}
-        elif kind == "message":
-            part = {"role": item.get("role"), "content": item.get("content")}
+        message = _as_message(item)
+        if messages and _continues_reply(messages[-1], message):
+            reply = messages[-1]
+            calls = reply.get("tool_calls", []) + message.get("tool_calls", [])
+            reply.update(message)
+            reply["tool_calls"] = calls
         else:
-            raise RequestError(f"The gateway does not take items of type {kind!r}.", "unsupported_parameter")
-        last = messages[-1] if messages else {}
-        goes_on = kind == "function_call" or (kind == "message" and "content" not in last)
-        if goes_on and last.get("role") == part["role"] == "assistant":
-            last |= part | {"tool_calls": [*last.get("tool_calls", []), *(part.get("tool_calls") or [])]}
-        else:
-            messages.append(part)
+            messages.append(message)
     return messages
 
 
-def response(call: Call, request: ResponsesRequest) -> Item:
-    """Return the reply to a recorded call."""
-    reply, output = on_the_wire(call.reply), list[Item]()
-    if reasoning := reply.get("reasoning_content"):
-        content = [{"type": "reasoning_text", "text": reasoning}]
-        output.append({"type": "reasoning", "summary": [], "content": content})
-    if reply["content"] is not None:
-        content = [{"type": "output_text", "text": reply["content"], "annotations": []}]
-        output.append({"type": "message", "role": "assistant", "content": content})
-    output += [
-        {"type": "function_call", "call_id": c["id"]} | c["function"] for c in reply.get("tool_calls", [])
-    ]
-    prompt = len(arrays_of(call).prompt_ids)
-    sampled = len(arrays_of(call).sampled_ids)
+def _as_message(item: Item) -> Message:
+    """Turn one item into a message, or refuse a type of item that the gateway does not support."""
+    kind = item.get("type", "message")
+    if kind == "message":
+        return {"role": item.get("role"), "content": item.get("content")}
+    if kind == "reasoning":
+        return {"role": "assistant", "reasoning_content": item.get("content") or item.get("summary")}
+    if kind == "function_call":
+        call = tool_call(item.get("call_id", ""), item.get("name", ""), item.get("arguments", ""))
+        return {"role": "assistant", "tool_calls": [call]}
+    if kind == "function_call_output":
+        return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")}
+    raise RequestError(f"The gateway does not take items of type {kind!r}.", "unsupported_parameter")
+
+
+def _continues_reply(previous: Message, message: Message) -> bool:
+    """Tell whether the message made of one item belongs to the same reply as the message before it."""
+    if previous["role"] != "assistant" or message["role"] != "assistant":
+        return False
+    if "tool_calls" in message:
+        return True
+    return "content" in message and "content" not in previous  # A reply has only one text.
+
+
+def make_response(call: Call, request: ResponsesRequest) -> dict[str, Any]:
+    """Return a recorded call as the body of a response."""
+    arrays = arrays_of(call)
+    input_tokens = len(arrays.prompt_ids)
+    output_tokens = len(arrays.sampled_ids)
     return {
         "id": f"resp_{secrets.token_hex(12)}",
         "object": "response",
@@ -109,37 +133,67 @@ def response(call: Call, request: ResponsesRequest) -> Item:
         "model": request.model,
         "status": "incomplete" if call.truncated else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if call.truncated else None,
-        "output": [item | {"id": f"item_{secrets.token_hex(12)}", "status": "completed"} for item in output],
+        "output": _output_items(call.reply),
         "tools": request.tools or [],
         "tool_choice": request.tool_choice or "auto",
         "parallel_tool_calls": request.parallel_tool_calls is not False,
         "usage": {
-            "input_tokens": prompt,
+            "input_tokens": input_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": sampled,
+            "output_tokens": output_tokens,
             "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": prompt + sampled,
+            "total_tokens": input_tokens + output_tokens,
         },
     }
 
 
-def response_events(whole: Item) -> Iterator[str]:
-    """Yield a whole response as a stream."""
-    events: list[Item] = [{"type": "created", "response": whole | {"status": "in_progress", "output": []}}]
-    for index, item in enumerate(whole["output"]):
-        place = {"output_index": index, "item_id": item["id"]}
-        empty = {"arguments": ""} if "arguments" in item else {"content": []}
-        events.append({"type": "output_item.added", "output_index": index, "item": item | empty})
-        if item["type"] == "function_call":
-            events.append({"type": "function_call_arguments.delta", "delta": item["arguments"]} | place)
-        elif item["type"] == "message":
-            part, place = item["content"][0], place | {"content_index": 0}
-            events.append({"type": "content_part.added", "part": part | {"text": ""}} | place)
-            events.append({"type": "output_text.delta", "delta": part["text"], "logprobs": []} | place)
-            events.append({"type": "output_text.done", "text": part["text"], "logprobs": []} | place)
-            events.append({"type": "content_part.done", "part": part} | place)
-        events.append({"type": "output_item.done", "output_index": index, "item": item})
-    events.append({"type": whole["status"], "response": whole})
+def _output_items(reply: Message) -> list[Item]:
+    """Split a reply into an item for its reasoning, one for its text, and one for each tool call."""
+    reply = to_openai(reply)
+    items: list[Item] = []
+    if reply.get("reasoning_content"):
+        content = [{"type": "reasoning_text", "text": reply["reasoning_content"]}]
+        items.append({"type": "reasoning", "summary": [], "content": content})
+    if reply["content"] is not None:
+        content = [{"type": "output_text", "text": reply["content"], "annotations": []}]
+        items.append({"type": "message", "role": "assistant", "content": content})
+    for call in reply.get("tool_calls", []):
+        items.append({"type": "function_call", "call_id": call["id"]} | call["function"])
+
+    for item in items:
+        item["id"] = f"item_{secrets.token_hex(12)}"
+        item["status"] = "completed"
+    return items
+
+
+def response_events(response: dict[str, Any]) -> Iterator[str]:
+    """Yield a finished response as the server-sent events of a stream."""
+    started = response | {"status": "in_progress", "output": []}
+    events: list[dict[str, Any]] = [{"type": "created", "response": started}]
+    for index, item in enumerate(response["output"]):
+        events += _item_events(index, item)
+    events.append({"type": response["status"], "response": response})
+
     for number, event in enumerate(events):
-        event |= {"type": f"response.{event['type']}", "sequence_number": number}
+        event["type"] = f"response.{event['type']}"
+        event["sequence_number"] = number
         yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+
+
+def _item_events(index: int, item: Item) -> Iterator[dict[str, Any]]:
+    """Yield the events that stream one item: it is added empty, filled by one delta, and done."""
+    emptied = {"arguments": ""} if "arguments" in item else {"content": []}
+    yield {"type": "output_item.added", "output_index": index, "item": item | emptied}
+
+    location = {"output_index": index, "item_id": item["id"]}
+    if item["type"] == "function_call":
+        yield {"type": "function_call_arguments.delta", "delta": item["arguments"]} | location
+    elif item["type"] == "message":
+        part = item["content"][0]
+        location["content_index"] = 0
+        yield {"type": "content_part.added", "part": part | {"text": ""}} | location
+        yield {"type": "output_text.delta", "delta": part["text"], "logprobs": []} | location
+        yield {"type": "output_text.done", "text": part["text"], "logprobs": []} | location
+        yield {"type": "content_part.done", "part": part} | location
+
+    yield {"type": "output_item.done", "output_index": index, "item": item}

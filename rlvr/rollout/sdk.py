@@ -8,36 +8,42 @@ from agents.run_config import CallModelData, ModelInputData, ToolErrorFormatterA
 from agents.tracing.provider import DefaultTraceProvider
 
 from rlvr.errors import first_line
-from rlvr.rollout.session import EpisodeEnd, EpisodeSession, speaker
+from rlvr.rollout.session import EpisodeEnd, EpisodeSession, calling_agent
 from rlvr.types import Task
 
-POLICYS_OWN = (agents.ModelBehaviorError, agents.MaxTurnsExceeded)
+POLICY_MISTAKES = (agents.ModelBehaviorError, agents.MaxTurnsExceeded)
+"""The SDK's errors that the policy's replies cause. An episode that ends in one is still graded."""
 
 # By default the SDK sends traces to OpenAI, wherever the model is. A new provider has no exporter.
 agents.set_trace_provider(DefaultTraceProvider())
 agents.set_tracing_disabled(True)
 
 
-async def run_sdk_agent(agent: agents.Agent, task: Task, line: EpisodeSession) -> str:
-    """Return the agent's final answer. Structured output comes back as the JSON that was sampled."""
+async def run_sdk_agent(agent: agents.Agent, task: Task, session: EpisodeSession) -> str:
+    """Run an SDK agent, and return its final answer. Structured output comes back as the sampled JSON."""
 
-    def name_speaker(data: CallModelData[Any]) -> ModelInputData:
-        speaker.set(data.agent.name)
+    def note_calling_agent(data: CallModelData[Any]) -> ModelInputData:
+        calling_agent.set(data.agent.name)
         return data.model_data
 
     def on_tool_error(event: ToolErrorFormatterArgs[Any]) -> None:
-        if event.error and not isinstance(event.error, POLICYS_OWN):  # The SDK would swallow it.
+        # The SDK would show the error to the policy and go on, so a broken tool would shape the reward.
+        if event.error and not isinstance(event.error, POLICY_MISTAKES):
             end = EpisodeEnd("failed", f"the tool {event.tool_name} raised {first_line(event.error)}")
             end.__cause__ = event.error
-            line.end(end)
+            session.end(end)
 
     config = agents.RunConfig(
-        model_provider=agents.OpenAIProvider(openai_client=line.client, use_responses=False),
+        model_provider=agents.OpenAIProvider(openai_client=session.client, use_responses=False),
         tracing_disabled=True,
-        call_model_input_filter=name_speaker,
+        call_model_input_filter=note_calling_agent,
         tool_error_formatter=on_tool_error,
     )
     messages: Any = task.messages
+    # The gateway enforces `rollout.max_turns`, over all of an episode's agents.
     result = await agents.Runner.run(agent, messages, run_config=config, max_turns=sys.maxsize)
-    is_text = isinstance(result.final_output, str) or not result.last_agent.output_type or not line.calls
-    return str(result.final_output) if is_text else line.calls[-1].reply["content"]
+
+    is_structured = not isinstance(result.final_output, str) and result.last_agent.output_type
+    if is_structured and session.calls:
+        return session.calls[-1].reply["content"]
+    return str(result.final_output)

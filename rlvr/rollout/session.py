@@ -1,4 +1,4 @@
-"""One episode's line to the policy: what happened on it, and the limits that end it."""
+"""One episode's connection to the policy: the calls made on it, and the limits that end it."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 from openai import AsyncOpenAI
 from pydantic_core import to_json
@@ -15,26 +15,27 @@ from rlvr.engines.base import Route
 from rlvr.rollout.clock import EpisodeClock, LoopMeter
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.history import History
-from rlvr.rollout.protocol import RequestReader, on_the_wire
+from rlvr.rollout.protocol import RequestReader, to_openai
 from rlvr.types import Call, Message, Outcome, Tool, arrays_of
 
-speaker = ContextVar("speaker", default="")
-"""The name of the Agents SDK agent that is calling."""
+calling_agent = ContextVar("calling_agent", default="")
+"""The name of the Agents SDK agent that is making the current call."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How an episode's calls are sampled, whatever its agent asks for. Training sets only the first."""
+    """How an episode's calls are sampled, whatever its agent asks for. Training sets only `temperature`."""
 
     temperature: float
     top_p: float = 1.0
     max_new_tokens: int | None = None
+    """None stands for `rollout.max_new_tokens`."""
     select: bool = False
     """Whether `eval.best_by` scores the episode too."""
 
 
 class EpisodeEnd(Exception):
-    """Ends one episode, with an outcome and a reason. Any other exception on a line stops the run."""
+    """Ends one episode, with an outcome and a reason. Any other exception in a session stops the run."""
 
     def __init__(self, outcome: Outcome, reason: str) -> None:
         super().__init__(reason)
@@ -42,7 +43,7 @@ class EpisodeEnd(Exception):
 
 
 class EpisodeSession:
-    """Its clock stands still while the agent waits for the policy, whose delays are not its fault."""
+    """All that the gateway keeps for one running episode. `Gateway.session` opens it."""
 
     def __init__(
         self,
@@ -54,62 +55,79 @@ class EpisodeSession:
         meter: LoopMeter,
     ) -> None:
         self._make_client = make_client
+        self._config = config
         self.seed = seed
         self.sampling = sampling
         self.route = route
+
         self.calls: list[Call] = []
+        """The calls whose replies reached the agent. The episode shares this list."""
         self.reader = RequestReader()
         self.history = History()
         self.requests = 0
-        self.answered: dict[bytes, asyncio.Task[Call]] = {}
-        """The last call for each request, in case that is repeated."""
-        self.responses: dict[str, list[dict[str, Any]]] = {}
-        self.malformed = ""
-        """What was wrong with the last reply."""
-        self.structured = False
-        """Whether the last request asked for JSON."""
-        self.arrived: Callable[[], None] = lambda: None
-        """Tells the engine not to wait for this line any longer."""
-        self._config = config
+        """How many requests have been given a sampling seed."""
         self.in_flight = 0
+        """How many requests the policy is working on."""
+        self.answers: dict[bytes, asyncio.Task[Call]] = {}
+        """The latest answer to each request, by the hash of its body, in case the client retries."""
+        self.responses: dict[str, list[dict[str, Any]]] = {}
+        """The conversation up to and including each response of the Responses API, by its id."""
+
+        self.parse_error = ""
+        """Why the last reply could not be parsed, if it could not."""
+        self.wants_json = False
+        """Whether the last request asked for JSON."""
+        self.release_engine: Callable[[], None] = lambda: None
+        """Tells an engine that holds its batch back for this episode's next request to wait no longer."""
+
         self.ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        """Its result is the reason for which the episode has ended."""
         self.clock = EpisodeClock(config.max_episode_seconds, meter, self._time_is_up)
+        """It is paused while the agent waits for the policy, whose delays are not the agent's fault."""
 
     @cached_property
     def client(self) -> AsyncOpenAI:
-        """A client for the episode's URL. It is made late, so that thousands of lines open at once."""
+        """A client for the episode's URL. It is made late, so that thousands of sessions open quickly."""
         return self._make_client()
 
     def end(self, reason: Exception) -> None:
-        """End the episode; the first reason counts. An agent may swallow a refusal, but not this."""
+        """End the episode. The first reason counts. An agent can swallow an HTTP error, but not this."""
         if not self.ended.done():
             self.ended.set_result(reason)
 
     async def ask(self, messages: list[Message], tools: list[Tool] | None = None) -> None:
-        """Make a call, as an agent would."""
+        """Call the policy through the gateway, as an agent would. The result is `calls[-1]`."""
         with self.clock.paused():
-            body = {"model": "policy", "messages": list(map(on_the_wire, messages)), "tools": tools}
+            body = {"model": "policy", "messages": list(map(to_openai, messages)), "tools": tools}
             # Given a `body`, the client would search the whole conversation for images, in Python.
             await self.client.post("chat/completions", content=to_json(body), cast_to=bytes)
 
     def close(self) -> None:
-        """Stop the clock."""
+        """Stop the clock, and tell the engine that no more requests will come."""
         self.clock.stop()
-        self.arrived()
+        self.release_engine()
 
     def tokens_left(self) -> int | None:
-        """Return how many tokens the next call may sample, or raise if it may not be made."""
-        turns, tokens = self._config.max_turns, self._config.max_episode_tokens
-        if turns and len(self.calls) + self.in_flight >= turns:
-            raise EpisodeEnd("turn_limit", f"it wanted more than rollout.max_turns={turns} calls")
-        left = tokens and tokens - sum(len(arrays_of(call).sampled_ids) for call in self.calls)
-        if left is not None and left <= 0:
-            raise EpisodeEnd("token_limit", f"it used up rollout.max_episode_tokens={tokens}")
-        return left
+        """Return how many more tokens the episode may sample, or None if there is no such limit.
+
+        Raises:
+            EpisodeEnd: If the episode has used up its turns or its tokens.
+        """
+        max_turns = self._config.max_turns
+        if max_turns and len(self.calls) + self.in_flight >= max_turns:
+            raise EpisodeEnd("turn_limit", f"it wanted more than rollout.max_turns={max_turns} calls")
+
+        max_tokens = self._config.max_episode_tokens
+        if max_tokens is None:
+            return None
+        sampled = sum(len(arrays_of(call).sampled_ids) for call in self.calls)
+        if sampled >= max_tokens:
+            raise EpisodeEnd("token_limit", f"it used up rollout.max_episode_tokens={max_tokens}")
+        return max_tokens - sampled
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Count a call as being with the policy."""
+        """Count a request as in flight for the length of the block."""
         self.in_flight += 1
         try:
             yield
@@ -120,3 +138,12 @@ class EpisodeSession:
         """End the episode for its time limit."""
         reason = f"the agent or a tool took over {self._config.max_episode_seconds:g} s (max_episode_seconds)"
         self.end(EpisodeEnd("time_limit", reason))
+
+
+@overload
+def tightest_limit(first: int, *others: int | None) -> int: ...
+@overload
+def tightest_limit(first: None, *others: int | None) -> int | None: ...
+def tightest_limit(first: int | None, *others: int | None) -> int | None:
+    """Return the lowest of the limits that are set, or None if none is."""
+    return min((limit for limit in (first, *others) if limit), default=None)

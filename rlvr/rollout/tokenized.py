@@ -24,9 +24,10 @@ class Tokenized:
         stops = np.flatnonzero(np.isin(ids, list(chat.special_stops)))
         if len(stops) == 0:
             return TokenArray(), text
-        place = int(stops[-1])
-        stop = chat.special_stops[ids[place]]
-        end = self.text.rfind(stop)
-        if end < 0 or not text.startswith(self.text[: end + len(stop)]):
+
+        stop_index = int(stops[-1])
+        stop_text = chat.special_stops[ids[stop_index]]
+        stop_offset = self.text.rfind(stop_text)
+        if stop_offset < 0 or not text.startswith(self.text[: stop_offset + len(stop_text)]):
             return TokenArray(), text
-        return self.ids[:place], text[end:]
+        return self.ids[:stop_index], text[stop_offset:]

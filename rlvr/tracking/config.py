@@ -27,15 +27,21 @@ class TrackingConfig(Section):
     def check_installed(self) -> None:
         """Refuse a tracker whose library is missing."""
         for name in self.trackers:
-            if not ((spec := find_spec(name)) and spec.origin):  # A folder of logs may have its name.
+            spec = find_spec(name)
+            # A folder of logs with the tracker's name is found too, as a package without an origin.
+            if not spec or not spec.origin:
                 raise RunError(f"tracking.trackers: {name} is not installed. Run `uv sync --extra {name}`.")
 
     def destinations(self) -> list[str]:
-        """Name the trackers, and Langfuse if it is on."""
-        return ["langfuse"] * langfuse_is_on() + list(dict.fromkeys(self.trackers))
+        """Return the names of all that the run is uploaded to: Langfuse if it is on, and each tracker."""
+        trackers = list(dict.fromkeys(self.trackers))
+        if langfuse_is_on():
+            return ["langfuse", *trackers]
+        return trackers
 
 
 def langfuse_is_on() -> bool:
     """Tell whether both keys are set, and the SDK's own switch is not off."""
-    switch = os.environ.get("LANGFUSE_TRACING_ENABLED", "").lower()
-    return all(map(os.environ.get, LANGFUSE_KEYS)) and switch != "false"
+    has_keys = all(os.environ.get(key) for key in LANGFUSE_KEYS)
+    is_disabled = os.environ.get("LANGFUSE_TRACING_ENABLED", "").lower() == "false"
+    return has_keys and not is_disabled

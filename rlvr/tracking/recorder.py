@@ -12,7 +12,10 @@ T = TypeVar("T")
 
 
 class Recorder:
-    """Only `flush` and `close` wait for the disk. After one write has failed, nothing more is written."""
+    """A queue of writes to a run's `Records`, so that a step does not wait for the disk.
+
+    Only `flush` and `close` wait. After one write has failed, nothing more is written.
+    """
 
     def __init__(self, records: Records) -> None:
         self._records = records
@@ -47,7 +50,7 @@ class Recorder:
         self._thread.shutdown()
 
     def _queue(self, write: Callable[..., T], *arguments: Any) -> Future[T]:
-        """Have the thread call a function."""
+        """Have the thread call a function, after all that is already queued."""
 
         def job() -> T:
             self.check()  # Otherwise a checkpoint could vouch for files that lack a step.

@@ -13,43 +13,61 @@ from isal import igzip
 from rlvr.data.stored_calls import shortened
 from rlvr.errors import writing_to
 from rlvr.tokens import TokenArray
-from rlvr.tracking.stored_tasks import plain, stored_task
+from rlvr.tracking.stored_tasks import json_fallback, stored_task
 from rlvr.types import Call, Episode, Group, Metrics, arrays_of, derive_seed
 from rlvr.utils.files import sync
 
-FILES = ("metrics.jsonl", "episodes/train.jsonl.gz", "episodes/eval.jsonl.gz")
+METRICS_FILE = "metrics.jsonl"
+TRAIN_FILE = "episodes/train.jsonl.gz"
+EVAL_FILE = "episodes/eval.jsonl.gz"
+FILES = (METRICS_FILE, TRAIN_FILE, EVAL_FILE)
+
+SEED_RANGE = 2**60
+"""`derive_seed` is uniform below this."""
 MEMBER_BYTES = 2**23
 """Lines are compressed about so many at a time, so neither the writer nor a reader holds a whole step."""
 COMPRESSION_LEVEL = 2
 """ISA-L's levels go from 0 to 3. It writes ordinary gzip, several times as fast as zlib."""
 
-_as_json = json.JSONEncoder(default=plain, separators=(",", ":")).encode
+_as_json = json.JSONEncoder(default=json_fallback, separators=(",", ":")).encode
 
 
 class Records:
-    """`metrics.jsonl` and `episodes/`. `store_rate` is the share of training groups that is kept."""
+    """Appends to a run's `metrics.jsonl` and `episodes/`. Making it cuts off the steps that a resume lost.
+
+    Args:
+        folder: The run directory.
+        lengths: What `lengths` returned for the checkpoint that is resumed. It is empty for a new run.
+        store_rate: The share of training groups that is kept.
+    """
 
     def __init__(self, folder: Path, lengths: Mapping[str, int], store_rate: float = 1.0) -> None:
         self._folder = folder
         self._store_rate = store_rate
         (folder / "episodes").mkdir(exist_ok=True)
         for name in FILES:
-            (folder / name).touch()
-            os.truncate(folder / name, min(lengths.get(name, 0), (folder / name).stat().st_size))
+            path = folder / name
+            path.touch()
+            # The user may have cleared a file away, and truncating to a greater length would add zeros.
+            os.truncate(path, min(lengths.get(name, 0), path.stat().st_size))
 
     def add_metrics(self, step: int, metrics: Metrics) -> None:
         """Append a line of metrics."""
-        self._append("metrics.jsonl", [json.dumps({"step": step} | metrics).encode() + b"\n"])
+        line = json.dumps({"step": step} | metrics) + "\n"
+        self._append(METRICS_FILE, [line.encode()])
 
     def add_groups(
         self, kind: Literal["train", "eval"], step: int, groups: Sequence[Group], name: str = ""
     ) -> None:
         """Append a line for each group. `name` is that of an evaluation set."""
-        place: dict[str, Any] = {"step": step}
+        header: dict[str, Any] = {"step": step}
         if name:
-            place["set"] = name
-        lines = (self._line(place, group) for group in groups if kind == "eval" or self._keeps(step, group))
-        self._append(f"episodes/{kind}.jsonl.gz", _gzip_members(lines))
+            header["set"] = name
+        if kind == "train":
+            groups = [group for group in groups if is_sampled(step, group.task.id, self._store_rate)]
+
+        lines = (self._line(header, group) for group in groups)
+        self._append(TRAIN_FILE if kind == "train" else EVAL_FILE, _gzip_members(lines))
 
     def lengths(self) -> dict[str, int]:
         """Flush the files to the disk, and return their lengths."""
@@ -57,16 +75,12 @@ class Records:
             sync(self._folder / name)
         return {name: (self._folder / name).stat().st_size for name in FILES}
 
-    def _keeps(self, step: int, group: Group) -> bool:
-        """Draw as the Langfuse uploader does, so that it finds all the groups of a lower `sample_rate`."""
-        return derive_seed(step, group.task.id) < self._store_rate * 2**60
-
-    def _line(self, place: dict[str, Any], group: Group) -> bytes:
-        """Return a group as a line of JSON."""
-        fields = place | {"task_id": group.task.id} | vars(group)
+    def _line(self, header: dict[str, Any], group: Group) -> bytes:
+        """Return a group as a line of JSON, which starts with the fields of `header`."""
+        fields = header | {"task_id": group.task.id} | vars(group)
         fields["task"] = stored_task(self._folder, group.task)
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
-        return orjson.dumps({name: _encodable(value) for name, value in fields.items()}, option=options)
+        return orjson.dumps(_encodable_fields(fields), option=options)
 
     def _append(self, name: str, pieces: Iterable[bytes]) -> None:
         """Append all of the pieces, or if the disk is full, none of them."""
@@ -74,7 +88,7 @@ class Records:
         length = path.stat().st_size
         try:
             for piece in pieces:
-                # Opened anew, since the way in goes if the run is taken over.
+                # Opened anew each time: if another job takes the run over, this path stops working.
                 with writing_to(path), path.open("ab") as file:
                     file.write(piece)
         except OSError:
@@ -82,8 +96,16 @@ class Records:
             raise
 
 
+def is_sampled(step: int, task_id: str, rate: float) -> bool:
+    """Tell whether a training group is in the share `rate` of all groups.
+
+    Storing and uploading use this same draw, so the groups of a lower rate are among those of a higher one.
+    """
+    return derive_seed(step, task_id) < rate * SEED_RANGE
+
+
 def _gzip_members(lines: Iterable[bytes]) -> Iterator[bytes]:
-    """Compress whole lines into members, each of which can be read alone."""
+    """Compress whole lines into gzip members, each of which can be read alone."""
     waiting: list[bytes] = []
     size = 0
     for line in lines:
@@ -101,7 +123,7 @@ def _encodable(value: Any) -> Any:
     """Prepare a field of a group, an episode or a call for orjson.
 
     orjson writes the arrays, without a Python object for each token. All else goes through the standard
-    library, which takes the half characters, huge integers and NaN that users and models produce.
+    library, which takes the lone surrogates, huge integers and NaN that users and models produce.
     """
     if isinstance(value, TokenArray):
         return np.ascontiguousarray(value)
@@ -109,9 +131,14 @@ def _encodable(value: Any) -> Any:
         return [_encodable(episode) for episode in value]
     if isinstance(value, Episode):
         calls = shortened([_fields_of(call) for call in value.calls])
-        fields = {name: _encodable(item) for name, item in vars(value).items() if name != "calls"}
-        return {"calls": [{name: _encodable(item) for name, item in call.items()} for call in calls]} | fields
+        other_fields = {name: item for name, item in vars(value).items() if name != "calls"}
+        return {"calls": [_encodable_fields(call) for call in calls]} | _encodable_fields(other_fields)
     return orjson.Fragment(_as_json(value))
+
+
+def _encodable_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Prepare each of an object's fields for orjson."""
+    return {name: _encodable(value) for name, value in fields.items()}
 
 
 def _fields_of(call: Call) -> dict[str, Any]:

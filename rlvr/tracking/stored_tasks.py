@@ -18,16 +18,18 @@ from rlvr.utils.files import write_bytes
 FOLDER = "episodes/tasks"
 LARGE_BYTES = 2**16
 """A smaller value costs less than a group's replies do, and would only add to the count of files."""
+HASH_CHARACTERS = 32
 
 
 def stored_task(run: Path, task: Task) -> dict[str, Any]:
-    """Return a task as a record has it. Its large values are written, unless they already are."""
+    """Return a task's record, and write its large values to the run folder unless they are there."""
     record = dict(vars(task))
     for name in ("reference", "metadata"):
-        data = json.dumps(record[name], default=plain).encode()
+        data = json.dumps(record[name], default=json_fallback).encode()
         if len(data) < LARGE_BYTES:
             continue
-        digest = hashlib.sha256(data).hexdigest()[:32]
+
+        digest = hashlib.sha256(data).hexdigest()[:HASH_CHARACTERS]
         path = run / FOLDER / f"{digest}.json.gz"
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
@@ -41,11 +43,12 @@ def whole_task(run: Path, record: dict[str, Any]) -> dict[str, Any]:
     """Undo `stored_task`. A value whose file the user has cleared away stays null."""
     task = dict(record)
     for name, digest in task.pop("stored", {}).items():
+        path = run / FOLDER / f"{digest}.json.gz"
         with suppress(FileNotFoundError):
-            task[name] = json.loads(igzip.decompress((run / FOLDER / f"{digest}.json.gz").read_bytes()))
+            task[name] = json.loads(igzip.decompress(path.read_bytes()))
     return task
 
 
-def plain(value: object) -> object:
-    """Make a dataclass fit for JSON, and any odd value in a task's metadata."""
+def json_fallback(value: object) -> object:
+    """Stand in for a value that JSON cannot hold: a dataclass's fields, or the text of anything else."""
     return vars(value) if hasattr(value, "__dataclass_fields__") else str(value)

@@ -1,4 +1,7 @@
-"""The trackers' libraries behind one interface. Any process adds its rows to the same curves."""
+"""TensorBoard, Weights & Biases and SwanLab behind one interface.
+
+A tracker keeps no state of its own, so any process, in any job, adds its rows to the same curves.
+"""
 
 import os
 import shutil
@@ -8,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rlvr.runs.directory import RunDirectory
-from rlvr.tracking.uploads import upload_id
+from rlvr.tracking.upload_state import upload_id
 from rlvr.types import Metrics
 
 TIMEOUT_SECONDS = 60
@@ -18,22 +21,24 @@ class Row(NamedTuple):
     """A line of metrics. A step that was evaluated after a resume has two."""
 
     number: int
+    """Counts the rows that the tracker has been sent, from 0."""
     step: int
     metrics: Metrics
 
 
 class Tracker(ABC):
-    """One run's curves."""
+    """One run's curves in one tracker."""
 
     clear: Callable[[], None] | None = None
     """Removes all rows. A tracker without it gets only those that no resume can drop."""
 
     def __init__(self, directory: RunDirectory, project: str) -> None:
-        self.directory, self.project = directory, project
+        self.directory = directory
+        self.project = project
 
     @abstractmethod
-    def place(self) -> object:
-        """Tell where rows would go. Another place gets them all again."""
+    def address(self) -> object:
+        """Return what identifies the server and project. Each address is sent all rows once."""
 
     @abstractmethod
     def add(self, rows: Sequence[Row]) -> None:
@@ -48,8 +53,8 @@ class TensorBoard(Tracker):
         self._folder = directory.path / "tensorboard"
         self.clear = lambda: shutil.rmtree(self._folder, ignore_errors=True)
 
-    def place(self) -> object:
-        """There is only one."""
+    def address(self) -> object:
+        """Return None, since a run has only one such folder."""
 
     def add(self, rows: Sequence[Row]) -> None:
         """Append to the file. A new one has a new name, which a running TensorBoard notices."""
@@ -57,7 +62,10 @@ class TensorBoard(Tracker):
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._folder.mkdir(exist_ok=True)
-        path = next(self._folder.glob("events.*"), self._folder / f"events.out.tfevents.{time.time():.6f}")
+        path = next(self._folder.glob("events.*"), None)
+        if path is None:
+            path = self._folder / f"events.out.tfevents.{time.time():.6f}"
+
         with path.open("ab") as file:
             for row in rows:
                 values = [{"tag": name, "simple_value": value} for name, value in row.metrics.items()]
@@ -68,7 +76,7 @@ class TensorBoard(Tracker):
 class WeightsAndBiases(Tracker):
     """A W&B run, which is resumed for each `add`."""
 
-    def place(self) -> object:
+    def address(self) -> object:
         """Return the server, the account, the project and whether it is offline."""
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
@@ -108,7 +116,7 @@ class WeightsAndBiases(Tracker):
 class SwanLab(Tracker):
     """A SwanLab experiment, which is resumed for each `add`."""
 
-    def place(self) -> object:
+    def address(self) -> object:
         """Return the server, the workspace, the project and whether it is offline."""
         import swanlab
 
@@ -119,6 +127,7 @@ class SwanLab(Tracker):
         """Log each row at its step."""
         import swanlab
 
+        # The probes would describe the uploader, and not the run.
         probes = dict.fromkeys(("hardware", "runtime", "requirements", "git", "monitor"), False)
         quiet = {"interactive": False, "probe": probes, "terminal": {"proxy_type": "none"}}
         with swanlab.init(

@@ -1,4 +1,7 @@
-"""Send runs to their destinations, a thread for each. Run as a module, this is a driver's uploader."""
+"""Send runs to Langfuse and the trackers, with a thread for each destination so that none holds up another.
+
+`rlvr upload` uses `Uploader` directly. Run as a module, this is the process that `tracking.follower` starts.
+"""
 
 import logging
 import os
@@ -17,116 +20,154 @@ from rlvr.errors import RunError, first_line
 from rlvr.runs.directory import RunDirectory
 from rlvr.tracking.config import TrackingConfig
 
-log = logging.getLogger("rlvr.tracking.upload")
+log = logging.getLogger("rlvr.tracking.upload")  # In the uploader's own process, `__name__` is "__main__".
 
 Stage = Literal["live", "paused", "over"]
-"""A live run is followed. One that is paused is sent once, but may yet lose its unsaved steps."""
-LONGEST_PAUSE = 120
+"""A live run is followed. The others are sent once, and a paused one may yet lose its unsaved steps."""
+
+MAX_BACKOFF_SECONDS = 120
+RECORDS_POLL_SECONDS = 1
+DRIVER_POLL_SECONDS = 0.2
+STDOUT = 1
+STDERR = 2
 
 
 class Sender(Protocol):
-    """One run's way to one destination."""
+    """Sends one run to one destination. `sent` counts what it has sent, in its `unit`."""
 
     sent: int
     unit: str
 
     def send(self, *, over: bool) -> None:
-        """Send what the destination lacks."""
+        """Send what the destination lacks. If the run is `over`, no resume is expected to drop a step."""
 
 
 def make_sender(name: str, directory: RunDirectory, config: TrackingConfig) -> Sender:
-    """Import only what this destination needs."""
+    """Return the sender for a destination, and import only the libraries that it needs."""
     if name == "langfuse":
         from rlvr.tracking.langfuse.sender import LangfuseSender
 
         return LangfuseSender(directory, config)
+
     from rlvr.tracking.curves import CurveSender
 
     return CurveSender(name, directory, config)
 
 
 class Uploader:
-    """Follows runs while `stage` says that they are live, and warns once for each destination that fails."""
+    """Uploads runs, and follows those that are live. It warns once for each destination that fails.
+
+    Args:
+        runs: Each run, with the settings that say where it goes.
+        stage: Tells whether a run is still live. It is asked before each upload.
+        poll: The seconds between the uploads of a live run.
+    """
 
     def __init__(
         self, runs: Mapping[RunDirectory, TrackingConfig], stage: Callable[[RunDirectory], Stage], poll: float
     ) -> None:
-        self._runs, self._stage, self._poll = runs, stage, poll
+        self._runs = runs
+        self._stage = stage
+        self._poll = poll
         self.hurry = threading.Event()
-        """Set once no run is live."""
+        """Set it once no run is live, to cut all pauses short."""
         self._unfinished = {(name, run) for run, config in runs.items() for name in config.destinations()}
 
     def run(self) -> list[str]:
-        """Upload, and return the destinations that did not get everything."""
+        """Upload until no run is live, and return the destinations that did not get everything."""
         names = {name for name, _ in self._unfinished}
-        threads = [threading.Thread(target=self._serve, args=[name], daemon=True) for name in names]
+        threads = [threading.Thread(target=self._upload_to, args=[name], daemon=True) for name in names]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
         return sorted({name for name, _ in self._unfinished})
 
-    def _serve(self, name: str) -> None:
-        """Send to one destination. A run that has ended is tried for as long as that gets any further."""
-        runs = [(run, config) for run, config in self._runs.items() if name in config.destinations()]
-        senders, pause, warned = {run: make_sender(name, run, config) for run, config in runs}, 0.0, False
+    def _upload_to(self, name: str) -> None:
+        """Send to one destination. A run that has ended is retried for as long as that gets any further."""
+        senders = {
+            run: make_sender(name, run, config)
+            for run, config in self._runs.items()
+            if name in config.destinations()
+        }
+        pause = 0.0
+        warned = False
         while senders:
             self.hurry.wait(pause)
             failed = False
             for run, sender in list(senders.items()):
-                stage, before = "live", sender.sent
+                stage = "live"  # If even the run's state cannot be read, it is tried again.
+                sent_before = sender.sent
                 try:
                     stage = self._stage(run)
                     sender.send(over=stage == "over")
                 except Exception as error:
                     if not warned:
-                        log.warning(_explain(name, run, error))
-                    failed = warned = True
-                    if stage != "live" and sender.sent == before:
+                        log.warning(_describe_failure(name, run, error))
+                    warned = True
+                    failed = True
+                    if stage != "live" and sender.sent == sent_before:
                         del senders[run]
-                else:
-                    if stage != "live":
-                        log.info(f"{run.path}: {name} is up to date, after {sender.sent} new {sender.unit}.")
-                        self._unfinished.remove((name, run))
-                        del senders[run]
-            pause = min(2 * pause + 1, LONGEST_PAUSE) if failed else self._poll
+                    continue
+
+                if stage != "live":
+                    log.info(f"{run.path}: {name} is up to date, after {sender.sent} new {sender.unit}.")
+                    self._unfinished.remove((name, run))
+                    del senders[run]
+            pause = min(2 * pause + 1, MAX_BACKOFF_SECONDS) if failed else self._poll
 
 
-def _explain(name: str, run: RunDirectory, error: Exception) -> str:
-    """Put a failure in one line."""
-    cause = (
-        str(error) if isinstance(error, RunError) else f"The upload to {name} failed ({first_line(error)})."
-    )
+def _describe_failure(name: str, run: RunDirectory, error: Exception) -> str:
+    """Say in one line why an upload failed, and how to repeat it."""
+    cause = f"The upload to {name} failed ({first_line(error)})."
+    if isinstance(error, RunError):
+        cause = str(error)
     return f"{cause} The records are kept; to send them later: rlvr upload {shlex.quote(str(run.path))}"
 
 
 def _follow_driver(directory: RunDirectory) -> bool:
-    """Upload until the driver writes a stage to stdin, and end with it. Only warnings go to stdout."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # SLURM sends it to all, and the driver saves first.
-    (warnings := logging.StreamHandler(os.fdopen(os.dup(1), "w"))).setLevel(logging.WARNING)
-    os.dup2(2, 1)
-    logger = logging.getLogger("rlvr")
-    logger.handlers, logger.propagate = [warnings, logging.StreamHandler()], False
-    logger.setLevel(logging.INFO)
-    stage, driver = "live", os.getppid()
-    config = TrackingConfig(**directory.stored_config().get("tracking", {}))
-    uploader = Uploader({directory: config}, lambda _: cast(Stage, stage), poll=1)
+    """Upload until the driver writes a `Stage` to stdin, and tell whether all was sent. Die if it does."""
+    # SLURM sends SIGTERM to every process of a job. The driver then saves, and has more to upload.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    _keep_stdout_for_warnings()
 
-    def watch() -> None:
+    stage: Stage = "live"
+    driver = os.getppid()
+    config = TrackingConfig(**directory.stored_config().get("tracking", {}))
+    uploader = Uploader({directory: config}, lambda _: stage, RECORDS_POLL_SECONDS)
+
+    def watch_driver() -> None:
         nonlocal stage
-        while os.getppid() == driver:
+        while os.getppid() == driver:  # An orphan gets a new parent.
             if uploader.hurry.is_set():
-                time.sleep(0.2)
-            elif select.select([sys.stdin], [], [], 0.2)[0]:
-                if not (word := sys.stdin.readline().strip()):
+                time.sleep(DRIVER_POLL_SECONDS)
+                continue
+            readable, _, _ = select.select([sys.stdin], [], [], DRIVER_POLL_SECONDS)
+            if readable:
+                word = sys.stdin.readline().strip()
+                if not word:  # The pipe closed without a word, so the driver has died.
                     break
-                stage = word
+                stage = cast(Stage, word)
                 uploader.hurry.set()
         end_this_job()
 
-    threading.Thread(target=watch, daemon=True).start()
-    return not uploader.run()
+    threading.Thread(target=watch_driver, daemon=True).start()
+    failed_destinations = uploader.run()
+    return not failed_destinations
+
+
+def _keep_stdout_for_warnings() -> None:
+    """Send only our warnings to stdout, which the driver shows. What libraries print goes to stderr."""
+    to_driver = logging.StreamHandler(os.fdopen(os.dup(STDOUT), "w"))
+    to_driver.setLevel(logging.WARNING)
+    os.dup2(STDERR, STDOUT)
+
+    logger = logging.getLogger("rlvr")
+    logger.handlers = [to_driver, logging.StreamHandler()]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
 
 
 if __name__ == "__main__":
-    sys.exit(0 if _follow_driver(RunDirectory(Path(sys.argv[1]))) else 1)
+    sent_all = _follow_driver(RunDirectory(Path(sys.argv[1])))
+    sys.exit(0 if sent_all else 1)

@@ -1,4 +1,4 @@
-"""Play agents against a policy that says what a test tells it to."""
+"""Roll agents out against a policy that says what a test tells it to."""
 
 import asyncio
 from pathlib import Path
@@ -27,20 +27,29 @@ from tests.tiny import EOS, make_model, make_policy, make_tokenizer, own_logprob
 ODD = "\N{REPLACEMENT CHARACTER}"
 """In a script, a byte that is no character: its text would be tokenized as three other ids."""
 ODD_ID = 4 + sorted(pre_tokenizers.ByteLevel.alphabet()).index("\xff")
+CONSTANT_REWARD = {"_target_": "tests.launch.test_launch.constant", "value": 1.0}
 
 
 def call(name, arguments="{}"):
-    return (
-        f'<tool_call>{{"name":"{name}","arguments":{arguments}}}</tool_call>'  # not as the template spaces it
-    )
+    """Return a tool call that is spaced otherwise than the template's, so that retokenizing would show."""
+    return f'<tool_call>{{"name":"{name}","arguments":{arguments}}}</tool_call>'
 
 
-class Actor(Engine):
-    """Says its lines in order, or what a function makes of the prompt, with a real model's probabilities."""
+class ScriptedEngine(Engine):
+    """Gives scripted replies, with a real model's log-probabilities.
+
+    The script is a list of replies, or a function from the prompt's text to a reply.
+    """
 
     def __init__(self, script):
-        self.script, self.tokenizer, self.model = script, make_tokenizer(), make_model()
-        self.sampled, self.rest, self.delay = [], [], 0
+        self.script = script
+        self.tokenizer = make_tokenizer()
+        self.model = make_model()
+        self.delay = 0
+        self.sampled = []
+        """The prompt's ids and the sampled ids of each request."""
+        self._unsaid = []
+        """What a request's `max_tokens` has left over of the current reply."""
 
     async def load(self, weights, version): ...
 
@@ -48,15 +57,25 @@ class Actor(Engine):
 
     async def _sample(self, request):
         await asyncio.sleep(self.delay)
-        if not self.rest or callable(self.script):
-            prompt = self.tokenizer.decode(request.prompt_ids)
-            text = self.script(prompt) if callable(self.script) else self.script.pop(0)
-            parts = [self.tokenizer.encode(part, add_special_tokens=False) for part in text.split(ODD)]
-            self.rest = [*[token for part in parts for token in [*part, ODD_ID]][:-1], EOS]
-        ids, self.rest = self.rest[: request.max_tokens], self.rest[request.max_tokens :]
+        if callable(self.script):
+            self._unsaid = self._encode(self.script(self.tokenizer.decode(request.prompt_ids)))
+        elif not self._unsaid:
+            self._unsaid = self._encode(self.script.pop(0))
+
+        ids = self._unsaid[: request.max_tokens]
+        self._unsaid = self._unsaid[request.max_tokens :]
         self.sampled.append((request.prompt_ids, ids))
         with torch.no_grad():
-            return Completion(ids, own_logprobs(self.model, request.prompt_ids, ids).tolist(), [0] * len(ids))
+            logprobs = own_logprobs(self.model, request.prompt_ids, ids).tolist()
+        return Completion(ids, logprobs, [0] * len(ids))
+
+    def _encode(self, text):
+        ids = []
+        for index, part in enumerate(text.split(ODD)):
+            if index > 0:
+                ids.append(ODD_ID)
+            ids += self.tokenizer.encode(part, add_special_tokens=False)
+        return [*ids, EOS]
 
 
 def chat_of(folder, template="tools", **limits):
@@ -64,24 +83,22 @@ def chat_of(folder, template="tools", **limits):
     return ChatFormat(ModelFiles("tiny", Path(folder), None, template), config), config
 
 
-def play(
+def roll_out(
     folder, agent, script, *, template="tools", tasks=("Hi",), reward=None, parser=None, chat=None, **limits
 ):
-    """Return a group of one episode for each task, and the engine."""
-    own, config = chat_of(folder, template, **limits)
-    engine = script if isinstance(script, Engine) else Actor(script)
-    grader = Grader(
-        RewardConfig(reward=reward or {"_target_": "tests.launch.test_launch.constant", "value": 1.0})
-    )
+    """Return a group of one episode for each task, and the engine. `script` may be an engine too."""
+    default_chat, config = chat_of(folder, template, **limits)
+    engine = script if isinstance(script, Engine) else ScriptedEngine(script)
+    grader = Grader(RewardConfig(reward=reward or CONSTANT_REWARD))
+    tasks_by_draw = dict(enumerate(map(Task, tasks)))
 
     async def main():
         asyncio.get_running_loop().set_default_executor(LooseThreads())
-        await (gateway := Gateway(Sampler(engine, chat or own, parser), config)).start()
+        gateway = Gateway(Sampler(engine, chat or default_chat, parser), config)
+        await gateway.start()
         try:
-            numbered = dict(enumerate(map(Task, tasks)))
-            return await Collector(gateway, agent, grader).collect(
-                numbered, 1, Sampling(1.0), 0, lambda *_: None
-            )
+            collector = Collector(gateway, agent, grader)
+            return await collector.collect(tasks_by_draw, 1, Sampling(1.0), 0, lambda *_: None)
         finally:
             await gateway.close()
             await grader.close()
@@ -103,5 +120,6 @@ def assert_exact(folder, groups, engine):
 
 
 def extends(later, earlier):
-    path = earlier.prompt_ids + earlier.sampled_ids
-    return later.prompt_ids[: len(path)] == path
+    """Tell whether a call's prompt starts with all the ids of an earlier call."""
+    sequence = earlier.prompt_ids + earlier.sampled_ids
+    return later.prompt_ids[: len(sequence)] == sequence

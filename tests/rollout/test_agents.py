@@ -17,7 +17,16 @@ from rlvr.data.stored_calls import shortened, whole
 from rlvr.errors import RunError
 from rlvr.rewards.base import with_thinking
 from rlvr.rollout import agent as agent_module
-from tests.rollout.playing import ODD, Actor, assert_exact, call, chat_of, extends, play, samples_from
+from tests.rollout.playing import (
+    ODD,
+    ScriptedEngine,
+    assert_exact,
+    call,
+    chat_of,
+    extends,
+    roll_out,
+    samples_from,
+)
 from tests.tiny import TEMPLATE
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -61,8 +70,11 @@ def through_the_sdk(make, *, responses, streamed):
 
 
 def asking(seen, **options):
+    """Return an agent that makes one request with these options, and appends its choice to `seen`."""
+
     async def agent(client, task):
-        seen.append((await client.chat.completions.create(model="m", messages=HI, **options)).choices[0])
+        completion = await client.chat.completions.create(model="m", messages=HI, **options)
+        seen.append(completion.choices[0])
         return seen[-1].message.content
 
     return agent
@@ -72,17 +84,19 @@ def only(groups):
     return groups[0].episodes[0]
 
 
-WAYS = {"factory": adder} | {
-    f"{'responses' if r else 'chat'}{', streamed' * s}": through_the_sdk(adder, responses=r, streamed=s)
-    for r in (False, True)
-    for s in (False, True)
+WAYS = {
+    "factory": adder,
+    "chat": through_the_sdk(adder, responses=False, streamed=False),
+    "chat, streamed": through_the_sdk(adder, responses=False, streamed=True),
+    "responses": through_the_sdk(adder, responses=True, streamed=False),
+    "responses, streamed": through_the_sdk(adder, responses=True, streamed=True),
 }
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_tool_loop_with_parallel_calls_is_one_path_of_the_sampled_ids(tiny, way):
     script = [f"So{ODD} {ADD}" + call("add", '{"a":1,"b":1}'), call("add", '{"a":5,"b":2}'), "7"]
-    groups, engine = play(tiny(), WAYS[way], script)
+    groups, engine = roll_out(tiny(), WAYS[way], script)
     first, second, third = only(groups).calls
     assert (only(groups).outcome, only(groups).response) == ("finished", "7")
     assert [m["content"] for m in third.messages if m["role"] == "tool"] == ["5", "2", "7"]
@@ -98,7 +112,7 @@ def test_a_handoff_starts_a_branch_and_either_agent_can_be_trained_alone(tiny):
     def desk(task):
         return Agent(name="desk", instructions="Pass it on.", handoffs=[adder(task)])
 
-    groups, engine = play(tiny(), desk, [call("transfer_to_adder"), ADD, "5"])
+    groups, engine = roll_out(tiny(), desk, [call("transfer_to_adder"), ADD, "5"])
     calls = only(groups).calls
     assert [c.agent for c in calls] == ["desk", "adder", "adder"]
     assert not extends(calls[1], calls[0]) and extends(calls[2], calls[1])
@@ -114,7 +128,7 @@ def test_an_agent_as_a_tool(tiny):
     def boss(task):
         return Agent(name="boss", tools=[adder(task).as_tool("helper", "Adds.")])
 
-    groups, engine = play(tiny(), boss, [ODD + call("helper", '{"input":"2+3"}'), ADD, "5", "It is 5."])
+    groups, engine = roll_out(tiny(), boss, [ODD + call("helper", '{"input":"2+3"}'), ADD, "5", "It is 5."])
     calls = only(groups).calls
     assert [c.agent for c in calls] == ["boss", "adder", "adder", "boss"]
     assert extends(calls[3], calls[0]) and extends(calls[2], calls[1])
@@ -133,7 +147,7 @@ def test_reasoning_stays_in_a_tool_loop_and_goes_when_the_template_strips_it(tin
         return (await agents.Runner.run(adder(task), again, run_config=config)).final_output
 
     script = [f"<think>alpha</think>{ADD}", "<think>beta</think>5", "<think>gamma</think>Yes"]
-    groups, engine = play(tiny(), twice, script, template=THINKING)
+    groups, engine = roll_out(tiny(), twice, script, template=THINKING)
     first, second, third = only(groups).calls
     assert first.reply["reasoning_content"] == "alpha" and extends(second, first)
     assert "think" not in engine.tokenizer.decode(third.prompt_ids)
@@ -150,7 +164,8 @@ def test_reasoning_stays_in_a_tool_loop_and_goes_when_the_template_strips_it(tin
     ],
 )
 def test_styles_of_tool_call(tiny, text):
-    play(tiny(), asking(seen := [], tools=TOOLS), [text])
+    seen = []
+    roll_out(tiny(), asking(seen, tools=TOOLS), [text])
     (made,) = seen[0].message.tool_calls
     assert (seen[0].finish_reason, json.loads(made.function.arguments)) == ("tool_calls", {"a": 2, "b": "3"})
 
@@ -160,65 +175,74 @@ def test_the_tokenizers_response_template_and_a_parser_of_ones_own(tiny):
     calls = {"open": "[CALL]", "close": "[/CALL]", "content": "json", "repeats": True}
     fields = {"tool_calls": calls, "content": {"close": "<|im_end|>", "content": "text"}}
     chat.tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
-    agent = asking(seen := [], tools=TOOLS)
-    play(tiny(), agent, ['[CALL]{"name": "add", "arguments": {"a": 1}}[/CALL]'], chat=chat)
-    own = lambda text, tools: {"tool_calls": [{"name": "add", "arguments": {"a": int(text)}}]}  # noqa: E731
-    play(tiny(), agent, ["1"], parser=own)
+    seen = []
+    agent = asking(seen, tools=TOOLS)
+    roll_out(tiny(), agent, ['[CALL]{"name": "add", "arguments": {"a": 1}}[/CALL]'], chat=chat)
+
+    def parser(text, tools):
+        return {"tool_calls": [{"name": "add", "arguments": {"a": int(text)}}]}
+
+    roll_out(tiny(), agent, ["1"], parser=parser)
     assert [choice.message.tool_calls[0].function.arguments for choice in seen] == ['{"a": 1}'] * 2
 
 
 @pytest.mark.parametrize("text", ['<tool_call>{"name": "add", ', call("subtract"), "<function=add>1"])
 def test_a_malformed_call_is_graded_and_trained(tiny, text):
-    groups, engine = play(tiny(), adder, [text])
+    groups, engine = roll_out(tiny(), adder, [text])
     assert only(groups).outcome == "malformed" and only(groups).error and only(groups).score
     assert_exact(tiny(), groups, engine)
 
 
 def test_wrong_arguments_go_back_to_the_policy(tiny):
-    groups, _ = play(tiny(), adder, [call("add", '{"a":"x"}'), "Sorry"])
+    groups, _ = roll_out(tiny(), adder, [call("add", '{"a":"x"}'), "Sorry"])
     assert (only(groups).outcome, len(only(groups).calls)) == ("finished", 2)
 
 
 def test_a_required_call_is_opened_in_the_prompt(tiny):
-    groups, engine = play(
-        tiny(), asking(seen := [], tools=TOOLS, tool_choice="required"), ['add"}</tool_call>']
-    )
+    seen = []
+    agent = asking(seen, tools=TOOLS, tool_choice="required")
+    groups, engine = roll_out(tiny(), agent, ['add"}</tool_call>'])
     assert seen[0].message.tool_calls[0].function.name == "add"
     assert engine.tokenizer.decode(only(groups).calls[0].prompt_ids).endswith('<tool_call>{"name": "')
 
 
 def test_a_stop_string_ends_the_trained_tokens_too(tiny):
-    groups, engine = play(tiny(), asking(seen := [], stop=["END"]), ["x" * 70 + "END and more"])
+    seen = []
+    groups, engine = roll_out(tiny(), asking(seen, stop=["END"]), ["x" * 70 + "END and more"])
     (made,) = only(groups).calls
     assert (seen[0].message.content, seen[0].finish_reason) == ("x" * 70, "stop")
     assert engine.tokenizer.decode(made.sampled_ids) == "x" * 70 + "END" and len(made.logprobs) == 73
 
 
-@pytest.mark.parametrize(("text", "outcome"), [('{"total": 5}', "finished"), ("five", "malformed")])
-def test_structured_output(tiny, text, outcome):
+@pytest.mark.parametrize(
+    ("text", "outcome", "response"), [('{"total": 5}', "finished", '{"total": 5}'), ("five", "malformed", "")]
+)
+def test_structured_output(tiny, text, outcome, response):
     class Sum(BaseModel):
         total: int
 
-    groups, engine = play(tiny(), lambda task: Agent(name="a", output_type=Sum), [text])
+    groups, engine = roll_out(tiny(), lambda task: Agent(name="a", output_type=Sum), [text])
     assert '"total"' in engine.tokenizer.decode(only(groups).calls[0].prompt_ids)
-    assert (only(groups).outcome, only(groups).response) == (outcome, text * (outcome == "finished"))
+    assert (only(groups).outcome, only(groups).response) == (outcome, response)
 
 
 def test_a_template_that_drops_tools_stops_the_run(tiny):
     with pytest.raises(RunError, match=r"drops tools.*model\.chat_template=tools"):
-        play(tiny(), adder, ["5"], template=TEMPLATE)
+        roll_out(tiny(), adder, ["5"], template=TEMPLATE)
 
 
 def test_a_form_of_call_that_would_never_be_read_stops_the_run(tiny):
     with pytest.raises(RunError, match=r"starts a tool call with '\[CALLS\].*model\.reply_parser"):
-        play(tiny(), adder, ["5"], template=THINKING.replace("<tool_call>", "[CALLS]"))
+        roll_out(tiny(), adder, ["5"], template=THINKING.replace("<tool_call>", "[CALLS]"))
 
 
 def test_thinking_that_the_prompt_opened_is_no_answer_until_it_is_closed(tiny):
-    groups, _ = play(tiny(), None, ["maybe 42, but wait"], template=OPENING, max_new_tokens=10)
+    groups, _ = roll_out(tiny(), None, ["maybe 42, but wait"], template=OPENING, max_new_tokens=10)
     assert (only(groups).response, only(groups).calls[0].text) == ("", "<think>maybe 42, ")
-    agent = asking(seen := [], tools=TOOLS, tool_choice="required")
-    play(tiny(), agent, ['add"}</tool_call>'], template=OPENING)
+
+    seen = []
+    agent = asking(seen, tools=TOOLS, tool_choice="required")
+    roll_out(tiny(), agent, ['add"}</tool_call>'], template=OPENING)
     assert seen[0].message.tool_calls[0].function.name == "add"
 
 
@@ -229,7 +253,7 @@ def test_output_that_a_function_cannot_parse_is_the_policys_own(tiny):
     async def parsing(client, task):
         await client.chat.completions.parse(model="m", messages=HI, response_format=Sum)
 
-    episode = only(play(tiny(), parsing, ["five"])[0])
+    episode = only(roll_out(tiny(), parsing, ["five"])[0])
     assert episode.outcome == "malformed" and episode.score
 
 
@@ -241,14 +265,14 @@ def test_an_environment_that_hangs_in_close_too_or_raises_gets_no_score(tiny, mo
             self.hangs = task.prompt == "hangs"
 
         async def close(self):
-            await asyncio.sleep(1000 * self.hangs)
+            await asyncio.sleep(1000 if self.hangs else 0)
 
         async def step(self, reply, calls):
             await self.close()
             raise OSError("no sandbox")
 
     monkeypatch.setattr(agent_module, "GRACE_SECONDS", 0.1)
-    groups, _ = play(
+    groups, _ = roll_out(
         tiny(), Broken, lambda _: "<tool_call>{", tasks=["hangs", "raises"], max_episode_seconds=5
     )
     assert [(g.episodes[0].outcome, g.episodes[0].score) for g in groups] == [
@@ -269,8 +293,9 @@ def test_a_request_that_timed_out_and_was_retried_is_recorded_once(tiny):
         ) as own:
             await own.chat.completions.create(model="m", messages=HI)
 
-    (engine := Actor(script)).delay = 1.5
-    groups, _ = play(tiny(), impatient, engine)
+    engine = ScriptedEngine(script)
+    engine.delay = 1.5
+    groups, _ = roll_out(tiny(), impatient, engine)
     assert len(engine.sampled) == 1 == len(only(groups).calls)
 
 
@@ -285,17 +310,20 @@ class Counting:
 
     async def step(self, reply):
         right = reply == str(self.next)
-        self.next += right
-        return Turn("On.", right / 3, self.next > 3, str(self.next), reply.isdigit())
+        if right:
+            self.next += 1
+        reward = 1 / 3 if right else 0
+        return Turn("On.", reward, done=self.next > 3, state=str(self.next), valid=reply.isdigit())
 
 
 def test_an_environment_pays_by_the_turn(tiny):
-    groups, engine = play(tiny(), Counting, ["1", "x", "2", "3"], reward="turns")
+    groups, engine = roll_out(tiny(), Counting, ["1", "x", "2", "3"], reward="turns")
     episode = only(groups)
     assert [(turn.reward, turn.valid) for turn in episode.turns] == [
         (1 / 3, True),
         (0, False),
-        *[(1 / 3, True)] * 2,
+        (1 / 3, True),
+        (1 / 3, True),
     ]
     assert episode.score.correct and episode.score.parts == {"valid": 0.75}
     assert all(map(extends, episode.calls[1:], episode.calls))
@@ -311,7 +339,7 @@ def test_an_environment_pays_by_the_turn(tiny):
     ],
 )
 def test_limits_end_an_episode_which_is_still_graded(tiny, limits, outcome, calls):
-    episode = only(play(tiny(), adder, lambda prompt: ADD, **limits)[0])
+    episode = only(roll_out(tiny(), adder, lambda prompt: ADD, **limits)[0])
     assert (episode.outcome, len(episode.calls)) == (outcome, calls) and episode.error and episode.score
 
 
@@ -323,7 +351,7 @@ def test_an_agent_cannot_swallow_its_limit(tiny):
             except openai.BadRequestError:
                 await asyncio.sleep(0)
 
-    assert only(play(tiny(), stubborn, lambda prompt: "x", max_turns=3)[0]).outcome == "turn_limit"
+    assert only(roll_out(tiny(), stubborn, lambda prompt: "x", max_turns=3)[0]).outcome == "turn_limit"
 
 
 def test_each_kind_of_trouble_ends_its_own_episode_alone(tiny, warnings_log):
@@ -338,13 +366,14 @@ def test_each_kind_of_trouble_ends_its_own_episode_alone(tiny, warnings_log):
         async def sleep() -> str:
             await asyncio.Event().wait()
 
-        return Agent(
-            name="a", tools=[function_tool(sleep if task.prompt == "sleeps" else work, name_override="f")]
-        )
+        tool = sleep if task.prompt == "sleeps" else work
+        return Agent(name="a", tools=[function_tool(tool, name_override="f")])
+
+    def script(prompt):
+        return "Done" if "tool_response" in prompt else call("f")
 
     tasks = ["blocks", "sleeps", "raises", "overflows", "fine"]
-    script = lambda prompt: "Done" if "tool_response" in prompt else call("f")  # noqa: E731
-    groups, _ = play(tiny(), troubled, script, tasks=tasks, max_episode_seconds=8)
+    groups, _ = roll_out(tiny(), troubled, script, tasks=tasks, max_episode_seconds=8)
     release.set()
     episodes = [group.episodes[0] for group in groups]
     assert [e.outcome for e in episodes] == [
@@ -356,19 +385,19 @@ def test_each_kind_of_trouble_ends_its_own_episode_alone(tiny, warnings_log):
     ]
     assert [bool(e.score) for e in episodes] == [False, False, False, True, True]
     assert "the tool f raised KeyError" in episodes[2].error and "limit is 824" in episodes[3].error
-    assert "2 of 5 episodes teach nothing: the agent or a tool took over 8 s" in warnings_log()
+    assert "2 of 5 episodes cannot be trained on: the agent or a tool took over 8 s" in warnings_log()
 
 
 def test_an_agent_that_never_calls_ends_alone(tiny, warnings_log):
     async def lazy(client, task):
         return "42" if task.prompt == "lazy" else await asking([])(client, task)
 
-    groups, _ = play(tiny(), lazy, ["x"], tasks=["lazy", "keen"])
+    groups, _ = roll_out(tiny(), lazy, ["x"], tasks=["lazy", "keen"])
     assert [group.episodes[0].outcome for group in groups] == ["no_calls", "finished"]
     assert len(samples_from(groups)) == 1 and "never called the policy" in warnings_log()
 
 
 def test_without_an_agent_there_is_one_call_and_a_wrong_one_is_refused(tiny):
-    assert only(play(tiny(), None, ["Hello"])[0]).response == "Hello"
+    assert only(roll_out(tiny(), None, ["Hello"])[0]).response == "Hello"
     with pytest.raises(RunError, match="returned str"):
-        play(tiny(), lambda task: "Hello", [])
+        roll_out(tiny(), lambda task: "Hello", [])

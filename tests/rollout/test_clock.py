@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rlvr.rollout.clock import EpisodeClock, LoopMeter
-from tests.rollout.playing import play
+from tests.rollout.playing import roll_out
 from tests.rollout.test_gateway import Scripted
 from tests.tiny import EOS
 
@@ -24,7 +24,7 @@ async def ask(client, task):
 
 
 def outcomes(folder, agent, tasks):
-    groups, _ = play(folder, agent, Scripted([70, EOS]), tasks=tasks, max_episode_seconds=LIMIT)
+    groups, _ = roll_out(folder, agent, Scripted([70, EOS]), tasks=tasks, max_episode_seconds=LIMIT)
     return [group.episodes[0].outcome for group in groups]
 
 
@@ -69,7 +69,8 @@ def test_our_work_outside_any_task_is_not_charged():
 
 
 def test_the_first_call_does_not_wait_for_every_agent_to_start(tiny):
-    started, started_at_first_call = [], []
+    started = []
+    started_at_first_call = []
 
     class Noting(Scripted):
         async def _sample(self, request):
@@ -80,5 +81,5 @@ def test_the_first_call_does_not_wait_for_every_agent_to_start(tiny):
         started.append(task)
         await ask(client, task)
 
-    play(tiny(), agent, Noting([70, EOS]), tasks=map(str, range(400)))
+    roll_out(tiny(), agent, Noting([70, EOS]), tasks=map(str, range(400)))
     assert len(started) == 400 and started_at_first_call[0] < 200

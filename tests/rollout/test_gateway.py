@@ -1,3 +1,5 @@
+"""The gateway records what was sampled, and refuses a bad request as OpenAI would."""
+
 import asyncio
 import json
 import shutil
@@ -21,6 +23,7 @@ from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.gateway import Gateway
 from rlvr.rollout.sampler import Sampler
 from rlvr.rollout.session import Sampling
+from tests.rollout.playing import CONSTANT_REWARD
 from tests.tiny import BOS, CPU, EOS, START, make_model, make_tokenizer, own_logprobs
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -61,13 +64,15 @@ async def serving(folder, engine=None):
         await engine.close()
 
 
-def over_tcp(line):
+def over_tcp(session):
     http = openai.DefaultAsyncHttpxClient(trust_env=False)
-    return openai.AsyncOpenAI(base_url=line.client.base_url, api_key="any", max_retries=0, http_client=http)
+    return openai.AsyncOpenAI(
+        base_url=session.client.base_url, api_key="any", max_retries=0, http_client=http
+    )
 
 
 def collect(folder, engine, agent=lambda task: Agent(name="a")):
-    grader = Grader(RewardConfig(reward={"_target_": "tests.launch.test_launch.constant", "value": 1.0}))
+    grader = Grader(RewardConfig(reward=CONSTANT_REWARD))
 
     async def main():
         async with serving(folder, engine) as gateway:
@@ -81,24 +86,22 @@ def collect(folder, engine, agent=lambda task: Agent(name="a")):
 def test_a_call_over_tcp_is_recorded_as_sampled(tiny):
     async def main():
         async with serving(tiny()) as gateway:
-            with gateway.session(0, Sampling(0.7)) as line, gateway.session(1, Sampling(0.7)) as other:
-                other.arrived()
-                async with over_tcp(line) as client:
+            with gateway.session(0, Sampling(0.7)) as session, gateway.session(1, Sampling(0.7)) as other:
+                other.release_engine()
+                async with over_tcp(session) as client:
                     reply = await client.chat.completions.create(
                         model="any", messages=HELLO, max_tokens=5, temperature=2, top_p=0.1
                     )
-            async with over_tcp(line) as client:
+            async with over_tcp(session) as client:
                 with pytest.raises(openai.NotFoundError):
                     await client.chat.completions.create(model="any", messages=HELLO)
-        return reply, line, other
+        return reply, session, other
 
-    reply, line, other = asyncio.run(main())
-    (call,) = line.calls
+    reply, session, other = asyncio.run(main())
+    (call,) = session.calls
     assert not other.calls
-    assert (
-        call.prompt_ids
-        == make_tokenizer().apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
-    )
+    rendered = make_tokenizer().apply_chat_template(HELLO, add_generation_prompt=True)
+    assert call.prompt_ids == rendered["input_ids"]
     expected = own_logprobs(make_model(), call.prompt_ids, call.sampled_ids, 0.7)
     assert call.logprobs == pytest.approx(expected.tolist(), abs=1e-5)
     assert (call.versions, len(call.sampled_ids), reply.usage.completion_tokens) == ([7] * 5, 5, 5)
@@ -120,11 +123,11 @@ def test_refusals_have_openais_shape_and_record_nothing(tiny, options, expected)
     async def main():
         async with serving(tiny(), Scripted([EOS])) as gateway:
             with (
-                gateway.session(0, Sampling(1.0)) as line,
+                gateway.session(0, Sampling(1.0)) as session,
                 pytest.raises(openai.BadRequestError, match=expected),
             ):
-                await line.client.chat.completions.create(**{"model": "any", "messages": HELLO} | options)
-            assert not line.calls
+                await session.client.chat.completions.create(**{"model": "any", "messages": HELLO} | options)
+            assert not session.calls
 
     asyncio.run(main())
 

@@ -15,7 +15,7 @@ from rlvr.rollout.history import History
 from rlvr.rollout.imitation import imitate
 from rlvr.rollout.tokenized import Tokenized
 from rlvr.types import arrays_of
-from tests.rollout.playing import ODD, chat_of, extends, play
+from tests.rollout.playing import ODD, chat_of, extends, roll_out
 from tests.rollout.test_gateway import Scripted
 from tests.tiny import EOS
 
@@ -25,10 +25,12 @@ TURNS = 30
 @pytest.fixture
 def tokenized(monkeypatch):
     """The number of tokens that each call of the tokenizer made."""
-    counts, encode = [], ChatFormat.encode
+    counts = []
+    encode = ChatFormat.encode
 
     def counted(self, text, **options):
-        counts.append(len(ids := encode(self, text, **options)))
+        ids = encode(self, text, **options)
+        counts.append(len(ids))
         return ids
 
     monkeypatch.setattr(ChatFormat, "encode", counted)
@@ -48,7 +50,7 @@ class Chatty:
 
 
 def test_the_gateway_tokenizes_and_keeps_each_turn_once(tiny, tokenized):
-    groups, _ = play(tiny(), Chatty, Scripted([70, EOS]), max_turns=TURNS, max_new_tokens=4)
+    groups, _ = roll_out(tiny(), Chatty, Scripted([70, EOS]), max_turns=TURNS, max_new_tokens=4)
     calls = groups[0].episodes[0].calls
     assert len(calls) == TURNS and all(map(extends, calls[1:], calls))
     assert sum(tokenized) < 1.5 * len(calls[-1].prompt_ids)
@@ -65,7 +67,7 @@ def test_that_holds_too_where_old_thinking_is_stripped(tiny, tokenized, monkeypa
     renders, render = [], ChatFormat.marked_text
     monkeypatch.setattr(ChatFormat, "marked_text", lambda *a, **k: renders.append(1) or render(*a, **k))
     options = {"template": STRIPS_THINKING, "max_turns": TURNS, "max_new_tokens": 30}
-    groups, _ = play(tiny(), Chatty, lambda _: "<think>hm</think>Yes", **options)
+    groups, _ = roll_out(tiny(), Chatty, lambda _: "<think>hm</think>Yes", **options)
     calls = groups[0].episodes[0].calls
     assert len(calls) == TURNS and not any(map(extends, calls[1:], calls))
     assert sum(tokenized) < 2 * len(calls[-1].prompt_ids)
@@ -86,14 +88,15 @@ def test_a_conversation_that_opens_with_a_greeting_extends_its_sampled_ids(tiny)
         async def reset(self):
             return [{"role": "assistant", "content": "Welcome"}, {"role": "user", "content": "Go"}]
 
-    groups, _ = play(tiny(), Greeting, lambda _: f"a{ODD}", max_turns=4)
+    groups, _ = roll_out(tiny(), Greeting, lambda _: f"a{ODD}", max_turns=4)
     calls = groups[0].episodes[0].calls
     assert len(calls) == 4 and all(map(extends, calls[1:], calls))
 
 
 def test_the_loop_never_waits_for_the_tokenizers_thread(tiny, monkeypatch):
     chat, _ = chat_of(tiny())
-    release, threads = threading.Event(), []
+    release = threading.Event()
+    threads = []
 
     def slow_ids(text):
         threads.append(threading.current_thread())

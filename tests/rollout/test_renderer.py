@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rlvr.rollout.protocol import ChatRequest, RequestError, RequestReader, on_the_wire
+from rlvr.rollout.protocol import ChatRequest, RequestError, RequestReader, to_openai
 from rlvr.rollout.renderer import Renderer
 from rlvr.types import tool_call
 from tests.conftest import needs
@@ -44,7 +44,8 @@ def wrong_turns(chat, episode, tools):
 
 @pytest.mark.parametrize("name", REAL)
 def test_real_templates_give_the_same_text_however_the_turns_are_mixed(tiny, name):
-    needs(trl := find_spec("trl"), "TRL, for its copies of models' chat templates")
+    trl = find_spec("trl")
+    needs(trl, "TRL, for its copies of models' chat templates")
     template = Path(trl.origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
     chat, _ = chat_of(tiny(), template)
     rng = random.Random(0)
@@ -76,7 +77,7 @@ def test_a_request_is_read_as_if_none_had_come_before_it():
     rewritten = [episode[-1][0], {"role": "user", "content": "Other"}, *episode[-1][2:]]
     reader = RequestReader()
     for messages in [*episode, rewritten, episode[2], episode[-1]]:
-        body = json.dumps({"messages": list(map(on_the_wire, messages))}).encode()
+        body = json.dumps({"messages": list(map(to_openai, messages))}).encode()
         assert reader.read(body).plain_messages() == ChatRequest.parse(body).plain_messages() == messages
         with pytest.raises(RequestError, match=rf"messages\.{len(messages)}\.role"):
-            reader.read(json.dumps({"messages": [*map(on_the_wire, messages), {}]}).encode())
+            reader.read(json.dumps({"messages": [*map(to_openai, messages), {}]}).encode())

@@ -14,7 +14,8 @@ COMMIT = "c" * 40
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        files, path = {f.name: f.read_bytes() for f in Path(sys.argv[1]).iterdir()}, self.path.split("?")[0]
+        files = {file.name: file.read_bytes() for file in Path(sys.argv[1]).iterdir()}
+        path = self.path.split("?")[0]
         if "/resolve/" in path:
             body = files[path.rpartition("/")[2]]
         elif "/tree/" in path:
@@ -23,12 +24,14 @@ class Hub(BaseHTTPRequestHandler):
         else:
             siblings = [{"rfilename": name} for name in files]
             body = json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": siblings}).encode()
+
         self.send_response(200)
         self.send_header("x-repo-commit", COMMIT)
         self.send_header("etag", hashlib.sha256(body).hexdigest())
         self.send_header("content-length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(body)
 
     do_HEAD = do_GET
 

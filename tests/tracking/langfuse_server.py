@@ -20,6 +20,7 @@ from pydantic.alias_generators import to_snake
 
 KEYS = {value for name, value in vars(Key).items() if name.isupper()}
 TYPE = TypeAdapter(ObservationTypeLiteral)
+PAGE_SIZE = 150
 DATES = dict.fromkeys(("createdAt", "updatedAt"), "2026-01-01T00:00:00Z")
 
 
@@ -40,10 +41,12 @@ def strict_json(text):
 def decoded(span):
     assert len(span.trace_id) == 16 and len(span.span_id) == 8 and len(span.parent_span_id) in (0, 8)
     assert 1e18 < span.start_time_unix_nano <= span.end_time_unix_nano
-    values, metadata = {}, {}
+    values = {}
+    metadata = {}
+    prefix = f"{Key.OBSERVATION_METADATA}."
     for pair in span.attributes:
         value = getattr(pair.value, pair.value.WhichOneof("value"))
-        if pair.key.startswith(prefix := f"{Key.OBSERVATION_METADATA}."):
+        if pair.key.startswith(prefix):
             metadata[pair.key.removeprefix(prefix)] = strict_json(value)
         else:
             assert pair.key in KEYS, pair.key
@@ -65,7 +68,11 @@ class Project:
     """What one pair of keys has stored. Each route returns a status and a body."""
 
     def __init__(self, name):
-        self.name, self.spans, self.scores, self.datasets, self.items = name, [], {}, {}, {}
+        self.name = name
+        self.spans = []
+        self.scores = {}
+        self.datasets = {}
+        self.items = {}
 
     def roots(self, name):
         return [s for s in self.spans if not s.parent and s.values[Key.TRACE_NAME] == name]
@@ -122,16 +129,19 @@ class Project:
     def get_observations(self, request):
         assert len(request.path) < 8000
         query = dict(parse_qsl(urlsplit(request.path).query))
-        (among,), first = json.loads(query["filter"]), int(query.get("cursor", 0))
+        (among,) = json.loads(query["filter"])
         assert (among["type"], among["column"], among["operator"]) == ("stringOptions", "traceId", "any of")
         wanted = set(among["value"])
         found = [span for span in self.spans if span.trace in wanted]
+
+        first = int(query.get("cursor", 0))
+        end = first + PAGE_SIZE
         data = [
             {"id": s.id, "traceId": s.trace, "projectId": self.name, "type": s.type}
             | {"startTime": datetime.fromtimestamp(s.start, UTC).isoformat()}
-            for s in found[first : first + 150]
+            for s in found[first:end]
         ]
-        return 200, {"data": data, "meta": {"cursor": str(first + 150)} if found[first + 150 :] else {}}
+        return 200, {"data": data, "meta": {"cursor": str(end)} if end < len(found) else {}}
 
 
 ROUTES = {
@@ -147,7 +157,8 @@ ROUTES = {
 
 class Handler(BaseHTTPRequestHandler):
     def handle_request(self):
-        server, self.body = self.server, self.rfile.read(int(self.headers.get("content-length", 0)))
+        server = self.server
+        self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
         route = ROUTES[self.command, urlsplit(self.path).path.removeprefix("/api/public/")]
         public, secret = base64.b64decode(self.headers["authorization"].split()[1]).decode().split(":")
         server.requests[route.__name__] += 1
@@ -155,14 +166,18 @@ class Handler(BaseHTTPRequestHandler):
             answer = 401, {"message": "Invalid credentials"}
         else:
             project = server.projects.setdefault(public, Project(public))
-            answer = server.meddle(route.__name__, lambda: route(project, self), self)
-        if answer:  # Otherwise it hangs up.
-            self.send_response(answer[0])
-            self.send_header("content-type", "application/json")
-            self.send_header("retry-after", "0")
-            self.send_header("content-length", str(len(body := json.dumps(answer[1]).encode())))
-            self.end_headers()
-            self.wfile.write(body)
+            answer = server.intercept(route.__name__, lambda: route(project, self), self)
+        if not answer:
+            return  # This hangs up.
+
+        status, value = answer
+        body = json.dumps(value).encode()
+        self.send_response(status)
+        self.send_header("content-type", "application/json")
+        self.send_header("retry-after", "0")
+        self.send_header("content-length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
 
     do_GET = do_POST = do_DELETE = handle_request
 
@@ -171,15 +186,21 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Langfuse(ThreadingHTTPServer):
-    """It refuses connections until `listen`, and is silent until `serve`. `meddle` wraps each route."""
+    """It refuses connections until `listen`, and is silent until `serve`. `intercept` wraps each route."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler, bind_and_activate=False)
         self.server_bind()
-        self.project, self.requests, self.errors = Project("pk-one"), defaultdict(int), []
-        self.projects, self.meddle = {"pk-one": self.project}, lambda name, route, request: route()
-        self.environment = {"LANGFUSE_PUBLIC_KEY": "pk-one", "LANGFUSE_SECRET_KEY": "sk-secret"}
-        self.environment["LANGFUSE_BASE_URL"] = f"http://127.0.0.1:{self.server_port}"
+        self.project = Project("pk-one")
+        self.projects = {"pk-one": self.project}
+        self.requests = defaultdict(int)
+        self.errors = []
+        self.intercept = lambda name, route, request: route()
+        self.environment = {
+            "LANGFUSE_PUBLIC_KEY": "pk-one",
+            "LANGFUSE_SECRET_KEY": "sk-secret",
+            "LANGFUSE_BASE_URL": f"http://127.0.0.1:{self.server_port}",
+        }
         self._thread = threading.Thread(target=self.serve_forever, args=[0.02], daemon=True)
 
     def listen(self):
@@ -190,7 +211,8 @@ class Langfuse(ThreadingHTTPServer):
         self._thread.start()
 
     def handle_error(self, request, address):
-        if not isinstance(error := sys.exception(), ConnectionError):
+        error = sys.exception()
+        if not isinstance(error, ConnectionError):
             self.errors.append(error)
 
     def close(self):

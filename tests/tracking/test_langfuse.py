@@ -1,3 +1,5 @@
+"""Langfuse gets each surviving step and episode once, whatever happens to the run or the upload."""
+
 import gzip
 import json
 import math
@@ -21,10 +23,11 @@ from rlvr.tracking.langfuse import sender
 from rlvr.tracking.records import Records
 from rlvr.types import Call, Episode, Group, JudgeCall, Score, Task, Turn
 from tests.launching import wait_for
-from tests.tracking.recorded import group, mark, new_run, play, upload
+from tests.tracking.recorded import group, new_run, set_state, upload, write_steps
 
 T = 1_700_000_000
-INPUT, OUTPUT = Key.OBSERVATION_INPUT, Key.OBSERVATION_OUTPUT
+INPUT = Key.OBSERVATION_INPUT
+OUTPUT = Key.OBSERVATION_OUTPUT
 
 
 @pytest.fixture
@@ -48,7 +51,8 @@ def test_an_episode_has_its_generations_tools_judge_and_scores(langfuse, run):
         calls = [{"id": i, "type": "function", "function": {"name": i, "arguments": {"x": 1}}} for i in ids]
         return {"role": "assistant", "content": "", "tool_calls": calls}
 
-    task, tools = Task("Add.", "3"), [{"type": "function", "function": {"name": "add"}}]
+    task = Task("Add.", "3")
+    tools = [{"type": "function", "function": {"name": "add"}}]
     first = Call(task.messages, "", [1, 2], [3, 4, 5], [], [6, 6, 7], False, asking("add"), tools, "solver")
     result = {"role": "tool", "tool_call_id": "add", "content": "three"}
     aside = replace(first, reply={"content": "hm"}, agent="", start=T + 3, end=T + 4)
@@ -87,7 +91,9 @@ def test_an_episode_has_its_generations_tools_judge_and_scores(langfuse, run):
         ("unanswered", "TOOL", 6, 6),
         ("judge", "GENERATION", 7, 8),
     ]
-    call, judge = children[0].values, children[-1].values
+
+    call = children[0].values
+    judge = children[-1].values
     assert (call[Key.OBSERVATION_MODEL], call[Key.VERSION]) == ("org/policy", "6-7")
     assert json.loads(call[Key.OBSERVATION_USAGE_DETAILS]) == {"input": 2, "output": 3}
     assert json.loads(call[INPUT]) == {"messages": task.messages, "tools": tools}
@@ -148,7 +154,8 @@ def test_a_resumed_evaluation_of_the_training_tasks(langfuse, run):
 
 
 def test_odd_values_arrive_in_a_form_that_the_server_takes(langfuse, run):
-    records, odd = new_run(run, sample_rate=1), group("half \ud83d and \0", text="语" * 3_000_000 + "end")
+    records = new_run(run, sample_rate=1)
+    odd = group("half \ud83d and \0", text="语" * 3_000_000 + "end")
     odd.episodes[0].score = Score(math.nan, parts={"\ud83d": math.inf, "fine": 1})
     long = group("long", 1)
     messages = [{"role": "user", "content": "x" * 300}] * 1000
@@ -178,9 +185,10 @@ def test_groups_are_sampled_whole_and_a_higher_rate_adds_the_rest(langfuse, run,
 
 
 def test_a_resume_replaces_the_lost_steps_and_a_new_run_is_new(langfuse, run):
-    play(records := new_run(run, sample_rate=1), [1, 2])
+    records = new_run(run, sample_rate=1)
+    write_steps(records, [1, 2])
     saved = records.lengths()
-    play(records, [3, 4])
+    write_steps(records, [3, 4])
     for name, half in [
         ("metrics.jsonl", b'{"step": 5'),
         ("episodes/train.jsonl.gz", gzip.compress(b"{}")[:-3]),
@@ -189,43 +197,65 @@ def test_a_resume_replaces_the_lost_steps_and_a_new_run_is_new(langfuse, run):
             file.write(half)
     assert upload(run) == upload(run) == 0
     assert history(langfuse.project) == [(1, 0), (2, 0), (3, 0), (4, 0)]
-    play(records := Records(run, saved), [3, 4, 5], reward=1.0)
-    assert upload(run) == 0
-    assert history(langfuse.project) == (survivors := [(1, 0), (2, 0), (3, 1), (4, 1), (5, 1)])
+
+    write_steps(Records(run, saved), [3, 4, 5], reward=1.0)
+    survivors = [(1, 0), (2, 0), (3, 1), (4, 1), (5, 1)]
+    assert upload(run) == 0 and history(langfuse.project) == survivors
+
     shutil.rmtree(run / "episodes")  # to free the disk
     assert upload(run) == 0 and history(langfuse.project) == survivors
-    play(Records(run, {"metrics.jsonl": 10**6}), [6], reward=1.0)
-    assert upload(run) == 0 and history(langfuse.project) == (survivors := [*survivors, (6, 1)])
+    write_steps(Records(run, {"metrics.jsonl": 10**6}), [6], reward=1.0)
+    survivors.append((6, 1))
+    assert upload(run) == 0 and history(langfuse.project) == survivors
+
     shutil.rmtree(run)
-    play(new_run(run, sample_rate=1), [1], reward=2.0)
+    write_steps(new_run(run, sample_rate=1), [1], reward=2.0)
     assert upload(run) == 0 and history(langfuse.project) == sorted([*survivors, (1, 2)])
     assert len({span.values[Key.TRACE_SESSION_ID] for span in langfuse.project.spans}) == 2
 
 
 def test_two_followers_send_each_step_once_and_read_it_once(langfuse, run, monkeypatch):
-    records, member, members = new_run(run, sample_rate=1), reading._member, []
-    monkeypatch.setattr(reading, "_member", lambda file: members.append(data := member(file)) or data)
-    langfuse.meddle = lambda name, route, request: time.sleep(0.1) or route()
+    records = new_run(run, sample_rate=1)
+    read_member = reading._read_member
+    members = []
+
+    def noted_read(file):
+        data = read_member(file)
+        if data:
+            members.append(data)
+        return data
+
+    def answer_slowly(name, route, request):
+        time.sleep(0.1)
+        return route()
+
+    monkeypatch.setattr(reading, "_read_member", noted_read)
+    langfuse.intercept = answer_slowly
     with ThreadPoolExecutor() as pool:
         with owned(RunDirectory(run)):
-            mark(run, "running")
+            set_state(run, "running")
             followers = [pool.submit(upload, run, "--follow") for _ in range(2)]
-            play(records, [1])
+            write_steps(records, [1])
             saved = records.lengths()
-            play(records, [2, 3])
+            write_steps(records, [2, 3])
             wait_for(lambda: len(langfuse.project.scores) == 24, 60, 0.05)
-            play(Records(run, saved), [2], reward=1.0)
+            write_steps(Records(run, saved), [2], reward=1.0)
             assert not any(follower.done() for follower in followers)
         assert [follower.result() for follower in followers] == [0, 0]
-    assert history(langfuse.project) == [(1, 0), (2, 1)] and len(list(filter(None, members))) == 4
+    assert history(langfuse.project) == [(1, 0), (2, 1)] and len(members) == 4
 
 
 def test_spans_that_the_server_stores_late_are_not_sent_again(langfuse, run, monkeypatch):
-    play(new_run(run, sample_rate=1), [1, 2])
+    write_steps(new_run(run, sample_rate=1), [1, 2])
     queue = []
-    langfuse.meddle = lambda name, route, _: (
-        queue.append(route) if name == "post_traces" and langfuse.requests[name] == 1 else route()
-    )
+
+    def store_the_first_spans_later(name, route, request):
+        if name == "post_traces" and langfuse.requests[name] == 1:
+            queue.append(route)
+            return None
+        return route()
+
+    langfuse.intercept = store_the_first_spans_later
     monkeypatch.setattr(sender, "SETTLE_SECONDS", 600)
     monkeypatch.setattr(sender, "time", SimpleNamespace(time=time.time, sleep=lambda _: queue.pop()()))
     assert (upload(run), upload(run), queue) == (1, 0, [])
@@ -242,6 +272,11 @@ def test_a_supervised_run_has_steps_and_no_episodes(langfuse, run):
     assert scores == [{"step/eval_loss": 3}, {"step/loss": 2}]
 
 
+def store_and_time_out(route):
+    route()
+    return 504, {}
+
+
 @pytest.mark.parametrize(
     ("where", "fault", "status"),
     [
@@ -249,7 +284,7 @@ def test_a_supervised_run_has_steps_and_no_episodes(langfuse, run):
         ("post_scores", lambda route: (429, {}), 0),
         ("post_traces", lambda route: (413, {}), 0),
         ("post_traces", lambda route: (503, {}), 1),
-        ("post_traces", lambda route: route() and (504, {}), 1),
+        ("post_traces", store_and_time_out, 1),
         ("post_traces", lambda route: (200, {"partialSuccess": {"rejectedSpans": "1"}}), 1),
         ("post_scores", lambda route: None, 1),
         (
@@ -260,10 +295,14 @@ def test_a_supervised_run_has_steps_and_no_episodes(langfuse, run):
     ],
 )
 def test_after_one_bad_answer_nothing_is_lost_or_doubled(langfuse, run, where, fault, status):
-    play(new_run(run, sample_rate=1), [1, 2])
-    langfuse.meddle = lambda name, route, _: (
-        fault(route) if name == where and langfuse.requests[name] == 1 else route()
-    )
+    write_steps(new_run(run, sample_rate=1), [1, 2])
+
+    def fail_once(name, route, request):
+        if name == where and langfuse.requests[name] == 1:
+            return fault(route)
+        return route()
+
+    langfuse.intercept = fail_once
     assert (upload(run), upload(run)) == (status, 0)
     assert history(langfuse.project) == [(1, 0), (2, 0)]
 
@@ -280,12 +319,14 @@ def test_ten_thousand_episodes_across_a_killed_upload(langfuse, run):
             process.kill()
         return answer
 
-    langfuse.meddle, start = kill_before_the_answer, time.monotonic()
+    langfuse.intercept = kill_before_the_answer
+    start = time.monotonic()
     process = subprocess.Popen([sys.executable, "-m", "rlvr", "upload", run])
     assert process.wait() == -9 and 0 < len(langfuse.project.roots("train episode")) < 10_000
     assert upload(run) == 0
     print(f"10,000 episodes: {time.monotonic() - start:.1f} s, {dict(langfuse.requests)}")
-    roots, before = langfuse.project.roots("train episode"), langfuse.requests["post_traces"]
+    roots = langfuse.project.roots("train episode")
+    before = langfuse.requests["post_traces"]
     assert len(roots) == len({(r.metadata["step"], r.values[INPUT], r.metadata["sample"]) for r in roots})
     assert (len(roots), len(langfuse.project.spans), len(langfuse.project.scores)) == (10_000, 20_050, 30_050)
     assert upload(run) == 0 and langfuse.requests["post_traces"] == before

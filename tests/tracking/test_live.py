@@ -45,8 +45,9 @@ def timed(model, folder, *overrides):
         times.append(time.monotonic())
 
     keys = ["reward=tests.tracking.test_live.steady", "tracking.sample_rate=1"]
+    keys += overrides or [f"train.steps={STEPS}"]
     with patch("rlvr.launch.driver.followed", watched):
-        train(model, folder, *keys, *(overrides or [f"train.steps={STEPS}"]))
+        train(model, folder, *keys)
     return [line["seconds"] for line in metrics(folder)[2:]], times[1] - times[0]
 
 
@@ -58,16 +59,19 @@ def alone(tiny, tmp_path_factory):
 def assert_delivered(project, run):
     assert [root.metadata for root in project.roots("step")] == metrics(run)
     for kind in ("train", "eval"):
-        played = [episode for group in groups(run, kind) for episode in group["episodes"]]
+        episodes = [episode for group in groups(run, kind) for episode in group["episodes"]]
         roots = project.roots(f"{kind} episode")
-        assert [root.start for root in roots] == pytest.approx([e["start"] for e in played], abs=1e-3)
-        assert [project.scores_of(root)["reward"] for root in roots] == [e["score"]["reward"] for e in played]
+        assert [root.start for root in roots] == pytest.approx([e["start"] for e in episodes], abs=1e-3)
+        assert [project.scores_of(root)["reward"] for root in roots] == [
+            e["score"]["reward"] for e in episodes
+        ]
         assert all(len(project.children(root)) == 1 for root in roots)
 
 
 def test_a_run_and_its_resume_arrive_without_a_command(langfuse, trackers, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("rlvr.tracking.follower.EXIT_SECONDS", 120)  # Other tests share the cores.
-    run, project = tmp_path / "run", langfuse.project
+    run = tmp_path / "run"
+    project = langfuse.project
     keys = [f"tracking.trackers=[{','.join(trackers)}]", "algorithm.kl_coef=0.01"]
     for steps in (2, 4):
         _, delay = timed(tiny(), run, f"train.steps={steps}", *keys)
@@ -78,11 +82,14 @@ def test_a_run_and_its_resume_arrive_without_a_command(langfuse, trackers, tiny,
         for key in PROMISED.split():
             expected = [(line["step"], pytest.approx(line[key])) for line in metrics(run) if key in line]
             assert found[key] == expected != [], (name, key)
-    steps, usual = project.roots("step"), ["rollout", "update", "sync"]
+
+    steps = project.roots("step")
+    usual = ["rollout", "update", "sync"]
     phases = [[span.name for span in project.children(root)] for root in steps]
     assert phases == [["eval"], usual, [*usual, "eval"], usual, [*usual, "eval"]]
     for root in project.roots("train episode"):
-        rollout, (call,) = project.children(steps[root.metadata["step"]])[0], project.children(root)
+        rollout = project.children(steps[root.metadata["step"]])[0]
+        (call,) = project.children(root)
         assert rollout.start - 0.01 <= root.start <= call.start <= call.end <= root.end <= rollout.end + 0.01
         assert call.values[Key.VERSION] == str(root.metadata["step"] - 1)
     assert len({span.values[Key.TRACE_SESSION_ID] for span in project.spans}) == 1
@@ -93,10 +100,15 @@ def test_a_run_and_its_resume_arrive_without_a_command(langfuse, trackers, tiny,
 
 @pytest.mark.parametrize("fault", ["refusing", "silent", "401"])
 def test_a_broken_server_costs_one_warning(down, tiny, tmp_path, monkeypatch, capsys, alone, fault):
-    {"refusing": lambda: None, "silent": down.listen, "401": down.serve}[fault]()
+    run = tmp_path / "run"
+    if fault == "silent":
+        down.listen()
+    elif fault == "401":
+        down.serve()
+
     with monkeypatch.context() as keys:
         keys.setenv("LANGFUSE_SECRET_KEY", "sk-wrong" if fault == "401" else "sk-secret")
-        steps, delay = timed(tiny(), run := tmp_path / "run")
+        steps, delay = timed(tiny(), run)
     for text in (capsys.readouterr().out, (run / "logs" / "run.log").read_text()):
         assert text.count("rlvr upload") == 1
     print(f"{fault}: step {median(steps):.2f} s, against {median(alone):.2f} s; exit {delay:.1f} s")
@@ -110,12 +122,14 @@ def test_a_broken_server_costs_one_warning(down, tiny, tmp_path, monkeypatch, ca
 
 
 def test_the_uploader_dies_with_its_driver(langfuse, tmp_path):
-    new_run(run := tmp_path / "run")
+    run = tmp_path / "run"
+    new_run(run)
     script = f"""
 import pathlib, time
 from rlvr.runs.ownership import RunDirectory, owned
 from rlvr.tracking.follower import followed
-with owned(run := RunDirectory(pathlib.Path({str(run)!r}))), followed(run):
+run = RunDirectory(pathlib.Path({str(run)!r}))
+with owned(run), followed(run):
     time.sleep(100)"""
     with psutil.Popen([sys.executable, "-c", script]) as driver:
         try:

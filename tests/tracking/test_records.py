@@ -54,9 +54,9 @@ def test_odd_values_are_stored_as_the_standard_library_stores_them(tmp_path):
 
 def test_store_rate_keeps_a_share_of_the_training_groups_and_every_evaluation(tmp_path):
     records = Records(tmp_path, {}, store_rate=0.25)
-    played = [group(f"q{number}") for number in range(400)]
-    records.add_groups("train", 1, played)
-    records.add_groups("eval", 1, played)
+    many = [group(f"q{number}") for number in range(400)]
+    records.add_groups("train", 1, many)
+    records.add_groups("eval", 1, many)
     assert 70 < len(groups(tmp_path)) < 130
     assert len(groups(tmp_path, "eval")) == 400
 
@@ -88,8 +88,8 @@ def test_a_file_that_was_cut_in_its_last_member_gives_all_the_members_before(tmp
 
 
 def test_the_lengths_for_a_checkpoint_are_those_of_its_own_step(tmp_path):
-    records, release = Records(tmp_path, {}), threading.Event()
-    recorder = Recorder(records)
+    release = threading.Event()
+    recorder = Recorder(Records(tmp_path, {}))
     recorder._queue(release.wait)
     recorder.add_groups("train", 1, [group("q1")])
     lengths = recorder.lengths()
@@ -116,19 +116,19 @@ def test_after_a_failed_write_no_checkpoint_can_vouch_for_the_files(tmp_path, mo
     assert not metrics(tmp_path)
 
 
-VERSIONS_PLAYED = []
+VERSIONS_SAMPLED = []
 
 
 def noted(task, episode):
-    VERSIONS_PLAYED.append(episode.calls[0].versions[0])
-    return len(VERSIONS_PLAYED) % 3
+    VERSIONS_SAMPLED.append(episode.calls[0].versions[0])
+    return len(VERSIONS_SAMPLED) % 3
 
 
 def test_a_steps_episodes_are_written_during_the_next_rollout(tiny, tmp_path, monkeypatch):
     add_groups = Records.add_groups
 
     def patient(self, kind, step, *arguments):
-        wait_for(lambda: step == 5 or step in VERSIONS_PLAYED, 30)
+        wait_for(lambda: step == 5 or step in VERSIONS_SAMPLED, 30)
         add_groups(self, kind, step, *arguments)
 
     monkeypatch.setattr(Records, "add_groups", patient)

@@ -1,3 +1,5 @@
+"""The HTML report, opened in a real browser, and the findings and totals that it shows."""
+
 import csv
 import gzip
 import json
@@ -24,9 +26,14 @@ HEALTHY = {
     "no_signal_share": 0.2,
     "truncated_share": 0,
     "entropy": 1,
+    "logprob_gap": 0.01,
+    "staleness": 0,
+    "failed_episodes": 0,
+    "episodes": 64,
+    "seconds": 10,
+    "engine_idle_seconds": 4,
+    "trainer_idle_seconds": 6,
 }
-HEALTHY |= {"logprob_gap": 0.01, "staleness": 0, "failed_episodes": 0, "episodes": 64, "seconds": 10}
-HEALTHY |= {"engine_idle_seconds": 4, "trainer_idle_seconds": 6}
 
 
 def explained(task, episode):
@@ -43,7 +50,13 @@ def sweep(tiny, tmp_path_factory):
 @pytest.fixture
 def opened(tmp_path):
     """Report on runs, and open the page. It must raise no error and ask for nothing."""
-    offline, trouble = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"], []
+    offline = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"]
+    trouble = []
+
+    def note_request(request):
+        if not request.url.endswith("page.html"):
+            trouble.append(request.url)
+
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline) as browser,
@@ -54,9 +67,7 @@ def opened(tmp_path):
             page = browser.new_page(offline=True)
             page.on("pageerror", lambda error: trouble.append(error))
             page.on("console", lambda message: trouble.append(message.text))
-            page.on(
-                "request", lambda request: request.url.endswith("page.html") or trouble.append(request.url)
-            )
+            page.on("request", note_request)
             page.goto((tmp_path / "page.html").as_uri())
             return page
 
@@ -67,7 +78,8 @@ def opened(tmp_path):
 @pytest.mark.browser
 def test_a_sweep_has_a_mean_an_interval_and_its_numbers(sweep, opened):
     folder, runs = sweep
-    page, last = opened(folder), [metrics(run)[-1]["reward"] for run in runs]
+    page = opened(folder)
+    last = [metrics(run)[-1]["reward"] for run in runs]
     assert page.inner_text("#legend") == "all runs (3 seeds)"
     middle, half = page.locator(".chart .quiet").first.inner_text().split("±")
     assert (float(middle), float(half)) == pytest.approx(
@@ -87,9 +99,9 @@ def test_a_sweep_has_a_mean_an_interval_and_its_numbers(sweep, opened):
 @pytest.mark.browser
 def test_a_killed_run_with_markup_in_a_completion(sweep, opened, tmp_path):
     run = shutil.copytree(sweep[1][0], tmp_path / "<b>run")
-    played = groups(run)
-    played[-1]["episodes"][0]["calls"][0]["text"] = MARKUP + "\ud83d"
-    members = [gzip.compress(json.dumps(group).encode() + b"\n") for group in played]
+    stored_groups = groups(run)
+    stored_groups[-1]["episodes"][0]["calls"][0]["text"] = MARKUP + "\ud83d"
+    members = [gzip.compress(json.dumps(group).encode() + b"\n") for group in stored_groups]
     (run / "episodes" / "train.jsonl.gz").write_bytes(b"".join(members) + members[0][:-200])
     (run / "status.json").write_text('{"state": "running"}')
     for name in ("metrics.jsonl", "logs/timeline.jsonl"):
@@ -100,11 +112,14 @@ def test_a_killed_run_with_markup_in_a_completion(sweep, opened, tmp_path):
     assert "The run died" in page.inner_text("#findings") and page.locator("details").count() == 8
     page.fill("#step-min", "4")
     assert page.locator("details").count() == 2
-    page.fill("#task", played[-1]["task_id"])
+    page.fill("#task", stored_groups[-1]["task_id"])
     page.click("summary")
     page.wait_for_selector(".talk")
     texts = page.locator("pre").all_inner_texts()
-    assert played[-1]["task"]["prompt"] in texts and sum(text.startswith(MARKUP) for text in texts) == 1 + 4
+    assert (
+        stored_groups[-1]["task"]["prompt"] in texts
+        and sum(text.startswith(MARKUP) for text in texts) == 1 + 4
+    )
     assert page.title() == "<b>run" and page.locator("img").count() == 0
     page.fill("#reward-min", "5")
     assert page.locator("details").count() == 0
@@ -141,7 +156,8 @@ def test_didpos_groups_and_the_rewards_of_turns(edited, opened):
 
 @pytest.mark.browser
 def test_a_large_run_is_sampled_and_says_so(opened, tmp_path):
-    (run := tmp_path / "run").mkdir()
+    run = tmp_path / "run"
+    run.mkdir()
     make_up_run(run, 12_000, 150)
     assert "of the run's 1,500 groups" in opened(run).inner_text("#sampled")
     assert 5e6 < (tmp_path / "page.html").stat().st_size < 11e6
@@ -149,13 +165,16 @@ def test_a_large_run_is_sampled_and_says_so(opened, tmp_path):
 
 @pytest.mark.browser
 def test_a_run_without_a_step(opened, tmp_path):
-    (run := tmp_path / "run").mkdir()
+    run = tmp_path / "run"
+    run.mkdir()
     make_up_run(run, 0, 1)
     assert "No step has finished" in opened(run).inner_text("#findings")
 
 
 def test_the_metrics_agree_with_the_episodes(sweep):
-    line, episodes = metrics(sweep[1][0])[1], [e for g in groups(sweep[1][0])[:2] for e in g["episodes"]]
+    _, runs = sweep
+    line = metrics(runs[0])[1]
+    episodes = [episode for group in groups(runs[0])[:2] for episode in group["episodes"]]
     calls = [episode["calls"][0] for episode in episodes]
     assert line["entropy"] == pytest.approx(-fmean(p for call in calls for p in call["logprobs"]))
     assert line["pass_rate"] == fmean(episode["score"]["reward"] >= 1 for episode in episodes)

@@ -1,3 +1,5 @@
+"""Each tracker gets a run's curves, read back here from the files that its real library writes offline."""
+
 import json
 import struct
 import sys
@@ -10,7 +12,10 @@ from rlvr.runs.directory import RunDirectory
 from rlvr.runs.ownership import owned
 from rlvr.tracking.records import Records
 from tests.launching import GRPO, arguments
-from tests.tracking.recorded import mark, new_run, play, upload
+from tests.tracking.recorded import new_run, set_state, upload, write_steps
+
+HEADER_BYTES = 7
+BLOCK_BYTES = 2**15
 
 
 def tensorboard_points(run):
@@ -22,15 +27,19 @@ def tensorboard_points(run):
 
 def wandb_records(data):
     """Read LevelDB's log format, in which a record may be split over blocks."""
-    place, record, block = 7, b"", 2**15
-    while place + 7 <= len(data):
-        _, length, kind = struct.unpack_from("<IHB", data, place)
-        record, place = record + data[place + 7 : place + 7 + length], place + 7 + length
+    offset = HEADER_BYTES  # The file's own header is as long as a record's.
+    record = b""
+    while offset + HEADER_BYTES <= len(data):
+        _, length, kind = struct.unpack_from("<IHB", data, offset)
+        offset += HEADER_BYTES
+        record += data[offset : offset + length]
+        offset += length
         if kind in (1, 4):  # whole, or the last part
             yield record
             record = b""
-        if -place % block < 7:
-            place += -place % block
+        left_in_block = -offset % BLOCK_BYTES
+        if left_in_block < HEADER_BYTES:
+            offset += left_in_block
 
 
 def wandb_points(run):
@@ -41,18 +50,20 @@ def wandb_points(run):
     for file in run.glob("uploads/wandb/offline-run-*/*.wandb"):
         records = defaultdict(list)
         for record in map(Record.FromString, wandb_records(file.read_bytes())):
-            records[kind := record.WhichOneof("record_type")].append(getattr(record, kind))
+            kind = record.WhichOneof("record_type")
+            records[kind].append(getattr(record, kind))
         assert records["run"][0].project == "rlvr" and any(m.step_metric == "step" for m in records["metric"])
         for history in records["history"]:
             row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in history.item}
             rows.append((history.step.num, records["run"][0].run_id, row))
     assert sorted(number for number, _, _ in rows) == list(range(len(rows)))
-    return [
-        (name, k, row["step"], v)
-        for _, name, row in rows
-        for k, v in row.items()
-        if k[0] != "_" and k != "step"
-    ]
+
+    points = []
+    for _, run_id, row in rows:
+        for key, value in row.items():
+            if key != "step" and not key.startswith("_"):
+                points.append((run_id, key, row["step"], value))
+    return points
 
 
 def swanlab_points(run):
@@ -61,7 +72,8 @@ def swanlab_points(run):
 
     points = []
     for file in run.glob("uploads/swanlab/*/*.swanlab"):
-        (reader := DataStoreReader()).open(file)
+        reader = DataStoreReader()
+        reader.open(file)
         records = [Record.FromString(data) for data in reader]
         reader.close()
         scalars = [record.scalar for record in records if record.HasField("scalar")]
@@ -69,9 +81,14 @@ def swanlab_points(run):
     return points
 
 
+POINT_READERS = {"tensorboard": tensorboard_points, "wandb": wandb_points, "swanlab": swanlab_points}
+"""Each returns the run's id in the tracker, the metric, the step and the value of every point."""
+
+
 def curves(name, run):
-    points, found = globals()[f"{name}_points"](run), defaultdict(list)
+    points = POINT_READERS[name](run)
     assert len({point[0] for point in points}) <= 1
+    found = defaultdict(list)
     for _, key, step, value in sorted(points):
         found[key].append((step, value))
     return found
@@ -79,17 +96,22 @@ def curves(name, run):
 
 @pytest.mark.parametrize("name", ["tensorboard", "wandb", "swanlab"])
 def test_a_resumed_run_continues_its_curves(name, tmp_path, trackers):
-    play(records := new_run(run := tmp_path / "lr=1e-6,seed=0", trackers=[name]), [1, 2])
-    saved, live = records.lengths(), name == "tensorboard"
+    can_clear = name == "tensorboard"  # The others cannot take a step back.
+    run = tmp_path / "lr=1e-6,seed=0"
+    records = new_run(run, trackers=[name])
+    write_steps(records, [1, 2])
+    saved = records.lengths()
     (run / "checkpoints" / "step-000002").mkdir(parents=True)
-    play(records, [3])
+    write_steps(records, [3])
     with owned(RunDirectory(run)):
-        mark(run, "running")
+        set_state(run, "running")
         assert upload(run) == 0
-    assert curves(name, run)["reward"] == [(1, 0), (2, 0), (3, 0)][: 2 + live]
+    unsaved = [(3, 0)] if can_clear else []
+    assert curves(name, run)["reward"] == [(1, 0), (2, 0), *unsaved]
 
-    (records := Records(run, saved)).add_metrics(2, {"eval_accuracy": 0.5})  # evaluated after the resume
-    play(records, [3, 4], reward=1.0)
+    records = Records(run, saved)
+    records.add_metrics(2, {"eval_accuracy": 0.5})  # evaluated after the resume
+    write_steps(records, [3, 4], reward=1.0)
     assert upload(run) == upload(run) == 0  # It has been killed, so its unsaved steps go too.
     assert curves(name, run) == {
         "reward": [(1, 0), (2, 0), (3, 1), (4, 1)],
@@ -97,9 +119,9 @@ def test_a_resumed_run_continues_its_curves(name, tmp_path, trackers):
         "eval_accuracy": [(2, 0.5)],
     }
 
-    play(Records(run, saved), [3, 4, 5], reward=2.0)
+    write_steps(Records(run, saved), [3, 4, 5], reward=2.0)
     assert upload(run) == 0
-    kept = 2 if live else 1  # The others cannot take a step back.
+    kept = 2 if can_clear else 1
     assert curves(name, run)["reward"] == [(1, 0), (2, 0), (3, kept), (4, kept), (5, 2)]
 
 

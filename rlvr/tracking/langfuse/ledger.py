@@ -1,4 +1,15 @@
-"""What a Langfuse project has of a run. A span sent twice is kept twice, so intent is noted first."""
+"""The record of what a Langfuse project has of a run.
+
+Langfuse keeps a span twice if it is sent twice. So an attempt is noted before it is made, and an uploader
+that finds an attempt without an answer asks the server what arrived.
+
+The file has a JSON note on each line, of one of four kinds:
+
+    entry   a piece of a records file has been turned into these traces
+    tried   these traces are about to be sent
+    sent    the server has acknowledged these traces or data set items
+    cut     a resume has replaced a records file from this byte on
+"""
 
 import json
 import time
@@ -14,7 +25,7 @@ from rlvr.utils.files import sync
 
 @dataclass
 class Entry:
-    """A piece of a records file, and the traces that are made of it."""
+    """A piece of a records file, and the ids of the traces that are made of it."""
 
     file: str
     start: int
@@ -22,10 +33,11 @@ class Entry:
     checksum: int
     step: int
     seed: str
-    """Its traces' ids derive from this, so a step that is played again never shares them."""
+    """Its traces' ids derive from this, so a step that is run again never shares them."""
     time: float
     """Stands in for times that the records lack."""
     sample_rate: float
+    """The highest rate at which its groups have been sampled."""
     traces: list[str]
 
 
@@ -33,25 +45,28 @@ class Ledger:
     """A file of notes that only grows, and the state that they add up to."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._read = path, 0
-        self.entries = defaultdict[str, dict[int, Entry]](dict)
+        self.path = path
+        self.entries: defaultdict[str, dict[int, Entry]] = defaultdict(dict)
+        """By the name of the records file, and then by the piece's first byte."""
         self.sent: set[str] = set()
         """The ids of the acknowledged traces and data set items."""
         self.tried: dict[str, float] = {}
         """When each trace was last handed over, if no answer was noted."""
-        self._checked = defaultdict[str, int](int)
+        self._bytes_read = 0
+        self._verified: defaultdict[str, int] = defaultdict(int)
+        """How many of each file's entries were in place at the last look."""
 
     def refresh(self) -> None:
         """Read the notes that are new, which another uploader may have written."""
-        for piece in pieces(self.path, self._read):
-            self._read = piece.end
+        for piece in pieces(self.path, self._bytes_read):
+            self._bytes_read = piece.end
             for note in piece.records():
                 self._apply(note)
 
     def note(self, *, durable: bool = False, **note: Any) -> None:
-        """Append a note, on a new line even if a killed uploader left half of one."""
+        """Append a note and apply it. A `durable` one is on the disk when this returns."""
         with self.path.open("a") as file:
-            file.write(f"\n{json.dumps(note)}\n")
+            file.write(f"\n{json.dumps(note)}\n")  # A killed uploader may have left half a line.
         if durable:
             sync(self.path)
         self.refresh()
@@ -61,27 +76,37 @@ class Ledger:
         self.note(tried=list(traces), time=time.time(), durable=True)
 
     def lost(self, folder: Path, file: str) -> list[Entry]:
-        """Return the entries that a resume has cut from a file. One that was deleted has lost none."""
+        """Return the entries that a resume has cut from a file. A file that was deleted has lost none."""
+        path = folder / file
         entries = list(self.entries[file].values())
 
         def is_gone(entry: Entry) -> bool:
-            return checksum(folder / file, entry.start, entry.end) != entry.checksum
+            return checksum(path, entry.start, entry.end) != entry.checksum
 
-        if (folder / file).exists() and any(map(is_gone, entries[max(self._checked[file] - 1, 0) :])):
-            return entries[next((i for i, entry in enumerate(entries) if is_gone(entry)), len(entries)) :]
-        self._checked[file] = len(entries)
+        # A resume cuts a file's end. So if the last verified entry is still there, those before it are too.
+        to_verify = entries[max(self._verified[file] - 1, 0) :]
+        if not path.exists() or not any(map(is_gone, to_verify)):
+            self._verified[file] = len(entries)
+            return []
+
+        for index, entry in enumerate(entries):
+            if is_gone(entry):
+                return entries[index:]
         return []
 
     def _apply(self, note: dict[str, Any]) -> None:
-        """Take one note in."""
+        """Update the state by one note."""
         if "entry" in note:
             entry = Entry(**note["entry"])
             self.entries[entry.file][entry.start] = entry
         if "cut" in note:
-            file, first = note["cut"]
-            self.entries[file] = {start: e for start, e in self.entries[file].items() if start < first}
-            self._checked[file] = 0
-        self.tried |= dict.fromkeys(note.get("tried", []), note.get("time", 0.0))
-        for name in note.get("sent", []):
-            self.sent.add(name)
-            self.tried.pop(name, None)
+            file, cut_at = note["cut"]
+            self.entries[file] = {
+                start: entry for start, entry in self.entries[file].items() if start < cut_at
+            }
+            self._verified[file] = 0
+        for trace_id in note.get("tried", []):
+            self.tried[trace_id] = note.get("time", 0.0)
+        for sent_id in note.get("sent", []):
+            self.sent.add(sent_id)
+            self.tried.pop(sent_id, None)

@@ -1,4 +1,4 @@
-"""What a run's last steps say, in plain words."""
+"""The findings at the top of the report: what a run's metrics say, in plain words, and what to try."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -8,8 +8,21 @@ from rlvr.tracking.terminal import no_signal_advice
 from rlvr.types import Metrics
 
 RECENT_STEPS = 10
+"""Problems are judged on the means over so many of the last steps."""
+
 LARGEST_GAP = 0.1
-"""bf16 rounding stays well under this; weights that were not reloaded, or were mixed up, do not."""
+"""bf16 rounding stays well under this `logprob_gap`; weights that were not reloaded, or mixed up, do not."""
+SOLVED_PASS_RATE = 0.9
+"""Above this, groups without spread and a low entropy mean success, and are no problem."""
+MAX_NO_SIGNAL_SHARE = 0.8
+MAX_TRUNCATED_SHARE = 0.5
+MAX_FAILED_SHARE = 0.05
+MAX_OVERRULED_SHARE = 0.2
+MAX_IDLE_SHARE = 1 / 3
+MAX_LOSS_OVER_BEST = 1.05
+# Entropy has collapsed when it is under this value, and has fallen by this factor too.
+COLLAPSED_ENTROPY = 0.1
+COLLAPSE_FACTOR = 10
 
 
 class Finding(NamedTuple):
@@ -21,115 +34,187 @@ class Finding(NamedTuple):
 
 
 def findings(lines: Sequence[Metrics], config: dict[str, Any], *, on_gpus: bool) -> list[Finding]:
-    """Return the problems, and then how the evaluation has moved."""
-    steps = [line for line in lines if "reward" in line]
+    """Return a run's problems, and then how its evaluation has moved.
+
+    Args:
+        lines: The lines of `metrics.jsonl`.
+        config: The run's stored config.
+        on_gpus: Whether the run had GPUs, without which idle time is no finding.
+    """
     if config.get("eval", {}).get("only") and lines:
-        return list(_results(lines[-1]))
+        return list(_standalone_results(lines[-1]))
     if not any("loss" in line or "reward" in line for line in lines):
         return [Finding("note", "No step has finished", "There is nothing to judge yet.")]
-    problems = list(_problems(steps, config, on_gpus=on_gpus)) if steps else []
-    return [*problems, *_progress(lines), *_held_out_loss(lines)] or [
-        Finding("good", "Nothing stands out", "No check found a problem.")
-    ]
+
+    found = []
+    rl_steps = [line for line in lines if "reward" in line]
+    if rl_steps:
+        found += _problems(rl_steps, config, on_gpus=on_gpus)
+    found += _accuracy_trends(lines)
+    found += _held_out_loss(lines)
+    return found or [Finding("good", "Nothing stands out", "No check found a problem.")]
 
 
 def _problems(steps: Sequence[Metrics], config: dict[str, Any], *, on_gpus: bool) -> Iterator[Finding]:
-    """Check the means over the last steps."""
+    """Yield what is wrong with the last steps of an RL run."""
     recent = steps[-RECENT_STEPS:]
-    now = {name: fmean(s[name] for s in recent if name in s) for name in set[str]().union(*recent)}
-    last, solved = (
-        f"In the last {len(recent)} steps" if recent[1:] else "In the first step",
-        now["pass_rate"] > 0.9,
-    )
-    if now["no_signal_share"] > 0.8:
-        text = f"{last}, {now['no_signal_share']:.0%} of the groups had no spread in reward. "
-        yield Finding("note" if solved else "problem", "No learning signal", text + no_signal_advice(now))
-    if now["truncated_share"] > 0.5:
-        text = f"{last}, {now['truncated_share']:.0%} ran out of tokens. Raise rollout.max_new_tokens."
+    period = f"In the last {len(recent)} steps" if len(recent) > 1 else "In the first step"
+    means = {}
+    for name in {name for step in recent for name in step}:
+        means[name] = fmean(step[name] for step in recent if name in step)
+
+    yield from _learning_problems(means, steps[0]["entropy"], period)
+    yield from _grading_problems(means, config, period)
+    if on_gpus and "engine_idle_seconds" in means:
+        yield from _idle_gpus(means, config["rollout"])
+
+
+def _learning_problems(means: Metrics, first_entropy: float, period: str) -> Iterator[Finding]:
+    """Yield what keeps the policy from learning. `period` says which steps the means are of."""
+    is_solved = means["pass_rate"] > SOLVED_PASS_RATE
+
+    if means["no_signal_share"] > MAX_NO_SIGNAL_SHARE:
+        text = f"{period}, {means['no_signal_share']:.0%} of the groups had no spread in reward. "
+        yield Finding(
+            "note" if is_solved else "problem", "No learning signal", text + no_signal_advice(means)
+        )
+
+    if means["truncated_share"] > MAX_TRUNCATED_SHARE:
+        text = f"{period}, {means['truncated_share']:.0%} ran out of tokens. Raise rollout.max_new_tokens."
         yield Finding("problem", "Most answers are truncated", text)
-    if now["entropy"] < min(0.1, steps[0]["entropy"] / 10) and not solved:
-        yield Finding(
-            "problem",
-            "Entropy has collapsed",
-            f"It fell from {steps[0]['entropy']:.2f} to {now['entropy']:.3f}, "
-            f"with {now['pass_rate']:.0%} right. "
-            "Lower train.lr, or raise algorithm.clip_high or algorithm.kl_coef.",
+
+    if means["entropy"] < min(COLLAPSED_ENTROPY, first_entropy / COLLAPSE_FACTOR) and not is_solved:
+        text = (
+            f"It fell from {first_entropy:.2f} to {means['entropy']:.3f}, "
+            f"with {means['pass_rate']:.0%} right. "
+            "Lower train.lr, or raise algorithm.clip_high or algorithm.kl_coef."
         )
-    if now["logprob_gap"] > LARGEST_GAP:
-        cure = "Lower rollout.max_staleness or train.lr." if now["staleness"] else "Run `rlvr doctor --job`."
-        text = f"{last}, their log-probabilities were {now['logprob_gap']:.2f} apart. {cure}"
+        yield Finding("problem", "Entropy has collapsed", text)
+
+    if means["logprob_gap"] > LARGEST_GAP:
+        advice = (
+            "Lower rollout.max_staleness or train.lr." if means["staleness"] else "Run `rlvr doctor --job`."
+        )
+        text = f"{period}, their log-probabilities were {means['logprob_gap']:.2f} apart. {advice}"
         yield Finding("problem", "The sampler and the trainer disagree", text)
-    if (failed := now["failed_episodes"] / now["episodes"]) > 0.05:
-        who = "judge" if config["judge"]["model"] else "reward"
-        text = f"{last}, {failed:.0%} of the episodes got no score. The tracebacks are in logs/run.log."
-        yield Finding("problem", f"The {who} or the agent is failing", text)
-    overruled = [
-        value for name, value in now.items() if name.startswith("reward/") and "judge_disagrees" in name
-    ]
-    if max(overruled, default=0) > 0.2:
-        text = f"{last}, it overruled {max(overruled):.0%} of the verifier's noes. Read some of those."
-        yield Finding("problem", "The judge and the verifier disagree", text)
-    if on_gpus and "engine_idle_seconds" in now:
-        yield from _idle(now, config["rollout"])
 
 
-def _idle(now: Metrics, rollout: dict[str, Any]) -> Iterator[Finding]:
-    """Check for GPUs that wait for over a third of a step."""
-    engine, trainer = (now[f"{part}_idle_seconds"] / now["seconds"] for part in ("engine", "trainer"))
-    both = engine + trainer - 1
-    overlap = "rollout.max_staleness"
-    for share, who, cure in [
-        (both, "All GPUs", "They wait for agents or grading. Make those faster, or overlap them with {}."),
-        (trainer * (not rollout["colocate"]), "The trainer's GPUs", "Raise rollout.replicas or {}."),
-        (engine * bool(rollout["replicas"]), "The replicas", "Lower rollout.replicas, or raise {}."),
-    ]:
-        if share > 1 / 3:
-            text = f"{who} had no work for {share:.0%} of each step. {cure.format(overlap)}"
-            yield Finding("problem", "GPUs are idle", text)
-            return
-
-
-def _results(line: Metrics) -> Iterator[Finding]:
-    """State what an evaluation without training found on each set."""
-    for prefix in (name.removesuffix("accuracy_low") for name in line if name.endswith("accuracy_low")):
-        own = {name.removeprefix(prefix): value for name, value in line.items() if name.startswith(prefix)}
-        yield Finding(
-            "problem" if own["truncated_share"] > 0.5 else "note",
-            f"Accuracy{f' on {prefix[5:-1]}' * ('/' in prefix)} is {own['accuracy']:.1%}",
-            f"The 95% interval is {own['accuracy_low']:.1%} to {own['accuracy_high']:.1%}, "
-            f"on {own['episodes']} episodes, of which {own['truncated_share']:.0%} were cut off."
-            + "".join(f" {name}: {value:.1%}." for name, value in own.items() if "@" in name),
+def _grading_problems(means: Metrics, config: dict[str, Any], period: str) -> Iterator[Finding]:
+    """Yield what is wrong with the rewards. `period` says which steps the means are of."""
+    failed_share = means["failed_episodes"] / means["episodes"]
+    if failed_share > MAX_FAILED_SHARE:
+        grader = "judge" if config["judge"]["model"] else "reward"
+        text = (
+            f"{period}, {failed_share:.0%} of the episodes got no score. The tracebacks are in logs/run.log."
         )
+        yield Finding("problem", f"The {grader} or the agent is failing", text)
+
+    disagreements = [name for name in means if name.startswith("reward/") and "judge_disagrees" in name]
+    overruled_share = max((means[name] for name in disagreements), default=0)
+    if overruled_share > MAX_OVERRULED_SHARE:
+        text = f"{period}, it overruled {overruled_share:.0%} of the verifier's noes. Read some of those."
+        yield Finding("problem", "The judge and the verifier disagree", text)
+
+
+def _idle_gpus(means: Metrics, rollout_config: dict[str, Any]) -> Iterator[Finding]:
+    """Yield a finding if some GPUs wait for too much of a step."""
+    engine_idle = means["engine_idle_seconds"] / means["seconds"]
+    trainer_idle = means["trainer_idle_seconds"] / means["seconds"]
+    both_idle = engine_idle + trainer_idle - 1  # They must overlap by at least this much.
+
+    if both_idle > MAX_IDLE_SHARE:
+        advice = (
+            "They wait for agents or grading. Make those faster, or overlap them with rollout.max_staleness."
+        )
+        yield _idle_finding("All GPUs", both_idle, advice)
+    elif trainer_idle > MAX_IDLE_SHARE and not rollout_config["colocate"]:  # Colocated ones roll out then.
+        yield _idle_finding(
+            "The trainer's GPUs", trainer_idle, "Raise rollout.replicas or rollout.max_staleness."
+        )
+    elif engine_idle > MAX_IDLE_SHARE and rollout_config["replicas"]:
+        yield _idle_finding(
+            "The replicas", engine_idle, "Lower rollout.replicas, or raise rollout.max_staleness."
+        )
+
+
+def _idle_finding(gpus: str, share: float, advice: str) -> Finding:
+    """Say that some GPUs had no work."""
+    return Finding("problem", "GPUs are idle", f"{gpus} had no work for {share:.0%} of each step. {advice}")
+
+
+def _standalone_results(line: Metrics) -> Iterator[Finding]:
+    """Yield what an evaluation without training found on each set."""
+    prefixes = [name.removesuffix("accuracy_low") for name in line if name.endswith("accuracy_low")]
+    for prefix in prefixes:
+        metrics = {
+            name.removeprefix(prefix): value for name, value in line.items() if name.startswith(prefix)
+        }
+        text = (
+            f"The 95% interval is {metrics['accuracy_low']:.1%} to {metrics['accuracy_high']:.1%}, "
+            f"on {metrics['episodes']} episodes, of which {metrics['truncated_share']:.0%} were cut off."
+        )
+        for name, value in metrics.items():
+            if "@" in name:  # such as pass@8
+                text += f" {name}: {value:.1%}."
+        kind = "problem" if metrics["truncated_share"] > MAX_TRUNCATED_SHARE else "note"
+        yield Finding(kind, f"{_accuracy_title(prefix)} is {metrics['accuracy']:.1%}", text)
 
 
 def _held_out_loss(lines: Sequence[Metrics]) -> Iterator[Finding]:
     """Compare a supervised run's last evaluation with its first and its best."""
-    if len(losses := [(line["eval_loss"], line["step"]) for line in lines if "eval_loss" in line]) > 1:
-        (first, _), (last, _), (best, step) = losses[0], losses[-1], min(losses)
-        if last > 1.05 * best:
-            text = f"It is {last:.3f}, and was {best:.3f} at step {step}. Lower train.steps or train.lr."
-            yield Finding("problem", "Held-out loss is rising", text)
-        else:
-            kind, title = ("good", "fell") if last < first else ("note", "has not fallen")
-            yield Finding(kind, f"Held-out loss {title}", f"From {first:.3f} to {last:.3f}.")
+    evaluated = [line for line in lines if "eval_loss" in line]
+    if len(evaluated) < 2:
+        return
+    first = evaluated[0]["eval_loss"]
+    last = evaluated[-1]["eval_loss"]
+    best, best_step = min((line["eval_loss"], line["step"]) for line in evaluated)
+
+    if last > MAX_LOSS_OVER_BEST * best:
+        text = f"It is {last:.3f}, and was {best:.3f} at step {best_step}. Lower train.steps or train.lr."
+        yield Finding("problem", "Held-out loss is rising", text)
+    elif last < first:
+        yield Finding("good", "Held-out loss fell", f"From {first:.3f} to {last:.3f}.")
+    else:
+        yield Finding("note", "Held-out loss has not fallen", f"From {first:.3f} to {last:.3f}.")
 
 
-def _progress(lines: Sequence[Metrics]) -> Iterator[Finding]:
+def _accuracy_trends(lines: Sequence[Metrics]) -> Iterator[Finding]:
     """Compare each evaluation set's last accuracy with its first."""
-    names = (
-        n for line in lines for n in line if n == "eval_accuracy" or (n[:5], n[-9:]) == ("eval/", "/accuracy")
+    all_names = dict.fromkeys(name for line in lines for name in line)
+    for name in filter(_is_accuracy, all_names):
+        evaluated = [line for line in lines if name in line]
+        if len(evaluated) > 1:
+            yield _accuracy_trend(name, evaluated[0], evaluated[-1])
+
+
+def _accuracy_trend(name: str, first: Metrics, last: Metrics) -> Finding:
+    """Say how the accuracy `name` moved between two lines. A change must be over two standard errors."""
+    prefix = name.removesuffix("accuracy")
+    before = first[name]
+    after = last[name]
+    episodes = last[f"{prefix}episodes"]
+    standard_error = ((before * (1 - before) + after * (1 - after)) / max(1, episodes)) ** 0.5
+
+    title = _accuracy_title(prefix)
+    text = (
+        f"From {before:.1%} at step {first['step']} to {after:.1%} at step {last['step']}, "
+        f"on {episodes} episodes."
     )
-    for name in dict.fromkeys(names):
-        first, *later = (line for line in lines if name in line)
-        if later:
-            before, after = first[name], later[-1][name]
-            episodes = later[-1][name.removesuffix("accuracy") + "episodes"]
-            noise = 2 * ((before * (1 - before) + after * (1 - after)) / max(1, episodes)) ** 0.5
-            kind, verb = ("good", "rose") if after > before else ("problem", "fell")
-            kind, verb = (kind, verb) if abs(after - before) > noise else ("note", "has not clearly moved")
-            yield Finding(
-                kind,
-                f"Accuracy{f' on {name[5:-9]}' * ('/' in name)} {verb}",
-                f"From {before:.1%} at step {first['step']} to {after:.1%} at step {later[-1]['step']}, "
-                f"on {episodes} episodes.",
-            )
+    if abs(after - before) <= 2 * standard_error:
+        return Finding("note", f"{title} has not clearly moved", text)
+    if after > before:
+        return Finding("good", f"{title} rose", text)
+    return Finding("problem", f"{title} fell", text)
+
+
+def _is_accuracy(name: str) -> bool:
+    """Tell whether a metric is the accuracy on the main evaluation set, or on a named one."""
+    return name == "eval_accuracy" or (name.startswith("eval/") and name.endswith("/accuracy"))
+
+
+def _accuracy_title(prefix: str) -> str:
+    """Name the accuracy of a set, given the prefix of its metrics: `eval_`, or `eval/NAME/`."""
+    if "/" not in prefix:
+        return "Accuracy"
+    set_name = prefix.removeprefix("eval/").removesuffix("/")
+    return f"Accuracy on {set_name}"

@@ -10,26 +10,40 @@ from rlvr.data.stored_calls import whole
 from rlvr.tracking.reading import whole_lines
 from rlvr.tracking.stored_tasks import whole_task
 
-MAX_CHARACTERS = 8000
-"""Of one message. The middle of a longer one is left out."""
+Record = dict[str, Any]
+ShownMessage = tuple[str, str]
+"""Who spoke, and the text."""
+
+MAX_MESSAGE_CHARACTERS = 8000
+"""The middle of a longer message is left out."""
+TITLE_CHARACTERS = 160
+MAX_SNIPPETS = 8
 SMALLEST_GROUP_BYTES = 1000
+"""What a group takes on the page at least. It bounds the number of lines that are worth holding."""
 MAX_HELD_BYTES = 2**28
-SNIPPETS = 8
 
 
-def sample_groups(run: Path, kind: str, budget: int) -> tuple[list[dict[str, Any]], int]:
-    """Return groups whose JSON takes at most `budget` bytes, by step, and how many the file has."""
-    rng, kept, held, total = random.Random(0), list[tuple[float, bytes]](), 0, 0
-    for line in whole_lines(run / "episodes" / f"{kind}.jsonl.gz"):
-        heapq.heappush(kept, (rng.random(), line))
-        total, held = total + 1, held + len(line)
-        while len(kept) > 1 + budget // SMALLEST_GROUP_BYTES or (held > MAX_HELD_BYTES and len(kept) > 1):
-            held -= len(heapq.heappop(kept)[1])
+def sample_groups(run: Path, kind: str, budget: int) -> tuple[list[Record], int]:
+    """Sample the groups of one of a run's files of episodes.
+
+    Args:
+        run: The run directory.
+        kind: `train` or `eval`.
+        budget: The most bytes that the JSON of the sampled groups may take.
+
+    Returns:
+        The sampled groups as `report.js` takes them, in the order of their steps; and how many the file has.
+    """
+    max_lines = 1 + budget // SMALLEST_GROUP_BYTES
+    lines, total = _sample_lines(run / "episodes" / f"{kind}.jsonl.gz", max_lines)
+
     groups = []
-    for _, line in sorted(kept, reverse=True):
+    for line in lines:
         record = json.loads(line)
-        group = _shown(record | {"task": whole_task(run, record["task"])})
-        if (budget := budget - len(as_json(group))) < 0:
+        record["task"] = whole_task(run, record["task"])
+        group = _shown_group(record)
+        budget -= len(as_json(group))
+        if budget < 0:
             break
         groups.append(group)
     return sorted(groups, key=lambda group: group["step"]), total
@@ -40,59 +54,112 @@ def as_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
-def _shown(group: dict[str, Any]) -> dict[str, Any]:
-    """Keep what a reader wants of a group. What its episodes' conversations start with is kept once."""
-    task, talks = group["task"], [_conversation(episode) for episode in group["episodes"]]
-    starts = list(zip(*(talk[:-1] for talk in talks if talk), strict=False))
-    shared = next((i for i, messages in enumerate(starts) if len(set(messages)) > 1), len(starts))
+def _sample_lines(path: Path, max_lines: int) -> tuple[list[bytes], int]:
+    """Return random lines of a file in random order, and how many it has, from one pass in bounded memory."""
+    rng = random.Random(0)
+    kept: list[tuple[float, bytes]] = []  # A heap of the lines that have drawn the highest numbers.
+    held_bytes = 0
+    total = 0
+    for line in whole_lines(path):
+        total += 1
+        heapq.heappush(kept, (rng.random(), line))
+        held_bytes += len(line)
+        while len(kept) > max_lines or (held_bytes > MAX_HELD_BYTES and len(kept) > 1):
+            _, dropped = heapq.heappop(kept)
+            held_bytes -= len(dropped)
+    return [line for _, line in sorted(kept, reverse=True)], total
+
+
+def _shown_group(group: Record) -> Record:
+    """Keep what a reader wants of a group. The messages that all its episodes start with are kept once."""
+    task = group["task"]
     prompt = task["prompt"] if isinstance(task["prompt"], str) else task["prompt"][-1]["content"]
+    reference = "" if task["reference"] is None else task["reference"]
+    snippets = sorted(group.get("snippets", []), key=lambda snippet: -snippet["rows"])
+
+    conversations = [_conversation(episode) for episode in group["episodes"]]
+    shared = _shared_start(conversations)
     return {
         "step": group["step"],
         "set": group.get("set", ""),
         "task": group["task_id"],
-        "title": str(prompt)[-160:],
-        "reference": _short("" if task["reference"] is None else task["reference"]),
-        "messages": [messages[0] for messages in starts[:shared]],
-        "snippets": sorted(group.get("snippets", []), key=lambda found: -found["rows"])[:SNIPPETS],
+        "title": str(prompt)[-TITLE_CHARACTERS:],
+        "reference": _shorten(reference),
+        "messages": shared,
+        "snippets": snippets[:MAX_SNIPPETS],
         "episodes": [
-            {
-                "messages": talk[shared:],
-                "tokens": sum(len(call["sampled_ids"]) for call in episode["calls"]),
-                "turns": [turn["reward"] for turn in episode.get("turns", [])],
-                "outcome": episode["outcome"],
-                "error": episode["error"],
-                "advantage": round(episode["advantage"], 3),
-                "score": (score := episode["score"])
-                and score | {"explanation": _short(score["explanation"])},
-            }
-            for episode, talk in zip(group["episodes"], talks, strict=True)
+            _shown_episode(episode, conversation[len(shared) :])
+            for episode, conversation in zip(group["episodes"], conversations, strict=True)
         ],
     }
 
 
-def _conversation(episode: dict[str, Any]) -> list[tuple[str, str]]:
-    """Return an episode's roles and texts. A call that extends the last one adds only what is new."""
-    shown, known, several = [], [], len({call.get("agent") for call in episode["calls"]}) > 1
-    worded: dict[int, tuple[str, str]] = {}  # By identity: later calls hold the earlier ones' messages.
+def _shared_start(conversations: list[list[ShownMessage]]) -> list[ShownMessage]:
+    """Return the messages that all conversations start with. Each keeps at least its last for itself."""
+    candidates = [conversation[:-1] for conversation in conversations if conversation]
+    shared = []
+    for messages in zip(*candidates, strict=False):
+        if len(set(messages)) > 1:
+            break
+        shared.append(messages[0])
+    return shared
+
+
+def _shown_episode(episode: Record, messages: list[ShownMessage]) -> Record:
+    """Keep what a reader wants of an episode."""
+    score = episode["score"]
+    if score:
+        score = score | {"explanation": _shorten(score["explanation"])}
+    return {
+        "messages": messages,
+        "tokens": sum(len(call["sampled_ids"]) for call in episode["calls"]),
+        "turns": [turn["reward"] for turn in episode.get("turns", [])],
+        "outcome": episode["outcome"],
+        "error": episode["error"],
+        "advantage": round(episode["advantage"], 3),
+        "score": score,
+    }
+
+
+def _conversation(episode: Record) -> list[ShownMessage]:
+    """Return an episode's messages and replies. A call that extends the last one adds only what is new."""
+    has_several_agents = len({call.get("agent") for call in episode["calls"]}) > 1
+    # Later calls hold the very messages of earlier ones, so each is converted once, and found by identity.
+    converted: dict[int, ShownMessage] = {}
+    shown: list[ShownMessage] = []
+    previous: list[ShownMessage] = []
+
     for call in whole(episode["calls"]):
-        worded |= {
-            id(message): _message(message) for message in call["messages"] if id(message) not in worded
-        }
-        messages = [worded[id(message)] for message in call["messages"]]
-        shown += messages[len(known) :] if messages[: len(known)] == known else messages
-        shown.append((call["agent"] if several else "assistant", call["text"]))
-        known = [*messages, _message(call.get("reply") or {"role": "assistant", "content": call["text"]})]
-    return [(role, _short(text)) for role, text in shown]
+        for message in call["messages"]:
+            if id(message) not in converted:
+                converted[id(message)] = _shown_message(message)
+        messages = [converted[id(message)] for message in call["messages"]]
+
+        if messages[: len(previous)] == previous:
+            shown += messages[len(previous) :]
+        else:
+            shown += messages
+        speaker = call["agent"] if has_several_agents else "assistant"
+        shown.append((speaker, call["text"]))
+
+        reply = call.get("reply") or {"role": "assistant", "content": call["text"]}
+        previous = [*messages, _shown_message(reply)]
+    return [(speaker, _shorten(text)) for speaker, text in shown]
 
 
-def _message(message: dict[str, Any]) -> tuple[str, str]:
+def _shown_message(message: Record) -> ShownMessage:
     """Return a message's role, and its text with any tool calls."""
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
-    return message["role"], "\n".join(filter(None, [message["content"], *calls]))
+    parts = [message["content"]] if message["content"] else []
+    for call in message.get("tool_calls", []):
+        parts.append(json.dumps(call["function"], ensure_ascii=False))
+    return message["role"], "\n".join(parts)
 
 
-def _short(value: Any) -> str:
-    """Leave out the middle of a long text."""
-    text, half = value if isinstance(value, str) else json.dumps(value), MAX_CHARACTERS // 2
-    lost = len(text) - MAX_CHARACTERS
-    return f"{text[:half]}\n[{lost:,} characters left out]\n{text[-half:]}" if lost > 0 else text
+def _shorten(value: Any) -> str:
+    """Return a value as text, without the middle if it is long."""
+    text = value if isinstance(value, str) else json.dumps(value)
+    excess = len(text) - MAX_MESSAGE_CHARACTERS
+    if excess <= 0:
+        return text
+    half = MAX_MESSAGE_CHARACTERS // 2
+    return f"{text[:half]}\n[{excess:,} characters left out]\n{text[-half:]}"

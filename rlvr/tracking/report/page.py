@@ -1,4 +1,4 @@
-"""Put the runs' data, the style and the script into one file of under 20 MB."""
+"""Put the runs' data, the style and the script into one HTML file of under 20 MB."""
 
 import base64
 import hashlib
@@ -19,45 +19,62 @@ from rlvr.tracking.report.jobs import jobs_and_phases
 from rlvr.tracking.timeline import TIMELINE
 from rlvr.types import Metrics
 
-# The runs share each of these.
+# These bound the size of a page. Its runs share each of them.
 GROUP_BYTES = {"train": 10_000_000, "eval": 3_000_000}
-POINTS, PHASES = 250_000, 20_000
+MAX_POINTS = 250_000
+MAX_PHASES = 20_000
 
 
 def build_page(directories: Sequence[RunDirectory]) -> str:
-    """Return the HTML. Its policy lets it run its own script, and fetch nothing."""
+    """Return the report on some runs, as a page that needs no other file and no network."""
     configs = [directory.stored_config() for directory in directories]
     metrics = [read_metrics(directory) for directory in directories]
-    stride = math.ceil(sum(len(line) for lines in metrics for line in lines) / POINTS) or 1
-    above = os.path.commonpath([directory.path.parent for directory in directories])
-    runs = [
-        {"name": str(directory.path.relative_to(above)), "family": family, "curves": _curves(lines, stride)}
-        | _describe(directory, config, lines, len(directories))
-        for directory, config, lines, family in zip(
-            directories, configs, metrics, _families(configs), strict=True
-        )
-    ]
-    page, style, script = (
-        Path(__file__).with_name(f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    families = _families(configs)
+    common_folder = os.path.commonpath([directory.path.parent for directory in directories])
+
+    points = sum(len(line) for lines in metrics for line in lines)
+    stride = max(1, math.ceil(points / MAX_POINTS))
+
+    runs = []
+    for directory, config, lines, family in zip(directories, configs, metrics, families, strict=True):
+        run = {
+            "name": str(directory.path.relative_to(common_folder)),
+            "family": family,
+            "curves": _curves(lines, stride),
+        }
+        runs.append(run | _describe(directory, config, lines, len(directories)))
+
+    # The page's content security policy lets only the script with this hash run, whatever a model wrote.
+    script = _read_asset("report.js")
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return Template(_read_asset("report.html")).substitute(
+        style=_read_asset("report.css"),
+        script=script,
+        digest=script_hash,
+        data=as_json({"runs": runs, "stride": stride}),
     )
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return Template(page).substitute(
-        style=style, script=script, digest=digest, data=as_json({"runs": runs, "stride": stride})
-    )
+
+
+def _read_asset(name: str) -> str:
+    """Read one of the files beside this module."""
+    return Path(__file__).with_name(name).read_text("utf-8")
 
 
 def _describe(
-    directory: RunDirectory, config: dict[str, Any], lines: list[Metrics], runs: int
+    directory: RunDirectory, config: dict[str, Any], lines: list[Metrics], runs_on_page: int
 ) -> dict[str, Any]:
-    """Return all but a run's curves."""
-    status, jobs = (
-        Status.observe(directory),
-        jobs_and_phases(records(directory.path / TIMELINE), PHASES // runs),
-    )
+    """Return a run's state, its findings, its jobs and a sample of its groups."""
+    status = Status.observe(directory)
+    jobs = jobs_and_phases(records(directory.path / TIMELINE), MAX_PHASES // runs_on_page)
+
     found = findings(lines, config, on_gpus=jobs["gpu_hours"] > 0)
     if status.state in ("failed", "died"):
         cause = status.detail or "It was killed before it could say why. The same command resumes it."
         found.insert(0, Finding("problem", f"The run {status.state}", cause))
+
+    groups = {}
+    for kind, budget in GROUP_BYTES.items():
+        groups[kind] = sample_groups(directory.path, kind, budget // runs_on_page)
     return {
         "model": config["model"]["name"],
         "state": status.state,
@@ -65,9 +82,7 @@ def _describe(
         "steps": config["train"]["steps"],
         "findings": found,
         "jobs": jobs,
-        "groups": {
-            kind: sample_groups(directory.path, kind, budget // runs) for kind, budget in GROUP_BYTES.items()
-        },
+        "groups": groups,
     }
 
 
@@ -75,16 +90,27 @@ def _curves(lines: list[Metrics], stride: int) -> dict[str, list[tuple[float, fl
     """Return each metric's steps and values: of every `stride`th step, the last, and all evaluations."""
     curves: dict[str, list[tuple[float, float]]] = {}
     for line in lines:
+        is_drawn = line["step"] % stride == 0 or line is lines[-1]
         for name, value in line.items():
-            wanted = line["step"] % stride == 0 or line is lines[-1] or name.startswith("eval")
-            if wanted and name != "step" and math.isfinite(value):
-                curves.setdefault(name, []).append((line["step"], float(f"{value:.6g}")))
+            if not is_drawn and not name.startswith("eval"):
+                continue
+            if name != "step" and math.isfinite(value):  # JSON has no NaN.
+                rounded = float(f"{value:.6g}")
+                curves.setdefault(name, []).append((line["step"], rounded))
     return curves
 
 
 def _families(configs: list[dict[str, Any]]) -> list[str]:
     """Name each run by the settings that set it apart. The seeds of one experiment share a name."""
-    settings = [result_settings(config) for config in configs]
-    keys = sorted(set[str]().union(*settings) - {"seed"})
-    differing = [key for key in keys if any(own.get(key) != settings[0].get(key) for own in settings)]
-    return [", ".join(f"{key}={own.get(key)}" for key in differing) or "all runs" for own in settings]
+    all_settings = [result_settings(config) for config in configs]
+    keys = {key for settings in all_settings for key in settings} - {"seed"}
+
+    differing = []
+    for key in sorted(keys):
+        values = [settings.get(key) for settings in all_settings]
+        if any(value != values[0] for value in values):
+            differing.append(key)
+
+    if not differing:
+        return ["all runs"] * len(configs)
+    return [", ".join(f"{key}={settings.get(key)}" for key in differing) for settings in all_settings]
