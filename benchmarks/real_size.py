@@ -176,7 +176,7 @@ class Probe:
             return result
 
         async def timed_serve(gateway: Gateway, api: Any, http: Any) -> Any:
-            return await timed(gateway._lines[http.path_params["token"]], serve(gateway, api, http))
+            return await timed(gateway._sessions[http.path_params["token"]], serve(gateway, api, http))
 
         async def timed_answer(gateway: Gateway, line: Any, request: Any) -> Any:
             return await timed(line, answer(gateway, line, request))  # It runs as a task of its own.

@@ -73,7 +73,7 @@ class Gateway:
     def __init__(self, backend: Backend, config: RolloutConfig) -> None:
         self._backend = backend
         self._config = config
-        self._lines: dict[str, EpisodeSession] = {}
+        self._sessions: dict[str, EpisodeSession] = {}
         """The open sessions, by the token in their URL."""
         self._meter = LoopMeter()
 
@@ -127,19 +127,19 @@ class Gateway:
         token = secrets.token_urlsafe(16)
         make_client = partial(self._client.with_options, base_url=f"{self._url}/episodes/{token}/v1")
         session = EpisodeSession(make_client, seed, sampling, route or Route(), self._config, self._meter)
-        self._lines[token] = session
+        self._sessions[token] = session
         session.release_engine = self._backend.expect(first=True)
         try:
             yield session
         finally:
             session.end(EpisodeEnd("finished", "the episode is over"))
             session.close()
-            del self._lines[token]
+            del self._sessions[token]
 
     async def _serve(self, api: Api, http: fastapi.Request) -> Response:
         """Answer one HTTP request, or refuse it in OpenAI's error format."""
         try:
-            session = self._lines.get(http.path_params["token"])
+            session = self._sessions.get(http.path_params["token"])
             if session is None:
                 raise RequestError("No running episode has this URL.", "episode_not_found", 404)
             body = await _read_body(http)

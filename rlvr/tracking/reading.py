@@ -65,7 +65,10 @@ def pieces(path: Path, start: int = 0) -> Iterator[Piece]:
     read_piece = _read_member if path.suffix == ".gz" else _read_line
     with suppress(FileNotFoundError, zlib.error), path.open("rb") as file:
         file.seek(start)
-        while (data := read_piece(file)) is not None:
+        while True:
+            data = read_piece(file)
+            if data is None:
+                return
             end = file.tell()
             yield Piece(start, end, checksum(path, start, end), data)
             start = end

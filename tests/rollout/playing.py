@@ -65,9 +65,11 @@ class ScriptedEngine(Engine):
         ids = self._unsaid[: request.max_tokens]
         self._unsaid = self._unsaid[request.max_tokens :]
         self.sampled.append((request.prompt_ids, ids))
+        return Completion(ids, self._logprobs(request.prompt_ids, ids), [0] * len(ids))
+
+    def _logprobs(self, prompt_ids, ids):
         with torch.no_grad():
-            logprobs = own_logprobs(self.model, request.prompt_ids, ids).tolist()
-        return Completion(ids, logprobs, [0] * len(ids))
+            return own_logprobs(self.model, prompt_ids, ids).tolist()
 
     def _encode(self, text):
         ids = []

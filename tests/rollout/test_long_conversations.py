@@ -64,8 +64,14 @@ STRIPS_THINKING = (
 
 
 def test_that_holds_too_where_old_thinking_is_stripped(tiny, tokenized, monkeypatch):
-    renders, render = [], ChatFormat.marked_text
-    monkeypatch.setattr(ChatFormat, "marked_text", lambda *a, **k: renders.append(1) or render(*a, **k))
+    renders = []
+    render = ChatFormat.marked_text
+
+    def counted_render(*arguments, **options):
+        renders.append(arguments)
+        return render(*arguments, **options)
+
+    monkeypatch.setattr(ChatFormat, "marked_text", counted_render)
     options = {"template": STRIPS_THINKING, "max_turns": TURNS, "max_new_tokens": 30}
     groups, _ = roll_out(tiny(), Chatty, lambda _: "<think>hm</think>Yes", **options)
     calls = groups[0].episodes[0].calls

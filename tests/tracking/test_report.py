@@ -14,6 +14,7 @@ from rlvr import Score, Turn
 from rlvr.algorithms import step_credit
 from rlvr.algorithms.edits import roots_of
 from rlvr.cli.main import main
+from rlvr.tracking.records import Records
 from rlvr.tracking.report.findings import findings
 from rlvr.tracking.report.jobs import jobs_and_phases
 from tests.launching import groups, metrics, train, varied
@@ -34,6 +35,24 @@ HEALTHY = {
     "engine_idle_seconds": 4,
     "trainer_idle_seconds": 6,
 }
+UNHEALTHY = HEALTHY | {
+    "no_signal_share": 1,
+    "truncated_share": 0.8,
+    "entropy": 0.01,
+    "logprob_gap": 0.5,
+    "failed_episodes": 9,
+    "engine_idle_seconds": 9,
+}
+NEEDED_METRICS = {
+    "No learning signal": ["no_signal_share"],
+    "Most answers are truncated": ["truncated_share"],
+    "Entropy has collapsed": ["entropy"],
+    "The sampler and the trainer disagree": ["logprob_gap"],
+    "The judge or the agent is failing": ["failed_episodes", "episodes"],
+    "GPUs are idle": ["engine_idle_seconds", "trainer_idle_seconds", "seconds"],
+}
+"""The findings on `UNHEALTHY`, and what each of them rests on."""
+CONFIG = {"judge": {"model": "m"}, "rollout": {"colocate": True, "replicas": 0}}
 
 
 def explained(task, episode):
@@ -116,10 +135,8 @@ def test_a_killed_run_with_markup_in_a_completion(sweep, opened, tmp_path):
     page.click("summary")
     page.wait_for_selector(".talk")
     texts = page.locator("pre").all_inner_texts()
-    assert (
-        stored_groups[-1]["task"]["prompt"] in texts
-        and sum(text.startswith(MARKUP) for text in texts) == 1 + 4
-    )
+    assert stored_groups[-1]["task"]["prompt"] in texts
+    assert sum(text.startswith(MARKUP) for text in texts) == 1 + 4
     assert page.title() == "<b>run" and page.locator("img").count() == 0
     page.fill("#reward-min", "5")
     assert page.locator("details").count() == 0
@@ -207,8 +224,45 @@ def test_the_metrics_agree_with_the_episodes(sweep):
 )
 def test_findings(changes, rollout, expected):
     lines = [HEALTHY | {"eval_accuracy": 0.5, "eval/aime/accuracy": 0.5}, *[HEALTHY | changes] * 10]
-    config = {"judge": {"model": "m"}, "rollout": {"colocate": True, "replicas": 0} | rollout}
+    config = CONFIG | {"rollout": CONFIG["rollout"] | rollout}
     assert [finding.title for finding in findings(lines, config, on_gpus=True)] == [expected]
+
+
+@pytest.mark.parametrize("missing", [name for name in UNHEALTHY if name not in ("step", "reward")])
+def test_a_missing_metric_skips_only_the_checks_that_need_it(missing):
+    def titles(lines):
+        return {finding.title for finding in findings(lines, CONFIG, on_gpus=True)}
+
+    whole = [HEALTHY, *[UNHEALTHY] * 10]
+    assert titles(whole) == set(NEEDED_METRICS)
+
+    lacking = [{name: value for name, value in line.items() if name != missing} for line in whole]
+    assert titles(lacking) == {title for title, needed in NEEDED_METRICS.items() if missing not in needed}
+
+
+def test_steps_that_warm_a_critic_up_do_not_dilute_the_policys_metrics():
+    warm_up = {"step": 1, "reward": 0.5, "critic_loss": 1.0}
+    lines = [*[warm_up] * 9, HEALTHY | {"logprob_gap": 0.5}]
+    (finding,) = findings(lines, CONFIG, on_gpus=True)
+    assert "0.50 apart" in finding.text
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize(
+    "line", [{}, {"reward": 0.5}, {"critic_loss": 1.0, "seconds": 0}, {"eval_accuracy": 0.5}], ids=str
+)
+def test_a_page_for_steps_that_update_only_a_critic_or_nothing(opened, tmp_path, line):
+    run = tmp_path / "run"
+    run.mkdir()
+    make_up_run(run, 0, 1)
+    records = Records(run, {})
+    for step in (1, 2):
+        records.add_metrics(step, line)
+
+    page = opened(run)
+    assert "Nothing stands out" in page.inner_text("#findings")
+    page.check("#every")
+    assert set(page.locator(".chart h3").all_inner_texts()) == set(line)
 
 
 def test_gpu_hours_count_replicas_and_every_launch_but_not_the_queue():

@@ -1,4 +1,8 @@
-"""The findings at the top of the report: what a run's metrics say, in plain words, and what to try."""
+"""The findings at the top of the report: what a run's metrics say, in plain words, and what to try.
+
+A user's own loop decides what a step does, so a line may lack any metric. A check without its metrics is
+skipped.
+"""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -43,7 +47,7 @@ def findings(lines: Sequence[Metrics], config: dict[str, Any], *, on_gpus: bool)
     """
     if config.get("eval", {}).get("only") and lines:
         return list(_standalone_results(lines[-1]))
-    if not any("loss" in line or "reward" in line for line in lines):
+    if not any(line["step"] > 0 for line in lines):  # Step 0 has only the first evaluation.
         return [Finding("note", "No step has finished", "There is nothing to judge yet.")]
 
     found = []
@@ -62,46 +66,53 @@ def _problems(steps: Sequence[Metrics], config: dict[str, Any], *, on_gpus: bool
     means = {}
     for name in {name for step in recent for name in step}:
         means[name] = fmean(step[name] for step in recent if name in step)
+    first_entropy = next((step["entropy"] for step in steps if "entropy" in step), None)
 
-    yield from _learning_problems(means, steps[0]["entropy"], period)
+    yield from _learning_problems(means, first_entropy, period)
     yield from _grading_problems(means, config, period)
-    if on_gpus and "engine_idle_seconds" in means:
+    if on_gpus:
         yield from _idle_gpus(means, config["rollout"])
 
 
-def _learning_problems(means: Metrics, first_entropy: float, period: str) -> Iterator[Finding]:
+def _learning_problems(means: Metrics, first_entropy: float | None, period: str) -> Iterator[Finding]:
     """Yield what keeps the policy from learning. `period` says which steps the means are of."""
-    is_solved = means["pass_rate"] > SOLVED_PASS_RATE
+    pass_rate = means.get("pass_rate", 0)
+    truncated_share = means.get("truncated_share", 0)
+    is_solved = pass_rate > SOLVED_PASS_RATE
 
-    if means["no_signal_share"] > MAX_NO_SIGNAL_SHARE:
-        text = f"{period}, {means['no_signal_share']:.0%} of the groups had no spread in reward. "
-        yield Finding(
-            "note" if is_solved else "problem", "No learning signal", text + no_signal_advice(means)
-        )
+    if means.get("no_signal_share", 0) > MAX_NO_SIGNAL_SHARE:
+        advice = no_signal_advice({"pass_rate": pass_rate, "truncated_share": truncated_share})
+        text = f"{period}, {means['no_signal_share']:.0%} of the groups had no spread in reward. {advice}"
+        yield Finding("note" if is_solved else "problem", "No learning signal", text)
 
-    if means["truncated_share"] > MAX_TRUNCATED_SHARE:
-        text = f"{period}, {means['truncated_share']:.0%} ran out of tokens. Raise rollout.max_new_tokens."
+    if truncated_share > MAX_TRUNCATED_SHARE:
+        text = f"{period}, {truncated_share:.0%} ran out of tokens. Raise rollout.max_new_tokens."
         yield Finding("problem", "Most answers are truncated", text)
 
-    if means["entropy"] < min(COLLAPSED_ENTROPY, first_entropy / COLLAPSE_FACTOR) and not is_solved:
-        text = (
-            f"It fell from {first_entropy:.2f} to {means['entropy']:.3f}, "
-            f"with {means['pass_rate']:.0%} right. "
-            "Lower train.lr, or raise algorithm.clip_high or algorithm.kl_coef."
-        )
-        yield Finding("problem", "Entropy has collapsed", text)
+    if _has_collapsed(first_entropy, means.get("entropy")) and not is_solved:
+        text = f"It fell from {first_entropy:.2f} to {means['entropy']:.3f}"
+        if "pass_rate" in means:
+            text += f", with {pass_rate:.0%} right"
+        advice = "Lower train.lr, or raise algorithm.clip_high or algorithm.kl_coef."
+        yield Finding("problem", "Entropy has collapsed", f"{text}. {advice}")
 
-    if means["logprob_gap"] > LARGEST_GAP:
-        advice = (
-            "Lower rollout.max_staleness or train.lr." if means["staleness"] else "Run `rlvr doctor --job`."
-        )
+    if means.get("logprob_gap", 0) > LARGEST_GAP:
+        is_off_policy = bool(means.get("staleness"))
+        advice = "Lower rollout.max_staleness or train.lr." if is_off_policy else "Run `rlvr doctor --job`."
         text = f"{period}, their log-probabilities were {means['logprob_gap']:.2f} apart. {advice}"
         yield Finding("problem", "The sampler and the trainer disagree", text)
 
 
+def _has_collapsed(first_entropy: float | None, entropy: float | None) -> bool:
+    """Tell whether the entropy is both low and far under that of the first step, if both are known."""
+    if first_entropy is None or entropy is None:
+        return False
+    return entropy < min(COLLAPSED_ENTROPY, first_entropy / COLLAPSE_FACTOR)
+
+
 def _grading_problems(means: Metrics, config: dict[str, Any], period: str) -> Iterator[Finding]:
     """Yield what is wrong with the rewards. `period` says which steps the means are of."""
-    failed_share = means["failed_episodes"] / means["episodes"]
+    failed_share = _share(means, "failed_episodes", of="episodes")
     if failed_share > MAX_FAILED_SHARE:
         grader = "judge" if config["judge"]["model"] else "reward"
         text = (
@@ -118,8 +129,8 @@ def _grading_problems(means: Metrics, config: dict[str, Any], period: str) -> It
 
 def _idle_gpus(means: Metrics, rollout_config: dict[str, Any]) -> Iterator[Finding]:
     """Yield a finding if some GPUs wait for too much of a step."""
-    engine_idle = means["engine_idle_seconds"] / means["seconds"]
-    trainer_idle = means["trainer_idle_seconds"] / means["seconds"]
+    engine_idle = _share(means, "engine_idle_seconds", of="seconds")
+    trainer_idle = _share(means, "trainer_idle_seconds", of="seconds")
     both_idle = engine_idle + trainer_idle - 1  # They must overlap by at least this much.
 
     if both_idle > MAX_IDLE_SHARE:
@@ -135,6 +146,13 @@ def _idle_gpus(means: Metrics, rollout_config: dict[str, Any]) -> Iterator[Findi
         yield _idle_finding(
             "The replicas", engine_idle, "Lower rollout.replicas, or raise rollout.max_staleness."
         )
+
+
+def _share(means: Metrics, part: str, *, of: str) -> float:
+    """Return one metric as a share of another, or 0 if either is missing."""
+    if not means.get(of):
+        return 0.0
+    return means.get(part, 0) / means[of]
 
 
 def _idle_finding(gpus: str, share: float, advice: str) -> Finding:
@@ -183,7 +201,8 @@ def _accuracy_trends(lines: Sequence[Metrics]) -> Iterator[Finding]:
     all_names = dict.fromkeys(name for line in lines for name in line)
     for name in filter(_is_accuracy, all_names):
         evaluated = [line for line in lines if name in line]
-        if len(evaluated) > 1:
+        episodes_name = name.removesuffix("accuracy") + "episodes"
+        if len(evaluated) > 1 and episodes_name in evaluated[-1]:
             yield _accuracy_trend(name, evaluated[0], evaluated[-1])
 
 
