@@ -34,7 +34,7 @@ class TrackingConfig(Section):
 
     def destinations(self) -> list[str]:
         """Return the names of all that the run is uploaded to: Langfuse if it is on, and each tracker."""
-        trackers = list(dict.fromkeys(self.trackers))
+        trackers: list[str] = list(dict.fromkeys(self.trackers))
         if langfuse_is_on():
             return ["langfuse", *trackers]
         return trackers
