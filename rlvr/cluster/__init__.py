@@ -1,1 +1,1 @@
-"""Jobs, and how they find and outlast each other."""
+"""Local and SLURM jobs: starting them, finding them, requeueing them, and leaving none of them behind."""

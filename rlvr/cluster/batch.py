@@ -1,4 +1,7 @@
-"""Batch jobs, written and submitted by submitit."""
+"""Describe a SLURM batch job, and have submitit write and submit its script.
+
+A job gets what its options say wherever it is submitted from: a login node, another job or a container.
+"""
 
 import contextlib
 import io
@@ -13,26 +16,43 @@ from rlvr.cluster.config import ComputeConfig, SlurmUserConfig
 from rlvr.cluster.wrappers import in_container
 from rlvr.errors import RunError
 
-# The state of the submitting job, which would break or even re-run a child. The user's SBATCH_ defaults stay.
-INHERITED = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "RLVR_HOST_PATH")
-KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "RLVR_HOST_PATH")
+"""The variables of the job that we may be in, which a job submitted from it must not inherit.
+
+With the parent's memory, GPU or CPU-binding variables, the child's srun fails. With an array task's, the
+child loads the parent's pickle and submits itself again without end.
+"""
+CONTAINER_PREFIXES = ("APPTAINER_", "SINGULARITY_")
+"""With these, a child on the bare host would seem to be in the parent's container."""
+KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+"""sbatch needs these to reach the controller. submitit's `clean_env` drops them, so it is not used."""
 VARIABLE_NAMES = {
     "time": "TIMELIMIT",
     "mem": "MEM_PER_NODE",
     "no_requeue": "REQUEUE",
     "requeue": "NO_REQUEUE",
 }
-"""Where the SBATCH_ variable that would beat an option has another name."""
+"""For an option, the `SBATCH_` variable that overrides it, where that is not just its name in capitals."""
 
 
 def sbatch_options(
     compute: ComputeConfig, user: SlurmUserConfig, name: str, *, requeue: bool = False
 ) -> dict[str, Any]:
-    """Return submitit's parameters for a job with one task on each node."""
+    """Return submitit's parameters for a job with one task on each node.
+
+    Args:
+        compute: The job's resources.
+        user: The account and QOS that pay for it.
+        name: The job's name in the queue.
+        requeue: Whether SLURM may start the job again after preemption or a lost node.
+    """
     cpus = compute.cpus_per_gpu * compute.ranks_per_node
-    gres = ":".join(filter(None, ["gpu", compute.gpu_type, str(compute.gpus_per_node)]))
-    warning = f"{slurm.TIME_LIMIT_SIGNAL:d}@{min(compute.warning_seconds, compute.time_limit_minutes * 20)}"
-    extra = {key: value for key, value in compute.sbatch.items() if value is not False}
+    srun_args = [
+        "--kill-on-bad-exit=1",  # Otherwise one crashed task leaves the job running.
+        "--cpu-bind=none",  # On some sites, binding fails in a job that another job submitted.
+        "--export=ALL",  # srun would follow an sbatch that exports nothing, and lose the script's setup.
+        f"--cpus-per-task={cpus}",  # SLURM 22.05's srun does not inherit this from sbatch.
+    ]
     options = {
         "job_name": name,
         "partition": compute.partition,
@@ -43,24 +63,58 @@ def sbatch_options(
         "ntasks_per_node": 1,
         "cpus_per_task": cpus,
         "mem": f"{compute.memory_gb_per_gpu * compute.ranks_per_node}G",
-        "gres": gres if compute.gpus_per_node else None,
-        "wckey": None,
+        "gres": _gres(compute),
+        "wckey": None,  # submitit would fill in a key of its own.
         "stderr_to_stdout": True,
-        "srun_args": ["--kill-on-bad-exit=1", "--cpu-bind=none", "--export=ALL", f"--cpus-per-task={cpus}"],
-        "additional_parameters": {"signal": warning, "requeue" if requeue else "no_requeue": True} | extra,
+        "srun_args": srun_args,
+        "additional_parameters": _additional_parameters(compute, requeue=requeue),
     }
-    return options | dict.fromkeys(options.keys() & compute.sbatch.keys())
+
+    # An option in `compute.sbatch` takes the place of ours. submitit leaves out those that are None.
+    for key in options.keys() & compute.sbatch.keys():
+        options[key] = None
+    return options
+
+
+def _gres(compute: ComputeConfig) -> str | None:
+    """Return the value of `--gres`, or None for a job without GPUs."""
+    if not compute.gpus_per_node:
+        return None
+    if compute.gpu_type:
+        return f"gpu:{compute.gpu_type}:{compute.gpus_per_node}"
+    return f"gpu:{compute.gpus_per_node}"
+
+
+def _additional_parameters(compute: ComputeConfig, *, requeue: bool) -> dict[str, Any]:
+    """Return the options that submitit passes to sbatch as they are, the user's own among them."""
+    third_of_limit = compute.time_limit_minutes * 60 // 3
+    warning_seconds = min(compute.warning_seconds, third_of_limit)
+    parameters: dict[str, Any] = {"signal": f"{slurm.TIME_LIMIT_SIGNAL:d}@{warning_seconds}"}
+
+    # One of the two is always given, since the default differs from site to site.
+    if requeue:
+        parameters["requeue"] = True
+    else:
+        parameters["no_requeue"] = True
+
+    for key, value in compute.sbatch.items():
+        if value is not False:
+            parameters[key] = value
+    return parameters
 
 
 @dataclass(frozen=True)
 class Submission:
-    """A batch job, ready to show, try or submit."""
+    """A batch job that is ready to be shown, checked or submitted."""
 
     options: dict[str, Any]
+    """submitit's parameters, as from `sbatch_options`."""
     python: str
+    """The shell command that stands for `python` in the job."""
     logs: Path
+    """The folder for the job's script, pickle and output."""
     section: str = "compute"
-    """The part of the config that describes the job."""
+    """The part of the config that describes the job, for the advice in a refusal."""
 
     def named(self, name: str) -> "Submission":
         """Return the same job under another name."""
@@ -72,60 +126,86 @@ class Submission:
         return executor._make_submission_file_text(command or executor._submitit_command_str, "")
 
     def check(self) -> None:
-        """Ask SLURM whether it would take the job, without submitting it."""
-        slurm.run([*self._sbatch(), "--test-only"], self.script(), self._refusal)
+        """Ask SLURM whether it would take the job, without submitting it. Raise `RunError` if not."""
+        slurm.run([*self._sbatch_command(), "--test-only"], self.script(), self._explain_refusal)
 
     def submit(self, function: Callable[[], None]) -> slurm.SlurmJob:
-        """Queue a function."""
+        """Queue a job that calls a function. The function is pickled beside the log."""
         from submitit.core.utils import FailedJobError
 
-        self.logs.mkdir(0o700, parents=True, exist_ok=True)  # The script holds compute.setup.
+        # Private, since the script holds compute.setup, which may export a secret.
+        self.logs.mkdir(0o700, parents=True, exist_ok=True)
         try:
+            # submitit prints sbatch's complaint besides raising it, and the user should see it once.
             with contextlib.redirect_stderr(io.StringIO()):
                 job = self._executor().submit(function)
         except FailedJobError as error:
-            raise RunError(self._refusal(str(error))) from error
+            raise RunError(self._explain_refusal(str(error))) from error
         return slurm.SlurmJob(job.job_id, self.options["job_name"], str(job.paths.stdout))
 
     def submit_command(self, command: str) -> None:
-        """Queue a shell command."""
-        slurm.run(self._sbatch(), self.script(command), self._refusal)
+        """Queue a job that runs a shell command."""
+        slurm.run(self._sbatch_command(), self.script(command), self._explain_refusal)
 
     def _executor(self) -> Any:
-        """Make submitit's executor. It can write a script even where there is no SLURM."""
+        """Make a submitit executor for this job, which calls sbatch in our way."""
         import submitit
 
-        sbatch = self._sbatch
+        sbatch_command = self._sbatch_command
 
         class SlurmExecutor(submitit.SlurmExecutor):
             @classmethod
             def affinity(cls) -> int:
-                return 1
+                return 1  # submitit refuses a machine without SLURM, where a dry run still shows the script.
 
             def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-                return [*sbatch(), str(submission_file_path)]
+                return [*sbatch_command(), str(submission_file_path)]
 
         executor = SlurmExecutor(self.logs, python=self.python)
         executor.update_parameters(**self.options)
         return executor
 
-    def _sbatch(self) -> list[str]:
-        """Call sbatch without the job and container that we may be in, or variables that beat `options`."""
+    def _sbatch_command(self) -> list[str]:
+        """Return the command that calls sbatch in a clean environment, which the job then inherits."""
         if not slurm.available():
             raise slurm.missing("sbatch")
-        hidden = INHERITED + (("APPTAINER_", "SINGULARITY_") if in_container() else ())
-        options = self.options | self.options["additional_parameters"]
-        given = [key for key, value in options.items() if value is not None]
-        beaten = {f"SBATCH_{VARIABLE_NAMES.get(key, key.upper())}" for key in [*given, "output", "error"]}
-        unset = [n for n in os.environ if n in beaten or (n.startswith(hidden) and n not in KEPT)]
-        path = [f"PATH={host}:{os.environ['PATH']}"] if (host := os.environ.get("RLVR_HOST_PATH")) else []
-        return ["env", *(f"--unset={name}" for name in unset), *path, "sbatch"]
 
-    def _refusal(self, reason: str) -> str:
-        """Pass on why SLURM refused the job."""
+        command = ["env"]
+        for name in self._variables_to_unset():
+            command.append(f"--unset={name}")
+
+        # The container wrapper notes the host's PATH. The job starts on the host, and so needs that one.
+        host_path = os.environ.get("RLVR_HOST_PATH")
+        if host_path:
+            command.append(f"PATH={host_path}:{os.environ['PATH']}")
+        return [*command, "sbatch"]
+
+    def _variables_to_unset(self) -> list[str]:
+        """List the variables of the job and container that we may be in, and those that override options."""
+        prefixes = JOB_PREFIXES
+        if in_container():
+            prefixes += CONTAINER_PREFIXES
+
+        # An SBATCH_ variable beats the script's #SBATCH line. The user's other SBATCH_ defaults stay.
+        options = self.options | self.options["additional_parameters"]
+        overriding = {"SBATCH_OUTPUT", "SBATCH_ERROR"}  # submitit sets these options itself.
+        for key, value in options.items():
+            if value is not None:
+                overriding.add(f"SBATCH_{VARIABLE_NAMES.get(key, key.upper())}")
+
+        unset = []
+        for name in os.environ:
+            inherited = name.startswith(prefixes) and name not in KEPT_VARIABLES
+            if inherited or name in overriding:
+                unset.append(name)
+        return unset
+
+    def _explain_refusal(self, reason: str) -> str:
+        """Turn sbatch's complaint into a message that names the config keys to check."""
         lines = [line.removeprefix("sbatch: error: ") for line in reason.strip().splitlines()]
+        complaint = "; ".join(lines).rstrip(".")
         return (
-            f"SLURM refused the job: {'; '.join(lines).rstrip('.')}. Check user.slurm.account, "
+            f"SLURM refused the job: {complaint}. Check user.slurm.account, "
             f"user.slurm.qos, {self.section}.partition and {self.section}.gpu_type; "
             "dry_run=true shows the script."
         )

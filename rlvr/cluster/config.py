@@ -1,4 +1,4 @@
-"""The `compute`, `requeue`, `user` and `sweep` sections."""
+"""The `compute`, `requeue`, `user` and `sweep` sections of the config."""
 
 import getpass
 import os
@@ -9,18 +9,23 @@ from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from rlvr.utils.settings import Section
 
+RESERVED_SBATCH_OPTIONS = {"job_name", "output", "error", "array", "nodes", "ntasks_per_node"}
+"""A run finds its jobs by name and its logs by path, and expects one task on each of `compute.nodes`."""
 
-def _spell_alike(options: dict[str, str | int | bool]) -> dict[str, str | int | bool]:
+
+def _normalize_sbatch_options(options: dict[str, str | int | bool]) -> dict[str, str | int | bool]:
     """Let `--mail-type` and `mail_type` be the same option, and refuse those that a run relies on."""
     options = {key.lstrip("-").replace("-", "_"): value for key, value in options.items()}
     if options.get("requeue") or options.get("no_requeue"):
         raise ValueError("requeue=on or requeue=off decides that. Remove it")
-    if ours := sorted(options.keys() & {"job_name", "output", "error", "array", "nodes", "ntasks_per_node"}):
-        raise ValueError(f"the run needs to set {ours[0]} itself. Remove it")
+
+    reserved = sorted(options.keys() & RESERVED_SBATCH_OPTIONS)
+    if reserved:
+        raise ValueError(f"the run needs to set {reserved[0]} itself. Remove it")
     return options
 
 
-SbatchOptions = Annotated[dict[str, str | int | bool], AfterValidator(_spell_alike)]
+SbatchOptions = Annotated[dict[str, str | int | bool], AfterValidator(_normalize_sbatch_options)]
 
 
 class WrapperConfig(Section):
@@ -88,7 +93,7 @@ class ComputeConfig(Section):
 
     @property
     def gpu_gb(self) -> float | None:
-        """The memory of each of the job's GPUs, if the config tells."""
+        """The memory of each of the job's GPUs in GB, or None if the config does not tell."""
         if not isinstance(self.gpu_memory_gb, dict):
             return self.gpu_memory_gb
         if any(option.startswith(("gres", "gpus")) for option in self.sbatch):
@@ -97,17 +102,17 @@ class ComputeConfig(Section):
 
     @property
     def ranks_per_node(self) -> int:
-        """A node without GPUs has one rank."""
+        """The number of trainer ranks on each node: one for each GPU, or one if there is no GPU."""
         return max(1, self.gpus_per_node)
 
     @property
     def ranks(self) -> int:
-        """The number of backprop ranks."""
+        """The number of trainer ranks on all nodes, which is torch's world size."""
         return self.nodes * self.ranks_per_node
 
 
 class RequeueConfig(Section):
-    """Whether a job comes back. `requeue=on` and `requeue=off` set this."""
+    """Whether the head job is queued again when it ends early. `requeue=on` and `requeue=off` set this."""
 
     enabled: bool = False
     """Queue the job again after its time limit, preemption, a lost node or a crash."""
@@ -116,7 +121,7 @@ class RequeueConfig(Section):
 
 
 class SlurmUserConfig(Section):
-    """Who pays for a job."""
+    """The SLURM account and quality of service that a user's jobs are charged to."""
 
     account: str | None = Field(default=None, strict=False, coerce_numbers_to_str=True)
     """As in `--account`."""
@@ -140,7 +145,10 @@ class SweepConfig(Section):
 
 
 def expand_path(path: str) -> Path:
-    """Make a path from config absolute. `$USER` works even where the variable is not set."""
+    """Expand the variables and the `~` in a path from the config, and make it absolute.
+
+    `$USER` works even where that variable is not set.
+    """
     if "$USER" in path:
         path = path.replace("$USER", getpass.getuser())
     return Path(os.path.expandvars(path)).expanduser().absolute()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import sys
 import tempfile
 from importlib.metadata import distributions
@@ -16,21 +17,41 @@ COMPILE_CACHES = (
     "CUDA_CACHE_PATH",
     "FLASHINFER_WORKSPACE_BASE",
 )
+CACHE_PREFIX = "rlvr-cache-"
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def prepare_node() -> None:
-    """Put compile caches on the node's own disk: on NFS they hang jobs, and they eat inode quotas."""
-    base = Path(os.environ.get("SLURM_TMPDIR", "/tmp"))
-    base = base if os.access(base, os.W_OK) else Path("/tmp")
-    root = base / f"rlvr-cache-{os.getuid()}"
-    root.mkdir(0o700, exist_ok=True)
-    if root.lstat().st_uid != os.getuid() or root.lstat().st_mode & 0o077:  # They hold code that we run.
-        root = Path(tempfile.mkdtemp(prefix="rlvr-cache-", dir=base))
+    """Set the variables that a job needs on a compute node.
+
+    Compile caches go on the node's own disk: on NFS they hang jobs, and they use up inode quotas.
+    """
+    root = _private_cache_folder()
     for name in COMPILE_CACHES:
-        if name not in os.environ or "/rlvr-cache-" in os.environ[name]:  # or it is another node's
+        # The user's own choice stays. One of ours was inherited from a parent job, perhaps on another node.
+        if name not in os.environ or f"/{CACHE_PREFIX}" in os.environ[name]:
             os.environ[name] = str(root / name.lower())
-    os.environ.pop("ROCR_VISIBLE_DEVICES", None)  # Some sites set it beside CUDA's, which vLLM refuses.
+
+    # Some sites set this beside CUDA_VISIBLE_DEVICES, which vLLM refuses.
+    os.environ.pop("ROCR_VISIBLE_DEVICES", None)
+
+
+def _private_cache_folder() -> Path:
+    """Return a folder on the node's own disk that only this user can open."""
+    base = Path(os.environ.get("SLURM_TMPDIR", "/tmp"))
+    if not os.access(base, os.W_OK):
+        base = Path("/tmp")
+
+    # The name is fixed, so that later jobs on this node find what earlier ones compiled.
+    folder = base / f"{CACHE_PREFIX}{os.getuid()}"
+    folder.mkdir(0o700, exist_ok=True)
+
+    # Another user may have made it first, and the caches hold code that we run.
+    status = folder.lstat()
+    open_to_others = status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    if status.st_uid != os.getuid() or open_to_others:
+        return Path(tempfile.mkdtemp(prefix=CACHE_PREFIX, dir=base))
+    return folder
 
 
 def prefer_expandable_segments() -> None:
@@ -43,32 +64,50 @@ def prefer_expandable_segments() -> None:
 
 
 def package_versions(venv: Path | None = None) -> dict[str, str]:
-    """Return the version of every package in this environment, or in another."""
-    path = sys.path
+    """Return the version of every package, by name, in this environment or in the one at `venv`."""
+    search_path = sys.path
     if venv and venv != Path(sys.prefix):
-        path = [
-            *os.environ.get("PYTHONPATH", "").split(":"),
-            *map(str, venv.glob("lib/python*/site-packages")),
-        ]
-    return dict(
-        sorted((package.name, package.version) for package in distributions(path=path) if package.name)
-    )
+        search_path = os.environ.get("PYTHONPATH", "").split(":")
+        search_path += [str(folder) for folder in venv.glob("lib/python*/site-packages")]
+
+    packages = distributions(path=search_path)
+    versions = [(package.name, package.version) for package in packages if package.name]
+    return dict(sorted(versions))
 
 
 def environment_changes(record: Path, image: Path | None, venv: Path) -> list[str]:
-    """Compare an environment's packages, and the image, with a record. What it lacks so far is added to it.
+    """Compare an environment's packages, and the container image, with what was recorded of them.
 
-    A launcher outside an image cannot see the packages in it, so the job's first start records those.
+    An environment that the record lacks is added to it. A launcher outside an image cannot see the packages
+    in it, so the job's first start records those.
+
+    Args:
+        record: A JSON file, which need not exist yet.
+        image: The container image, if there is one. Only its size and age are compared.
+        venv: The virtual environment.
+
+    Returns:
+        A line for each difference, such as `torch 2.14.0 -> 2.14.1`.
     """
-    now = {str(venv): package_versions(venv)}
+    current = {str(venv): package_versions(venv)}
     if image and image.is_file():
-        now["image"] = {str(image): f"{image.stat().st_size} bytes at {image.stat().st_mtime:.0f}"}
-    known = json.loads(record.read_text()) if record.exists() else {}
-    write_text(record, json.dumps(now | known))
-    return [
-        f"{name} {known[place].get(name, 'absent')} -> {items.get(name, 'absent')}"
-        for place, items in now.items()
-        if place in known
-        for name in sorted(items.keys() | known[place].keys())
-        if items.get(name) != known[place].get(name)
-    ]
+        status = image.stat()
+        current["image"] = {str(image): f"{status.st_size} bytes at {status.st_mtime:.0f}"}
+
+    recorded = json.loads(record.read_text()) if record.exists() else {}
+    write_text(record, json.dumps(current | recorded))  # What was recorded first stays the baseline.
+
+    changes = []
+    for place, versions in current.items():
+        if place in recorded:
+            changes += _differences(recorded[place], versions)
+    return changes
+
+
+def _differences(before: dict[str, str], after: dict[str, str]) -> list[str]:
+    """Return a line for each name whose version has changed, appeared or gone."""
+    lines = []
+    for name in sorted(before.keys() | after.keys()):
+        if before.get(name) != after.get(name):
+            lines.append(f"{name} {before.get(name, 'absent')} -> {after.get(name, 'absent')}")
+    return lines

@@ -1,4 +1,4 @@
-"""How a job says that it is alive and where to reach it: by rewriting a file in the run directory."""
+"""How a server says that it is alive and where to reach it: by rewriting a file in the run directory."""
 
 import json
 import time
@@ -8,15 +8,18 @@ from pathlib import Path
 from rlvr.utils.files import read_json, write_text
 
 INTERVAL = 1.0
+"""The seconds between two heartbeats."""
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """A server's last word. `url` is None while it starts."""
+    """The content of a server's heartbeat file."""
 
     pid: int
     url: str | None
+    """Where the server takes requests. None while it starts."""
     time: float = field(default_factory=time.time)
+    """When it was written, by the server's clock. This makes each heartbeat differ from the last."""
 
     def write(self, path: Path) -> None:
         """Replace the heartbeat file."""
@@ -25,4 +28,5 @@ class Heartbeat:
     @classmethod
     def read(cls, path: Path) -> "Heartbeat | None":
         """Return the heartbeat in a file, or None before the first one."""
-        return cls(**values) if (values := read_json(path)) else None
+        values = read_json(path)
+        return cls(**values) if values else None

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 JOB_MINUTES = 5
 """So short a job fits into the gaps of a busy queue."""
 LOCAL_SECONDS = 180
+"""The time that each Python gets to inspect this machine."""
 POLL_SECONDS = 2
 
 Inspected = list[tuple[list[str], NodeFacts]]
@@ -31,7 +32,8 @@ Inspected = list[tuple[list[str], NodeFacts]]
 def inspect_here(compute: ComputeConfig, scripts: Path) -> Inspected:
     """Inspect this machine. `scripts` is the folder of the shipped wrappers."""
     inspected = []
-    for python, kinds in _pythons(compute, scripts, shlex.quote(sys.executable)).items():
+    pythons = _pythons(compute, scripts, shlex.quote(sys.executable))
+    for python, kinds in pythons.items():
         command = ["bash", "-c", _facts_command(python)]
         try:
             result = subprocess.run(
@@ -47,21 +49,14 @@ def inspect_here(compute: ComputeConfig, scripts: Path) -> Inspected:
 
 def inspect_nodes(compute: ComputeConfig, user: SlurmUserConfig, scripts: Path, folder: Path) -> Inspected:
     """Inspect the nodes of a short job with the preset's resources. `folder` is new, on the shared disk."""
-    folder.mkdir(0o700, parents=True)  # The job's script holds compute.setup.
+    # Private, since the job's script holds compute.setup, which may export a secret.
+    folder.mkdir(0o700, parents=True)
     for name in SCRIPTS.values():
         shutil.copy(scripts / name, folder)
     head = wrapped_python("head", compute, folder, [])
-    assert head
+    assert head  # The head job always has a wrapper.
     pythons = _pythons(compute, folder, head)
-
-    # SLURM runs this script once on each node. Renaming makes each answer appear whole.
-    lines = []
-    for python, kinds in pythons.items():
-        answer = f"{shlex.quote(str(folder))}/{kinds[0]}-$SLURM_NODEID"
-        lines.append(f"{_facts_command(python)} >{answer}.part 2>&1")
-        lines.append(f"mv {answer}.part {answer}.answer")
-    script = folder / "inspect.sh"
-    script.write_text("\n".join(lines) + "\n")
+    script = _write_script(pythons, folder)
 
     name = f"rlvr-doctor-{secrets.token_hex(4)}"
     short = compute.model_copy(update={"time_limit_minutes": JOB_MINUTES})
@@ -74,13 +69,32 @@ def inspect_nodes(compute: ComputeConfig, user: SlurmUserConfig, scripts: Path, 
     for node in range(compute.nodes):
         for kinds in pythons.values():
             path = folder / f"{kinds[0]}-{node}.answer"
-            while path not in folder.iterdir():  # NFS would remember a failed look-up by name.
-                if time.monotonic() > deadline:
-                    raise RunError(f"node {node} of the job left no answer. See the logs in {folder}")
-                time.sleep(POLL_SECONDS)
+            if not _appears(path, deadline):
+                raise RunError(f"node {node} of the job left no answer. See the logs in {folder}")
             inspected.append((kinds, _parse(path.read_text())))
     shutil.rmtree(folder, ignore_errors=True)
     return inspected
+
+
+def _write_script(pythons: dict[str, list[str]], folder: Path) -> Path:
+    """Write the script that SLURM runs on each node. Each Python answers in `KIND-NODE.answer`."""
+    lines = []
+    for python, kinds in pythons.items():
+        answer = f"{shlex.quote(str(folder))}/{kinds[0]}-$SLURM_NODEID"
+        lines.append(f"{_facts_command(python)} >{answer}.part 2>&1")
+        lines.append(f"mv {answer}.part {answer}.answer")  # So that it appears whole.
+    script = folder / "inspect.sh"
+    script.write_text("\n".join(lines) + "\n")
+    return script
+
+
+def _appears(path: Path, deadline: float) -> bool:
+    """Wait for a file that another node wrote, and tell whether it came before the deadline."""
+    while path not in path.parent.iterdir():  # NFS would remember a failed look-up by name.
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(POLL_SECONDS)
+    return True
 
 
 def _pythons(compute: ComputeConfig, scripts: Path, driver: str) -> dict[str, list[str]]:
@@ -104,7 +118,9 @@ def _parse(output: str) -> NodeFacts:
     for line in lines:
         if line.startswith('{"host":'):
             return NodeFacts(**json.loads(line))
-    raise RunError(f"the wrapper's Python could not look at the node: {' '.join(lines[-3:]) or 'no output'}")
+
+    last_words = " ".join(lines[-3:]) or "no output"
+    raise RunError(f"the wrapper's Python could not look at the node: {last_words}")
 
 
 def _wait_for_job(name: str) -> None:
@@ -115,9 +131,10 @@ def _wait_for_job(name: str) -> None:
             jobs = list(slurm.queue(name).values())
             if not jobs:
                 return
-            if str(jobs[0]) != shown:
-                shown = str(jobs[0])
-                log.info(f"      a short job looks at the nodes; {shown}")
+            state = str(jobs[0])
+            if state != shown:
+                log.info(f"      a short job looks at the nodes; {state}")
+                shown = state
             time.sleep(POLL_SECONDS)
     except KeyboardInterrupt:
         slurm.cancel_named(name)

@@ -12,6 +12,9 @@ from pathlib import Path
 import psutil
 
 FOREVER_MINUTES = 10 * 365 * 24 * 60
+"""submitit's local executor always has a time limit, which is two minutes by default."""
+OWNER_POLL_SECONDS = 0.5
+EXIT_POLL_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,11 @@ class JobSpec:
 
     function: Callable[[], None]
     logs: Path
+    """The folder for the job's pickle and output."""
     python: str | None = None
-    """A shell command that stands for `python`; left out, this process's own."""
+    """A shell command that stands for `python`. Left out, this process's own."""
     gpus: range | None = None
-    """Which of the node's GPUs the job sees; left out, all."""
+    """Which of the node's visible GPUs the job sees. Left out, all."""
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -42,57 +46,76 @@ def _kill(processes: Iterable[psutil.Process]) -> None:
 
 
 def end_this_job() -> None:
-    """Kill this process, and all that it started."""
-    _kill([*psutil.Process().children(recursive=True), psutil.Process()])
+    """Kill all that this process started, and then the process itself.
+
+    Exiting would not do: vLLM's workers outlive their parent, and keep its GPUs.
+    """
+    this_process = psutil.Process()
+    _kill([*this_process.children(recursive=True), this_process])
 
 
 @dataclass(frozen=True)
-class _Task:
-    """The job's side: it mends what the executor did to the environment, and watches its owner."""
+class _JobMain:
+    """What a local job runs: its function, on the right GPUs, for as long as the job's owner lives."""
 
     function: Callable[[], None]
     owner_pid: int
     visible_gpus: str | None
 
     def __call__(self) -> None:
-        """Run the function."""
+        """Call the function, while a thread watches the owner."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # The executor sets "", which makes vLLM expect Triton.
+
+        # submitit overwrites this variable with "", which hides the GPUs and makes vLLM expect Triton.
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         if self.visible_gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = self.visible_gpus
-        threading.Thread(target=self._watch, args=[psutil.Process(self.owner_pid)], daemon=True).start()
+
+        owner = psutil.Process(self.owner_pid)
+        threading.Thread(target=self._end_with_owner, args=[owner], daemon=True).start()
         self.function()
 
-    def _watch(self, owner: psutil.Process) -> None:
-        """End with the owner."""
+    def _end_with_owner(self, owner: psutil.Process) -> None:
+        """Wait for the owner to end, and then kill this job. An owner that was killed could not do that."""
         while is_alive(owner):
-            time.sleep(0.5)
+            time.sleep(OWNER_POLL_SECONDS)
         end_this_job()
 
 
-class LocalJob:
-    """A function that runs in a process of its own, with its output in a log file.
+def _visible_gpus(gpus: range | None) -> str | None:
+    """Return the `CUDA_VISIBLE_DEVICES` that picks `gpus` from those that this process sees."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if gpus is None:
+        return visible
+    names = visible.split(",") if visible else [str(index) for index in range(gpus.stop)]
+    return ",".join(names[gpus.start : gpus.stop])
 
-    It is deaf to Ctrl-C and SIGTERM, which reach every process: the driver needs it in order to save.
+
+class LocalJob:
+    """A function that runs in a process of its own, with its output in a log file. Making one starts it.
+
+    It does not react to Ctrl-C or SIGTERM. Those reach every process at once, and the driver still needs
+    its jobs in order to save a checkpoint.
     """
 
     waiting = ""
+    """A local job never waits in a queue."""
 
     def __init__(self, spec: JobSpec) -> None:
         import submitit
 
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if spec.gpus is not None:
-            names = visible.split(",") if visible else list(map(str, range(spec.gpus.stop)))
-            visible = ",".join(names[spec.gpus.start : spec.gpus.stop])
+        main = _JobMain(spec.function, os.getpid(), _visible_gpus(spec.gpus))
         executor = submitit.LocalExecutor(spec.logs, python=spec.python)
         executor.update_parameters(timeout_min=FOREVER_MINUTES, stderr_to_stdout=True)
-        # The job inherits the mask.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+
+        # The job inherits the blocked signals, so it is safe from them even before Python has started.
+        our_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
         try:
-            self._job = executor.submit(_Task(spec.function, os.getpid(), visible))
+            self._job = executor.submit(main)
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            signal.pthread_sigmask(signal.SIG_SETMASK, our_mask)
+
+        # A local job's id is the pid of submitit's controller, the parent of the job's own process.
         self._controller = psutil.Process(int(self._job.job_id))
         self._processes = {self._controller}
         self.log: Path = self._job.paths.stdout
@@ -100,17 +123,17 @@ class LocalJob:
     @property
     def running(self) -> bool:
         """Whether the job has yet to end."""
-        self._note_processes()
+        self._remember_processes()
         return not self._job.done()
 
     def kill(self) -> None:
-        """End the job and all that it started; submitit's own cancel leaves grandchildren alive."""
-        self._note_processes()
+        """End the job and all that it started. submitit's own `cancel` leaves grandchildren alive."""
+        self._remember_processes()
         _kill(self._processes)
         while not self._job.done():
-            time.sleep(0.01)
+            time.sleep(EXIT_POLL_SECONDS)
 
-    def _note_processes(self) -> None:
-        """Remember the job's processes, which cannot be found any more once their parent has died."""
+    def _remember_processes(self) -> None:
+        """Add to the job's known processes, which cannot be found any more once their parent has died."""
         with suppress(psutil.NoSuchProcess):
             self._processes.update(self._controller.children(recursive=True))

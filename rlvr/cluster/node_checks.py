@@ -49,7 +49,8 @@ def check_driver(facts: NodeFacts) -> str:
 
     cuda = _major(facts.torch_cuda)
     for capability in facts.capabilities:
-        if tuple(map(int, capability.split("."))) < OLDEST_CAPABILITY.get(cuda, (0, 0)):
+        numbers = tuple(int(part) for part in capability.split("."))
+        if numbers < OLDEST_CAPABILITY.get(cuda, (0, 0)):
             raise RunError(
                 f"{found}, but torch's CUDA {facts.torch_cuda} has dropped compute capability {capability}. "
                 f"Choose a newer compute.gpu_type, or install a torch built for CUDA {cuda - 1}."
@@ -57,7 +58,7 @@ def check_driver(facts: NodeFacts) -> str:
 
     if cuda in OLDEST_DRIVER and _major(facts.driver) >= OLDEST_DRIVER[cuda]:
         return f"{found}; {driver_needed(facts)}"
-    if facts.libcuda and _major(facts.libcuda) >= cuda:
+    if facts.libcuda and _major(facts.libcuda) >= cuda:  # cuda-compat makes up for an old driver.
         return f"{found} and a libcuda for CUDA {facts.libcuda}, which serves torch's CUDA {facts.torch_cuda}"
     raise RunError(
         f"{found}, but {driver_needed(facts)}. Ask for a newer driver. Until then, on a data-centre GPU, "
@@ -70,15 +71,22 @@ def check_driver(facts: NodeFacts) -> str:
 def check_compiler(facts: NodeFacts, *, required: bool) -> str:
     """Check that Triton can build its launchers.
 
-    vLLM and `train.compile` cannot do without, which is `required`. FlexAttention has a slower fallback.
+    Args:
+        facts: What the node has.
+        required: Whether the run fails without Triton, as vLLM and `train.compile` do. FlexAttention alone
+            has a slower fallback.
     """
     if not facts.compiler_error:
         return f"{facts.compiler} builds Python extensions, as Triton needs"
-    raise (RunError if required else SlowerError)(
+
+    message = (
         f"Triton needs a C compiler and Python's headers, but {facts.compiler_error}. "
         "Load a compiler in compute.setup (`module load gcc`), or set CC. "
         "For Python.h, install python3-dev or use a Python from uv."
     )
+    if required:
+        raise RunError(message)
+    raise SlowerError(message)
 
 
 def check_flashinfer(facts: NodeFacts) -> str:
@@ -101,7 +109,8 @@ def check_network(facts: NodeFacts, nodes: int) -> str:
     if chosen.lower() not in ("ib", "socket"):
         return f"the plugin that NCCL_NET={chosen} names"
 
-    usable = [name for name in facts.verbs_devices or [] if name in facts.rdma_hardware]
+    verbs_devices = facts.verbs_devices or []
+    usable = [name for name in verbs_devices if name in facts.rdma_hardware]
     hardware = ", ".join(facts.rdma_hardware)
     if chosen.lower() == "socket":
         reason = f"NCCL_NET={chosen} asks for it"

@@ -27,6 +27,7 @@ class NodeFacts:
     """What one Python sees on one node."""
 
     host: str = ""
+    """The node's name. It stays the first field, by which the line of JSON is found in a wrapper's output."""
     gpus: list[str] = field(default_factory=list)
     """The name of each GPU."""
     capabilities: list[str] = field(default_factory=list)
@@ -38,15 +39,20 @@ class NodeFacts:
     libcuda: str | None = None
     """The CUDA version of the libcuda that loads and starts. With `cuda-compat`, it is above the driver's."""
     torch: str | None = None
+    """torch's version, if it is installed."""
     torch_cuda: str | None = None
     """The CUDA version that torch was built for."""
     compiler: str | None = None
+    """The name of the C compiler that Triton would use."""
     compiler_error: str | None = None
     """Why Triton could not build its launchers."""
     vllm: bool = False
+    """Whether vLLM is installed."""
     flashinfer_cubin: bool = False
+    """Whether FlashInfer's ready-built kernels are installed."""
     nvcc: bool = False
     ninja: bool = False
+    """With nvcc, this lets FlashInfer build its kernels."""
     rdma_hardware: list[str] = field(default_factory=list)
     """The InfiniBand and RoCE devices that the kernel lists with an active port."""
     verbs_devices: list[str] | None = None
@@ -92,7 +98,9 @@ def _run(command: list[str]) -> tuple[bool, str]:
     if result.returncode == 0:
         return True, result.stdout
     complaint = (result.stderr or result.stdout).strip()  # nvidia-smi complains on stdout.
-    return False, " ".join(complaint.splitlines()[:2]) or f"exit status {result.returncode}"
+    if not complaint:
+        return False, f"exit status {result.returncode}"
+    return False, " ".join(complaint.splitlines()[:2])
 
 
 def _note_gpus(facts: NodeFacts) -> None:
@@ -105,9 +113,10 @@ def _note_gpus(facts: NodeFacts) -> None:
         return
     for line in output.splitlines():
         name, comma, version = line.rpartition(",")
-        if comma and version.strip()[:1].isdecimal():  # Warnings come between the rows.
+        version = version.strip()
+        if comma and version[:1].isdecimal():  # Warnings come between the rows.
             facts.gpus.append(name.strip())
-            facts.driver = version.strip()
+            facts.driver = version
 
     # A query of its own, since a driver that lacks this field refuses the whole query.
     worked, output = _run(["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"])
@@ -135,7 +144,8 @@ def _libcuda_version() -> str | None:
     version = ctypes.c_int()
     if library.cuInit(0) != 0 or library.cuDriverGetVersion(ctypes.byref(version)) != 0:
         return None
-    return f"{version.value // 1000}.{version.value % 1000 // 10}"  # 12080 is 12.8.
+    major, rest = divmod(version.value, 1000)  # 12080 is 12.8.
+    return f"{major}.{rest // 10}"
 
 
 def _note_compiler(facts: NodeFacts) -> None:
@@ -172,10 +182,12 @@ def _active_rdma_devices() -> list[str]:
     active = set()
     for state in RDMA_DEVICES.glob("*/ports/*/state"):
         try:
-            if state.read_text().split()[-1:] == ["ACTIVE"]:  # as in "4: ACTIVE"
-                active.add(state.parents[2].name)
+            words = state.read_text().split()  # as in "4: ACTIVE"
         except OSError:
             continue
+        if words and words[-1] == "ACTIVE":
+            device = state.parents[2]
+            active.add(device.name)
     return sorted(active)
 
 

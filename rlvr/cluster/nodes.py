@@ -1,7 +1,8 @@
-"""Start jobs on any node of the allocation.
+"""Start jobs on any node of the head job's allocation.
 
 SLURM runs one task on each node. The first is the driver, which starts its own node's jobs. The others
-`serve_node`: they run each job for as long as the driver keeps a request for it in the run directory.
+`serve_node`: they run each job for as long as the driver keeps a request for it in the node's mailbox, a
+folder in the run directory. That needs no nested srun, whose steps either hang or get the same GPU.
 """
 
 import json
@@ -20,23 +21,25 @@ from rlvr.cluster.local import JobSpec, LocalJob
 from rlvr.cluster.slurm import JobAttempt
 from rlvr.utils.files import read_json, write_text
 
+POLL_SECONDS = 0.5
+
 
 class Job(Protocol):
     """A process that the driver has asked for: here, on another of its nodes, or through the queue."""
 
     @property
     def running(self) -> bool:
-        """Whether the job has yet to end."""
+        """Whether the job has yet to end. A job that has yet to start counts as running."""
         ...
 
     @property
     def waiting(self) -> str:
-        """Why the job has yet to start, if it has."""
+        """Why the job is still in SLURM's queue. Empty if it is not."""
         ...
 
     @property
     def log(self) -> Path:
-        """The job's output."""
+        """The file with the job's output."""
         ...
 
     def kill(self) -> object:
@@ -44,20 +47,29 @@ class Job(Protocol):
 
 
 def _mailbox(live: Path, node: int) -> Path:
-    """Name a node's folder of requests. A requeued job must not find those of its earlier life."""
+    """Return a node's folder of requests.
+
+    Its name has the job attempt in it. After a requeue, a node may start before the driver has cleared
+    `live`, and must not run the requests of the attempt before.
+    """
     return live / f"node-{node}-of-{JobAttempt.current()}"
 
 
 class RemoteJob:
-    """A job on another node."""
+    """A job on another node of the allocation. Making one puts its request in that node's mailbox."""
 
     waiting = ""
+    """The node is already ours, so the job never waits in a queue."""
 
     def __init__(self, spec: JobSpec, mailbox: Path) -> None:
-        self._request, self._logs = mailbox / f"{secrets.token_hex(4)}.request", spec.logs
+        self._request = mailbox / f"{secrets.token_hex(4)}.request"
+        self._logs = spec.logs
+
+        # The request gets its name last, so that the node never reads half of it.
         mailbox.mkdir(exist_ok=True)
-        self._request.with_suffix(".new").write_bytes(pickle.dumps(spec))
-        self._request.with_suffix(".new").rename(self._request)
+        draft = self._request.with_suffix(".new")
+        draft.write_bytes(pickle.dumps(spec))
+        draft.rename(self._request)
 
     @property
     def running(self) -> bool:
@@ -70,56 +82,85 @@ class RemoteJob:
         return Path(self._state().get("log", self._logs))
 
     def kill(self) -> None:
-        """Withdraw the request."""
+        """Withdraw the request. The node kills the job when it notices."""
         self._request.unlink(missing_ok=True)
 
     def _state(self) -> dict[str, Any]:
-        """Read what the node last said of the job."""
+        """Read what the node last reported of the job, which is nothing before it has started."""
         return read_json(self._request.with_suffix(".json"))
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """The driver's way to start jobs."""
+    """The nodes of a run, on which the driver starts ranks and servers. A local run has one."""
 
     compute: ComputeConfig
     live: Path
+    """The run's `live/` folder, by way of its owner's link."""
     logs: Path
     pythons: dict[str, str | None] = field(default_factory=dict)
-    """The wrapped Python of each kind of job that has one."""
+    """For each kind of job that has a wrapper, the shell command for its Python."""
 
     def start(self, kind: str, function: Callable[[], None], node: int, gpus: range | None = None) -> Job:
-        """Start a job on a node; the driver's own is 0. Local job ids are unique only within a node."""
-        logs = self.logs / kind / (f"node-{node}" if node else "")
-        spec = JobSpec(function, logs, self.pythons.get(kind), gpus)
-        return RemoteJob(spec, _mailbox(self.live, node)) if node else LocalJob(spec)
+        """Start a job.
+
+        Args:
+            kind: "trainer", "vllm" or "judge". It chooses the wrapper and the folder of the log.
+            function: What the job calls. It is pickled beside the log, so it must hold no secret.
+            node: The node's number in the allocation. The driver's own is 0.
+            gpus: Which of the node's GPUs the job sees. Left out, all.
+        """
+        python = self.pythons.get(kind)
+        if node == 0:
+            return LocalJob(JobSpec(function, self.logs / kind, python, gpus))
+
+        # submitit names a local job's files by its pid, which another node may use too.
+        logs = self.logs / kind / f"node-{node}"
+        return RemoteJob(JobSpec(function, logs, python, gpus), _mailbox(self.live, node))
 
     def private_folder(self, kind: str) -> tuple[Path, str]:
-        """Make a folder that no earlier launch's job knows, with a new secret in its file `secret`."""
-        folder, secret = Path(tempfile.mkdtemp(prefix=f"{kind}-", dir=self.live)), secrets.token_urlsafe(32)
+        """Make a folder that no earlier launch's job knows, with a new secret in its file `secret`.
+
+        Returns:
+            The folder and the secret.
+        """
+        folder = Path(tempfile.mkdtemp(prefix=f"{kind}-", dir=self.live))
+        secret = secrets.token_urlsafe(32)
         write_text(folder / "secret", secret, private=True)
         return folder, secret
 
 
 def serve_node(node: int, live: Path) -> None:
-    """Run this node's jobs, until the driver has cleared the mailbox away."""
+    """Start and kill this node's jobs as requests come and go, until the driver has removed the mailbox."""
+    mailbox = _mailbox(live, node)
     jobs: dict[Path, LocalJob] = {}
     reported: dict[Path, bool] = {}
     try:
-        mailbox = _mailbox(live, node)
+        # The mailbox is made with the first request, so until then its absence means nothing.
         while not jobs or mailbox.exists():
             requests = set(mailbox.glob("*.request"))
             for request in requests - jobs.keys():
-                jobs[request] = LocalJob(pickle.loads(request.read_bytes()))
+                spec = pickle.loads(request.read_bytes())
+                jobs[request] = LocalJob(spec)
+
             for request, job in jobs.items():
-                if request not in requests:
+                if request in requests:
+                    _report_change(request, job, reported)
+                else:
                     job.kill()
-                elif reported.get(request) != (running := job.running):
-                    with suppress(OSError):  # The driver may just have cleared the folder.
-                        state = {"running": running, "log": str(job.log)}
-                        write_text(request.with_suffix(".json"), json.dumps(state), durable=False)
-                        reported[request] = running
-            time.sleep(0.5)
+            time.sleep(POLL_SECONDS)
     finally:
         for job in jobs.values():
             job.kill()
+
+
+def _report_change(request: Path, job: LocalJob, reported: dict[Path, bool]) -> None:
+    """Write a job's state beside its request, unless `reported` shows that the driver has it already."""
+    running = job.running
+    if reported.get(request) == running:
+        return
+
+    state = {"running": running, "log": str(job.log)}
+    with suppress(OSError):  # The driver may just have removed the mailbox.
+        write_text(request.with_suffix(".json"), json.dumps(state), durable=False)
+        reported[request] = running

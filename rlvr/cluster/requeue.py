@@ -1,4 +1,9 @@
-"""Put the head job back in the queue, though not for ever."""
+"""Put the head job back in the queue, for as long as the run makes progress.
+
+SLURM requeues a job by itself only after preemption or a lost node. After its time limit or a crash, the job
+has to ask. Starts and failures are counted in a file, since each attempt of the job is a new process, and
+the counts start over whenever the run has saved more work.
+"""
 
 import json
 import logging
@@ -15,86 +20,129 @@ from rlvr.utils.files import read_json, write_text
 log = logging.getLogger(__name__)
 
 LAST_SECONDS = 10
+"""A job that is still running so long before its time limit is requeued without saving."""
+EARLY_WARNING_SECONDS = 60
+"""SLURM may send the time limit's signal so much earlier than it was asked to."""
+LONGEST_SLEEP_SECONDS = 3600
+"""The time that is left is asked for again after this long, since it may be infinite, or be changed."""
+RETRY_SECONDS = 10
 STARTS_PER_ATTEMPT = 10
-"""Preemption is not the run's fault, but it looks the same as a crash that takes the node down."""
+"""So many starts of any kind are allowed for each of `requeue.max_attempts`.
+
+Preemption is not the run's fault, so it does not count as a failure. But it looks the same as a crash that
+takes the node down, which must not be repeated for ever.
+"""
 SKIP_STEP_IDS = (
     "for _ in $(seq $((${SLURM_RESTART_COUNT:-0} % 16))); do srun -N1 -n1 --cpu-bind=none true; done"
 )
-"""Step ids start over in each life, and an old life's srun that wakes up cancels the step with its id."""
+"""A line for the head's batch script, which runs empty steps so that the real one gets an unused id.
+
+Step ids start over in each attempt of a job. The srun of an old attempt that wakes up on a lost node has
+SLURM cancel the step with its id, and that would be the new attempt's.
+"""
 
 
 class Requeuer:
-    """Counts, in the file `record`, the starts and the failures since `saved_step` last changed."""
+    """Decides whether the head job is requeued, and requeues it.
+
+    Args:
+        config: Whether to requeue at all, and how often without progress.
+        job: The head job.
+        record: The JSON file that keeps the counts from one attempt to the next.
+        progress: Returns a number that changes whenever the run has saved more work.
+    """
 
     def __init__(
-        self, config: RequeueConfig, job: slurm.SlurmJob, record: Path, saved_step: Callable[[], int]
+        self, config: RequeueConfig, job: slurm.SlurmJob, record: Path, progress: Callable[[], int]
     ) -> None:
-        self._config, self._job, self._record, self._saved_step = config, job, record, saved_step
+        self._config = config
+        self._job = job
+        self._record = record
+        self._progress = progress
 
     @contextmanager
-    def life(self) -> Iterator[None]:
+    def job_attempt(self) -> Iterator[None]:
         """Count a start, and requeue in the job's last seconds if the block has not ended by then."""
-        most = STARTS_PER_ATTEMPT * self._config.max_attempts
-        if self._count("starts") > most:
+        max_starts = STARTS_PER_ATTEMPT * self._config.max_attempts
+        starts = self._count("starts")
+        if starts > max_starts:
             raise RunError(
-                f"The job has started {most} times without a new checkpoint. "
+                f"The job has started {max_starts} times without a new checkpoint. "
                 "Lower checkpoint.every, or choose a partition with less preemption, and launch it again."
             )
-        over = threading.Event()
+
+        block_ended = threading.Event()
         if self._config.enabled:
-            threading.Thread(target=self._beat_the_limit, args=[over], daemon=True).start()
+            threading.Thread(target=self._requeue_before_limit, args=[block_ended], daemon=True).start()
         try:
             yield
         finally:
-            over.set()
+            block_ended.set()
 
-    def is_wanted(self, *, crashed: bool, warning_seconds: float) -> bool:
-        """Decide whether a life that is ending gets another. Raise if it has failed too often.
+    def should_requeue(self, *, crashed: bool, warning_seconds: float) -> bool:
+        """Decide whether the attempt that is ending is followed by another, and count it if it failed.
 
-        A job that is no longer running was cancelled or preempted, and its fate is SLURM's.
+        Args:
+            crashed: Whether it ends with an exception, and not for a signal.
+            warning_seconds: How long before the time limit SLURM was asked to send its signal.
+
+        Raises:
+            RunError: Too many attempts have failed without progress.
         """
-        seen = self._job.look() if self._config.enabled else None
-        if not seen or seen.state != "RUNNING":
+        if not self._config.enabled:
             return False
-        timed_out = seen.seconds_left < warning_seconds + 60  # The warning can come a minute early.
-        progressed = read_json(self._record).get("step") != self._saved_step()
-        if (crashed or timed_out) and not progressed and self._count("failures") >= self._config.max_attempts:
-            cure = "Mend the error" if crashed else "Raise compute.time_limit_minutes"
-            raise RunError(
-                f"{self._config.max_attempts} attempts have ended without a new checkpoint, "
-                f"so the job is not requeued again. {cure}, and launch it again."
-            )
+
+        # A job that is no longer running was cancelled or preempted, and SLURM decides what becomes of it.
+        entry = self._job.queue_entry()
+        if not entry or entry.state != "RUNNING":
+            return False
+
+        timed_out = entry.seconds_left < warning_seconds + EARLY_WARNING_SECONDS
+        progressed = read_json(self._record).get("step") != self._progress()
+        if (crashed or timed_out) and not progressed:
+            failures = self._count("failures")
+            if failures >= self._config.max_attempts:
+                cure = "Mend the error" if crashed else "Raise compute.time_limit_minutes"
+                raise RunError(
+                    f"{self._config.max_attempts} attempts have ended without a new checkpoint, "
+                    f"so the job is not requeued again. {cure}, and launch it again."
+                )
         return True
 
     def requeue(self) -> None:
-        """Have SLURM end this life and queue the next."""
+        """Have SLURM end this attempt and queue the next. This process may be killed at any time after."""
         slurm.run(["scontrol", "requeue", self._job.id])
 
     def _count(self, name: str) -> int:
-        """Add one to a count, and return it."""
-        counts, step = read_json(self._record), self._saved_step()
-        counts = counts if counts.get("step") == step else {"step": step}
+        """Add one to a count in the record, and return it. Progress since the last count clears them all."""
+        counts = read_json(self._record)
+        progress = self._progress()
+        if counts.get("step") != progress:
+            counts = {"step": progress}
+
         counts[name] = counts.get(name, 0) + 1
         write_text(self._record, json.dumps(counts))
         return counts[name]
 
-    def _beat_the_limit(self, over: threading.Event) -> None:
-        """Requeue a job that missed its warning, or is too slow to save: SLURM does not after a timeout."""
+    def _requeue_before_limit(self, block_ended: threading.Event) -> None:
+        """Requeue a job that missed its warning, or is too slow to save. After a timeout, nothing would."""
         try:
-            while (seen := self._look_patiently(over)) and seen.seconds_left > LAST_SECONDS:
-                if over.wait(min(seen.seconds_left - LAST_SECONDS, 3600)):
-                    return
-            if not over.is_set() and self.is_wanted(crashed=False, warning_seconds=0):
+            self._wait_for_last_seconds(block_ended)
+            if not block_ended.is_set() and self.should_requeue(crashed=False, warning_seconds=0):
                 log.warning("Out of time: requeueing without saving. Raise compute.warning_seconds.")
                 self.requeue()
         except (RunError, OSError) as error:
             log.warning(error)
 
-    def _look_patiently(self, over: threading.Event) -> slurm.Queued | None:
-        """Look at the job, and wait out a controller that is down."""
-        while not over.is_set():
+    def _wait_for_last_seconds(self, block_ended: threading.Event) -> None:
+        """Return when the job is nearly out of time or has left the queue, or when the block has ended."""
+        while not block_ended.is_set():
             try:
-                return self._job.look()
-            except RunError:
-                over.wait(LAST_SECONDS)
-        return None
+                entry = self._job.queue_entry()
+            except RunError:  # The controller is down, which does not stop the job.
+                block_ended.wait(RETRY_SECONDS)
+                continue
+
+            if not entry or entry.seconds_left <= LAST_SECONDS:
+                return
+            block_ended.wait(min(entry.seconds_left - LAST_SECONDS, LONGEST_SLEEP_SECONDS))

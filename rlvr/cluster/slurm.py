@@ -1,4 +1,8 @@
-"""SLURM's commands. Jobs are looked up with `squeue`, which is right even without accounting."""
+"""Run SLURM's commands, and read their answers.
+
+Jobs are looked up with `squeue`. submitit uses `sacct`, which lags behind, and knows nothing at all on a
+site without accounting.
+"""
 
 import os
 import shutil
@@ -10,54 +14,67 @@ from dataclasses import dataclass
 from rlvr.errors import RunError
 
 TIME_LIMIT_SIGNAL = signal.SIGWINCH
-"""Harmless to vLLM and to an image's mount, unlike SIGUSR2; and Apptainer passes it on, unlike SIGURG."""
+"""The signal by which SLURM warns a job of its time limit.
+
+It reaches every process of the job. submitit's usual SIGUSR2 would kill vLLM and the process that mounts a
+container image. SIGURG is as harmless as this one, but Apptainer does not pass it on.
+"""
+COMMAND_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class JobAttempt:
-    """One start of a job. A requeued job keeps its id."""
+    """One start of a SLURM job. A requeued job keeps its id, so the id alone does not tell them apart."""
 
     job: str
+    """The job's id. Empty outside SLURM."""
     restart: int
+    """How often the job had been requeued before this start."""
 
     @classmethod
     def current(cls) -> "JobAttempt":
-        """Return the life that this process is part of."""
-        return cls(os.environ.get("SLURM_JOB_ID", ""), int(os.environ.get("SLURM_RESTART_COUNT", 0)))
+        """Return the attempt that this process is part of."""
+        job = os.environ.get("SLURM_JOB_ID", "")
+        restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        return cls(job, restart)
 
     def __str__(self) -> str:
         return f"{self.job}.{self.restart}"
 
 
 @dataclass(frozen=True)
-class Queued:
-    """What SLURM says of a job."""
+class QueueEntry:
+    """What `squeue` says of a job."""
 
     state: str
+    """SLURM's word, such as PENDING, RUNNING or COMPLETING."""
     where: str
-    """Its nodes, or why it waits."""
+    """The job's nodes, or the reason why it waits."""
     seconds_left: float
+    """Until the time limit. Infinite if there is none."""
 
     def __str__(self) -> str:
-        pending = self.state == "PENDING"
-        return f"SLURM's reason: {self.where}" if pending else f"{self.state.lower()} on {self.where}"
+        if self.state == "PENDING":
+            return f"SLURM's reason: {self.where}"
+        return f"{self.state.lower()} on {self.where}"
 
 
 @dataclass(frozen=True)
 class SlurmJob:
-    """A submitted job. Its name guards against another job that has got the same id since."""
+    """A submitted job. It is looked up by name too, since another job may have got the same id since."""
 
     id: str
     name: str
     log: str
+    """The path of the job's output."""
 
-    def look(self) -> Queued | None:
-        """Return the job's state, or None once it has left the queue."""
+    def queue_entry(self) -> QueueEntry | None:
+        """Ask SLURM for the job's state. Return None once it has left the queue."""
         return queue(self.name).get(self.id)
 
     def cancel(self) -> None:
         """Cancel the job, if it is still there."""
-        if available() and self.look():
+        if available() and self.queue_entry():
             run(["scancel", self.id])
 
 
@@ -66,43 +83,67 @@ def available() -> bool:
     return shutil.which("sbatch") is not None
 
 
-def queue(name: str) -> dict[str, Queued]:
-    """Return the jobs of a name, by id."""
-    lines = run(["squeue", "--noheader", "--all", f"--name={name}", "--format=%i|%T|%L|%R"]).splitlines()
-    rows = [line.split("|", 3) for line in lines]
-    return {job: Queued(state, where.strip("()"), _seconds(left)) for job, state, left, where in rows}
+def queue(name: str) -> dict[str, QueueEntry]:
+    """Return the queued and running jobs that have a name, by id."""
+    # --all includes hidden partitions.
+    output = run(["squeue", "--noheader", "--all", f"--name={name}", "--format=%i|%T|%L|%R"])
+    entries = {}
+    for line in output.splitlines():
+        job_id, state, time_left, where = line.split("|", 3)
+        entries[job_id] = QueueEntry(state, where.strip("()"), _parse_time_left(time_left))
+    return entries
 
 
 def cancel_named(name: str) -> None:
-    """Cancel all of this user's jobs of a name."""
+    """Cancel all of this user's jobs that have a name."""
     run(["scancel", f"--user={os.getuid()}", f"--name={name}"])
 
 
 def run(command: Sequence[str], text: str = "", explain: Callable[[str], str] | None = None) -> str:
-    """Run one of SLURM's commands, without the user's SQUEUE_ and SCANCEL_ filters, and return its output."""
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    """Run one of SLURM's commands, and return its output.
+
+    Args:
+        command: The program and its arguments. sbatch may be called through `env`.
+        text: The command's standard input.
+        explain: Makes the error's message from the command's standard error.
+
+    Raises:
+        RunError: The command is missing, does not answer, or fails.
+    """
     name = "sbatch" if command[0] == "env" else command[0]
+
+    # The user's default filters, such as SQUEUE_PARTITION, could hide our jobs.
+    filters = ("SQUEUE_", "SCANCEL_")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(filters)}
     try:
         result = subprocess.run(
-            command, input=text, capture_output=True, text=True, timeout=120, env=environment
+            command, input=text, capture_output=True, text=True, timeout=COMMAND_SECONDS, env=environment
         )
     except FileNotFoundError as error:
         raise missing(name) from error
     except subprocess.TimeoutExpired as error:
         raise RunError(f"{name} did not answer. Try again when SLURM is back.") from error
-    if result.returncode:
-        raise RunError(explain(result.stderr) if explain else f"{name} failed: {result.stderr.strip()}")
-    return result.stdout
+
+    if result.returncode == 0:
+        return result.stdout
+    if explain:
+        raise RunError(explain(result.stderr))
+    raise RunError(f"{name} failed: {result.stderr.strip()}")
 
 
 def missing(command: str) -> RunError:
-    """Explain that this is no login node."""
+    """Make the error for a machine that lacks one of SLURM's commands."""
     return RunError(f"There is no {command} here. Use a login node, or launch with compute=local.")
 
 
-def _seconds(text: str) -> float:
-    """Read `[[DAYS-]HOURS:]MINUTES:SECONDS`. INVALID is past the limit, and any other word is no limit."""
+def _parse_time_left(text: str) -> float:
+    """Turn squeue's `[[DAYS-]HOURS:]MINUTES:SECONDS` into seconds."""
+    if text == "INVALID":  # The job is past its limit.
+        return 0
+
     parts = text.replace("-", ":").split(":")
-    if not all(part.isdecimal() for part in parts):
-        return 0 if text == "INVALID" else float("inf")
-    return sum(int(part) * unit for part, unit in zip(reversed(parts), (1, 60, 3600, 86400), strict=False))
+    if not all(part.isdecimal() for part in parts):  # A word such as UNLIMITED.
+        return float("inf")
+
+    units = (1, 60, 60 * 60, 24 * 60 * 60)
+    return sum(int(part) * unit for part, unit in zip(reversed(parts), units, strict=False))

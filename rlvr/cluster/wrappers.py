@@ -1,4 +1,8 @@
-"""The command that runs Python through a wrapper script."""
+"""Build the shell command that runs a job's Python through a wrapper script.
+
+A wrapper puts a job in a virtual environment or a container. `venv` and `container` are the shipped ones;
+any other name is the path of the user's own script, which is told of both the environment and any image.
+"""
 
 import os
 import shlex
@@ -13,46 +17,81 @@ SCRIPTS = {"venv": "run_in_venv.sh", "container": "run_in_container.sh"}
 
 
 def image_of(compute: ComputeConfig) -> Path | None:
-    """Return the container image that config or environment names."""
+    """Return the container image that `compute.image` or `$RLVR_IMAGE` names."""
     image = compute.image or os.environ.get("RLVR_IMAGE")
     return expand_path(image) if image else None
 
 
 def venv_of(compute: ComputeConfig) -> Path:
-    """Return the virtual environment that config or environment names, or else this one."""
+    """Return the virtual environment that `compute.venv` or `$RLVR_VENV` names, or else this one."""
     return expand_path(compute.venv or os.environ.get("RLVR_VENV") or sys.prefix)
 
 
 def wrapped_python(kind: str, compute: ComputeConfig, scripts: Path, folders: Sequence[Path]) -> str | None:
-    """Return the shell command for a kind of job's Python, or None if the job has no wrapper.
+    """Return the shell command for a kind of job's Python, or None if that kind has no wrapper.
 
-    `scripts` holds the shipped wrappers, and `folders` are those that a container must see.
+    Args:
+        kind: A key of `compute.wrappers`: "head", "trainer" or "vllm".
+        compute: Names the wrapper, the environment and the image.
+        scripts: The folder of the shipped wrappers.
+        folders: What a container must see.
+
+    Raises:
+        RunError: The script, the environment or the image is missing.
     """
-    if (wrapper := getattr(compute.wrappers, kind)) is None:
+    wrapper = getattr(compute.wrappers, kind)
+    if wrapper is None:
         return None
-    script, variables = scripts / SCRIPTS[wrapper] if wrapper in SCRIPTS else expand_path(wrapper), {}
-    if wrapper not in SCRIPTS and not script.is_file():
+    script = _find_script(kind, wrapper, scripts)
+
+    variables = []
+    if wrapper != "container":
+        venv = venv_of(compute)
+        if wrapper == "venv" and not (venv / "bin" / "python3").exists():
+            raise RunError(f"compute.venv: {venv} has no bin/python3. Give the folder that `uv sync` made.")
+        variables.append(f"RLVR_VENV={venv}")
+
+    image = image_of(compute)
+    if wrapper == "container":
+        _check_image(kind, image)
+    if wrapper != "venv" and image:
+        variables.append(f"RLVR_IMAGE={image}")
+        variables.append(f"RLVR_BINDS={_binds(compute, folders)}")
+
+    return shlex.join(["env", *variables, "bash", str(script), "python3"])
+
+
+def _find_script(kind: str, wrapper: str, scripts: Path) -> Path:
+    """Return the path of a shipped wrapper, or of the user's own."""
+    if wrapper in SCRIPTS:
+        return scripts / SCRIPTS[wrapper]
+
+    script = expand_path(wrapper)
+    if not script.is_file():
         raise RunError(
             f"compute.wrappers.{kind}: there is no script {script}. Give venv, container or a path."
         )
-    if wrapper != "container":
-        venv = variables["RLVR_VENV"] = venv_of(compute)
-        if wrapper == "venv" and not (venv / "bin" / "python3").exists():
-            raise RunError(f"compute.venv: {venv} has no bin/python3. Give the folder that `uv sync` made.")
-    image = image_of(compute)
-    if wrapper == "container" and not (image and (image.exists() or in_container())):
-        missing = f", and {image} does not exist" if image else ""
-        raise RunError(
-            f"compute.wrappers.{kind}=container needs an image{missing}. "
-            "Build containers/rlvr.def, and set compute.image or RLVR_IMAGE to the result."
-        )
-    if wrapper != "venv" and image:
-        binds = [*os.environ.get("RLVR_BINDS", "").split(","), *map(os.path.expandvars, compute.binds)]
-        binds += map(str, folders)
-        variables |= {"RLVR_IMAGE": image, "RLVR_BINDS": ",".join(filter(None, dict.fromkeys(binds)))}
-    return shlex.join(
-        ["env", *(f"{name}={value}" for name, value in variables.items()), "bash", str(script), "python3"]
+    return script
+
+
+def _check_image(kind: str, image: Path | None) -> None:
+    """Refuse the container wrapper without an image."""
+    # From inside a container, the image's file may be out of sight.
+    if image and (image.exists() or in_container()):
+        return
+    missing = f", and {image} does not exist" if image else ""
+    raise RunError(
+        f"compute.wrappers.{kind}=container needs an image{missing}. "
+        "Build containers/rlvr.def, and set compute.image or RLVR_IMAGE to the result."
     )
+
+
+def _binds(compute: ComputeConfig, folders: Sequence[Path]) -> str:
+    """Return the value of `RLVR_BINDS`: the user's folders and the run's, each once."""
+    binds = os.environ.get("RLVR_BINDS", "").split(",")
+    binds += [os.path.expandvars(bind) for bind in compute.binds]
+    binds += [str(folder) for folder in folders]
+    return ",".join(bind for bind in dict.fromkeys(binds) if bind)
 
 
 def in_container() -> bool:
