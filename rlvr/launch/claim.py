@@ -1,4 +1,8 @@
-"""Take a run directory for a launch, if the launch may continue the run in it."""
+"""Take a run directory for a launch, if the launch may continue the run in it.
+
+The same command starts a run and resumes it. So every launch, local or submitted, first checks here that
+nothing else runs in the directory, and that its checkpoints are of the same experiment.
+"""
 
 import logging
 import sys
@@ -21,72 +25,112 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def claim(plan: Plan) -> Iterator[bool]:
-    """Lock the run directory, and check that this launch may continue its run.
+    """Own the run directory for the length of the block, and record the launch in it.
 
-    Yield whether there is anything left to do; if there is, the launch has been recorded.
+    Yields:
+        Whether there is anything left to do. If not, the launch is not recorded.
+
+    Raises:
+        RunError: The directory is in use, or its run cannot be resumed with this plan.
     """
-    if (status := Status.observe(plan.directory)).is_live and status.job:
+    directory = plan.directory
+    status = Status.observe(directory)
+
+    # The lock does not show a job that waits in the queue.
+    if status.is_live and status.job:
         raise RunError(
-            f"run.dir: {plan.directory.path} is in use by job {status.job.id}, which is {status.state}. "
+            f"run.dir: {directory.path} is in use by job {status.job.id}, which is {status.state}. "
             "Stop it with `rlvr stop`, or choose another run.dir."
         )
-    if status.job and slurm.available():  # SLURM says that it is over, but it may not know that itself.
-        take_over(
-            plan.directory,
-            slurm.JobAttempt(status.job.id, sys.maxsize),
-            plan.config.compute.disk_delay_seconds,
+
+    # SLURM says that the last job is over, but on a lost node it may live on with the lock.
+    if status.job and slurm.available():
+        after_every_attempt = slurm.JobAttempt(status.job.id, restart=sys.maxsize)
+        take_over(directory, after_every_attempt, plan.config.compute.disk_delay_seconds)
+
+    with owned(directory):
+        yield _check_and_record(plan, status)
+
+
+def _check_and_record(plan: Plan, status: Status) -> bool:
+    """Check that the launch may start or resume the run, and record it. Return False for a finished run."""
+    directory = plan.directory
+    config = without_secrets(plan.config.model_dump())
+    config["run"]["dir"] = str(directory.path)
+    identity = _identity(plan)
+    code = describe_code(plan.template.folder)
+
+    saved_steps = plan.checkpoints.steps()
+    if saved_steps:
+        step = saved_steps[-1]
+        changes = _check_resume(plan, step, config, identity, code)
+
+        # A run that was stopped after its last checkpoint may have yet to write final/.
+        if step == plan.config.train.steps and status.state == "finished" and directory.final.exists():
+            log.info(f"{directory.path} is finished. Raise train.steps, or choose another run.dir.")
+            return False
+        changed_lines = "".join(f"\n  changed: {change}" for change in changes)
+        log.info(f"Resuming from step {step}.{changed_lines}")
+    elif directory.final.exists():  # Starting over would replace a trained model.
+        raise RunError(
+            f"run.dir: {directory.path} has a final/ but no checkpoint to go on from. "
+            "Choose another run.dir; model.name can be that final/."
         )
-    with owned(plan.directory):
-        stored = without_secrets(plan.config.model_dump())
-        stored["run"]["dir"] = str(plan.directory.path)
-        identity: dict[str, Any] = {
-            "model": plan.model.name,
-            "revision": plan.model.revision,
-            "data_hash": plan.data_hash(),
+
+    launch = code | identity | {"model_folder": str(plan.model.folder)}
+    directory.record_launch(identity, config, launch)
+    return True
+
+
+def _identity(plan: Plan) -> dict[str, Any]:
+    """Return the content of `run.json`. Later launches fetch the models at the hub commits in it."""
+    identity: dict[str, Any] = {
+        "model": plan.model.name,
+        "revision": plan.model.revision,
+        "data_hash": plan.data_hash(),
+    }
+    if plan.config.eval.only:
+        identity["evaluation"] = evaluation_hash(plan.config, plan.template)
+    if plan.judge:
+        identity["judge"] = plan.judge.name
+        identity["judge_revision"] = plan.judge.revision
+    if plan.reward_models:
+        identity["reward_models"] = {
+            key: {model.name: model.revision} for key, model in plan.reward_models.items()
         }
-        if plan.config.eval.only:
-            identity["evaluation"] = evaluation_hash(plan.config, plan.template)
-        if plan.judge:
-            identity |= {"judge": plan.judge.name, "judge_revision": plan.judge.revision}
-        if plan.reward_models:
-            identity["reward_models"] = {key: {m.name: m.revision} for key, m in plan.reward_models.items()}
-        code = describe_code(plan.template.folder)
-        steps = plan.checkpoints.steps()
-        if not steps and plan.directory.final.exists():
-            raise RunError(
-                f"run.dir: {plan.directory.path} has a final/ but no checkpoint to go on from. "
-                "Choose another run.dir; model.name can be that final/."
-            )
-        changes = _check_resume(plan, steps[-1], stored, identity, code) if steps else []
-        if (
-            steps[-1:] == [plan.config.train.steps]
-            and status.state == "finished"
-            and plan.directory.final.exists()
-        ):
-            log.info(f"{plan.directory.path} is finished. Raise train.steps, or choose another run.dir.")
-            yield False
-            return
-        if steps:
-            log.info(
-                f"Resuming from step {steps[-1]}." + "".join(f"\n  changed: {change}" for change in changes)
-            )
-        plan.directory.record_launch(
-            identity, stored, code | identity | {"model_folder": str(plan.model.folder)}
-        )
-        yield True
+    return identity
 
 
 def _check_resume(
-    plan: Plan, step: int, new: dict[str, Any], identity: dict[str, Any], code: dict[str, Any]
+    plan: Plan, step: int, config: dict[str, Any], identity: dict[str, Any], code: dict[str, Any]
 ) -> list[str]:
-    """Refuse a resume that would not continue the same experiment, and list what has changed."""
+    """Refuse a resume that would not continue the same experiment, and list what has changed.
+
+    Args:
+        plan: This launch's plan.
+        step: The step of the newest checkpoint.
+        config: This launch's config, as it will be stored.
+        identity: This launch's `run.json`.
+        code: This launch's code, from `describe_code`.
+    """
     if step > plan.config.train.steps:
         raise RunError(f"This run is at step {step}, past train.steps. Raise it, or choose another run.dir.")
-    old = validate(plan.directory.stored_config()).model_dump()  # with defaults for keys added since
-    old["model"]["name"] = new["model"]["name"]  # the same model, perhaps by another path
-    old["data"]["hash"], new = plan.directory.identity()["data_hash"], new | {"data": dict(new["data"])}
-    new["data"]["hash"] = identity["data_hash"]
+
+    # Validating fills in the defaults of keys that were added since, so that those are no changes.
+    old = validate(plan.directory.stored_config()).model_dump()
+
+    # `Plan.make` has checked that the model is the same, though it may be named by another path.
+    old["model"]["name"] = config["model"]["name"]
+
+    # The data's content is compared as if it were one more key. `config` itself must not get that key.
+    old["data"]["hash"] = plan.directory.identity()["data_hash"]
+    new = dict(config)
+    new["data"] = config["data"] | {"hash": identity["data_hash"]}
     changes = check_changes(old, new, allowed=plan.config.run.allow_changes)
-    last = plan.directory.last_launch()
-    changes += [part for part in ("commit", "diff", "template", "packages") if last.get(part) != code[part]]
+
+    # Changed code is reported but never refused, since a resume often follows a fix.
+    last_launch = plan.directory.last_launch()
+    for part in ("commit", "diff", "template", "packages"):
+        if last_launch.get(part) != code[part]:
+            changes.append(part)
     return changes

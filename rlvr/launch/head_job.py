@@ -1,4 +1,8 @@
-"""The job that a launch submits: the driver on its first node, and the driver's jobs on the others."""
+"""The head job, which a launch submits: the driver on its first node, and the driver's jobs on the others.
+
+SLURM may start this job many times. Each attempt takes the run over from the one before, resumes from the
+newest checkpoint, and decides at its end whether there is to be another.
+"""
 
 import asyncio
 import logging
@@ -9,6 +13,7 @@ import sys
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from rlvr.cluster import slurm
@@ -29,90 +34,130 @@ from rlvr.tracking.terminal import logging_to
 log = logging.getLogger(__name__)
 
 KEPT_WARNINGS = 5
+LOCK_WAIT_SECONDS = 120
+"""The launcher owns the run until it has stored the job's id, and the job may start before that."""
 
 
 @dataclass(frozen=True)
 class HeadJob:
-    """What SLURM runs on each node. The plan, which may hold secrets, is in the private `folder`."""
+    """The function that SLURM runs on each node of the head job.
+
+    submitit pickles it beside the log. So it holds only paths, and not the plan, which may have secrets.
+    """
 
     folder: Path
+    """The private folder `jobs/N/`, with the pickled plan and the snapshot of the code."""
     live: Path
+    """The run's `live/` folder, where the other nodes find the driver's requests."""
 
     def __call__(self) -> None:
-        """Do this node's part."""
+        """Run the driver on the first node, and serve the driver on any other."""
         prepare_node()
-        if node := int(os.environ["SLURM_NODEID"]):
+        node = int(os.environ["SLURM_NODEID"])
+        if node != 0:
             serve_node(node, self.live)
             return
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it; there is nothing to save yet.
+
+        # submitit ignores SIGTERM. Until the run handles it there is nothing to save, so it may end the job.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         try:
             with logging_to():
-                self._live(pickle.loads((self.folder / "plan.pickle").read_bytes()))
+                plan = pickle.loads((self.folder / "plan.pickle").read_bytes())
+                self._run_attempt(plan)
         except RunError as error:
             sys.exit(f"error: {error}")
         except asyncio.CancelledError:
             sys.exit("Stopped. Unless SLURM requeues this job, run the command that launched it to resume.")
 
-    def _live(self, plan: Plan) -> None:
-        """Take the run over from the launcher or an earlier life, train, and requeue if that is wanted."""
-        directory, life = plan.directory, slurm.JobAttempt.current()
-        take_over(directory, life, plan.config.compute.disk_delay_seconds)
-        with owned(directory, life, patience=120), renewed(plan.lease, lambda: _end_if_deposed(directory)):
+    def _run_attempt(self, plan: Plan) -> None:
+        """Take the run over from the launcher or an earlier attempt, train, and requeue if that is wanted."""
+        directory = plan.directory
+        attempt = slurm.JobAttempt.current()
+        take_over(directory, attempt, plan.config.compute.disk_delay_seconds)
+
+        with (
+            owned(directory, attempt, patience=LOCK_WAIT_SECONDS),
+            renewed(plan.lease, check=partial(_exit_if_taken_over, directory)),
+        ):
             status = Status.read(directory)
-            if not status.job or status.job.id != life.job:
+            if not status.job or status.job.id != attempt.job:
                 raise RunError("A later launch has taken this run over, so this job leaves it alone.")
+
+            # The last attempt's children may still be queued: its reaper does not start after a requeue.
             if status.children:
                 with suppress(RunError):  # They end with their lease anyway.
                     slurm.cancel_named(status.children)
+            new_status = replace(status, children=children_name())
+
+            # The counts are in this launch's own folder, so a launch by hand starts them over.
             record = directory.own / self.folder.relative_to(directory.path) / "attempts.json"
             requeuer = Requeuer(plan.config.requeue, status.job, record, plan.progress)
             try:
-                with reported(directory, replace(status, children=children_name())), requeuer.life():
-                    self._note_environment(plan)
-                    return drive(plan, prepare(plan))
+                with reported(directory, new_status), requeuer.job_attempt():
+                    self._warn_of_environment_changes(plan)
+                    drive(plan, prepare(plan))
+                    return
             except (Exception, asyncio.CancelledError) as error:
                 if not _prepare_requeue(plan, requeuer, error):
                     raise
-        requeuer.requeue()
-        return None
 
-    def _note_environment(self, plan: Plan) -> None:
+        # This has SLURM kill us, so it comes last: the status is stored, and the run is free.
+        requeuer.requeue()
+
+    def _warn_of_environment_changes(self, plan: Plan) -> None:
         """Warn, in the log and in the status, if packages or the image have changed since the launch."""
-        record, image = self.folder / "environment.json", image_of(plan.config.compute)
-        if changes := environment_changes(record, image, Path(sys.prefix)):
-            log.warning(warning := f"The environment has changed since the launch: {', '.join(changes)}")
-            _with_warning(Status.read(plan.directory), warning).write(plan.directory.own)
+        record = self.folder / "environment.json"
+        changes = environment_changes(record, image_of(plan.config.compute), Path(sys.prefix))
+        if not changes:
+            return
+
+        warning = f"The environment has changed since the launch: {', '.join(changes)}"
+        log.warning(warning)
+        status = _with_warning(Status.read(plan.directory), warning)
+        status.write(plan.directory.own)
 
 
 def _prepare_requeue(plan: Plan, requeuer: Requeuer, error: BaseException) -> bool:
-    """Decide whether the job is requeued after `error`, and put that in the status."""
-    directory, crashed = plan.directory, isinstance(error, Exception)
-    if directory.stop_request.exists() or (isinstance(error, RunError) and not isinstance(error, LostError)):
+    """Decide whether the job is requeued after `error`, store that in the status, and return it."""
+    directory = plan.directory
+    if directory.stop_request.exists():  # The user ran `rlvr stop`.
         return False
+    if isinstance(error, RunError) and not isinstance(error, LostError):
+        return False  # Until the user mends it, another attempt would meet the same error.
+
+    crashed = isinstance(error, Exception)  # A signal arrives as CancelledError, which is no Exception.
     status = Status.read(directory)
     try:
-        if not requeuer.is_wanted(crashed=crashed, warning_seconds=plan.config.compute.warning_seconds):
+        if not requeuer.should_requeue(crashed=crashed, warning_seconds=plan.config.compute.warning_seconds):
             return False
     except RunError as refusal:
         log.warning(refusal)
-        replace(status, state="failed", detail=f"{refusal}\n{status.detail}".strip()).write(directory.own)
+        detail = f"{refusal}\n{status.detail}".strip()
+        replace(status, state="failed", detail=detail).write(directory.own)
         return False
+
+    # The error is not raised again, so this is the only word of it that the user gets.
     if crashed:
-        log.warning(error if isinstance(error, RunError) else "".join(traceback.format_exception(error)))
+        if isinstance(error, RunError):
+            log.warning(error)
+        else:
+            log.warning("".join(traceback.format_exception(error)))
         status = _with_warning(status, f"Requeued after a crash: {status.detail.splitlines()[0]}")
+
     log.info("Requeueing.")
     replace(status, state="queued", detail="requeued").write(directory.own)
     return True
 
 
 def _with_warning(status: Status, warning: str) -> Status:
-    """Add a warning to a status."""
-    return replace(status, warnings=list(dict.fromkeys([*status.warnings, warning]))[-KEPT_WARNINGS:])
+    """Return a status with one more warning. It keeps only the last few, and each of them once."""
+    distinct = list(dict.fromkeys([*status.warnings, warning]))
+    return replace(status, warnings=distinct[-KEPT_WARNINGS:])
 
 
-def _end_if_deposed(directory: RunDirectory) -> None:
-    """End at once if the run has another owner. Ranks and servers end with us."""
+def _exit_if_taken_over(directory: RunDirectory) -> None:
+    """End this process at once if the run has another owner. Its ranks and servers end with it."""
     with suppress(OSError):  # A disk that does not answer proves nothing.
         if not directory.own.is_symlink():
-            print("The run has a new owner, so this life of the job ends.", file=sys.stderr, flush=True)
-            os._exit(1)
+            print("The run has a new owner, so this attempt of the job ends.", file=sys.stderr, flush=True)
+            os._exit(1)  # This is the lease's thread, where `sys.exit` would end only the thread.

@@ -1,1 +1,1 @@
-"""The run directory: its lock, checkpoints and provenance."""
+"""The run directory: its layout, its owner, its status, its checkpoints and the record of its launches."""

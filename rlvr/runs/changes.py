@@ -1,4 +1,8 @@
-"""Which settings a resumed run may change freely, and which change the result."""
+"""Compare the config of a resumed run with the stored one.
+
+A key is of one of three kinds. A free key may change at any time. A fixed key never may, since the
+checkpoints would no longer fit. Any other key changes the experiment, and needs `run.allow_changes`.
+"""
 
 import re
 from typing import Any
@@ -11,48 +15,87 @@ FREE = re.compile(
     r"|rollout\.(engine|embedded|vllm|colocate|replicas?|max_logprob_gap)"
     r"|train\.(steps|micro_batch_tokens|gradient_checkpointing|compile|cpu_offload))(\..*)?"
 )
-"""Resources, length and what is only observed."""
+"""The keys for resources, for the run's length, and for what is only observed.
+
+All other keys go into the hash that names a run. So if a key is added here or taken out, a command that sets
+it no longer finds its old run.
+"""
 FIXED = re.compile(r"model\.revision|algorithm\.critic\.(cost_)?model|train\.lora\.(rank|modules)")
-"""What a checkpoint's tensors depend on."""
+"""The keys that a checkpoint's tensors depend on."""
 SECRET = re.compile(
     r"(.*_)?(api_?key|secret(_key)?|password|(access|auth|api|hf)_token)|token", re.IGNORECASE
 )
+"""The names of config keys and shell variables whose values are never stored."""
 ASSIGNMENT = re.compile(r"""\b([A-Z_]+)=("[^"]*"|'[^']*'|\S+)""")
+"""A shell variable and its value, as in a line of `compute.setup`."""
+BLANK = "***"
 
 
 def without_secrets(value: Any) -> Any:
     """Copy a config with the values of keys and shell variables such as `api_key` blanked out."""
     if isinstance(value, dict):
-        return {k: "***" if v and SECRET.fullmatch(str(k)) else without_secrets(v) for k, v in value.items()}
+        copy = {}
+        for key, item in value.items():
+            if item and SECRET.fullmatch(str(key)):
+                copy[key] = BLANK
+            else:
+                copy[key] = without_secrets(item)
+        return copy
+    if isinstance(value, list):
+        return [without_secrets(item) for item in value]
     if isinstance(value, str):
-        return ASSIGNMENT.sub(lambda m: f"{m[1]}=***" if SECRET.fullmatch(m[1]) else m[0], value)
-    return [without_secrets(item) for item in value] if isinstance(value, list) else value
+        return ASSIGNMENT.sub(_blank_if_secret, value)
+    return value
+
+
+def _blank_if_secret(assignment: re.Match[str]) -> str:
+    """Return a shell assignment, without its value if that is a secret."""
+    variable = assignment[1]
+    if SECRET.fullmatch(variable):
+        return f"{variable}={BLANK}"
+    return assignment[0]
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turn nested sections into dotted keys."""
     flat = {}
     for key, value in config.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
 def result_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that change the result."""
+    """Return the settings that change a run's result, by their dotted keys."""
     return {key: value for key, value in flatten(config).items() if not FREE.fullmatch(key)}
 
 
 def check_changes(old: dict[str, Any], new: dict[str, Any], *, allowed: bool) -> list[str]:
-    """Describe how a config differs from the stored one, and refuse changes that were not allowed."""
-    before, after = flatten(old), flatten(new)
-    changes = {
-        key: f"{key}: {before.get(key)!r} -> {after.get(key)!r}"
-        for key in sorted(before.keys() | after.keys())
-        if before.get(key) != after.get(key) and not key.startswith("run.")
-    }
-    if fixed := [change for key, change in changes.items() if FIXED.fullmatch(key)]:
+    """Describe how a config differs from the stored one, and refuse changes that a resume must not make.
+
+    Args:
+        old: The config of the last launch.
+        new: The config of this launch.
+        allowed: Whether keys that change the experiment may differ.
+
+    Returns:
+        A line for each changed key, such as `train.steps: 100 -> 200`.
+    """
+    before = flatten(old)
+    after = flatten(new)
+    changes = {}
+    for key in sorted(before.keys() | after.keys()):
+        if before.get(key) != after.get(key) and not key.startswith("run."):
+            changes[key] = f"{key}: {before.get(key)!r} -> {after.get(key)!r}"
+
+    fixed = [change for key, change in changes.items() if FIXED.fullmatch(key)]
+    if fixed:
         raise RunError(f"This run's checkpoints do not fit {'; '.join(fixed)}. Choose another run.dir.")
-    if not allowed and (serious := [change for key, change in changes.items() if not FREE.fullmatch(key)]):
+
+    serious = [change for key, change in changes.items() if not FREE.fullmatch(key)]
+    if serious and not allowed:
         raise RunError(
             f"Resuming would change the experiment: {'; '.join(serious)}. "
             "Add run.allow_changes=true to go on regardless, or choose another run.dir."

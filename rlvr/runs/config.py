@@ -1,4 +1,4 @@
-"""The `run` and `checkpoint` sections."""
+"""The `run` and `checkpoint` sections of the config."""
 
 from typing import Literal
 

@@ -1,8 +1,10 @@
-"""Who may write to a run.
+"""Make sure that a run has one writer at a time, its owner.
 
-The owner holds a lock, which ends with its process. But a job that SLURM has given up on may live on, frozen
-or cut off, with the lock. So the owner and its jobs write only through `RunDirectory.own`, a link that the
-next owner deletes: after that, nothing they write reaches the run, whenever they wake.
+The owner holds a file lock, which ends with its process. That is not enough on a cluster: a job that SLURM
+has given up on may live on with the lock, frozen or cut off, and wake up while its successor trains.
+
+So the owner and its jobs write only through `RunDirectory.own`, a link in `live/` that leads back to the run.
+The next owner deletes that link. After that, nothing that they write reaches the run, whenever they wake.
 """
 
 import json
@@ -11,6 +13,7 @@ import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -19,62 +22,119 @@ from rlvr.errors import RunError
 from rlvr.runs.directory import RunDirectory
 from rlvr.utils.files import read_json, remove_folder, remove_leftovers, write_text
 
-APPENDED = ("metrics.jsonl", "episodes/*.gz", "mining/*.jsonl", "logs/run.log")
+LOCK_FILE = ".lock"
+OWNER_FILE = ".owner"
+"""Says who holds the lock: the process under "who", and any SLURM job attempt under "life"."""
+APPENDED_FILES = ("metrics.jsonl", "episodes/*.gz", "mining/*.jsonl", "logs/run.log")
+"""The files that an owner writes in place. All others are replaced by a rename, which needs the link."""
 
 
 def is_locked(directory: RunDirectory) -> bool:
-    """Tell whether a process is writing to the run."""
+    """Tell whether a process owns the run."""
     try:
-        with FileLock(directory.path / ".lock", blocking=False):
+        with FileLock(directory.path / LOCK_FILE, blocking=False):
             return False
-    except (Timeout, PermissionError):  # Another user's run cannot be tried, and is taken at its word.
+    except Timeout:
+        return True
+    except PermissionError:  # Another user's lock cannot be tried, so that run's status is believed.
         return True
 
 
 def take_over(directory: RunDirectory, successor: JobAttempt, disk_delay: float) -> None:
-    """Take the run from an earlier life of a job, if one still holds it."""
-    if not (directory.path / ".lock").exists() or not is_locked(directory):
+    """Free the run for `owned`, if an earlier attempt of the same job still holds it.
+
+    Any other owner is left alone. SLURM only starts a job again once it has given up on the last attempt,
+    whereas nothing says that another job or a local process should stop.
+
+    Args:
+        directory: The run.
+        successor: The job attempt that wants the run.
+        disk_delay: The most seconds that another node takes to see a change on the shared disk.
+    """
+    lock_file = directory.path / LOCK_FILE
+    if not lock_file.exists() or not is_locked(directory):
         return
-    life = read_json(directory.path / ".owner").get("life")
-    if not life or life["job"] != successor.job or life["restart"] >= successor.restart:
+
+    owner = read_json(directory.path / OWNER_FILE).get("life")
+    is_predecessor = owner and owner["job"] == successor.job and owner["restart"] < successor.restart
+    if not is_predecessor:
         return
+
+    # This deletes the old owner's link. If that owner is awake, it notices and ends, which frees the lock.
     remove_folder(directory.live)
-    try:  # If it is awake, it notices and ends. If not, its node forgets the link in this time.
-        FileLock(directory.path / ".lock").acquire(timeout=disk_delay).lock.release()
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(timeout=disk_delay)
     except Timeout:
-        for path in [path for pattern in APPENDED for path in directory.path.glob(pattern)]:
-            shutil.copy(path, copy := path.with_name(f".{path.name}.copy"))  # It may have them open.
-            copy.replace(path)
-        (directory.path / ".lock").unlink()
+        # It is frozen or cut off. By now its node has forgotten the link, but it keeps what it has open.
+        _detach_appended_files(directory.path)
+        lock_file.unlink()  # The next owner locks a new file of this name.
+    else:
+        lock.release()
+
+
+def _detach_appended_files(run: Path) -> None:
+    """Replace each appended file by a copy, so that whoever has it open writes to a deleted file."""
+    paths: list[Path] = []
+    for pattern in APPENDED_FILES:
+        paths.extend(run.glob(pattern))
+
+    for path in paths:
+        copy = path.with_name(f".{path.name}.copy")
+        shutil.copy(path, copy)
+        copy.replace(path)
 
 
 @contextmanager
-def owned(directory: RunDirectory, life: JobAttempt | None = None, patience: float = 1) -> Iterator[None]:
-    """Be the only writer, and clear up after a killed one."""
-    path = directory.path
+def owned(directory: RunDirectory, attempt: JobAttempt | None = None, patience: float = 1) -> Iterator[None]:
+    """Own the run for the length of the block, in which `directory.own` exists.
+
+    What a killed owner has left behind is cleared away first.
+
+    Args:
+        directory: The run. Its folder is made if it is missing.
+        attempt: The SLURM job attempt that this process is. Without one, nobody can `take_over` from it.
+        patience: The seconds to wait for the lock. `is_locked` in another process holds it for a moment.
+
+    Raises:
+        RunError: Another process owns the run, or its folder cannot be written to.
+    """
+    lock = _acquire_lock(directory.path, patience)
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        (lock := FileLock(path / ".lock")).acquire(timeout=patience)
+        remove_folder(directory.live)
+        remove_leftovers(directory.path)
+        remove_leftovers(directory.checkpoints)
+
+        directory.live.mkdir(0o700, exist_ok=True)  # Private, since it will hold secrets.
+        directory.own.symlink_to("..")
+        owner = {
+            "who": f"process {os.getpid()} on {socket.gethostname()}",
+            "life": vars(attempt) if attempt else None,
+        }
+        write_text(directory.path / OWNER_FILE, json.dumps(owner), durable=False)
+        yield
+    finally:
+        # `live` is reached through our own link. If that is gone, the folder is the next owner's, and stays.
+        trash = directory.path / ".live.trash"
+        with suppress(OSError):
+            (directory.own / "live").rename(trash)
+            shutil.rmtree(trash)
+        lock.release()
+
+
+def _acquire_lock(run: Path, patience: float) -> FileLock:
+    """Lock a run's folder, and return the lock. Say who has it if that takes over `patience` seconds."""
+    try:
+        run.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(run / LOCK_FILE)
+        lock.acquire(timeout=patience)
     except Timeout:
-        who = read_json(path / ".owner").get("who", "a process")
+        who = read_json(run / OWNER_FILE).get("who", "a process")
         raise RunError(
-            f"run.dir: {path} is in use by {who}. Stop that run, or choose another run.dir."
+            f"run.dir: {run} is in use by {who}. Stop that run, or choose another run.dir."
         ) from None
     except OSError as error:
         raise RunError(
-            f"Cannot write to {path} ({error.strerror}). Set run.dir or compute.scratch to a folder of yours."
+            f"Cannot write to {run} ({error.strerror}). Set run.dir or compute.scratch to a folder of yours."
         ) from error
-    try:
-        remove_folder(directory.live)
-        remove_leftovers(path)
-        remove_leftovers(directory.checkpoints)
-        directory.live.mkdir(0o700, exist_ok=True)
-        directory.own.symlink_to("..")
-        owner = {"who": f"process {os.getpid()} on {socket.gethostname()}", "life": life and vars(life)}
-        write_text(path / ".owner", json.dumps(owner), durable=False)
-        yield
-    finally:
-        with suppress(OSError):  # If the link is gone, `live` is the next owner's.
-            (directory.own / "live").rename(path / ".live.trash")
-            shutil.rmtree(path / ".live.trash")
-        lock.release()
+    return lock

@@ -1,4 +1,8 @@
-"""What a run last said of itself, and what has really become of it."""
+"""A run's state, as it last stored it and as it really is.
+
+A process that is killed cannot correct `status.json`. So `Status.observe` checks a stored "queued" or
+"running" against SLURM's queue, or against the run's lock.
+"""
 
 import json
 from contextlib import suppress
@@ -15,49 +19,66 @@ from rlvr.utils.files import read_json, write_text
 
 @dataclass(frozen=True)
 class Status:
-    """`status.json`. A process that is killed cannot correct it, so `observe` checks it."""
+    """The content of a run's `status.json`."""
 
     state: Literal["new", "queued", "running", "finished", "stopped", "failed", "died"] = "new"
+    """A run has "died" if it is gone without having said so. Only `observe` gives that state."""
     detail: str = ""
+    """The error of a failed run, or what SLURM says of its job."""
     job: SlurmJob | None = None
+    """The head job, if the last launch submitted one."""
     warnings: list[str] = field(default_factory=list)
     children: str | None = None
-    """The name of the jobs that the job's latest life may have queued."""
+    """The name of the jobs that the head job's latest attempt may have queued."""
 
     @classmethod
     def read(cls, directory: RunDirectory) -> "Status":
-        """Return the stored status."""
+        """Return the stored status, which may be out of date."""
         values = read_json(directory.path / "status.json")
-        job = values.pop("job", None)
-        return cls(**values, job=SlurmJob(**job) if job else None)
+        job_values = values.pop("job", None)
+        job = SlurmJob(**job_values) if job_values else None
+        return cls(**values, job=job)
 
     def write(self, folder: Path) -> None:
-        """Store the status. On a full disk, that can only be done in the space that the last one took."""
-        path, text = folder / "status.json", json.dumps(asdict(self), indent=2)
+        """Store the status in a run's folder. A failure is not raised, since it would hide the run's own."""
+        path = folder / "status.json"
+        text = json.dumps(asdict(self), indent=2)
         try:
             write_text(path, text)
         except OSError:
+            # A full disk has no room for a new file, but the old one can be written over. Spaces cover
+            # what is left of it, and are valid JSON.
             with suppress(OSError), path.open("r+") as file:
                 file.write(text.ljust(path.stat().st_size))
 
     @classmethod
     def observe(cls, directory: RunDirectory) -> "Status":
-        """Return the status as the queue, or without a job the lock, bears it out."""
+        """Return the true status: the stored one, corrected by the queue, or without a job by the lock."""
         status = cls.read(directory)
         job = status.job if slurm.available() else None  # The run may have been copied off its cluster.
-        if job and status.state != "finished" and (seen := job.look()):
-            if seen.state != "COMPLETING":  # Whatever is stored may be from before a requeue.
-                return replace(
-                    status, state="queued" if seen.state == "PENDING" else "running", detail=str(seen)
-                )
-            if status.state == "queued":  # It has requeued itself.
-                return status
-        if not status.is_live or (not job and is_locked(directory)):
+
+        entry = None
+        if job and status.state != "finished":
+            entry = job.queue_entry()
+        if entry and entry.state != "COMPLETING":
+            # The queue is believed, since whatever is stored may be from before a requeue.
+            state = "queued" if entry.state == "PENDING" else "running"
+            return replace(status, state=state, detail=str(entry))
+        if entry and status.state == "queued":
+            return status  # It has requeued itself, and is completing on its way back to the queue.
+
+        if not status.is_live:
             return status
-        status = cls.read(directory)  # It may have ended in good order just now.
-        return replace(status, state="died", detail="") if status.is_live else status
+        if not job and is_locked(directory):
+            return status
+
+        # Nothing runs it, but it may have ended in good order since the first reading.
+        status = cls.read(directory)
+        if status.is_live:
+            return replace(status, state="died", detail="")
+        return status
 
     @property
     def is_live(self) -> bool:
-        """Whether the run is waiting or working."""
+        """Whether the run is queued or running."""
         return self.state in ("queued", "running")

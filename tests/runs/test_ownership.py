@@ -1,3 +1,5 @@
+"""A run has one writer at a time, and a head job's children know when it is gone."""
+
 import multiprocessing
 import threading
 import time
@@ -30,21 +32,27 @@ def old_head(directory, pipe):
             pass
 
 
-def test_a_deposed_owner_changes_nothing(tmp_path):
-    directory, (ours, theirs) = RunDirectory(tmp_path), multiprocessing.Pipe()
+def test_an_owner_that_was_taken_over_changes_nothing(tmp_path):
+    directory = RunDirectory(tmp_path)
+    ours, theirs = multiprocessing.Pipe()
     old = multiprocessing.get_context("fork").Process(target=old_head, args=(directory, theirs), daemon=True)
     old.start()
-    assert ours.poll(30) and ours.recv() == "waiting"
+    assert ours.poll(30)
+    assert ours.recv() == "waiting"
+
+    # The same attempt, an earlier one and another job must all leave the owner alone.
     for not_a_successor in (JobAttempt("7", 1), JobAttempt("7", 0), JobAttempt("8", 2)):
-        take_over(directory, not_a_successor, 0)
+        take_over(directory, not_a_successor, disk_delay=0)
         with pytest.raises(RunError, match=f"in use by process {old.pid}"), owned(directory, patience=0):
             pass
 
-    take_over(directory, JobAttempt("7", 2), 0.1)
+    take_over(directory, JobAttempt("7", 2), disk_delay=0.1)
     with owned(directory):
         ours.send("wake")
         old.join(30)
-        assert old.exitcode == 0 and directory.own.is_symlink()
+        assert old.exitcode == 0
+        assert directory.own.is_symlink()  # The old owner did not clear our `live/` away as it ended.
+
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["episodes", "metrics.jsonl"]
 
@@ -58,4 +66,7 @@ def test_a_lease_holds_while_it_is_renewed(tmp_path, monkeypatch):
         assert child.is_alive()
     child.join(10)
     assert not child.is_alive()
+
+
+def test_a_lease_whose_folder_is_gone_has_expired(tmp_path):
     lease.wait_for_expiry(tmp_path / "gone" / "lease", float("inf"))
