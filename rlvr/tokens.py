@@ -23,7 +23,11 @@ class TokenArray(Sequence[Any]):
     """An immutable sequence of numbers that can be compared, sliced and added like a list.
 
     It is a row of numpy arrays, its `parts`. Adding or slicing shares them instead of copying, and so
-    does a pickle of several sequences. `np.asarray` joins them.
+    does a pickle of several sequences. `np.asarray` joins them. Make one with `of` or `repeated`.
+
+    Args:
+        parts: Arrays of one dimension, none of them empty, which nobody changes afterwards.
+        length: The sum of their lengths, if the caller knows it.
     """
 
     __slots__ = ("_length", "_list", "parts")
@@ -32,19 +36,27 @@ class TokenArray(Sequence[Any]):
         self.parts = parts
         self._length = sum(map(len, parts)) if length is None else length
         self._list: list[Any] | None = None
+        """The list that a `_ListField` has handed out for this array, while it is among the recent ones."""
 
     @classmethod
     def of(cls, values: Iterable[Any]) -> "TokenArray":
-        """Return numbers in the least memory that holds them exactly."""
+        """Return numbers as a `TokenArray`: one value if all are equal, and 32 bits each if that is exact."""
         if isinstance(values, TokenArray):
             return values
-        array = np.asarray(values if isinstance(values, list | np.ndarray) else list(values))
+        if not isinstance(values, list | np.ndarray):
+            values = list(values)
+        array = np.asarray(values)
         if len(array) == 0:
             return cls()
+
+        # Comparing the two ends first spares most arrays the full scan.
         if array[0] == array[-1] and (array == array[0]).all():
             return cls.repeated(array[0], len(array))
+
         narrow = array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
-        return cls((narrow if (narrow == array).all() else array.copy(),))
+        if (narrow == array).all():
+            return cls((narrow,))
+        return cls((array.copy(),))  # The caller may go on to change its own array.
 
     @classmethod
     def repeated(cls, value: Any, length: int) -> "TokenArray":
@@ -53,7 +65,8 @@ class TokenArray(Sequence[Any]):
 
     def shared_length(self, other: "TokenArray") -> int:
         """Return the length of the common prefix. Parts that the two share are not looked into."""
-        return _first_difference(self, other)[0]
+        length, _ = _first_difference(self, other)
+        return length
 
     def starts_with(self, prefix: "TokenArray") -> bool:
         """Tell whether another sequence is a prefix of this one."""
@@ -81,17 +94,21 @@ class TokenArray(Sequence[Any]):
     @overload
     def __getitem__(self, index: slice) -> "TokenArray": ...
     def __getitem__(self, index: int | slice) -> Any:
-        places = range(self._length)[index]
-        if isinstance(places, int):
-            return self._between(places, places + 1).parts[0].item()
-        if places.step != 1:
+        # A range treats negative indices and those out of bounds just as a list does.
+        positions = range(self._length)[index]
+        if isinstance(positions, int):
+            one_value = self._between(positions, positions + 1)
+            return one_value.parts[0].item()
+        if positions.step != 1:
             return TokenArray.of(np.asarray(self)[index])
-        return self._between(places.start, places.stop)
+        return self._between(positions.start, positions.stop)
 
     def _between(self, start: int, stop: int) -> "TokenArray":
-        """Return a stretch. It is sought from the end, where the newest turn of a conversation is."""
+        """Return the values from `start` up to `stop`, without copying them."""
         if start >= stop:
             return TokenArray()
+
+        # The search starts at the end, where the newest turn of a conversation is.
         kept = []
         part_stop = self._length
         for part in reversed(self.parts):
@@ -118,37 +135,45 @@ class TokenArray(Sequence[Any]):
         return len(other) == self._length and self.starts_with(TokenArray.of(other))
 
     def __lt__(self, other: "TokenArray") -> bool:
-        return _first_difference(self, other)[1]
+        _, sorts_first = _first_difference(self, other)
+        return sorts_first
 
     def __repr__(self) -> str:
         return f"TokenArray({self.tolist()})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if len(self.parts) == 1 and self.parts[0].strides == (0,):  # numpy would write every copy out.
-            return TokenArray.repeated, (self.parts[0][0].item(), self._length)
+        is_repeated = len(self.parts) == 1 and self.parts[0].strides == (0,)
+        if is_repeated:  # numpy would write every copy out.
+            value = self.parts[0][0].item()
+            return TokenArray.repeated, (value, self._length)
         return TokenArray, (self.parts, self._length)
 
 
 def _first_difference(left: TokenArray, right: TokenArray) -> tuple[int, bool]:
     """Return the length of the common prefix, and whether `left` sorts before `right`."""
-    same = map(operator.is_, left.parts, right.parts)
-    skipped = sum(takewhile(bool, same))  # A conversation has many parts, so no Python runs for each.
+    # Leading parts that are the very same objects need no comparison. A conversation has many of them,
+    # so they are counted by built-in functions, without a loop in Python.
+    is_same_part = map(operator.is_, left.parts, right.parts)
+    skipped = sum(takewhile(bool, is_same_part))
     length = sum(map(len, left.parts[:skipped]))
 
     # From here on, the borders between the parts may fall in different places.
     left_parts = iter(left.parts[skipped:])
     right_parts = iter(right.parts[skipped:])
-    ours = next(left_parts, None)
-    theirs = next(right_parts, None)
-    while ours is not None and theirs is not None:
-        size = min(len(ours), len(theirs))
-        differs = ours[:size] != theirs[:size]
-        place = int(differs.argmax())
-        if differs[place]:
-            return length + place, bool(ours[place] < theirs[place])
+    left_part = next(left_parts, None)
+    right_part = next(right_parts, None)
+    while left_part is not None and right_part is not None:
+        size = min(len(left_part), len(right_part))
+        differs = left_part[:size] != right_part[:size]
+        first = int(differs.argmax())  # This is also 0 if nothing differs.
+        if differs[first]:
+            return length + first, bool(left_part[first] < right_part[first])
+
         length += size
-        ours = ours[size:] if size < len(ours) else next(left_parts, None)
-        theirs = theirs[size:] if size < len(theirs) else next(right_parts, None)
+        left_part = left_part[size:] if size < len(left_part) else next(left_parts, None)
+        right_part = right_part[size:] if size < len(right_part) else next(right_parts, None)
+
+    # One is a prefix of the other.
     return length, len(left) < len(right)
 
 
@@ -176,12 +201,15 @@ class _ListField:
         array = getattr(owner, self._kept_as)
         if not isinstance(array, TokenArray):
             return array
+
         values = array._list
         if values is None:
-            values = array._list = array.tolist()
+            values = array.tolist()
+            array._list = values
             self._recent.append(array)
             if len(self._recent) > RECENT_LISTS:
-                self._recent.popleft()._list = None
+                oldest = self._recent.popleft()
+                oldest._list = None
         return values
 
 
@@ -200,7 +228,10 @@ class ListsInArrays:
 
 
 def kept_in_arrays(*names: str) -> Callable[[type[T]], type[T]]:
-    """Have a `ListsInArrays` keep these list fields as `TokenArray`s, which `kept_array` gives."""
+    """Make a decorator for a `ListsInArrays` dataclass, which then keeps these list fields as `TokenArray`s.
+
+    Reading such a field gives a list, and `kept_array` gives the array.
+    """
 
     def decorate(kind: type[T]) -> type[T]:
         for name in names:
@@ -211,7 +242,7 @@ def kept_in_arrays(*names: str) -> Callable[[type[T]], type[T]]:
 
 
 def kept_array(owner: ListsInArrays, name: str) -> TokenArray:
-    """Return a field as it is kept, without the cost of a list."""
+    """Return the `TokenArray` behind a field that is `kept_in_arrays`, without the cost of a list."""
     return getattr(owner, f"_{name}")
 
 

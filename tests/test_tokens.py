@@ -17,16 +17,21 @@ from rlvr.types import Call, arrays_of
 pieces = st.lists(st.lists(st.integers(0, 2), max_size=4), max_size=4)
 
 
-def both(parts):
+def as_list_and_array(parts):
     """The same sequence as a list, and as arrays whose borders are those of `parts`."""
-    return [value for part in parts for value in part], sum(parts, TokenArray())
+    values = []
+    array = TokenArray()
+    for part in parts:
+        values += part
+        array += part
+    return values, array
 
 
 @settings(deadline=None, derandomize=True)
 @given(pieces, pieces, st.slices(12))
 def test_an_array_agrees_with_the_list_wherever_its_borders_are(left_parts, right_parts, cut):
-    left, left_array = both(left_parts)
-    right, right_array = both(right_parts)
+    left, left_array = as_list_and_array(left_parts)
+    right, right_array = as_list_and_array(right_parts)
     assert list(left_array) == left_array.tolist() == left
     assert list(left_array[cut]) == left[cut]
     assert [left_array[i] for i in range(-len(left), len(left))] == left + left
@@ -44,19 +49,30 @@ def test_no_value_is_rounded():
 
 
 def make_call(prompt, sampled):
-    return Call([], "", prompt, sampled, [-0.25] * len(sampled), [3] * len(sampled), False)
+    return Call(
+        messages=[],
+        text="",
+        prompt_ids=prompt,
+        sampled_ids=sampled,
+        logprobs=[-0.25] * len(sampled),
+        versions=[3] * len(sampled),
+        truncated=False,
+    )
 
 
 def test_a_calls_fields_are_lists_to_all_that_users_hand_them_to():
     call = make_call([1, 2, 3], [4, 5])
-    assert type(call.prompt_ids) is list and type(call.prompt_ids[0]) is int
+    assert type(call.prompt_ids) is list
+    assert type(call.prompt_ids[0]) is int
     assert call.prompt_ids + call.sampled_ids == [1, 2, 3, 4, 5]
     assert json.loads(json.dumps(dataclasses.asdict(call)))["logprobs"] == [-0.25, -0.25]
     assert json.dumps(call, default=vars) == json.dumps(dataclasses.asdict(call))
     assert Call(**vars(call)) == call
     assert torch.tensor(call.sampled_ids).dtype == torch.int64
     assert dataclasses.replace(call, sampled_ids=[6, 7]).versions == [3, 3]
-    assert call == copy.deepcopy(call) == pickle.loads(pickle.dumps(call)) != make_call([1, 2, 9], [4, 5])
+    assert copy.deepcopy(call) == call
+    assert pickle.loads(pickle.dumps(call)) == call
+    assert make_call([1, 2, 9], [4, 5]) != call
 
 
 def test_a_call_made_by_hand_may_have_placeholders():
@@ -66,22 +82,26 @@ def test_a_call_made_by_hand_may_have_placeholders():
 
 def test_changing_such_a_list_changes_neither_what_is_trained_nor_another_call():
     prompt = TokenArray.of([1, 2, 3])
-    call, sibling = make_call(prompt, [4]), make_call(prompt, [5])
+    call = make_call(prompt, [4])
+    sibling = make_call(prompt, [5])
     call.prompt_ids.append(9)
     assert arrays_of(call).prompt_ids == sibling.prompt_ids == [1, 2, 3]
 
 
 def conversation(turns, tokens):
+    """Calls that each go on from the last, with so many tokens in each message and each reply."""
     calls = [make_call(np.arange(tokens), np.arange(tokens))]
     while len(calls) < turns:
         last = arrays_of(calls[-1])
-        calls.append(make_call(last.prompt_ids + last.sampled_ids + np.arange(tokens), np.arange(tokens)))
+        prompt = last.prompt_ids + last.sampled_ids + np.arange(tokens)
+        calls.append(make_call(prompt, np.arange(tokens)))
     return calls
 
 
 def test_a_conversations_pickle_holds_each_token_once():
     tokens = 50 * 2 * 300
-    assert len(pickle.dumps(conversation(50, 300))) < 6 * tokens
+    bytes_per_token = len(pickle.dumps(conversation(turns=50, tokens=300))) / tokens
+    assert bytes_per_token < 6  # An id takes 4.
 
 
 def test_the_lists_that_users_have_read_do_not_pile_up():
@@ -90,4 +110,5 @@ def test_the_lists_that_users_have_read_do_not_pile_up():
     assert sum(len(call.sampled_ids) for call in calls) == 2000 * len(calls)
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held < 2 * RECENT_LISTS * 2000 * 40
+    bytes_per_list = 2000 * 40  # A Python int and the pointer to it.
+    assert held < 2 * RECENT_LISTS * bytes_per_list
