@@ -1,4 +1,8 @@
-"""The errors that users see without a traceback."""
+"""The errors that users see without a traceback, and the helpers that word them.
+
+A `RunError` is a problem that the user can mend. Any other exception is a bug, in the library or in the
+user's code, and keeps its traceback.
+"""
 
 import errno
 import os
@@ -7,6 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 DISK_FULL = ("No space left on device", "Disk quota exceeded")
+"""A full disk is known by these texts, since torch and safetensors wrap it in errors without an errno."""
+MAX_QUOTE_LENGTH = 200
+"""How much of another error's message is quoted in one of ours."""
 
 
 class RunError(Exception):
@@ -14,19 +21,19 @@ class RunError(Exception):
 
 
 class LostError(RunError):
-    """A process that the run relies on is gone. Another start may go better."""
+    """A process that the run relies on is gone. This is the only `RunError` after which a job is requeued."""
 
 
 class DiskFullError(RunError):
-    """A write found no room."""
+    """A disk is full, or the user's quota on it is used up."""
 
 
 class BudgetError(RunError):
-    """Sharded ranks ran out of memory, and may fit if they start again with the token `budget`."""
+    """Sharded ranks ran out of memory, and may fit if they start again with smaller micro-batches."""
 
     @property
     def budget(self) -> int:
-        """The budget to try."""
+        """The `train.micro_batch_tokens` to try next, which is the error's only argument."""
         return self.args[0]
 
 
@@ -36,15 +43,18 @@ class GapError(RunError):
 
 def first_line(error: BaseException) -> str:
     """Return an exception's type and the first line of its message."""
+    kind = type(error).__name__
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+    return f"{kind}: {lines[0]}" if lines else kind
 
 
 def damaged(checkpoint: Path, error: BaseException) -> RunError:
-    """Say that a checkpoint cannot be read. The disk may only be failing for now, so it is left alone."""
-    return RunError(
-        f"{checkpoint.resolve()} is damaged ({first_line(error)[:200]}). Move it away to go on without it."
-    )
+    """Make the error for a checkpoint that cannot be read.
+
+    Moving it away is left to the user, since the disk may only be failing for now.
+    """
+    reason = first_line(error)[:MAX_QUOTE_LENGTH]
+    return RunError(f"{checkpoint.resolve()} is damaged ({reason}). Move it away to go on without it.")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -56,12 +66,15 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _disk_full_line(error: BaseException) -> str | None:
     """Return the line in which an error, or one of its causes, speaks of a full disk."""
-    lines = (line for cause in _causes(error) for line in str(cause).splitlines())
-    return next((line for line in lines if any(text in line for text in DISK_FULL)), None)
+    for cause in _causes(error):
+        for line in str(cause).splitlines():
+            if any(text in line for text in DISK_FULL):
+                return line
+    return None
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Look for a full disk among an error's causes; torch and safetensors wrap it in errors of their own."""
+    """Tell whether an error, or one of its causes, is that of a full disk."""
     return _disk_full_line(error) is not None
 
 
@@ -77,7 +90,8 @@ def full_path(error: BaseException) -> Path | None:
 
 def disk_full(path: Path | None) -> OSError:
     """Make a full disk's error, which keeps its path when it is sent to another process."""
-    return OSError(errno.ENOSPC, DISK_FULL[0], path and str(path))
+    filename = str(path) if path else None
+    return OSError(errno.ENOSPC, DISK_FULL[0], filename)
 
 
 @contextmanager
@@ -93,7 +107,14 @@ def writing_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def renamed(keys: Mapping[str, str]) -> Iterator[None]:
-    """Have the errors of a part that serves two sections of the config name the keys of the other."""
+    """Replace config keys in the message of any `RunError` from the block.
+
+    This is for code that serves several sections: a critic that cannot be fetched should be reported under
+    `algorithm.critic.model`, and not under `model.name`.
+
+    Args:
+        keys: For each key that the code names, the one that the user wrote.
+    """
     try:
         yield
     except RunError as error:
@@ -111,18 +132,22 @@ def explained(run: Path) -> Iterator[None]:
         line = _disk_full_line(error)
         if line is None or isinstance(error, DiskFullError):
             raise
-        path = full_path(error)
-        if path is None:
-            temporary = os.environ.get("TMPDIR", "/tmp")
-            message = (
-                f"A disk is full ({line.strip()[-200:]}). Look at the run's, the temporary folder's and the "
-                f"caches' with `df -h {run} {temporary} ~` and `quota`, free some space"
-            )
-        elif path.resolve().is_relative_to(run.resolve()):
-            message = (
-                f"The disk of {run} is full. Its checkpoints are whole: "
-                "free some space or lower checkpoint.keep_last"
-            )
-        else:
-            message = f"The disk of {path} is full. Free some space there"
-        raise DiskFullError(f"{message}, and run the same command again.") from error
+        advice = _disk_full_advice(run, full_path(error), line)
+        raise DiskFullError(f"{advice}, and run the same command again.") from error
+
+
+def _disk_full_advice(run: Path, path: Path | None, line: str) -> str:
+    """Say where to free space. Without the `path` that found no room, quote the error's `line` instead."""
+    if path is None:
+        quote = line.strip()[-MAX_QUOTE_LENGTH:]
+        temporary = os.environ.get("TMPDIR", "/tmp")
+        return (
+            f"A disk is full ({quote}). Look at the run's, the temporary folder's and the "
+            f"caches' with `df -h {run} {temporary} ~` and `quota`, free some space"
+        )
+    if path.resolve().is_relative_to(run.resolve()):
+        return (
+            f"The disk of {run} is full. Its checkpoints are whole: "
+            "free some space or lower checkpoint.keep_last"
+        )
+    return f"The disk of {path} is full. Free some space there"

@@ -1,4 +1,4 @@
-"""Import and check the functions that a config names."""
+"""Import and check the functions that a config names, so that a mistake in one is found before the queue."""
 
 import inspect
 from collections.abc import Callable
@@ -14,37 +14,50 @@ from rlvr.utils.settings import Target, bound, load_target
 
 @dataclass(frozen=True)
 class Functions:
-    """What plays and grades. Loading them starts nothing."""
+    """The functions that roll out and grade a run's episodes. Loading them starts nothing."""
 
     agent: Callable[..., Any] | None
+    """None if the task's prompt is simply sent once."""
     grader: Grader
+    """Applies the config's `reward`."""
     parser: Callable[..., Any] | None
+    """The config's `model.reply_parser`, if it has one."""
 
     @classmethod
     def load(cls, config: Config, template: Template) -> "Functions":
-        """Import them, and check each stage's estimator and loss too."""
-        package, parser = template.package, config.model.reply_parser
+        """Import the functions. Each stage's estimator and loss are checked too, though not kept."""
+        package = template.package
         grader = Grader(config, package, config.eval.best_by)
+
         for stage in config.by_stage:
             make_advantages(stage, template)
-            if "." in (loss := stage.algorithm.loss)["_target_"]:
+            loss = stage.algorithm.loss
+            if "." in loss["_target_"]:  # An import path, and not the name of a built-in loss.
                 load_target("algorithm.loss", loss, package, "logprobs", "old", "advantages")
-        return cls(
-            _agent(config.agent, package, grader) if config.agent else None,
-            grader,
-            load_target("model.reply_parser", parser, package, "text", "tools") if parser else None,
-        )
+
+        agent = None
+        if config.agent:
+            agent = _load_agent(config.agent, package, grader)
+
+        parser = None
+        if config.model.reply_parser:
+            parser = load_target("model.reply_parser", config.model.reply_parser, package, "text", "tools")
+        return cls(agent, grader, parser)
 
 
 def make_advantages(config: Config, template: Template) -> Advantages:
-    """Make what turns a step's groups into samples."""
+    """Make the config's advantage estimator, which turns a step's graded groups into samples."""
     return Advantages(config.algorithm, template.package, config.rollout.max_new_tokens, config.train.agents)
 
 
-def _agent(target: Target, template: str, grader: Grader) -> Callable[..., Any]:
+def _load_agent(target: Target, template: str, grader: Grader) -> Callable[..., Any]:
     """Import what `agent` names. It is given the run's sandbox if it has a parameter of that name."""
     function = bound("agent", target["_target_"], template, {})
-    parameters = ["client", "task"] if inspect.iscoroutinefunction(function) else ["task"]
     if "sandbox" in inspect.signature(function).parameters:
-        grader.needs_sandbox, target = True, target | {"sandbox": grader.tools.sandbox}
-    return load_target("agent", target, template, *parameters)
+        grader.needs_sandbox = True  # The grader starts the sandbox, whether or not the reward uses it.
+        target = target | {"sandbox": grader.tools.sandbox}
+
+    # An async function is the agent itself. Any other makes an SDK agent or an environment for a task.
+    if inspect.iscoroutinefunction(function):
+        return load_target("agent", target, template, "client", "task")
+    return load_target("agent", target, template, "task")

@@ -1,4 +1,7 @@
-"""The whole config, and short messages for one that is wrong. Nothing here imports torch."""
+"""The root of the config, the checks that span its sections, and short messages for a config that is wrong.
+
+Nothing here imports torch, so a mistake is reported at once, even on a login node.
+"""
 
 import difflib
 from typing import Any, Literal, Self, TypeVar
@@ -20,6 +23,9 @@ from rlvr.training.config import TrainConfig
 from rlvr.utils.settings import Section, Target
 
 S = TypeVar("S", bound=Section)
+
+MIN_KEY_SIMILARITY = 0.7
+"""How close, by difflib's ratio, a known key must be to a mistyped one in order to be suggested."""
 
 
 class Config(RewardConfig):
@@ -52,23 +58,28 @@ class Config(RewardConfig):
     """The compute type; `auto` is bf16 where the hardware is fast at it. Master weights are always fp32."""
 
     def served(self, *, judge: bool) -> list[RolloutConfig | JudgeConfig]:
-        """Return the sections whose models the run serves."""
+        """Return the sections whose models the run serves: `rollout`, and `judge` if it serves a judge."""
         return [self.rollout, self.judge] if judge else [self.rollout]
 
     @property
     def supervised(self) -> bool:
-        """Whether nothing is sampled."""
+        """Whether the run learns from stored answers, as SFT and DPO do, and rolls nothing out."""
         return self.algorithm.source != "rollouts"
 
     def of_stage(self, number: int) -> "Config":
-        """Return the settings that hold in a stage, counted from 0."""
-        values: dict[str, Any] = self.model_dump(exclude_unset=True) | {"stages": []}
+        """Return the config that holds in a stage, counted from 0. It has no stages of its own."""
         stage = self.stages[number]
+        values: dict[str, Any] = self.model_dump(exclude_unset=True)
+        values["stages"] = []
         for name in ("rollout", "algorithm", "data"):
             values[name] = values.get(name, {}) | getattr(stage, name)
-        for name in stage.algorithm.keys() & {"critic", "multiplier"}:
-            if isinstance(own := stage.algorithm[name], dict):
-                values["algorithm"][name] = getattr(self.algorithm, name).model_dump() | own
+
+        # These two are sections, so a stage changes single keys in them. Other mappings are replaced whole.
+        for name in ("critic", "multiplier"):
+            changes = stage.algorithm.get(name)
+            if isinstance(changes, dict):
+                values["algorithm"][name] = getattr(self.algorithm, name).model_dump() | changes
+
         try:
             return validate(values)
         except RunError as error:
@@ -76,13 +87,15 @@ class Config(RewardConfig):
 
     @property
     def by_stage(self) -> "list[Config]":
-        """The settings of each stage, or else of the whole run."""
-        return [self.of_stage(number) for number in range(len(self.stages))] or [self]
+        """The config of each stage. A run without stages counts as one stage."""
+        if not self.stages:
+            return [self]
+        return [self.of_stage(number) for number in range(len(self.stages))]
 
     @model_validator(mode="after")
     def _check_method(self) -> Self:
-        """Refuse a method that cannot work with the rest."""
-        algorithm, rollout = self.algorithm, self.rollout
+        """Refuse an algorithm that cannot work with the rest of the config."""
+        algorithm = self.algorithm
         if self.stages and any(stage.algorithm.source != algorithm.source for stage in self.by_stage):
             raise ValueError("a stage cannot change algorithm.source. Start one run from the other's final/")
         if self.supervised and (self.eval.only or self.stages):
@@ -93,8 +106,16 @@ class Config(RewardConfig):
             raise ValueError("reward is missing. Set it in config.yaml or on the command line")
         if algorithm.form == "labels" and self.train.batch_size < 2 * self.train.mini_batches:
             raise ValueError("KTO's baseline needs two answers in each mini-batch. Raise train.batch_size")
-        if self.supervised or self.eval.only or self.stages:
-            return self
+
+        # With stages, what counts is each stage's own config, which `by_stage` has validated above.
+        if not self.supervised and not self.eval.only and not self.stages:
+            self._check_rl_training()
+        return self
+
+    def _check_rl_training(self) -> None:
+        """Refuse an RL algorithm that cannot learn from the rollouts that the config asks for."""
+        algorithm = self.algorithm
+        rollout = self.rollout
         if algorithm.cost_limit is not None and not self.cost:
             raise ValueError(
                 "algorithm.cost_limit has nothing to limit. Set cost, which is written like reward"
@@ -112,7 +133,6 @@ class Config(RewardConfig):
             raise ValueError(
                 "train.mini_batches is more than rollout.prompts_per_step, and groups stay whole. Lower it"
             )
-        return self
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -122,25 +142,30 @@ class Config(RewardConfig):
                 "rollout.max_staleness needs the loss to correct for the older policy. "
                 "Set algorithm.mismatch to truncate or mask"
             )
-        if self.rollout.colocate and self.compute.ranks_per_node % self.rollout.vllm.tensor_parallel:
+
+        # Colocated servers share a node's GPUs out among themselves, with none left over.
+        gpus = self.compute.ranks_per_node
+        if self.rollout.colocate and gpus % self.rollout.vllm.tensor_parallel != 0:
             raise ValueError(
                 "rollout.vllm.args.tensor_parallel_size does not divide compute.gpus_per_node. Change either"
             )
-        if not self.judge.replicas and self.compute.ranks_per_node % self.judge.vllm.tensor_parallel:
+        if not self.judge.replicas and gpus % self.judge.vllm.tensor_parallel != 0:
             raise ValueError(
                 "judge.vllm.args.tensor_parallel_size does not divide compute.gpus_per_node. Change either"
             )
+
         if self.compute.scheduler == "slurm" and not self.compute.gpus_per_node and self.device == "cuda":
             raise ValueError("device=cuda, but compute.gpus_per_node=0 asks for no GPU. Change either")
         return self
 
 
 def validate(values: dict[str, Any], section: type[S] = Config) -> S:
-    """Check a composed config, with one line for each mistake."""
+    """Turn composed values into a config, or raise a `RunError` with one line for each mistake."""
     try:
         return section.model_validate(values)
     except ValidationError as error:
-        raise RunError("\n".join(_explain(problem, section) for problem in error.errors())) from error
+        lines = [_explain(problem, section) for problem in error.errors()]
+        raise RunError("\n".join(lines)) from error
 
 
 def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
@@ -156,21 +181,41 @@ def config_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str
 
 def _explain(problem: ErrorDetails, section: type[Section]) -> str:
     """Put one of pydantic's findings in the user's terms."""
-    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    key = ".".join(map(str, problem["loc"]))
+    value = problem["input"]
     if problem["type"] == "extra_forbidden":
-        while isinstance(value, dict) and value:
-            name, value = next(iter(value.items()))
-            key += f".{name}"
-        known = list(config_keys(section))
-        namesakes = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
-        close = difflib.get_close_matches(key, namesakes or known, 1, cutoff=0 if namesakes else 0.7)
-        return f"{key} is not a config key. " + (
-            f"Did you mean {close[0]}?" if close else "--help lists them."
-        )
+        return _explain_unknown_key(key, value, section)
     if problem["type"] == "missing":
         return f"{key} is missing. Set it in config.yaml or on the command line."
     if problem["type"] == "value_error":
-        return f"{key}: " * bool(key) + problem["msg"].removeprefix("Value error, ") + "."
+        reason = problem["msg"].removeprefix("Value error, ")
+        return f"{key}: {reason}." if key else f"{reason}."  # A check of the whole config has no key.
     if problem["type"] == "model_type":
         return f"{key} is a section, not a value. Set the keys under it; --help lists them."
-    return f"{key}={value!r}: {problem['msg'].replace('Input', 'it')}."
+    reason = problem["msg"].replace("Input", "it")
+    return f"{key}={value!r}: {reason}."
+
+
+def _explain_unknown_key(key: str, value: Any, section: type[Section]) -> str:
+    """Say that a key does not exist, and suggest the one that was probably meant."""
+    # For `trian.lr=1`, pydantic names only the unknown section. The rest of the key is inside the value.
+    while isinstance(value, dict) and value:
+        name, value = next(iter(value.items()))
+        key += f".{name}"
+
+    # The right name in the wrong section is the best guess, however different the sections look.
+    known = list(config_keys(section))
+    same_name = [other for other in known if _last_part(other) == _last_part(key)]
+    if same_name:
+        suggestions = difflib.get_close_matches(key, same_name, n=1, cutoff=0)
+    else:
+        suggestions = difflib.get_close_matches(key, known, n=1, cutoff=MIN_KEY_SIMILARITY)
+
+    if suggestions:
+        return f"{key} is not a config key. Did you mean {suggestions[0]}?"
+    return f"{key} is not a config key. --help lists them."
+
+
+def _last_part(key: str) -> str:
+    """Return a dotted key without its sections."""
+    return key.rpartition(".")[2]

@@ -1,4 +1,4 @@
-"""A template's folder, and the config that Hydra composes from it."""
+"""Find a template's folder, and have Hydra compose its config with the command line's overrides."""
 
 import importlib.util
 import os
@@ -12,101 +12,139 @@ from typing import Any
 from rlvr.cluster.snapshot import is_installed
 from rlvr.errors import RunError
 
-REPLACED = ("reward", "cost", "agent", "algorithm.", "data.", "eval.sets.", "eval.best_by")
+REPLACED_KEYS = ("reward", "cost", "agent", "algorithm.", "data.", "eval.sets.", "eval.best_by")
+"""The starts of the keys that may hold a function or a data source."""
+REPLACING_VALUE = re.compile(r"\[|\{(.*[, ])?(_target_|file|hub|mix) ?:")
+"""A list, or a mapping that names a function or a data source."""
 
 
 def shipped(name: str) -> Path:
     """Find `templates`, `configs` or a wrapper: inside the package in a wheel, or beside it in a checkout."""
     package = Path(__file__).parents[1]
-    return package / name if (package / name).exists() else package.parent / name
+    if (package / name).exists():
+        return package / name
+    return package.parent / name
 
 
 def config_folders() -> list[Path]:
-    """Return the user's config folder if there is one, and then the shipped one, which it beats."""
-    own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "rlvr")
-    return [folder for folder in (own, shipped("configs")) if os.path.isdir(folder)]  # noqa: PTH112 - never raises
+    """Return the folders of shared configs, the first of which wins: any of the user's, and the shipped."""
+    config_home = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    folders = [Path(config_home, "rlvr"), shipped("configs")]
+    return [folder for folder in folders if os.path.isdir(folder)]  # noqa: PTH112 - Path.is_dir can raise
 
 
 @dataclass(frozen=True)
 class Template:
-    """A package with a `launch.py` and a `config.yaml`."""
+    """A Python package with a `launch.py` and a `config.yaml`."""
 
     package: str
+    """Its import path, such as `templates.rl.rlvr.grpo`."""
     folder: Path
 
     @classmethod
     def find(cls, package: str | None) -> "Template":
-        """Locate an importable template."""
-        spec = importlib.util.find_spec(f"{package}.launch") if package else None
-        if not package or not spec or not spec.origin:
-            raise RunError("Run a template as a module, from the folder above it: python -m FOLDER.launch")
-        return cls(package, Path(spec.origin).parent)
+        """Locate a template by its import path, which is None if its `launch.py` was run as a file."""
+        if package:
+            spec = importlib.util.find_spec(f"{package}.launch")
+            if spec and spec.origin:
+                return cls(package, Path(spec.origin).parent)
+        raise RunError("Run a template as a module, from the folder above it: python -m FOLDER.launch")
 
     @property
     def roots(self) -> list[Path]:
-        """The folder that the template is imported from, unless that is the environment's own."""
-        return [] if is_installed(self.folder) else [self.folder.parents[self.package.count(".")]]
+        """The folder that a job needs on its path to import the template. An installed one needs none."""
+        if is_installed(self.folder):
+            return []
+        depth = self.package.count(".")
+        return [self.folder.parents[depth]]
 
     def choices(self, group: str) -> list[str]:
-        """List what `group=` can be set to."""
-        folders = [root / group for root in (self.folder, *config_folders())]
-        return sorted(
-            {
-                str(p.relative_to(folder).with_suffix(""))
-                for folder in folders
-                for p in folder.rglob("[!_]*.yaml")
-            }
-        )
+        """List the options of a Hydra config group, such as `algorithm` or `compute`."""
+        names = set()
+        for root in (self.folder, *config_folders()):
+            folder = root / group
+            for file in folder.rglob("[!_]*.yaml"):  # A name with _ in front is only a part of others.
+                names.add(str(file.relative_to(folder).with_suffix("")))
+        return sorted(names)
 
     def compose(self, overrides: Sequence[str]) -> dict[str, Any]:
-        """Merge `configs/`, the template, its experiment, a benchmark and the command line, in that order."""
+        """Return the config's values, which are not yet validated.
+
+        They are merged from `configs/`, the template, its experiment, a benchmark and the command line, in
+        that order.
+        """
         from omegaconf import OmegaConf
 
-        files = [folder / "user.yaml" for folder in reversed(config_folders())]
         with hydra_errors():
-            user = {"user": OmegaConf.merge({}, *(OmegaConf.load(file) for file in files if file.exists()))}
-            composed = OmegaConf.merge(user, self._hydra_compose(overrides))
+            composed = OmegaConf.merge({"user": _user_settings()}, self._hydra_compose(overrides))
+
+            # The user's default preset is itself part of the config, so it takes a second composition.
             preset = OmegaConf.select(composed, "user.compute")
             if preset and not any(override.startswith("compute=") for override in overrides):
                 return self.compose([f"compute={preset}", *overrides])
             values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        if values.get("stages") and not any(o.lstrip("+").startswith("train.steps=") for o in overrides):
+
+        # A run with stages is as long as they are together, unless the command line says otherwise.
+        steps_given = any(override.lstrip("+").startswith("train.steps=") for override in overrides)
+        if values.get("stages") and not steps_given:
             with suppress(KeyError, TypeError):  # Validation will say what is wrong.
-                values.setdefault("train", {})["steps"] = sum(stage["steps"] for stage in values["stages"])
+                steps = sum(stage["steps"] for stage in values["stages"])
+                values.setdefault("train", {})["steps"] = steps
         return values
 
     def chosen(self, group: str, overrides: Sequence[str]) -> str | None:
-        """Return what `group=` is set to, by the overrides, the experiment or the template."""
+        """Return the option of a config group that the overrides, the experiment or the template choose."""
         with hydra_errors():
-            return self._hydra_compose(overrides, return_hydra_config=True).hydra.runtime.choices.get(group)
+            composed = self._hydra_compose(overrides, return_hydra_config=True)
+            return composed.hydra.runtime.choices.get(group)
 
     def _hydra_compose(self, overrides: Sequence[str], *, return_hydra_config: bool = False) -> Any:
         """Have Hydra compose the template's `config.yaml`."""
         from hydra import compose, initialize_config_dir
 
-        search = "hydra.searchpath=[" + ",".join(f"'file://{folder}'" for folder in config_folders()) + "]"
-        settable = [part for override in overrides for part in self._settable(override)]
+        search_path = ",".join(f"'file://{folder}'" for folder in config_folders())
+        hydra_overrides = [f"hydra.searchpath=[{search_path}]"]
+        for override in overrides:
+            hydra_overrides += self._for_hydra(override)
+
         with initialize_config_dir(str(self.folder), version_base="1.3"):
-            return compose("config", [search, *settable], return_hydra_config=return_hydra_config)
+            return compose("config", hydra_overrides, return_hydra_config=return_hydra_config)
 
-    def _settable(self, override: str) -> list[str]:
-        """Let an override set a key that no YAML file mentions; pydantic knows which keys exist.
-
-        Hydra merges mappings, but another function or source must not inherit the keys of the last.
-        """
-        key, _, value = override.partition("=")
-        if override.startswith(("+", "~")):
+    def _for_hydra(self, override: str) -> list[str]:
+        """Translate one of the user's overrides into those that make Hydra do what the user means."""
+        if override.startswith(("+", "~")):  # The user speaks Hydra's own language.
             return [override]
-        if not (choices := self.choices(key) if key.isidentifier() else []):
-            replaces = re.match(r"\[|\{(.*[, ])?(_target_|file|hub|mix) ?:", value) and key.startswith(
-                REPLACED
-            )
-            return [*[f"++{key}=null"] * bool(replaces), f"++{override}"]
+
+        key, _, value = override.partition("=")
+        choices = self.choices(key) if key.isidentifier() else []
+        if not choices:
+            # It is a key and not a group. With ++, it may be one that no YAML file mentions: pydantic
+            # knows which keys exist.
+            if key.startswith(REPLACED_KEYS) and REPLACING_VALUE.match(value):
+                # Hydra merges mappings, but another function or source must not inherit the last one's keys.
+                return [f"++{key}=null", f"++{override}"]
+            return [f"++{override}"]
+
         if value == "null":
             return []
-        if value not in choices and "," not in value:
+        is_sweep = "," in value
+        if value not in choices and not is_sweep:
             raise RunError(f"There is no {override}. Choose from: {', '.join(choices)}.")
-        return [f"+{override}" if key == "benchmark" else override]  # No template lists it, so it comes last.
+        if key == "benchmark":
+            return [f"+{override}"]  # No template lists this group. Added, it comes last and so wins.
+        return [override]
+
+
+def _user_settings() -> Any:
+    """Merge the shipped `user.yaml` with the user's own."""
+    from omegaconf import OmegaConf
+
+    settings = []
+    for folder in reversed(config_folders()):  # In a merge, the last one wins.
+        file = folder / "user.yaml"
+        if file.exists():
+            settings.append(OmegaConf.load(file))
+    return OmegaConf.merge({}, *settings)
 
 
 def split_sweep(overrides: Sequence[str]) -> list[list[str]]:
@@ -115,14 +153,14 @@ def split_sweep(overrides: Sequence[str]) -> list[list[str]]:
     from hydra.core.override_parser.overrides_parser import OverridesParser
 
     with hydra_errors():
-        return BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(list(overrides)), None)[
-            0
-        ]
+        parsed = OverridesParser.create().parse_overrides(list(overrides))
+        batches = BasicSweeper.split_arguments(parsed, max_batch_size=None)
+        return batches[0]  # Without a largest size, all runs are in one batch.
 
 
 @contextmanager
 def hydra_errors() -> Iterator[None]:
-    """Shorten the errors of Hydra, OmegaConf and YAML."""
+    """Turn the errors of Hydra, OmegaConf and YAML into short `RunError`s."""
     from hydra.errors import HydraException, OverrideParseException
     from omegaconf.errors import OmegaConfBaseException
     from yaml import YAMLError
@@ -135,7 +173,7 @@ def hydra_errors() -> Iterator[None]:
             """put text with punctuation in two sets of quotes: 'key="a, b"'."""
         ) from error
     except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+        # Leave out the details that these libraries append, and the ++ that the user never typed.
         reason = re.split(r"Config search path|\n\s*(?:full_key|reference_type):", str(error))[0]
-        raise RunError(
-            f"The config cannot be composed: {' '.join(reason.replace('++', '').split())}"
-        ) from error
+        words = reason.replace("++", "").split()
+        raise RunError(f"The config cannot be composed: {' '.join(words)}") from error

@@ -2,6 +2,9 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
 
 from rlvr.cluster.children import Children, reaper_for
 from rlvr.cluster.slurm import JobAttempt
@@ -21,112 +24,178 @@ from rlvr.tracking.timeline import Timeline
 from rlvr.training.rank_trainer import RankTrainer
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.trainer import ThreadTrainer, Trainer
+from rlvr.types import Role
 
 
 def choose_hardware(plan: Plan) -> Hardware:
-    """Choose the device and the compute type. A job that was given GPUs must use them."""
-    config, compute = plan.config, plan.config.compute
-    given_gpus = compute.scheduler == "slurm" and compute.gpus_per_node and config.device == "auto"
-    return Hardware.choose("cuda" if given_gpus else config.device, config.precision)
+    """Choose the device and the compute type."""
+    config = plan.config
+    device = config.device
+
+    # A job that was given GPUs must fail if it cannot use them, and not train on its CPUs in silence.
+    if device == "auto" and config.compute.scheduler == "slurm" and config.compute.gpus_per_node:
+        device = "cuda"
+    return Hardware.choose(device, config.precision)
 
 
 def make_children(plan: Plan) -> Children:
-    """Make the means to queue jobs."""
+    """Make what submits the head job's replicas to SLURM. It does nothing until one is submitted."""
     config = plan.config
-    reaper = reaper_for(
-        config.compute, config.user.slurm, plan.directory.logs / "slurm", JobAttempt.current().job
-    )
-    return Children(reaper, plan.lease, config.rollout.vllm.hang_seconds + config.compute.disk_delay_seconds)
+    head_job = JobAttempt.current().job
+    reaper = reaper_for(config.compute, config.user.slurm, plan.directory.logs / "slurm", head_job)
+
+    # A replica is as patient with the head as the head is with it, plus the time that a renewal travels.
+    lease_seconds = config.rollout.vllm.hang_seconds + config.compute.disk_delay_seconds
+    return Children(reaper, plan.lease, lease_seconds)
 
 
 def make_engine(
     plan: Plan, hardware: Hardware, children: Children, max_length: int, reserved: float = 0.0
 ) -> Engine:
-    """Make the embedded engine, or a pool of vLLM servers that leave a `reserved` share of each GPU free."""
-    config, rollout = plan.config, plan.config.rollout
-    unfit = hardware.device.type == "cuda" and config.train.lora.rank and hardware.dtype.itemsize == 4
-    if rollout.needs_vllm and unfit:
+    """Make the policy's engine: the embedded one, or a pool of vLLM servers.
+
+    Args:
+        plan: The run.
+        hardware: The device and the compute type.
+        children: Submits the replicas that are SLURM jobs.
+        max_length: The most tokens of a prompt and its reply together.
+        reserved: The share of each GPU's memory that colocated servers leave to reward models.
+    """
+    config = plan.config
+    rollout = config.rollout
+
+    fp32_on_gpu = hardware.device.type == "cuda" and hardware.dtype == torch.float32
+    vllm_cannot_run = fp32_on_gpu and config.train.lora.rank
+    if rollout.needs_vllm and vllm_cannot_run:
         raise RunError(
             "vLLM's LoRA kernels cannot compute in fp32. Set precision=bf16 or rollout.engine=embedded."
         )
-    if unfit or not _on_vllm(rollout, plan, hardware):
+    if vllm_cannot_run or not _uses_vllm(rollout, plan, hardware):
         return EmbeddedEngine(plan.model.folder, hardware, rollout.embedded)
-    shared = plan.judge and not config.judge.replicas and _on_vllm(config.judge, plan, hardware)
-    share = GPU_SHARE - reserved - (config.judge.gpu_share if shared else 0)
-    if reserved and rollout.colocate and share <= 0 and "gpu_memory_utilization" not in rollout.vllm.args:
+
+    gpu_share = _policy_gpu_share(plan, hardware, reserved)
+    servers = VllmServers(plan.model.folder, hardware, plan.nodes(), max_length, gpu_share)
+    colocated = servers.colocated(rollout.vllm) if rollout.colocate else []
+    replicas = _replicas(servers, rollout, plan, children)
+    return Pool(colocated + replicas)
+
+
+def _policy_gpu_share(plan: Plan, hardware: Hardware, reserved: float) -> float:
+    """Return the share of a GPU's memory that reward models and a colocated judge leave to the policy."""
+    rollout = plan.config.rollout
+    judge = plan.config.judge
+
+    share = GPU_SHARE - reserved
+    if plan.judge and not judge.replicas and _uses_vllm(judge, plan, hardware):
+        share -= judge.gpu_share
+
+    set_by_user = "gpu_memory_utilization" in rollout.vllm.args
+    if reserved and rollout.colocate and share <= 0 and not set_by_user:
         raise RunError(
             f"The reward model takes {reserved:.0%} of a GPU, which leaves nothing for vLLM. "
             "Give it another device, or set rollout.colocate=false with replicas."
         )
-    servers = VllmServers(plan.model.folder, hardware, plan.nodes(), max_length, share)
-    colocated = servers.colocated(rollout.vllm) if rollout.colocate else []
-    return Pool(colocated + _replicas(servers, rollout, plan, children))
+    return share
 
 
 def make_judge(plan: Plan, hardware: Hardware, children: Children) -> ServedJudge | None:
     """Make the judge, if the run serves one."""
-    config, rollout = plan.config.judge, plan.config.rollout
-    if not (model := plan.judge):
+    model = plan.judge
+    if not model:
         return None
+    judge = plan.config.judge
+    rollout = plan.config.rollout
 
-    def make(max_length: int) -> Engine:
-        if not _on_vllm(config, plan, hardware):
-            return EmbeddedEngine(model.folder, hardware, config.embedded)
+    def make_judge_engine(max_length: int) -> Engine:
+        if not _uses_vllm(judge, plan, hardware):
+            return EmbeddedEngine(model.folder, hardware, judge.embedded)
+
         servers = VllmServers(
-            model.folder, hardware, plan.nodes(), max_length, config.gpu_share, "The judge's vLLM", "judge"
+            model.folder, hardware, plan.nodes(), max_length, judge.gpu_share, "The judge's vLLM", "judge"
         )
-        members = _replicas(
-            servers, config, plan, children, rollout.replicas * rollout.replica_vllm.tensor_parallel
-        )
-        return Pool(members or servers.colocated(config.vllm), frozen=True, patience=config.wait_minutes * 60)
+        policy_replica_gpus = rollout.replicas * rollout.replica_vllm.tensor_parallel
+        replicas = _replicas(servers, judge, plan, children, skip_gpus=policy_replica_gpus)
+        pool_servers = replicas or servers.colocated(judge.vllm)
+        return Pool(pool_servers, frozen=True, patience=judge.wait_minutes * 60)
 
-    return ServedJudge(model, config, make)
+    return ServedJudge(model, judge, make_judge_engine)
 
 
-def _on_vllm(section: RolloutConfig | JudgeConfig, plan: Plan, hardware: Hardware) -> bool:
-    """Tell whether a section asks for vLLM, or leaves the choice to a machine that suits it."""
-    installed = plan.config.compute.wrappers.vllm or importlib.util.find_spec("vllm")
-    return section.needs_vllm or bool(
-        section.engine == "auto" and installed and hardware.device.type == "cuda"
-    )
+def _uses_vllm(section: RolloutConfig | JudgeConfig, plan: Plan, hardware: Hardware) -> bool:
+    """Tell whether a section's model is served by vLLM. `engine=auto` takes it on a GPU, if it is there."""
+    if section.needs_vllm:
+        return True
+    if section.engine != "auto" or hardware.device.type != "cuda":
+        return False
+    if plan.config.compute.wrappers.vllm:  # Its environment cannot be looked into, but is meant to have vLLM.
+        return True
+    return importlib.util.find_spec("vllm") is not None
 
 
 def _replicas(
-    servers: VllmServers, section: RolloutConfig | JudgeConfig, plan: Plan, children: Children, skip: int = 0
+    servers: VllmServers,
+    section: RolloutConfig | JudgeConfig,
+    plan: Plan,
+    children: Children,
+    skip_gpus: int = 0,
 ) -> list[PoolServer]:
-    """Return a section's replicas: as jobs, or on this machine's GPUs after the trainer's and `skip` more."""
-    if job := plan.replica_jobs.get(section.vllm.section):
+    """Make a section's replicas.
+
+    Under SLURM they are jobs. Otherwise they are processes on this machine's GPUs, after those of the trainer
+    and `skip_gpus` more.
+    """
+    job = plan.replica_jobs.get(section.vllm.section)
+    if job:
         return servers.queued(section.replica_vllm, section.replicas, children, job)
-    return servers.local(section.replica_vllm, section.replicas, skip) if section.replicas else []
+    if section.replicas:
+        return servers.local(section.replica_vllm, section.replicas, skip_gpus)
+    return []
 
 
 def make_terminal(
     plan: Plan, hardware: Hardware, engines: Sequence[Engine], step: Callable[[], int]
 ) -> Terminal:
-    """Make the terminal, and the timeline that it tells of each phase."""
-    config, on_gpus = plan.config, hardware.device.type == "cuda"
+    """Make the terminal, which shows a run's phases and adds each to the timeline.
+
+    Args:
+        plan: The run.
+        hardware: Tells whether the timeline counts GPUs.
+        engines: Those whose replicas the timeline counts.
+        step: Returns the run's current step.
+    """
+    config = plan.config
+    on_gpus = hardware.device.type == "cuda"
     timeline = Timeline(plan.directory.own, config.compute.ranks, engines, step, on_gpus=on_gpus)
-    return Terminal(step(), 0 if config.eval.only else config.train.steps, timeline.add)
+    total_steps = 0 if config.eval.only else config.train.steps
+    return Terminal(step(), total_steps, timeline.add)
 
 
 def make_trainer(plan: Plan, hardware: Hardware) -> Trainer:
-    """Make the trainer: a thread for the simplest runs, and otherwise a process for each rank."""
-    config, compute = plan.config, plan.config.compute
+    """Make the trainer: a thread of the driver for the simplest runs, and else a process for each rank."""
+    config = plan.config
+    compute = config.compute
+
+    # The trainer's log-probabilities must be of the distribution that the tokens were sampled from.
+    temperature = 1.0 if config.supervised else config.rollout.temperature
+    max_episode_tokens = config.rollout.max_episode_tokens or config.rollout.max_new_tokens
+    critic_folders: dict[Role, Path] = {role: files.folder for role, files in plan.critics.items()}
     spec = TrainerSpec(
         plan.model.folder,
         config.train,
         config.algorithm,
-        1.0 if config.supervised else config.rollout.temperature,
+        temperature,
         config.seed,
-        config.rollout.max_episode_tokens or config.rollout.max_new_tokens,
+        max_episode_tokens,
         plan.template.package,
-        {role: files.folder for role, files in plan.critics.items()},
+        critic_folders,
     )
-    if (
+
+    needs_processes = (
         compute.scheduler == "slurm"
         or compute.ranks > 1
         or compute.wrappers.trainer
         or config.train.cpu_offload
-    ):
+    )
+    if needs_processes:
         return RankTrainer(spec, hardware, plan.nodes())
     return ThreadTrainer(spec, hardware)

@@ -1,4 +1,8 @@
-"""All that is checked, fetched and recorded before any weights load. Nothing here imports torch."""
+"""The plan of a run: all that is checked and fetched before any weights are loaded.
+
+A launch makes the plan where there is a network, and a job gets it as a pickle. So the job can run offline,
+and most mistakes are found before the queue. Nothing here imports torch, since it runs on login nodes.
+"""
 
 import importlib.util
 import logging
@@ -29,7 +33,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Models:
-    """The configs and tokenizers of a run's models, which is enough to size the run."""
+    """The configs and tokenizers of a run's models, which is enough to estimate the run's memory."""
 
     policy: ModelFiles
     judge: ModelFiles | None = None
@@ -37,65 +41,67 @@ class Models:
 
     @classmethod
     def find(cls, config: Config, grader: Grader, known: dict[str, Any]) -> "Models":
-        """Download no weights. `known` is the `run.json` of an earlier launch, whose commits are kept."""
+        """Find the models without downloading their weights.
+
+        Args:
+            config: The run's config.
+            grader: Tells whether the run serves a judge.
+            known: The `run.json` of an earlier launch, whose hub commits are kept. Empty for a new run.
+        """
         policy = find_model(config, pinned_commit(known, "revision"), weights=False)
         judge = _find_judge(config, grader, known, weights=False)
-        return cls(policy, judge, find_critics(config, policy, weights=False))
+        critics = find_critics(config, policy, weights=False)
+        return cls(policy, judge, critics)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A run that is ready to start or resume."""
+    """A run that is ready to start or resume: its config, its tasks and the files of its models."""
 
     config: Config
     template: Template
     directory: RunDirectory
     model: ModelFiles
+    """The policy's starting model."""
     splits: Splits
+    """The training and evaluation tasks."""
     judge: ModelFiles | None = None
     """The judge's model, if the run serves one."""
     replica_jobs: dict[str, Submission] = field(default_factory=dict)
     """The job of each `rollout` and `judge` replica, in a run that was submitted to SLURM."""
     stage_splits: dict[int, Splits] = field(default_factory=dict)
-    """The tasks of the stages that have their own."""
+    """The tasks of the stages that have their own, by the stage's index."""
     critics: dict[Role, ModelFiles] = field(default_factory=dict)
     """The starting models of the other roles, where those are not the policy's."""
     reward_models: dict[str, ModelFiles] = field(default_factory=dict)
-    """By their keys in the config."""
+    """The files of the reward models, by their keys in the config."""
     stage: int = 0
+    """The index of the stage that this plan is for. `current_stage` sets this and the next two."""
     stage_end: int | None = None
+    """The step at which that stage ends."""
     mining: Mining | None = None
+    """How that stage filters its tasks first, if it does."""
 
     @classmethod
     def make(cls, config: Config, template: Template) -> "Plan":
-        """Fetch the data and the model. Nothing is written to the run directory."""
+        """Check a config, and fetch its data and models. Nothing is written to the run directory."""
+        # The cheap checks come before any download.
         grader = Functions.load(config, template).grader
         _check_vllm(config, grader)
         config.tracking.check_installed()
         directory = directory_of(config, template)
         known = directory.identity()
-        if known and known.get("evaluation") != evaluation_hash(config, template):
-            raise RunError(f"run.dir: {directory.path} holds another run or evaluation. Choose a new folder.")
-        name = config.model.name if config.eval.url else model_identity(trained_model(config.model.name))
-        if known and known["model"] != name:
-            raise RunError(
-                f"run.dir: {directory.path} is a run of {known['model']}, not of {name}. "
-                "Choose another run.dir."
-            )
-        seed_random(config.seed)
+        _check_same_run(config, template, directory, known)
+
+        seed_random(config.seed)  # A function that makes tasks may use the global generators.
         splits, stage_splits = load_data(config, template, grader)
+
         model = find_model(config, pinned_commit(known, "revision"))
-        longest = 0 if config.supervised else max(stage.rollout.max_new_tokens for stage in config.by_stage)
-        if model.context and longest >= model.context:
-            raise RunError(
-                f"rollout.max_new_tokens={longest} leaves no room for a prompt "
-                f"in the model's context of {model.context} tokens. Lower it."
-            )
+        _check_context(config, model)
         judge = _find_judge(config, grader, known)
-        pins = known.get("reward_models", {})
-        scorers = {
-            m.key: m.fetch(pinned_commit(pins.get(m.key, {}), m.files.name)) for m in grader.tools.models
-        }
+        reward_models = _fetch_reward_models(grader, known)
+        critics = find_critics(config, model)
+
         plan = cls(
             config,
             template,
@@ -104,85 +110,135 @@ class Plan:
             splits,
             judge,
             stage_splits=stage_splits,
-            critics=find_critics(config, model),
-            reward_models=scorers,
+            critics=critics,
+            reward_models=reward_models,
         )
-        plan.nodes()  # to check the wrappers
+        plan.nodes()  # This refuses a wrapper whose script, environment or image is missing.
         return plan
 
     def current_stage(self) -> "Plan":
-        """Return the plan for the stage that follows the newest checkpoint."""
-        if not (stages := self.config.stages):
+        """Return the plan for the stage that follows the newest checkpoint, with that stage's config."""
+        stages = self.config.stages
+        if not stages:
             return self
-        number, end = stage_after(self._saved_step(), stages, self.config.train.steps)
-        log.info(f"Stage {number + 1} of {len(stages)}, to step {end}.")
-        config, splits = self.config.of_stage(number), self.stage_splits.get(number, self.splits)
+
+        index, end = stage_after(self._saved_step(), stages, self.config.train.steps)
+        log.info(f"Stage {index + 1} of {len(stages)}, to step {end}.")
         return replace(
-            self, config=config, splits=splits, stage=number, stage_end=end, mining=stages[number].mine
+            self,
+            config=self.config.of_stage(index),
+            splits=self.stage_splits.get(index, self.splits),
+            stage=index,
+            stage_end=end,
+            mining=stages[index].mine,
         )
 
     @property
     def last_step(self) -> int:
-        """The end of the stage, or of the run."""
+        """The step at which the stage ends, or without stages, the run."""
         return self.stage_end or self.config.train.steps
 
     def progress(self) -> int:
-        """Return a number that changes with all work that is saved."""
-        patterns = ["episodes/eval.jsonl.gz"] if self.config.eval.only else ["mining/stage-*"]
-        files = [file for pattern in patterns for file in self.directory.path.glob(pattern)]
-        return self._saved_step() + sum(file.stat().st_size for file in files)
+        """Return a number that changes whenever work is saved, by which a job knows that requeueing helps."""
+        # An evaluation and mining write no checkpoints, but resume from files that grow.
+        pattern = "episodes/eval.jsonl.gz" if self.config.eval.only else "mining/stage-*"
+        saved_bytes = sum(file.stat().st_size for file in self.directory.path.glob(pattern))
+        return self._saved_step() + saved_bytes
 
     def _saved_step(self) -> int:
-        """Return the step of the newest checkpoint."""
+        """Return the step of the newest checkpoint, or 0 without one."""
         return max(saved_steps(self.directory.checkpoints), default=0)
 
     def data_hash(self) -> str:
-        """Hash the tasks of all the stages."""
-        own = self.splits.fingerprint()
-        return (
-            digest(own, [s.fingerprint() for s in self.stage_splits.values()]) if self.stage_splits else own
-        )
+        """Hash the tasks of all the stages, so that a resume notices if the data has changed."""
+        fingerprint = self.splits.fingerprint()
+        if not self.stage_splits:
+            return fingerprint
+        stage_fingerprints = [splits.fingerprint() for splits in self.stage_splits.values()]
+        return digest(fingerprint, stage_fingerprints)
 
     def nodes(self) -> Nodes:
-        """Return the means to start this run's ranks and servers."""
-        folders = container_folders(
-            self.directory, self.template, self.model, self.judge, *self.critics.values()
-        )
-        scripts, compute = shipped("run_in_venv.sh").parent, self.config.compute
-        pythons = {kind: wrapped_python(kind, compute, scripts, folders) for kind in ("trainer", "vllm")}
-        return Nodes(
-            compute, self.directory.own / "live", self.directory.logs, pythons | {"judge": pythons["vllm"]}
-        )
+        """Return the run's nodes, on which its ranks and servers are started, each kind in its wrapper."""
+        compute = self.config.compute
+        models = [self.model, self.judge, *self.critics.values()]
+        folders = container_folders(self.directory, self.template, *models)
+        scripts = shipped("run_in_venv.sh").parent
+
+        trainer_python = wrapped_python("trainer", compute, scripts, folders)
+        vllm_python = wrapped_python("vllm", compute, scripts, folders)
+        pythons = {"trainer": trainer_python, "vllm": vllm_python, "judge": vllm_python}
+        return Nodes(compute, self.directory.own / "live", self.directory.logs, pythons)
 
     @property
     def lease(self) -> Path:
-        """The file that a head job renews."""
+        """The file that the head job renews. Its children lose sight of it once the run has a new owner."""
         return self.directory.own / "live" / "lease"
 
     @property
     def weights(self) -> Path:
-        """The folder of the versions that are published for the engines."""
+        """The folder of the weight versions that are published for the engines."""
         return self.directory.own / "live" / "weights"
 
     @property
     def checkpoints(self) -> Checkpoints:
-        """The run's checkpoints, for its owner."""
+        """The run's checkpoints. Only the process that owns the run sees them through this."""
         return Checkpoints(self.directory.own / "checkpoints", self.config.checkpoint)
 
 
 def load_data(config: Config, template: Template, grader: Grader) -> tuple[Splits, dict[int, Splits]]:
-    """Read and check the run's tasks, and those of the stages that have their own."""
-    package, settings = template.package, config.eval
-    train = not settings.only or settings.split == "train"
-    splits = load_splits(config.data, package, settings.sources, form=config.algorithm.form, train=train)
-    read, stages = {digest(config.data.train): splits}, {}
-    for number, stage in enumerate([] if settings.only else config.by_stage):
-        if (key := digest(stage.data.train)) not in read:
-            read[key] = splits.trained_on(f"stages.{number}.data.train", stage.data.train, package)
-        stages |= {number: read[key]} if read[key] is not splits else {}
-    for each in read.values():
-        grader.check(each.everything)
-    return splits, stages
+    """Read the run's tasks, and check that the reward can grade them.
+
+    Returns:
+        The run's splits, and by their index, those of the stages that have training data of their own.
+    """
+    package = template.package
+    needs_train = not config.eval.only or config.eval.split == "train"
+    splits = load_splits(
+        config.data, package, config.eval.sources, form=config.algorithm.form, train=needs_train
+    )
+
+    # A source that several stages name is read once.
+    by_source = {digest(config.data.train): splits}
+    stage_splits = {}
+    stages = [] if config.eval.only else config.by_stage
+    for index, stage in enumerate(stages):
+        source = digest(stage.data.train)
+        if source not in by_source:
+            by_source[source] = splits.trained_on(f"stages.{index}.data.train", stage.data.train, package)
+        if by_source[source] is not splits:
+            stage_splits[index] = by_source[source]
+
+    for source_splits in by_source.values():
+        grader.check(source_splits.everything)
+    return splits, stage_splits
+
+
+def _check_same_run(
+    config: Config, template: Template, directory: RunDirectory, known: dict[str, Any]
+) -> None:
+    """Refuse a directory whose `run.json`, `known`, is of another evaluation or another model."""
+    if known and known.get("evaluation") != evaluation_hash(config, template):
+        raise RunError(f"run.dir: {directory.path} holds another run or evaluation. Choose a new folder.")
+
+    name = config.model.name
+    if not config.eval.url:
+        name = model_identity(trained_model(name))
+    if known and known["model"] != name:
+        raise RunError(
+            f"run.dir: {directory.path} is a run of {known['model']}, not of {name}. Choose another run.dir."
+        )
+
+
+def _check_context(config: Config, model: ModelFiles) -> None:
+    """Refuse replies that could fill the model's whole context."""
+    if config.supervised:
+        return
+    longest_reply = max(stage.rollout.max_new_tokens for stage in config.by_stage)
+    if model.context and longest_reply >= model.context:
+        raise RunError(
+            f"rollout.max_new_tokens={longest_reply} leaves no room for a prompt "
+            f"in the model's context of {model.context} tokens. Lower it."
+        )
 
 
 def _find_judge(
@@ -191,15 +247,32 @@ def _find_judge(
     """Find the judge's model if the run serves one, at the commit that an earlier launch found."""
     if not grader.needs_served_judge:
         return None
-    pinned = pinned_commit(known, "judge_revision") if known.get("judge") == config.judge.model else None
+    pinned = None
+    if known.get("judge") == config.judge.model:
+        pinned = pinned_commit(known, "judge_revision")
     return fetch_judge(config.judge, pinned, site=config.compute.model_folder, weights=weights)
+
+
+def _fetch_reward_models(grader: Grader, known: dict[str, Any]) -> dict[str, ModelFiles]:
+    """Fetch each reward model, at the commit that an earlier launch found. Return them by config key."""
+    known_models = known.get("reward_models", {})
+    files = {}
+    for model in grader.tools.models:
+        pinned = pinned_commit(known_models.get(model.key, {}), model.files.name)
+        files[model.key] = model.fetch(pinned)
+    return files
 
 
 def _check_vllm(config: Config, grader: Grader) -> None:
     """Refuse a run that needs vLLM in this very environment, which lacks it."""
-    compute, wrappers = config.compute, config.compute.wrappers
-    elsewhere = wrappers.vllm or (compute.scheduler == "slurm" and (wrappers.head != "venv" or compute.venv))
+    compute = config.compute
+    head_runs_elsewhere = compute.scheduler == "slurm" and (compute.wrappers.head != "venv" or compute.venv)
+    if compute.wrappers.vllm or head_runs_elsewhere:
+        return  # The servers may get another environment, which this process cannot look into.
+
     for section in config.served(judge=grader.needs_served_judge):
-        if section.needs_vllm and not elsewhere and not importlib.util.find_spec("vllm"):
-            key = f"{section.vllm.section}.{'replicas needs vLLM' if section.replicas else 'engine=vllm'}"
-            raise RunError(f"{key}, but vLLM is not installed. Run `uv sync --extra vllm`.")
+        if section.needs_vllm and not importlib.util.find_spec("vllm"):
+            cause = "replicas needs vLLM" if section.replicas else "engine=vllm"
+            raise RunError(
+                f"{section.vllm.section}.{cause}, but vLLM is not installed. Run `uv sync --extra vllm`."
+            )

@@ -1,4 +1,7 @@
-"""An evaluation without training. Each group is stored as it ends, and a resume plays only the rest."""
+"""An evaluation without training, as `rlvr eval` runs it.
+
+It has no checkpoints. Each group is stored as it ends, and a resume rolls out only the tasks that are left.
+"""
 
 import asyncio
 import gzip
@@ -24,8 +27,9 @@ from rlvr.tracking.reading import whole_lines
 from rlvr.tracking.recorder import Recorder
 from rlvr.tracking.records import Records
 from rlvr.tracking.stored_tasks import whole_task
+from rlvr.tracking.terminal import Terminal
 from rlvr.training.learner import publish_checkpoint
-from rlvr.types import Episode, Group, Score, derive_seed
+from rlvr.types import Episode, Group, Metrics, Score, derive_seed
 from rlvr.utils.files import remove_folder, write_text
 
 log = logging.getLogger(__name__)
@@ -34,108 +38,168 @@ EPISODES = "episodes/eval.jsonl.gz"
 
 
 class StandaloneEval:
-    """Making one does the last checks, and loads no weights. It has the limits of the run's `stage`."""
+    """Evaluates a model on each of the config's sets. Making one does the last checks, and loads no weights.
+
+    Args:
+        plan: The model, the tasks and the config.
+        stage: If the config has stages, the index of the one whose limits hold. By default it is the last.
+    """
 
     def __init__(self, plan: Plan, stage: int = -1) -> None:
-        plan = replace(plan, config=plan.config.by_stage[stage])
-        self._plan, self._hardware, config = plan, choose_hardware(plan), plan.config
-        self.chat = chat = None if config.eval.url else ChatFormat(plan.model, config.rollout)
-        splits = plan.splits.without_long_prompts(chat.fits, chat.max_prompt_tokens) if chat else plan.splits
-        self.sets = {each.name: each for each in evaluations(config.eval, splits, config.rollout.temperature)}
+        config = plan.config.by_stage[stage]
+        plan = replace(plan, config=config)
+        self._plan = plan
+        self._hardware = choose_hardware(plan)
+
+        # An endpoint applies its own chat template, so there the length of a prompt is not known.
+        self.chat = None if config.eval.url else ChatFormat(plan.model, config.rollout)
+        splits = plan.splits
+        if self.chat:
+            splits = splits.without_long_prompts(self.chat.fits, self.chat.max_prompt_tokens)
+
+        eval_sets = evaluations(config.eval, splits, config.rollout.temperature)
+        self.sets = {eval_set.name: eval_set for eval_set in eval_sets}
         if not self.sets:
             raise RunError(
                 "There is no task to evaluate. Set data.eval or eval.split=train, and check eval.limit."
             )
-        self.players = RolloutWorker(plan, self._hardware, chat)
-        self._done = defaultdict[str, dict[int, Group]](dict)
-        """Each set's groups by their place, without their calls."""
+
+        self.players = RolloutWorker(plan, self._hardware, self.chat)
+        self._done: defaultdict[str, dict[int, Group]] = defaultdict(dict)
+        """Each set's finished groups, by the task's index. They lack their calls, to save memory."""
 
     async def start(self, stack: AsyncExitStack) -> None:
-        """Start the players on the model."""
-        model = self._plan.model
+        """Start the rollout worker, and load the model into its engine. `stack` closes them."""
         await self.players.start(stack)
-        if model.checkpoint:
+
+        model = self._plan.model
+        weights = model.folder
+        if model.checkpoint:  # An engine cannot read the trainer's format.
             weights = self._plan.weights / "v0"
             publish_checkpoint(model.folder, model.checkpoint, weights, self._hardware.dtype)
-            await self.players.load(weights, 0)
-        else:
-            await self.players.load(model.folder, 0)
+        await self.players.load(weights, 0)
 
     async def run(self) -> None:
-        """Play what is left, and sum all of it up."""
-        plan, config, metrics = self._plan, self._plan.config, {}
-        self._records = Recorder(Records(plan.directory.own, {EPISODES: self._recover()}))
+        """Roll out the tasks that are left, and store the metrics of all the tasks."""
+        plan = self._plan
+        config = plan.config
+        directory = plan.directory
+
+        stored_bytes = self._recover()
+        self._records = Recorder(Records(directory.own, {EPISODES: stored_bytes}))
         terminal = make_terminal(plan, self._hardware, self.players.engines, lambda: 0)
-        left = sum(len(each.tasks) - len(self._done[name]) for name, each in self.sets.items())
-        log.info(f"Evaluating {plan.model.name}: {left} tasks to go.\nRun directory: {plan.directory.path}")
+        tasks_left = sum(len(eval_set.tasks) - len(self._done[name]) for name, eval_set in self.sets.items())
+        log.info(f"Evaluating {plan.model.name}: {tasks_left} tasks to go.\nRun directory: {directory.path}")
+
         async with AsyncExitStack() as stack:
-            in_job, seed = config.compute.scheduler == "slurm", derive_seed(config.seed, "eval")
-            stack.enter_context(Interrupts().installed(plan.directory.stop_request, in_job=in_job))
+            in_job = config.compute.scheduler == "slurm"
+            stack.enter_context(Interrupts().installed(directory.stop_request, in_job=in_job))
             stack.enter_context(terminal.bars)
             stack.callback(self._records.close)
-            if left:
+            if tasks_left:
                 with terminal.phase("load"):
                     await self.start(stack)
-            for name, each in self.sets.items():
-                done, take = set(self._done[name]), partial(self._take, each)
-                with terminal.phase("eval") as progress:
-                    await survey(self.players.collector, each, done, seed, config.eval.window, take, progress)
-                own = eval_metrics(list(self._done[name].values())) | terminal.seconds("eval")
-                terminal.show_eval(0, own, name)
-                metrics |= for_set(name, own)
+
+            metrics: Metrics = {}
+            for name, eval_set in self.sets.items():
+                set_metrics = await self._evaluate(eval_set, terminal)
+                terminal.show_eval(0, set_metrics, name)
+                metrics |= for_set(name, set_metrics)
             self._records.add_metrics(0, metrics)
             await asyncio.wrap_future(self._records.lengths())  # This flushes the files to the disk.
-        if config.eval.keep:
-            self._keep(*config.eval.keep)
-        remove_folder(plan.directory.own / plan.directory.held.name)
 
-    def _take(self, of: Evaluation, group: Group) -> None:
-        """Store a group."""
+        if config.eval.keep:
+            low, high = config.eval.keep
+            self._write_kept_tasks(low, high)
+
+        # The links to the checkpoint are no longer needed, and would keep its space on the disk.
+        remove_folder(directory.own / directory.held.name)
+
+    async def _evaluate(self, eval_set: Evaluation, terminal: Terminal) -> Metrics:
+        """Roll out what is left of one set, and return the metrics of the whole set."""
+        config = self._plan.config
+        seed = derive_seed(config.seed, "eval")
+        done = set(self._done[eval_set.name])
+        store = partial(self._store, eval_set.name)
+        with terminal.phase("eval") as progress:
+            await survey(self.players.collector, eval_set, done, seed, config.eval.window, store, progress)
+
+        groups = list(self._done[eval_set.name].values())
+        return eval_metrics(groups) | terminal.seconds("eval")
+
+    def _store(self, set_name: str, group: Group) -> None:
+        """Write a finished group to the run directory, and keep what the metrics need of it."""
         self._records.check()
-        self._records.add_groups("eval", 0, [group], of.name)
-        brief = [Episode([], e.response, e.outcome, score=e.score) for e in group.episodes]
-        self._done[of.name][group.draw] = Group(group.task, brief)
+        self._records.add_groups("eval", 0, [group], set_name)
+
+        episodes = [
+            Episode(response=episode.response, outcome=episode.outcome, score=episode.score)
+            for episode in group.episodes
+        ]
+        self._done[set_name][group.draw] = Group(group.task, episodes)
 
     def _recover(self) -> int:
-        """Keep the stored groups that are whole, fit the data and have no failure. Return their size."""
+        """Take up the groups that an earlier launch stored, and drop the unusable ones from their file.
+
+        Returns:
+            The file's new size in bytes.
+        """
         path = self._plan.directory.own / EPISODES
         path.parent.mkdir(exist_ok=True)
-        with gzip.open(partial_ := path.with_name(".eval.partial"), "wb", compresslevel=3) as kept:
+
+        rewritten = path.with_name(".eval.partial")
+        with gzip.open(rewritten, "wb", compresslevel=3) as file:
             for line in whole_lines(path):
-                if self._recall(json.loads(line)):
-                    kept.write(line + b"\n")
-        return partial_.replace(path).stat().st_size
+                stored = json.loads(line)
+                set_name = stored.get("set", "")
+                group = self._usable_group(set_name, stored)
+                if group is not None:
+                    self._done[set_name][stored["draw"]] = group
+                    file.write(line + b"\n")
+        rewritten.replace(path)
+        return path.stat().st_size
 
-    def _recall(self, stored: dict[str, Any]) -> bool:
-        """Count a stored group as done, if it is."""
-        name, place, episodes = stored.get("set", ""), stored["draw"], stored["episodes"]
-        tasks = self.sets[name].tasks if name in self.sets else []
-        if place >= len(tasks) or any(episode["outcome"] == "failed" for episode in episodes):
-            return False
-        reference = json.loads(json.dumps((task := tasks[place]).reference, default=str))
+    def _usable_group(self, set_name: str, stored: dict[str, Any]) -> Group | None:
+        """Return a stored group without its calls, or None if its task must be rolled out again."""
+        index = stored["draw"]
+        if set_name not in self.sets or index >= len(self.sets[set_name].tasks):
+            return None
+        if any(episode["outcome"] == "failed" for episode in stored["episodes"]):
+            return None  # The failure was not the model's, and may be gone by now.
+
+        # The data may have been edited. A task's id covers only its prompt, so the reference is compared
+        # too, in the form that JSON gave the stored one.
+        task = self.sets[set_name].tasks[index]
+        reference = json.loads(json.dumps(task.reference, default=str))
         stored_reference = whole_task(self._plan.directory.own, stored["task"])["reference"]
-        if (task.id, reference) != (stored["task_id"], stored_reference):
-            return False
-        brief = [
-            Episode([], e["response"], e["outcome"], score=e["score"] and Score(**e["score"]))
-            for e in episodes
-        ]
-        self._done[name][place] = Group(task, brief)
-        return True
+        if task.id != stored["task_id"] or reference != stored_reference:
+            return None
 
-    def _keep(self, low: float, high: float) -> None:
-        """Write the tasks whose pass rate is in a range, as a file that `data.train` reads."""
-        rates = [(g.task, pass_rate(g)) for name in self.sets for _, g in sorted(self._done[name].items())]
-        rows = [
-            json.dumps(
-                {"prompt": t.prompt, "reference": t.reference, "metadata": t.metadata | {"pass_rate": rate}},
-                default=str,
-            )
-            for t, rate in rates
-            if rate is not None and low <= rate <= high
-        ]
-        write_text(self._plan.directory.own / "kept.jsonl", "".join(f"{row}\n" for row in rows))
-        path = self._plan.directory.path / "kept.jsonl"
-        log.info(f"{len(rows)} of {len(rates)} tasks have a pass rate from {low:g} to {high:g}: {path}")
+        episodes = []
+        for episode in stored["episodes"]:
+            score = Score(**episode["score"]) if episode["score"] else None
+            episodes.append(Episode(response=episode["response"], outcome=episode["outcome"], score=score))
+        return Group(task, episodes)
+
+    def _write_kept_tasks(self, low: float, high: float) -> None:
+        """Write the tasks whose pass rate is in a closed range, as a file that `data.train` reads."""
+        groups = []
+        for name in self.sets:
+            by_index = self._done[name]
+            groups += [by_index[index] for index in sorted(by_index)]
+
+        lines = []
+        for group in groups:
+            rate = pass_rate(group)
+            if rate is not None and low <= rate <= high:
+                task = group.task
+                metadata = task.metadata | {"pass_rate": rate}
+                row = {"prompt": task.prompt, "reference": task.reference, "metadata": metadata}
+                lines.append(json.dumps(row, default=str) + "\n")
+
+        directory = self._plan.directory
+        write_text(directory.own / "kept.jsonl", "".join(lines))
+        path = directory.path / "kept.jsonl"
+        log.info(f"{len(lines)} of {len(groups)} tasks have a pass rate from {low:g} to {high:g}: {path}")
         if self._plan.config.eval.split != "train":
             log.warning("Those are evaluation tasks. To filter tasks for training, set eval.split=train.")

@@ -1,9 +1,14 @@
-"""Let `model.name` be a run, one of its checkpoints, or the name of a model at an endpoint."""
+"""Find the files of the policy and its critics.
+
+Besides a hub name or a folder, `model.name` may be another run, one of a run's checkpoints, or the name of a
+model at an endpoint.
+"""
 
 import logging
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rlvr.config.schema import Config, validate
 from rlvr.errors import RunError, first_line, renamed
@@ -25,12 +30,16 @@ log = logging.getLogger(__name__)
 
 
 def trained_model(name: str) -> str:
-    """Return a finished run's `final/`, another run's newest checkpoint, and any other name as it is."""
+    """Resolve a run's directory to the folder of its newest weights. Return any other name as it is."""
     if not (Path(name).expanduser() / "run.json").is_file():
         return name
-    steps = saved_steps((directory := RunDirectory(Path(name))).checkpoints)
+
+    # A run that was made longer after it had finished has checkpoints that are newer than its final/.
+    directory = RunDirectory(Path(name))
+    steps = saved_steps(directory.checkpoints)
     if directory.final.is_dir() and (not steps or Status.read(directory).state == "finished"):
         return str(directory.final)
+
     if not steps:
         raise RunError(
             f"model.name: the run {directory.path} has saved no weights yet. Wait for a checkpoint."
@@ -39,61 +48,102 @@ def trained_model(name: str) -> str:
 
 
 def find_critics(config: Config, policy: ModelFiles, *, weights: bool = True) -> dict[Role, ModelFiles]:
-    """Find the models that `algorithm.critic` names. They read the policy's ids, so they need its tokens."""
-    found = {}
-    for algorithm in [] if config.eval.only else [stage.algorithm for stage in config.by_stage]:
-        for role in algorithm.other_roles:
-            key = "cost_model" if role == "cost_critic" else "model"
-            if not (name := getattr(algorithm.critic, key)):
+    """Find the models that `algorithm.critic` names, by role. A role without one starts as the policy."""
+    if config.eval.only:
+        return {}
+
+    critics = {}
+    for stage in config.by_stage:
+        for role in stage.algorithm.other_roles:
+            field = "cost_model" if role == "cost_critic" else "model"
+            name = getattr(stage.algorithm.critic, field)
+            if not name:
                 continue
             if role == "process":
                 raise RunError("PRIME's reward model starts as the policy. Set algorithm.critic.model=null.")
-            with renamed({"model.name": f"algorithm.critic.{key}"}):
-                found[role] = fetch_scorer(name, site=config.compute.model_folder, weights=weights)
-            ours, theirs = (
-                m.settings("tokenizer.json").get("model", {}).get("vocab") for m in (policy, found[role])
-            )
-            if ours != theirs:
-                raise RunError(
-                    f"algorithm.critic.{key}: {name} has another tokenizer than the policy. Set it to null."
-                )
-    return found
+
+            key = f"algorithm.critic.{field}"
+            with renamed({"model.name": key}):
+                critic = fetch_scorer(name, site=config.compute.model_folder, weights=weights)
+            if _vocabulary(policy) != _vocabulary(critic):  # A critic is given the policy's token ids.
+                raise RunError(f"{key}: {name} has another tokenizer than the policy. Set it to null.")
+            critics[role] = critic
+    return critics
+
+
+def _vocabulary(model: ModelFiles) -> Any:
+    """Return the vocabulary in a model's `tokenizer.json`, or None if it has none."""
+    tokenizer = model.settings("tokenizer.json")
+    return tokenizer.get("model", {}).get("vocab")
 
 
 def find_model(config: Config, pinned: str | None = None, *, weights: bool = True) -> ModelFiles:
-    """Find the policy's files. A checkpoint has those of the model that its run started from."""
-    if config.eval.url:
+    """Find the policy's files, and download them if need be.
+
+    Args:
+        config: Names the model.
+        pinned: The hub commit that an earlier launch of the run found.
+        weights: With False, only the model's config and tokenizer are downloaded.
+    """
+    if config.eval.url:  # A model at an endpoint has no files.
         return ModelFiles(config.model.name, Path.cwd(), None)
-    site, name = config.compute.model_folder, model_identity(trained_model(config.model.name))
-    if not (Path(name) / "state.json").is_file():
-        return fetch_model(config.model.model_copy(update={"name": name}), pinned, site=site, weights=weights)
+
+    name = model_identity(trained_model(config.model.name))
+    if (Path(name) / "state.json").is_file():
+        return _find_checkpoint(config, name, weights=weights)
+
+    model = config.model.model_copy(update={"name": name})
+    return fetch_model(model, pinned, site=config.compute.model_folder, weights=weights)
+
+
+def _find_checkpoint(config: Config, name: str, *, weights: bool) -> ModelFiles:
+    """Find the files for the checkpoint in the folder `name`.
+
+    A checkpoint has only the trained tensors. The rest comes from the model that its run started from.
+    """
     if not config.eval.only:
         raise RunError(
             f"model.name: {name} is a checkpoint, which can be evaluated but not started from. "
             "Give a run's final/; a run writes it when it reaches train.steps."
         )
-    run = RunDirectory(Path(name).parents[1])
-    if not (identity := run.identity()):
+
+    run = RunDirectory(Path(name).parents[1])  # The checkpoint is RUN/checkpoints/step-N.
+    identity = run.identity()
+    if not identity:
         raise RunError(f"model.name: {name} is outside its run. Put it back in the run's checkpoints/.")
-    trained = validate(run.stored_config())
-    own = config.model.model_dump(include={"chat_template", "template_args"}, exclude_defaults=True)
-    start = trained.model.model_copy(update={"name": identity["model"]} | own)
-    base = fetch_model(start, pinned_commit(identity, "revision"), site=site, weights=weights)
-    return replace(base, name=name, checkpoint=Checkpoint(Path(name) / "trainer", trained.train.lora))
+    run_config = validate(run.stored_config())
+
+    # The chat format is the one that it was trained with, unless this evaluation sets its own.
+    chat_settings = config.model.model_dump(include={"chat_template", "template_args"}, exclude_defaults=True)
+    base_config = run_config.model.model_copy(update={"name": identity["model"]} | chat_settings)
+    pinned = pinned_commit(identity, "revision")
+    base = fetch_model(base_config, pinned, site=config.compute.model_folder, weights=weights)
+
+    checkpoint = Checkpoint(Path(name) / "trainer", run_config.train.lora)
+    return replace(base, name=name, checkpoint=checkpoint)
 
 
 def hold_checkpoint(model: ModelFiles, folder: Path) -> ModelFiles:
-    """Link a checkpoint's files into `folder`: its run may delete it while a job waits in the queue."""
-    if not (saved := model.checkpoint):
+    """Hard-link a checkpoint's files into `folder`, since its run may delete it while a job is queued.
+
+    Returns:
+        The model, with its checkpoint in `folder`. It is unchanged if it is no checkpoint, or if the links
+        cannot be made.
+    """
+    checkpoint = model.checkpoint
+    if not checkpoint:
         return model
+
+    held = folder / checkpoint.folder.name
     try:
-        with atomic_folder(folder / saved.folder.name, durable=False) as links:
-            for file in filter(Path.is_file, saved.folder.iterdir()):
-                os.link(file, links / file.name)
+        with atomic_folder(held, durable=False) as links:
+            for file in checkpoint.folder.iterdir():
+                if file.is_file():  # The subfolders are those of critics, which are not evaluated.
+                    os.link(file, links / file.name)
     except OSError as error:
         log.warning(
             f"Cannot link {model.name} into {folder} ({first_line(error)}), so its run may delete it before "
             "the job starts. Put run.dir on the same disk, or raise that run's checkpoint.keep_last."
         )
         return model
-    return replace(model, checkpoint=replace(saved, folder=folder / saved.folder.name))
+    return replace(model, checkpoint=replace(checkpoint, folder=held))

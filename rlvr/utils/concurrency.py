@@ -17,101 +17,131 @@ YOUNG_OBJECTS = 20_000
 
 
 class Signal:
-    """Lets tasks wait for a condition that plain functions make true."""
+    """Lets tasks wait until a condition holds.
+
+    Unlike `asyncio.Condition` it has no lock, so a function that is not async can wake the waiting tasks.
+    """
 
     def __init__(self) -> None:
         self._event = asyncio.Event()
 
     def send(self) -> None:
-        """Have those who wait check again."""
+        """Have all waiting tasks check their conditions again."""
         self._event.set()
-        self._event.clear()
+        self._event.clear()  # Those that were waiting wake all the same.
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """Return at a moment when the condition holds."""
+        """Return at a moment when the condition holds. It is checked now, and after each `send`."""
         while not condition():
             await self._event.wait()
 
 
 class LooseThreads(ThreadPoolExecutor):
-    """An event loop's executor with a daemon thread for each call: a tool that hangs holds nothing up."""
+    """An executor that starts a daemon thread for each call.
+
+    So a user's tool that hangs neither takes a worker from the others nor keeps the process from exiting.
+    It is a `ThreadPoolExecutor` only because an event loop takes no other kind as its default.
+    """
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
-        """Start a call."""
-        call = partial(_settle, future := Future[T](), partial(function, *arguments, **options))
-        threading.Thread(target=call, daemon=True).start()
+        """Start a call in a new thread, and return the future of its result."""
+        future: Future[T] = Future()
+        call = partial(function, *arguments, **options)
+        threading.Thread(target=_settle, args=[future, call], daemon=True).start()
         return future
 
 
 class LooseThread:
-    """Calls plain functions one at a time, off the event loop. Unlike an executor's, a hung one is left."""
+    """Calls blocking functions one at a time, in a daemon thread.
+
+    Python cannot kill a thread. So if a call hangs, its thread is left behind, and the next gets a new one.
+    """
 
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] | None = None
+        """The current thread's queue, if there is a thread. A None in the queue ends the thread."""
 
     async def call(self, function: Callable[[], Any], seconds: float) -> Any:
-        """Return the function's result. Its time starts when its turn comes."""
-        async with self._turn:
-            if not self._calls:
+        """Return the function's result, or raise `TimeoutError`. Waiting for earlier calls is not timed."""
+        async with self._lock:
+            if self._calls is None:
                 self._calls = queue.SimpleQueue()
                 threading.Thread(target=self._serve, args=[self._calls], daemon=True).start()
-            self._calls.put((future := Future(), function))
+
+            future: Future[Any] = Future()
+            self._calls.put((future, function))
             try:
                 return await asyncio.wait_for(asyncio.wrap_future(future), seconds)
             finally:
-                if not future.done():
+                if not future.done():  # The thread is still in the function, and may never come out.
                     self.close()
 
     def close(self) -> None:
-        """Have the thread end after the call in hand."""
-        if self._calls:
+        """Have the thread end after its current call, without waiting for that."""
+        if self._calls is not None:
             self._calls.put(None)
         self._calls = None
 
     @staticmethod
     def _serve(calls: queue.SimpleQueue[Any]) -> None:
-        """Make the calls."""
+        """Make the calls in a queue, until it gives None."""
         for future, function in iter(calls.get, None):
             _settle(future, function)
 
 
 def _settle(future: Future[T], function: Callable[[], T]) -> None:
-    """Give a future a function's outcome. It can carry neither SystemExit nor StopIteration."""
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            future.set_exception(error if plain else RuntimeError(repr(error)))
+    """Call a function, and give a future its result or its exception. A cancelled future is skipped."""
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        if isinstance(error, Exception) and not isinstance(error, StopIteration):
+            future.set_exception(error)
+        else:
+            # An asyncio future refuses StopIteration, and a SystemExit in one would end the event loop.
+            future.set_exception(RuntimeError(repr(error)))
 
 
 async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Return every result in order. The first failure cancels the rest, and is raised as it is."""
+    """Run coroutines at the same time, and return their results in order.
+
+    The first failure cancels the rest, unlike in `asyncio.gather`. It is raised as it is, and not in an
+    `ExceptionGroup`, so that callers can catch it by its type.
+    """
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(part) for part in work]
+            tasks = [group.create_task(coroutine) for coroutine in work]
     except ExceptionGroup as errors:
         failure = errors.exceptions[0]
     else:
         return [task.result() for task in tasks]
-    raise failure
+    raise failure  # Outside the `except`, so that the group does not become its context.
 
 
 async def unless_failed(
     failure: asyncio.Future[Exception], work: Coroutine[Any, Any, T], grace: float | None = None
 ) -> T:
-    """Return the work's result; or if `failure` gets its exception first, cancel the work and raise that.
+    """Return the result of `work`, or cancel it if something that it relies on fails first.
 
-    Work that has not ended `grace` seconds after that is cancelled again, and left behind.
+    Args:
+        failure: A future whose result is the exception to raise, such as that of a lost process.
+        work: The coroutine to run.
+        grace: The seconds that cancelled work gets to clean up. After that, it is cancelled again and left
+            behind. Left out, it is waited for.
     """
     task = asyncio.create_task(work)
     try:
         await asyncio.wait([task, failure], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        task.cancel()
+        task.cancel()  # This does nothing to work that is done.
         await asyncio.wait([task], timeout=grace)
-    if task.cancel() or task.cancelled():
+
+    if not task.done():
+        task.cancel()
+        raise failure.result()
+    if task.cancelled():
         raise failure.result()
     return task.result()
 

@@ -1,4 +1,7 @@
-"""Writes that a crash cannot leave half done."""
+"""Write and delete files and folders so that neither a crash nor a reader ever finds them half done.
+
+The work is done under a hidden name, `.NAME.partial` or `.NAME.trash`, and one rename makes it count.
+"""
 
 import errno
 import json
@@ -11,6 +14,8 @@ from typing import Any
 
 from rlvr.errors import writing_to
 
+STALE_RETRIES = 3
+
 
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
@@ -22,12 +27,21 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str, *, private: bool = False, durable: bool = True) -> None:
-    """Replace a file in one step. A private file is never readable by other users."""
-    write_bytes(path, text.encode(errors="backslashreplace"), private=private, durable=durable)
+    """Replace a file with UTF-8 text in one step, as `write_bytes` does."""
+    data = text.encode(errors="backslashreplace")  # UTF-8 cannot hold a lone surrogate.
+    write_bytes(path, data, private=private, durable=durable)
 
 
 def write_bytes(path: Path, data: bytes, *, private: bool = False, durable: bool = True) -> None:
-    """Like `write_text`."""
+    """Replace a file in one step.
+
+    Args:
+        path: The file, whose folder must exist.
+        data: Its new content.
+        private: Let no other user read it, even while it is written.
+        durable: Wait until the content is on the disk. A file that means nothing after a crash, such as a
+            heartbeat, can do without.
+    """
     partial = path.with_name(f".{path.name}.partial")
     partial.touch(0o600 if private else 0o666)
     with writing_to(path):
@@ -38,8 +52,8 @@ def write_bytes(path: Path, data: bytes, *, private: bool = False, durable: bool
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read a file that another machine may be replacing. A missing file is empty."""
-    for _ in range(3):
+    """Read a JSON file that another machine may be replacing. A missing file gives an empty dict."""
+    for _ in range(STALE_RETRIES):
         try:
             return json.loads(path.read_text())
         except FileNotFoundError:
@@ -53,7 +67,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def remove_folder(path: Path) -> None:
     """Delete a folder, if it exists, without ever leaving a part of it under its name."""
     trash = path.with_name(f".{path.name}.trash")
-    shutil.rmtree(trash, ignore_errors=True)
+    shutil.rmtree(trash, ignore_errors=True)  # One that a crash has left would block the rename.
     if path.exists():
         path.rename(trash)
         shutil.rmtree(trash, ignore_errors=True)
@@ -61,7 +75,12 @@ def remove_folder(path: Path) -> None:
 
 @contextmanager
 def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
-    """Yield an empty folder that becomes `path` if the block succeeds, and is deleted if not."""
+    """Yield an empty folder that replaces `path` if the block succeeds, and is deleted if not.
+
+    Args:
+        path: The folder's final name. Its parents are made if they are missing.
+        durable: Wait until all of it is on the disk, so that it is whole even after a loss of power.
+    """
     partial = path.with_name(f".{path.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -71,10 +90,11 @@ def atomic_folder(path: Path, *, durable: bool = True) -> Iterator[Path]:
             if durable:
                 for item in [*partial.rglob("*"), partial]:
                     sync(item)
-        remove_folder(path)
+
+        remove_folder(path)  # A rename cannot replace a folder that has files in it.
         partial.rename(path)
         if durable:
-            sync(path.parent)
+            sync(path.parent)  # The new name is part of the parent.
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -1,4 +1,8 @@
-"""What all config sections share, and functions named in config by import path."""
+"""The base of all config sections, and the loading of functions that a config names by import path.
+
+A function's arguments are config keys too. So they are checked when it is loaded, and a mistake is reported
+under its key before the run starts.
+"""
 
 import importlib
 import inspect
@@ -30,83 +34,126 @@ def _as_target(value: object) -> object:
 
 
 Target = Annotated[dict[str, Any], BeforeValidator(_as_target)]
+"""A function in the config: its import path under `_target_`, and its keyword arguments beside that."""
 
 
-class _Bound(partial[Any]):
-    """Is pickled as its import path, which works for a lambda or a closure too."""
+class _ImportedFunction(partial[Any]):
+    """A function with bound arguments that is pickled as its import path, so a lambda or closure can be."""
 
-    recipe: tuple[Any, ...]
+    bound_from: tuple[Any, ...]
+    """The arguments with which `bound` makes it again."""
 
     def __reduce__(self) -> Any:
-        return bound, self.recipe
+        return bound, self.bound_from
 
 
 def bound(key: str, path: str, template: str, arguments: dict[str, Any]) -> partial[Any]:
-    """Import a function, and bind keyword arguments. A path that starts with a dot is in `template`."""
-    module, _, name = path.rpartition(".")
+    """Import a function, and bind keyword arguments without checking them. The result can be pickled.
+
+    Args:
+        key: The config key that names the function, for the error message.
+        path: `package.module.function`, or `.module.function` for a file in the template.
+        template: The template's package.
+        arguments: The keyword arguments.
+    """
+    module_name, _, name = path.rpartition(".")
     try:
-        function = _Bound(getattr(importlib.import_module(module, template), name), **arguments)
+        module = importlib.import_module(module_name, template)
+        function = _ImportedFunction(getattr(module, name), **arguments)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise RunError(
             f"{key}: cannot import {path} ({first_line(error)}). "
             "Write package.module.function, or .module.function for a file in the template."
         ) from error
-    function.recipe = key, path, template, arguments
+    function.bound_from = (key, path, template, arguments)
     return function
 
 
 def load_target(key: str, target: Target, template: str, *parameters: str) -> Callable[..., Any]:
-    """Import the function that config `key` names, and bind its keyword arguments.
+    """Import the function that a config key names, bind its keyword arguments, and check that it fits.
 
-    The function must accept `parameters` as its positional arguments. Keywords of plain types are checked.
+    Args:
+        key: The config key, for error messages.
+        target: The key's value.
+        template: The template's package, for a path that starts with a dot.
+        *parameters: Names for the positional arguments that the function will be called with.
     """
     arguments = dict(target)
     path = arguments.pop("_target_")
     function = bound(key, path, template, arguments)
+
     try:
         inspect.signature(function).bind(*parameters)
     except (TypeError, ValueError) as error:
-        call = ", ".join([*parameters, *(f"{name}=..." for name in arguments)])
+        keywords = [f"{name}=..." for name in arguments]
+        call = ", ".join([*parameters, *keywords])
+        reason = error.__cause__ or error  # For a partial, the cause is what names the wrong keyword.
         raise RunError(
-            f"{key}: cannot call {path}({call}): {error.__cause__ or error}. "
-            f"Change the function or the keys under {key}."
+            f"{key}: cannot call {path}({call}): {reason}. Change the function or the keys under {key}."
         ) from error
+
     for name, parameter in inspect.signature(function.func).parameters.items():
-        if name in arguments and _is_plain(parameter.annotation) and arguments[name] != parameter.default:
+        if name not in arguments or not _is_plain(parameter.annotation):
+            continue
+        if arguments[name] != parameter.default:  # A default need not fit, as in `limit: int = None`.
             checked(f"{key}.{name}", parameter.annotation, arguments[name])
     return function
 
 
 def _is_plain(kind: Any) -> bool:
-    """Tell whether YAML gives values of a type as they are. A function may convert a text to a path, say."""
-    if (origin := get_origin(kind)) is Annotated:
+    """Tell whether YAML gives values of a type as they are.
+
+    Only those are checked in a user's function, which may well take a text for a `Path` and convert it.
+    """
+    origin = get_origin(kind)
+    if origin is Annotated:
         return _is_plain(get_args(kind)[0])
     if origin in (Union, UnionType):
-        return all(map(_is_plain, get_args(kind)))
+        return all(_is_plain(member) for member in get_args(kind))
     return origin is Literal or kind in (bool, int, float, str, NoneType)
 
 
 def checked(key: str, kind: Any, value: Any) -> Any:
-    """Return the value of config `key` as its type has it, or refuse it."""
+    """Validate the value of a config key against the type `kind`, and return it. Raise `RunError` if bad."""
     try:
         return TypeAdapter(kind).validate_python(value, strict=True)
     except ValidationError as error:
         problem = error.errors()[0]
-        place = ".".join([key, *map(str, problem["loc"])])
+        full_key = ".".join([key, *map(str, problem["loc"])])
         reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
-        raise RunError(f"{place}={problem['input']!r}: {reason}.") from error
+        raise RunError(f"{full_key}={problem['input']!r}: {reason}.") from error
 
 
 def checked_arguments(
     key: str, name: str, function: Callable[..., Any], given: dict[str, Any]
 ) -> dict[str, Any]:
-    """Check the keys under `key` against the annotated parameters of one of our functions."""
-    parameters = inspect.signature(function).parameters.values()
-    named = {p.name: p for p in parameters if p.kind != p.VAR_KEYWORD}
-    if len(named) == len(parameters) and (unknown := sorted(given.keys() - named.keys())):
-        raise RunError(
-            f"{key}.{unknown[0]} is not a key of {name}, which takes: {', '.join(named) or 'none'}."
-        )
-    if missing := [p.name for p in named.values() if p.default is p.empty and p.name not in given]:
-        raise RunError(f"{key}.{missing[0]} is missing, and {name} needs it. Set it.")
-    return given | {n: checked(f"{key}.{n}", p.annotation, given[n]) for n, p in named.items() if n in given}
+    """Validate the keyword arguments of a built-in function against its annotations, and return them.
+
+    Args:
+        key: The config key that the arguments are under.
+        name: What the config calls the function.
+        function: The function, with the arguments that the library passes already bound.
+        given: The arguments from the config.
+    """
+    parameters = {}
+    takes_any_keyword = False
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind == parameter.VAR_KEYWORD:
+            takes_any_keyword = True
+        else:
+            parameters[parameter.name] = parameter
+
+    unknown = sorted(given.keys() - parameters.keys())
+    if unknown and not takes_any_keyword:
+        known = ", ".join(parameters) or "none"
+        raise RunError(f"{key}.{unknown[0]} is not a key of {name}, which takes: {known}.")
+
+    for argument, parameter in parameters.items():
+        if parameter.default is parameter.empty and argument not in given:
+            raise RunError(f"{key}.{argument} is missing, and {name} needs it. Set it.")
+
+    arguments = dict(given)
+    for argument, parameter in parameters.items():
+        if argument in given:
+            arguments[argument] = checked(f"{key}.{argument}", parameter.annotation, given[argument])
+    return arguments

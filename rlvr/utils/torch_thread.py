@@ -10,31 +10,35 @@ import torch
 
 T = TypeVar("T")
 
-_SOFT = 1
-_pause_openmp = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", lambda _: None)
+_OMP_PAUSE_SOFT = 1
+
+# The function is looked up through torch's own library, to get the OpenMP runtime that torch uses.
+_pause_openmp = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
 
 
 class TorchThread:
-    """Does one job at a time, and lets its OpenMP workers go after each.
+    """A thread that runs torch code, one call at a time, and frees its OpenMP workers after each call.
 
-    With more of those than cores, idle or not, they all sleep between operations, and waking them costs
-    more than a small operation does. A new thread for each job would cure that too, but scatter the heap.
+    Every thread that uses torch gets workers of its own. Once there are more workers than cores, idle or
+    not, they all sleep between operations, and waking them costs more than a small operation does. A new
+    thread for each call would cure that too, but fragment the heap.
     """
 
     def __init__(self, name: str) -> None:
-        self._thread = ThreadPoolExecutor(1, name)
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix=name)
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Return a job's result."""
+        """Call a function in the thread, after any earlier calls, and return its result."""
 
-        def job() -> T:
+        def call() -> T:
             try:
                 return function(*arguments)
             finally:
-                _pause_openmp(_SOFT)
+                if _pause_openmp is not None:
+                    _pause_openmp(_OMP_PAUSE_SOFT)
 
-        return await asyncio.wrap_future(self._thread.submit(job))
+        return await asyncio.wrap_future(self._thread.submit(call))
 
     def close(self) -> None:
-        """Wait for the job in hand."""
+        """Wait for the calls that were submitted, and end the thread."""
         self._thread.shutdown()
