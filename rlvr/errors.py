@@ -41,6 +41,10 @@ class GapError(RunError):
     """An update was refused for its `logprob_gap`, before its first optimizer step."""
 
 
+class LoopError(RunError):
+    """A loop has misused a verb. The message starts in lower case, since the loop's line is put before it."""
+
+
 def first_line(error: BaseException) -> str:
     """Return an exception's type and the first line of its message."""
     kind = type(error).__name__

@@ -135,6 +135,15 @@ class Template:
         return [override]
 
 
+def is_training_loop(file: Path) -> bool:
+    """Tell whether a template's file is its training loop.
+
+    An older template may use the name `loop.py` for something else, such as an agent's loop. It must go on
+    working, so the file counts only if it has a training step.
+    """
+    return file.name == "loop.py" and b"training_step" in file.read_bytes()
+
+
 def _user_settings() -> Any:
     """Merge the shipped `user.yaml` with the user's own."""
     from omegaconf import OmegaConf

@@ -75,6 +75,11 @@ class Interrupts:
             self._cancel_after_holds = False
             raise asyncio.CancelledError
 
+    def raise_if_requested(self) -> None:
+        """Cancel the caller if a stop has been asked for, even if an earlier cancellation was caught."""
+        if self._first_request_time is not None:
+            raise asyncio.CancelledError
+
     async def _watch(self, path: Path) -> None:
         """Wait for the file that `rlvr stop` makes, perhaps on another machine."""
         # In a thread, since a shared disk may be slow to answer.
