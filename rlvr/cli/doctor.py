@@ -27,6 +27,7 @@ from rlvr.launch.main import start
 from rlvr.rewards.grader import Grader
 from rlvr.rewards.sandbox.sandbox import Sandbox
 from rlvr.runs.config import RunConfig
+from rlvr.runs.directory import RunDirectory
 from rlvr.runs.status import Status
 from rlvr.runtime.run_paths import directory_of, runs_folder
 from rlvr.tracking.config import LANGFUSE_KEYS, langfuse_is_on
@@ -35,43 +36,51 @@ from rlvr.tracking.report.findings import LARGEST_GAP
 
 log = logging.getLogger(__name__)
 
-TRIAL = [
+TRIAL_OVERRIDES = [
     "train.steps=3",
     "eval.limit=0",
     "checkpoint.every=0",
     "reward=rlvr.cli.doctor.coin_flip",
     "compute.time_limit_minutes=30",
 ]
+TRAINING_PACKAGES = ["submitit", "torch", "transformers"]
+SERVING_PACKAGES = [*TRAINING_PACKAGES, "vllm"]
+SHOWN_ERROR_LINES = 3
 
 
 def coin_flip(task: object, episode: object) -> float:
-    """Give every group a spread, so that the trial's weights really change."""
+    """Give a random reward. Every group then has advantages, so the trial's weights really change."""
     return random.random()
 
 
 def doctor(overrides: Sequence[str], job: bool) -> None:
-    """Check the settings that `overrides` give the grpo template; with `job`, by a short run too."""
+    """Check the settings that `overrides` give the grpo template. With `job`, make a short run too."""
     folder = templates()["grpo"]
     template = Template(".".join(folder.relative_to(Path(__file__).parents[2]).parts), folder)
-    config = validate(template.compose([*TRIAL, *overrides]))
-    checks: Checks = {"SLURM": partial(_slurm, config), "scratch": partial(_scratch, config)}
-    for kind in ("head", "trainer", "vllm"):
-        checks[f"{kind} wrapper"] = partial(_wrapper, kind, config)
-    checks["sandbox"] = partial(_sandbox, template, config)
-    checks["Langfuse"] = partial(_langfuse, config)
-    checks["trackers"] = partial(_trackers, config)
-    failed = _failures(checks)
+    config = validate(template.compose([*TRIAL_OVERRIDES, *overrides]))
 
-    # Nothing is queued while a check has failed.
-    failed += _failures(gpu_checks(config, job=job and not failed))
+    checks: Checks = {
+        "SLURM": partial(_check_slurm, config),
+        "scratch": partial(_check_scratch, config),
+        "head wrapper": partial(_check_wrapper, "head", config),
+        "trainer wrapper": partial(_check_wrapper, "trainer", config),
+        "vllm wrapper": partial(_check_wrapper, "vllm", config),
+        "sandbox": partial(_check_sandbox, template, config),
+        "Langfuse": partial(_check_langfuse, config),
+        "trackers": partial(_check_trackers, config),
+    }
+    failed = _run_checks(checks)
+
+    # Nothing is queued once a check has failed.
+    failed += _run_checks(gpu_checks(config, job=job and not failed))
     if job and not failed:
-        failed += _failures({"trial run": partial(_trial, config, template)})
+        failed += _run_checks({"trial run": partial(_check_trial_run, config, template)})
     if failed:
         raise RunError(f"Mend what is marked above: {', '.join(failed)}.")
 
 
-def _failures(checks: Checks) -> list[str]:
-    """Run and print each check, and return the names of those that failed."""
+def _run_checks(checks: Checks) -> list[str]:
+    """Run and print each check, and return the names of those that failed. Being slow is no failure."""
     failed = []
     for name, check in checks.items():
         try:
@@ -84,7 +93,7 @@ def _failures(checks: Checks) -> list[str]:
     return failed
 
 
-def _slurm(config: Config) -> str:
+def _check_slurm(config: Config) -> str:
     """Check that SLURM would take the preset's job."""
     if config.compute.scheduler == "local":
         return "found; check a preset with compute=CLUSTER/PRESET" if slurm.available() else "not needed"
@@ -93,7 +102,7 @@ def _slurm(config: Config) -> str:
     return "it would accept this preset's job"
 
 
-def _scratch(config: Config) -> str:
+def _check_scratch(config: Config) -> str:
     """Check that runs can be written."""
     folder = expand_path(config.compute.scratch) if config.compute.scratch else Path.cwd()
     if not os.access(folder, os.W_OK):
@@ -101,29 +110,48 @@ def _scratch(config: Config) -> str:
     return f"{shutil.disk_usage(folder).free / 2**30:.0f} GiB free in {folder}, quotas aside"
 
 
-def _wrapper(kind: str, config: Config) -> str:
-    """Check that a kind of job gets a Python with the packages that it needs."""
-    local_head = kind == "head" and config.compute.scheduler == "local"
-    python = (
-        None if local_head else wrapped_python(kind, config.compute, shipped("run_in_venv.sh").parent, [])
-    )
+def _check_wrapper(kind: str, config: Config) -> str:
+    """Check that the wrapper of `head`, `trainer` or `vllm` gives a Python with the packages it needs."""
+    compute = config.compute
+    python = None
+    if kind != "head" or compute.scheduler != "local":  # A local run starts without the head's wrapper.
+        python = wrapped_python(kind, compute, shipped("run_in_venv.sh").parent, [])
     if python is None:
-        return "none; it uses the driver's Python" if kind != "head" else "none; runs start in this Python"
-    names = ["submitit", "torch", "transformers", "vllm"]
-    code = f"import importlib.util as u; print(*filter(u.find_spec, {names}))"
-    script = "\n".join([*config.compute.setup, f"{python} -c {shlex.quote(code)}"])
-    found = (_output(["bash", "-c", script]).splitlines() or [""])[-1].split()
-    serves = kind == "vllm" or (kind == "head" and not config.compute.wrappers.vllm)
-    needed = names if kind == "vllm" or (serves and config.rollout.needs_vllm) else names[:-1]
-    if missing := [name for name in needed if name not in found]:
+        return "none; runs start in this Python" if kind == "head" else "none; it uses the driver's Python"
+
+    # Without a wrapper of their own, servers start in the head job's Python.
+    serves = kind == "vllm" or (kind == "head" and not compute.wrappers.vllm)
+    needs_vllm = kind == "vllm" or (serves and config.rollout.needs_vllm)
+    needed = SERVING_PACKAGES if needs_vllm else TRAINING_PACKAGES
+
+    found = _installed_packages(python, compute.setup)
+    missing = [name for name in needed if name not in found]
+    if missing:
         raise RunError(
             f"its Python lacks {', '.join(missing)}. Run `uv sync --extra vllm`, or rebuild the image."
         )
-    slow = "; without vLLM, rollouts are slow: `uv sync --extra vllm`" * (serves and "vllm" not in found)
-    return f"{getattr(config.compute.wrappers, kind)} has {', '.join(found)}{slow}"
+
+    result = f"{getattr(compute.wrappers, kind)} has {', '.join(found)}"
+    if serves and "vllm" not in found:
+        result += "; without vLLM, rollouts are slow: `uv sync --extra vllm`"
+    return result
 
 
-def _sandbox(template: Template, config: Config) -> str:
+def _installed_packages(python: str, setup: Sequence[str]) -> list[str]:
+    """Return those of `SERVING_PACKAGES` that a Python has, after the shell commands in `setup`."""
+    code = f"import importlib.util as u; print(*filter(u.find_spec, {SERVING_PACKAGES}))"
+    script = "\n".join([*setup, f"{python} -c {shlex.quote(code)}"])
+    result = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=False)
+    if result.returncode:
+        last_errors = result.stderr.strip().splitlines()[-SHOWN_ERROR_LINES:]
+        raise RunError(" ".join(last_errors) or "bash failed.")
+
+    # The setup and the wrapper may print lines of their own first.
+    lines = result.stdout.splitlines()
+    return lines[-1].split() if lines else []
+
+
+def _check_sandbox(template: Template, config: Config) -> str:
     """Start a sandbox here. It is a fault to have none only if the reward needs one."""
     sandbox = Sandbox(config.sandbox, 1)
     try:
@@ -137,53 +165,64 @@ def _sandbox(template: Template, config: Config) -> str:
     return sandbox.name
 
 
-def _langfuse(config: Config) -> str:
-    """Ask Langfuse whose keys these are."""
-    if len(missing := [key for key in LANGFUSE_KEYS if not os.environ.get(key)]) == 1:
+def _check_langfuse(config: Config) -> str:
+    """Check Langfuse's keys, by asking the server which project they belong to."""
+    missing = [key for key in LANGFUSE_KEYS if not os.environ.get(key)]
+    if len(missing) == 1:
         raise RunError(f"only one of its keys is set. Set {missing[0]} too.")
     if not langfuse_is_on():
         return f"off; {' and '.join(missing)} turn it on" if missing else "off, by LANGFUSE_TRACING_ENABLED"
+
     from rlvr.tracking.langfuse.server import Server
 
-    with (server := Server()).explained():
+    server = Server()
+    with server.explained():
         return f"the project {server.project.name} at {server.url}"
 
 
-def _trackers(config: Config) -> str:
+def _check_trackers(config: Config) -> str:
     """Check that the trackers are installed."""
     config.tracking.check_installed()
     return ", ".join(config.tracking.trackers) or "none"
 
 
-def _output(command: list[str]) -> str:
-    """Return what a command prints."""
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise RunError(" ".join(result.stderr.strip().splitlines()[-3:]) or f"{command[0]} failed.")
-    return result.stdout
-
-
-def _trial(config: Config, template: Template) -> str:
-    """Roll out, sleep, update and reload a few times, and compare the sampler with the trainer."""
+def _check_trial_run(config: Config, template: Template) -> str:
+    """Train for a few steps, and check that the engine's log-probabilities stay those of the trainer."""
     if not config.run.dir:
-        place = RunConfig(dir=str(runs_folder(config) / time.strftime("doctor-%Y%m%d-%H%M%S")))
-        config = config.model_copy(update={"run": place})
-    directory, shown = directory_of(config, template), None
+        run = RunConfig(dir=str(runs_folder(config) / time.strftime("doctor-%Y%m%d-%H%M%S")))
+        config = config.model_copy(update={"run": run})
+    directory = directory_of(config, template)
+
     start(config, template)
-    while (status := Status.observe(directory)).is_live:
-        if shown != (shown := (status.state, status.detail)):
-            log.info(f"      {status.state}: {status.detail}")
-        time.sleep(POLL_SECONDS)
+    status = _wait_for(directory)
     if status.state != "finished":
         raise RunError(describe(directory, status))
-    for large in (directory.checkpoints, directory.final):
-        shutil.rmtree(large)
+
+    # The trial's weights are large and of no use. Its logs stay.
+    shutil.rmtree(directory.checkpoints)
+    shutil.rmtree(directory.final)
+
     gap = max(line["logprob_gap"] for line in read_metrics(directory))
     if gap > LARGEST_GAP:
         raise RunError(
             f"logprob_gap is {gap:.2g}: the engine's weights are not the trainer's. See {directory.logs}"
         )
-    engine = (
-        "vLLM" if config.rollout.replicas or (directory.logs / "vllm").exists() else "the embedded engine"
-    )
+
+    used_vllm = config.rollout.replicas or (directory.logs / "vllm").exists()
+    engine = "vLLM" if used_vllm else "the embedded engine"
     return f"{config.train.steps} steps on {engine}, with a logprob_gap of at most {gap:.1e}"
+
+
+def _wait_for(directory: RunDirectory) -> Status:
+    """Print each change of a run's state until the run ends, and return its last status."""
+    shown = None
+    while True:
+        status = Status.observe(directory)
+        if not status.is_live:
+            return status
+
+        line = f"      {status.state}: {status.detail}"
+        if line != shown:
+            log.info(line)
+            shown = line
+        time.sleep(POLL_SECONDS)

@@ -23,7 +23,10 @@ Checks = dict[str, Callable[[], str]]
 
 
 def gpu_checks(config: Config, *, job: bool) -> Checks:
-    """Inspect the machines, and return their checks. On SLURM, that takes a job, if `job` allows one."""
+    """Inspect the machines with the GPUs, and return the checks of what was found.
+
+    On SLURM the inspection takes a short job. Unless `job` allows that, it is left out.
+    """
     on_slurm = config.compute.scheduler == "slurm"
     if on_slurm and not job:
         return {"GPUs": _on_compute_nodes}
@@ -41,7 +44,7 @@ def gpu_checks(config: Config, *, job: bool) -> Checks:
 
 
 def _fail(error: RunError) -> str:
-    """Stand for the checks that an error has prevented."""
+    """Raise the error that prevented the inspection, so that it is shown as a failed check."""
     raise error
 
 
@@ -54,18 +57,18 @@ def _on_compute_nodes() -> str:
 
 def _checks_of(inspected: Inspected, config: Config) -> Checks:
     """Return the checks of each Python on each node."""
-    compute = config.compute
+    on_slurm = config.compute.scheduler == "slurm"
     checks: Checks = {}
     for kinds, facts in inspected:
-        place = f" on {facts.host}" if compute.scheduler == "slurm" else ""
+        place = f" on {facts.host}" if on_slurm else ""
         if len(kinds) == 1:  # The trainer and vLLM have wrappers of their own.
             place += f" for {kinds[0]}"
 
         if _uses_gpus(config, facts):
-            checks[f"GPUs{place}"] = partial(check_driver, facts)
             serves = "vllm" in kinds and facts.vllm and config.rollout.engine != "embedded"
-            required = serves or config.train.compile
-            checks[f"C compiler{place}"] = partial(check_compiler, facts, required=required)
+            needs_compiler = serves or config.train.compile
+            checks[f"GPUs{place}"] = partial(check_driver, facts)
+            checks[f"C compiler{place}"] = partial(check_compiler, facts, required=needs_compiler)
             if serves:
                 checks[f"FlashInfer{place}"] = partial(check_flashinfer, facts)
         elif config.device == "cpu":
@@ -73,8 +76,8 @@ def _checks_of(inspected: Inspected, config: Config) -> Checks:
         else:
             checks[f"GPUs{place}"] = lambda: "none, so runs use the CPU"
 
-        if "trainer" in kinds and compute.scheduler == "slurm":
-            checks[f"NCCL between nodes{place}"] = partial(check_network, facts, compute.nodes)
+        if "trainer" in kinds and on_slurm:
+            checks[f"NCCL between nodes{place}"] = partial(check_network, facts, config.compute.nodes)
     return checks
 
 

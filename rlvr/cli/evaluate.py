@@ -1,4 +1,4 @@
-"""`rlvr eval` and `rlvr try`, which play a template's agent and train nothing."""
+"""`rlvr eval` and `rlvr try`, which roll out a template's agent and train nothing."""
 
 import asyncio
 import logging
@@ -7,71 +7,92 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rlvr.cli.new import templates
+from rlvr.cli.new import import_root, templates
+from rlvr.config.schema import Config, validate
 from rlvr.config.template import Template, shipped
 from rlvr.errors import RunError
+from rlvr.launch.main import start
+from rlvr.runs.ownership import owned
+from rlvr.runtime.plan import Plan
 from rlvr.types import Episode, Task
+
+if TYPE_CHECKING:
+    from rlvr.runtime.standalone_eval import StandaloneEval
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(template: str, overrides: Sequence[str]) -> None:
-    """Evaluate here, or as a job."""
-    from rlvr.config.schema import validate
-    from rlvr.launch.main import start
-
+    """Evaluate a model, here or as a job."""
     found = find_template(template)
-    whole = [] if any(override.startswith("eval.limit=") for override in overrides) else ["eval.limit=null"]
-    overrides = ["eval.only=true", *whole, *overrides]
+    defaults = ["eval.only=true"]
+    if not any(override.startswith("eval.limit=") for override in overrides):
+        defaults.append("eval.limit=null")  # A template's own limit is for evaluations during training.
+    overrides = [*defaults, *overrides]
     start(validate(found.compose(overrides)), found, overrides=overrides)
 
 
-def attempt(template: str, overrides: Sequence[str], task: int) -> None:
-    """Play one training task on this machine, and show the episode. Nothing is stored."""
-    from rlvr.config.schema import validate
-    from rlvr.rollout.session import Sampling
-    from rlvr.runs.ownership import owned
-    from rlvr.runtime.plan import Plan
+def try_task(template: str, overrides: Sequence[str], task: int) -> None:
+    """Roll out training task number `task` on this machine, and show the episode. Nothing is stored."""
+    # Every command imports this module, so what only this one needs is imported here.
     from rlvr.runtime.standalone_eval import StandaloneEval
     from rlvr.tracking.transcript import transcript
 
-    async def play(assessment: StandaloneEval, chosen: Task) -> Episode:
-        async with AsyncExitStack() as stack:
-            await assessment.start(stack)
-            collector = assessment.players.collector
-            sampling = Sampling(config.by_stage[0].rollout.temperature)
-            return (await collector.group(task, chosen, 1, sampling, config.seed, lambda: None)).episodes[0]
-
     found = find_template(template)
     with tempfile.TemporaryDirectory(prefix="rlvr-try-") as folder:
-        values = found.compose(
-            ["compute=local", *overrides, "eval.only=true", "eval.split=train", "eval.limit=null"]
-        )
+        # An evaluation of the training split starts all that an episode needs, and no trainer.
+        as_evaluation = ["eval.only=true", "eval.split=train", "eval.limit=null"]
+        values = found.compose(["compute=local", *overrides, *as_evaluation])
         config = validate(values | {"run": {"dir": f"{folder}/run"}})
-        assessment = StandaloneEval(plan := Plan.make(config, found), stage=0)
-        if not 0 <= task < len(tasks := assessment.sets[""].tasks):
+        plan = Plan.make(config, found)
+        evaluation = StandaloneEval(plan, stage=0)
+
+        tasks = evaluation.sets[""].tasks
+        if not 0 <= task < len(tasks):
             raise RunError(
                 f"--task: there are {len(tasks)} training tasks. Give a number from 0 to {len(tasks) - 1}."
             )
         with owned(plan.directory):
-            episode = asyncio.run(play(assessment, tasks[task]))
-    log.info(transcript(tasks[task], episode, assessment.chat, config.train.agents))
+            episode = asyncio.run(_roll_out(evaluation, config, task, tasks[task]))
+    log.info(transcript(tasks[task], episode, evaluation.chat, config.train.agents))
+
+
+async def _roll_out(evaluation: "StandaloneEval", config: Config, number: int, task: Task) -> Episode:
+    """Start the engine, and roll out one graded episode at the temperature of training."""
+    from rlvr.rollout.session import Sampling
+
+    async with AsyncExitStack() as stack:
+        await evaluation.start(stack)
+        collector = evaluation.players.collector
+        sampling = Sampling(config.by_stage[0].rollout.temperature)
+        group = await collector.group(number, task, 1, sampling, config.seed, lambda: None)
+        return group.episodes[0]
 
 
 def find_template(name: str) -> Template:
-    """Find a template by its folder, its package, or the name of a shipped one."""
-    folder, here = Path(name).expanduser().resolve(), Path.cwd()
-    if (folder / "launch.py").is_file():
-        root = here if here in folder.parents else folder.parent
-    elif name in templates():
-        folder, root = templates()[name], shipped("launch.py").parents[1]
-    elif (folder := here.joinpath(*name.removesuffix(".launch").split("."))).joinpath("launch.py").is_file():
-        root = here
-    else:
-        raise RunError(
-            f"There is no template {name}. Give its folder, or one of: {', '.join(sorted(templates()))}."
-        )
+    """Find a template by its folder, its package, or the name of a shipped one, and make it importable."""
+    folder, root = _locate(name)
     if str(root) not in sys.path:
         sys.path.insert(0, str(root))
     return Template.find(".".join(folder.relative_to(root).parts))
+
+
+def _locate(name: str) -> tuple[Path, Path]:
+    """Return a template's folder, and the folder that its package is imported from."""
+    folder = Path(name).expanduser().resolve()
+    if (folder / "launch.py").is_file():
+        return folder, import_root(folder)
+
+    if name in templates():
+        return templates()[name], shipped("launch.py").parents[1]
+
+    here = Path.cwd()
+    folder = here.joinpath(*name.removesuffix(".launch").split("."))
+    if (folder / "launch.py").is_file():
+        return folder, here
+
+    raise RunError(
+        f"There is no template {name}. Give its folder, or one of: {', '.join(sorted(templates()))}."
+    )

@@ -1,4 +1,7 @@
-"""Read the command line, and call the command."""
+"""Read the command line, and call the command.
+
+Each command is a function whose parameters are named as its arguments are here.
+"""
 
 import argparse
 import asyncio
@@ -6,21 +9,27 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rlvr.cli.data import FORMS, data
 from rlvr.cli.doctor import doctor
-from rlvr.cli.evaluate import attempt, evaluate
+from rlvr.cli.evaluate import evaluate, try_task
 from rlvr.cli.new import new, templates
 from rlvr.cli.report import report
 from rlvr.cli.score import score
-from rlvr.cli.status import status, stop
+from rlvr.cli.status import status
+from rlvr.cli.stop import stop
 from rlvr.cli.upload import upload
 from rlvr.errors import RunError
 from rlvr.tracking.terminal import logging_to
 
+# As in a shell, a command that a signal ends exits with 128 plus the signal's number.
+EXIT_INTERRUPTED = 130
+EXIT_BROKEN_PIPE = 141
+
 
 def make_parser() -> argparse.ArgumentParser:
-    """Describe the commands."""
+    """Build the parser of all the commands."""
     parser = argparse.ArgumentParser(prog="rlvr", description="Reinforcement learning from templates.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -54,11 +63,11 @@ def make_parser() -> argparse.ArgumentParser:
     )
     command.set_defaults(function=score)
 
-    command = commands.add_parser("try", help="play one episode, and show what would be trained")
+    command = commands.add_parser("try", help="roll out one episode, and show what would be trained")
     command.add_argument("template", help="a template's folder, or the name of a shipped one")
     command.add_argument("overrides", nargs="*", help="as for a launch")
     command.add_argument("--task", type=int, default=0, help="the number of a training task (default: 0)")
-    command.set_defaults(function=attempt)
+    command.set_defaults(function=try_task)
 
     command = commands.add_parser("eval", help="evaluate a model, a checkpoint or an endpoint")
     command.add_argument("template", help="a template's folder, or the name of a shipped one")
@@ -96,21 +105,31 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run `rlvr`, and return the exit status."""
-    parser = make_parser()
-    known, rest = parser.parse_known_args(arguments)  # argparse takes no positional after an option.
-    options = vars(known)
-    if rest and ("overrides" not in options or any(item.startswith("-") for item in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    options.get("overrides", []).extend(rest)
+    options = _parse(arguments)
+    function = options.pop("function")
     try:
         with logging_to():
-            options.pop("function")(**options)
+            function(**options)
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except (KeyboardInterrupt, asyncio.CancelledError):
-        return 130
-    except BrokenPipeError:  # as after `| head`
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`. Python's flush at exit would fail on the pipe again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return EXIT_BROKEN_PIPE
     return 0
+
+
+def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    """Return the command's function under `function`, and its arguments by name."""
+    parser = make_parser()
+    # argparse takes no positional argument after an option, so overrides that follow one are left over.
+    known, left_over = parser.parse_known_args(arguments)
+    options = vars(known)
+    if left_over:
+        if "overrides" not in options or any(item.startswith("-") for item in left_over):
+            parser.error(f"unrecognized arguments: {' '.join(left_over)}")
+        options["overrides"].extend(left_over)
+    return options

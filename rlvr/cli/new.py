@@ -1,4 +1,7 @@
-"""`rlvr new`: copy a template."""
+"""`rlvr new`: copy a template, so that the copy runs and its links lead somewhere.
+
+The copy appears whole or not at all.
+"""
 
 import importlib.machinery
 import keyword
@@ -24,33 +27,63 @@ def templates() -> dict[str, Path]:
 
 def new(template: str, folder: Path) -> None:
     """Copy a template to a folder whose name Python can import."""
-    source, here, folder = templates()[template], Path.cwd(), folder.expanduser().resolve()
+    source = templates()[template]
+    folder = folder.expanduser().resolve()
     if folder.is_file() or any(folder.glob("*")):
         raise RunError(f"{folder} already exists. Choose a new folder.")
-    root = here if here in folder.parents else folder.parent
+
+    root = import_root(folder)
     parts = folder.relative_to(root).parts
     _check_module_name(parts, root)
-    old, module = ".".join(source.relative_to(shipped("templates").parent).parts), ".".join(parts)
+    package = ".".join(parts)
+
     try:
-        with atomic_folder(folder, durable=False) as copy:
-            for file in source.rglob("*"):
-                if file.is_file() and "__pycache__" not in file.parts:
-                    target = copy / file.relative_to(source)
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    content = file.read_bytes().replace(old.encode(), module.encode())
-                    if file.suffix == ".md":
-                        content = _relinked(content.decode(), file, source, folder).encode()
-                    target.write_bytes(content)
+        _copy_template(source, folder, package)
     except OSError as error:
         raise RunError(f"Cannot write {folder} ({error.strerror}). Choose another folder.") from error
-    python = "uv run python" if "UV" in os.environ else "python"
-    if root != here:  # uv would not find its project from there.
-        python = f"cd {shlex.quote(str(root))} && {shlex.quote(sys.executable)}"
-    print(f"Created {folder}. Edit its config.yaml, then run:\n  {python} -m {module}.launch")
+    print(f"Created {folder}. Edit its config.yaml, then run:\n  {_python_in(root)} -m {package}.launch")
+
+
+def import_root(folder: Path) -> Path:
+    """Return where a user's template is imported from: the working folder if that holds it, or its parent."""
+    here = Path.cwd()
+    return here if here in folder.parents else folder.parent
+
+
+def _copy_template(source: Path, folder: Path, package: str) -> None:
+    """Copy a template's files to `folder`, with `package` wherever they name the template's own package."""
+    old_package = ".".join(source.relative_to(shipped("templates").parent).parts)
+    with atomic_folder(folder, durable=False) as copy:
+        for file in source.rglob("*"):
+            if not file.is_file() or "__pycache__" in file.parts:
+                continue
+
+            content = file.read_bytes().replace(old_package.encode(), package.encode())
+            if file.suffix == ".md":
+                content = _relinked(content.decode(), file, source, folder).encode()
+
+            target = copy / file.relative_to(source)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content)
+
+
+def _python_in(root: Path) -> str:
+    """Return the shell command that starts this Python in the folder `root`."""
+    if root != Path.cwd():
+        # `uv run` would not find its project from there.
+        return f"cd {shlex.quote(str(root))} && {shlex.quote(sys.executable)}"
+    return "uv run python" if "UV" in os.environ else "python"
 
 
 def _relinked(text: str, page: Path, source: Path, copy: Path) -> str:
-    """Have a page's links that leave the template `source` lead to the same files from its `copy`."""
+    """Rewrite the links that leave a template, so that they lead to the same files from its copy.
+
+    Args:
+        text: The Markdown of a page.
+        page: The page's file in the template.
+        source: The template's folder.
+        copy: The folder that it is copied to.
+    """
     new_page = copy / page.relative_to(source)
 
     def relink(link: re.Match[str]) -> str:
@@ -69,12 +102,14 @@ def _check_module_name(parts: tuple[str, ...], root: Path) -> None:
             raise RunError(
                 f"Python cannot import {part!r}. Use letters, digits and underscores, as in my_run."
             )
+
     top = parts[0]
-    elsewhere = [entry for entry in sys.path if Path(entry).resolve() != root]
-    if (
+    other_paths = [entry for entry in sys.path if Path(entry).resolve() != root]
+    is_taken = (
         top in sys.stdlib_module_names
         or top == "rlvr"
         or (root / f"{top}.py").exists()
-        or importlib.machinery.PathFinder.find_spec(top, elsewhere)
-    ):
+        or importlib.machinery.PathFinder.find_spec(top, other_paths)
+    )
+    if is_taken:
         raise RunError(f"{top} is already the name of a Python module. Choose another, such as my_{top}.")

@@ -14,10 +14,14 @@ log = logging.getLogger(__name__)
 
 def report(runs: Sequence[Path], output: Path | None) -> None:
     """Report on runs and sweeps. A sweep's runs that have yet to start are left out."""
+    # By path, since a run may be named both by itself and through its sweep.
     found = {directory.path: directory for path in runs for directory in find_runs(path)}
-    if not (started := [directory for path, directory in found.items() if (path / "config.yaml").exists()]):
+    started = [directory for path, directory in found.items() if (path / "config.yaml").exists()]
+    if not started:
         raise RunError(f"No run in {runs[0]} has started. Launch it first.")
-    page, output = build_page(started), output or runs[0] / "report.html"
+
+    page = build_page(started)
+    output = output or runs[0] / "report.html"
     try:
         write_text(output, page, durable=False)
     except OSError as error:

@@ -1,4 +1,7 @@
-"""`rlvr score`: grade replies that are already in a file."""
+"""`rlvr score`: grade replies that are already in a file.
+
+Standard output gets exactly one line of JSON for each row, in the file's order, so that it can be piped.
+"""
 
 import asyncio
 import json
@@ -9,7 +12,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, redirect_stdout
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from rlvr.cli.options import settings
 from rlvr.config.schema import validate
@@ -24,44 +27,61 @@ from rlvr.types import Episode, Task
 
 log = logging.getLogger(__name__)
 
-AHEAD = 1024
-"""Rows that are graded while an earlier one is still waited for."""
+MAX_PENDING_ROWS = 1024
+"""So many rows are graded while an earlier one is still waited for."""
 
-Row = tuple[str, Task, Episode]
+Result = tuple[str, dict[str, Any]]
+"""A row's place in the file, and what is printed for it."""
+
+
+class Row(NamedTuple):
+    """A row of the file, as the task and the episode that a reward takes."""
+
+    place: str
+    """Where it is in the file, in words for a message."""
+    task: Task
+    episode: Episode
 
 
 def score(file: Path, reward: str, overrides: Sequence[str]) -> None:
     """Print a line of JSON for each row, in order. All else goes to standard error."""
     output = sys.stdout
-    sys.path.append(str(Path.cwd()))
+    sys.path.append(str(Path.cwd()))  # The reward may be a function in the working folder.
     with redirect_stdout(sys.stderr):
         config = validate(settings(reward, "_target_", overrides, "reward"), RewardConfig)
-        grader, rows = Grader(config), _read(file)
-        grader.check([task for _, task, _ in rows])
+        grader = Grader(config)
+        rows = _read(file)
+        grader.check([row.task for row in rows])
         asyncio.run(_score(config, grader, rows, output))
 
 
 def _read(file: Path) -> list[Row]:
-    """Read every row first, so that a broken file prints no result."""
-    rows, answered = list[Row](), False
+    """Read all the rows before any is graded, so that a broken file prints no result."""
+    rows = []
+    has_responses = False
     for place, values in file_rows(file, KNOWN_COLUMNS | {"response"}):
-        names = {column_name(name): name for name in values}
-        response = as_text(values.pop(names["response"])) if "response" in names else None
+        spellings = {column_name(name): name for name in values}
+
+        response = None
+        if "response" in spellings:
+            has_responses = True
+            response = as_text(values.pop(spellings["response"]))
         if not isinstance(response, str | None):
             raise RunError(f"{place}: the response is not text. Give the reply as one string.")
-        columns = Columns(reference="reference") if "reference" in names else Columns()
-        rows.append(
-            (place, to_task(place, values, columns, prompted=False)[0], Episode(response=response or ""))
-        )
-        answered |= "response" in names
-    if not answered:
+
+        columns = Columns(reference="reference") if "reference" in spellings else Columns()
+        task = to_task(place, values, columns, prompted=False)[0]
+        rows.append(Row(place, task, Episode(response=response or "")))
+
+    if not has_responses:
         raise RunError(f"{file} has no row with a `response`. Write rows of {{response, reference}}.")
     return rows
 
 
 async def _score(config: RewardConfig, grader: Grader, rows: list[Row], output: TextIO) -> None:
-    """Grade, print and sum up."""
-    rewards, problems = list[float](), list[str]()
+    """Print each row's result to `output`, and then log a summary."""
+    rewards: list[float] = []
+    problems: list[str] = []
     try:
         await grader.start()
         if grader.needs_served_judge:
@@ -75,6 +95,7 @@ async def _score(config: RewardConfig, grader: Grader, rows: list[Row], output: 
                     rewards.append(result["reward"])
     finally:
         await grader.close()
+
     if rewards:
         log.info(f"The mean reward of {len(rewards)} rows is {sum(rewards) / len(rewards):.4f}.")
     if problems:
@@ -82,9 +103,11 @@ async def _score(config: RewardConfig, grader: Grader, rows: list[Row], output: 
 
 
 async def _serve_judge(config: RewardConfig, grader: Grader) -> None:
-    """Load the judge into this process."""
+    """Load the judge's model into this process, and have the grader use it."""
     if config.judge.needs_vllm:
         raise RunError("Only a run starts vLLM servers. Set judge.engine=embedded, or give judge.url.")
+
+    # These bring in torch, which most rewards do without.
     from rlvr.engines.embedded import EmbeddedEngine
     from rlvr.models.hardware import Hardware
     from rlvr.rewards.judge.fetch import fetch_judge
@@ -92,17 +115,18 @@ async def _serve_judge(config: RewardConfig, grader: Grader) -> None:
 
     model = fetch_judge(config.judge)
     engine = EmbeddedEngine(model.folder, Hardware.choose(), config.judge.embedded)
-    judge = grader.tools.judge_client.judge = ServedJudge(model, config.judge, lambda _: engine)
+    judge = ServedJudge(model, config.judge, lambda _: engine)
+    grader.tools.judge_client.judge = judge
     await judge.wake()
 
 
-async def _results(grader: Grader, rows: list[Row]) -> AsyncGenerator[tuple[str, dict[str, Any]]]:
-    """Yield each row's place and result."""
-    pending = deque[asyncio.Task[tuple[str, dict[str, Any]]]]()
+async def _results(grader: Grader, rows: list[Row]) -> AsyncGenerator[Result]:
+    """Grade many rows at once, and yield their results in the order of the rows."""
+    pending: deque[asyncio.Task[Result]] = deque()
     try:
         for place, attempt in _attempts(rows):
             pending.append(asyncio.create_task(_grade(grader, place, attempt)))
-            if len(pending) > AHEAD:
+            if len(pending) > MAX_PENDING_ROWS:
                 yield await pending.popleft()
         while pending:
             yield await pending.popleft()
@@ -113,16 +137,21 @@ async def _results(grader: Grader, rows: list[Row]) -> AsyncGenerator[tuple[str,
 
 
 def _attempts(rows: list[Row]) -> Iterator[tuple[str, Attempt]]:
-    """Make a group of consecutive rows with the same prompt and reference."""
-    for _, same in groupby(rows, lambda row: (row[1].prompt, row[1].reference)):
-        peers = Peers(len(group := list(same)))
-        for number, (_, _, episode) in enumerate(group):
-            peers.add(number, episode)
-        yield from ((place, Attempt(task, episode, peers)) for place, task, episode in group)
+    """Yield each row's place, and the attempt to grade.
+
+    Consecutive rows with the same prompt and reference are one group, for rewards that compare episodes.
+    """
+    for _, same_task in groupby(rows, lambda row: (row.task.prompt, row.task.reference)):
+        group = list(same_task)
+        peers = Peers(len(group))
+        for number, row in enumerate(group):
+            peers.add(number, row.episode)
+        for row in group:
+            yield row.place, Attempt(row.task, row.episode, peers)
 
 
-async def _grade(grader: Grader, place: str, attempt: Attempt) -> tuple[str, dict[str, Any]]:
-    """Grade a row. One that no reply could get right earns 0; a grader's failure gives null."""
+async def _grade(grader: Grader, place: str, attempt: Attempt) -> Result:
+    """Grade a row. One that no reply could get right earns 0, and a grader's failure gives null."""
     try:
         result = await grader.grade(attempt)
     except RunError:
@@ -131,4 +160,7 @@ async def _grade(grader: Grader, place: str, attempt: Attempt) -> tuple[str, dic
         return place, {"reward": 0.0, "error": f"unusable: {error}"}
     except Exception as error:
         return place, {"reward": None, "error": first_line(error)}
-    return place, vars(result) if result else {"reward": None}
+
+    if not result:
+        return place, {"reward": None}
+    return place, vars(result)

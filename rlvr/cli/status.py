@@ -1,9 +1,6 @@
-"""`rlvr status` and `rlvr stop`, for a run or a sweep."""
+"""`rlvr status`: say how a run or a sweep is doing. It only reads, so it is safe on a live run."""
 
 import logging
-import time
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from rlvr.cluster import slurm
@@ -16,6 +13,13 @@ from rlvr.tracking.reading import read_metrics, whole_lines
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2
+"""How often a command that waits for a run looks at it."""
+SHOWN_METRICS = {
+    "reward": "reward {:.3f}",
+    "eval_loss": "held-out loss {:.3f}",
+    "eval_accuracy": "accuracy {:.1%}",
+    "seconds": "{:.0f} s a step",
+}
 
 
 def status(run: Path) -> None:
@@ -25,66 +29,45 @@ def status(run: Path) -> None:
 
 
 def describe(directory: RunDirectory, status: Status) -> str:
-    """Put a run's state in words."""
-    job = f", job {status.job.id}" if status.job else ""
-    parts = [f"{directory.path}: {status.state}{job}", status.detail, *status.warnings]
+    """Describe a run: a line with its state, and the details indented under it."""
+    headline = f"{directory.path}: {status.state}"
+    if status.job:
+        headline += f", job {status.job.id}"
+    parts = [headline, status.detail, *status.warnings]
+
     if status.state != "new":
         parts.append(_progress(directory))
+
     if status.state == "running" and status.children and slurm.available():
-        children = slurm.queue(status.children).items()
-        parts += [f"its job {job}: {seen}" for job, seen in children if seen.where != "Dependency"]
+        for job, seen in slurm.queue(status.children).items():
+            if seen.where != "Dependency":  # That is the job which only waits to cancel the others.
+                parts.append(f"its job {job}: {seen}")
+
     if status.state == "died":
         parts.append("It was killed or cancelled before it could say why. The same command resumes it.")
-        parts += [log_tail(Path(status.job.log))] if status.job else []
+        if status.job:
+            parts.append(log_tail(Path(status.job.log)))
     elif status.job:
         parts.append(f"log: {status.job.log}")
-    return "\n".join(filter(None, parts)).replace("\n", "\n  ")
+
+    text = "\n".join(part for part in parts if part)
+    return text.replace("\n", "\n  ")
 
 
 def _progress(directory: RunDirectory) -> str:
-    """Sum up the newest metrics and checkpoint."""
-    latest = {name: value for line in read_metrics(directory) for name, value in line.items()}
-    shown = {
-        "reward": "reward {:.3f}",
-        "eval_loss": "held-out loss {:.3f}",
-        "eval_accuracy": "accuracy {:.1%}",
-        "seconds": "{:.0f} s a step",
-    }
-    if directory.stored_config()["eval"]["only"]:
-        done = sum(1 for _ in whole_lines(directory.path / "episodes" / "eval.jsonl.gz"))
-        return ", ".join(
-            [f"{done} tasks evaluated", *(t.format(latest[n]) for n, t in shown.items() if n in latest)]
-        )
-    parts = [f"step {latest.get('step', 0)} of {directory.stored_config()['train']['steps']}"]
-    parts += [text.format(latest[name]) for name, text in shown.items() if name in latest]
+    """Say in one line how far the run is, with its newest metrics and its newest checkpoint."""
+    # Not every line has every metric, so each is taken from the last line that has it.
+    latest = {}
+    for line in read_metrics(directory):
+        latest.update(line)
+    metrics = [text.format(latest[name]) for name, text in SHOWN_METRICS.items() if name in latest]
+
+    config = directory.stored_config()
+    if config["eval"]["only"]:
+        evaluated = sum(1 for _ in whole_lines(directory.path / "episodes" / "eval.jsonl.gz"))
+        return ", ".join([f"{evaluated} tasks evaluated", *metrics])
+
+    step = f"step {latest.get('step', 0)} of {config['train']['steps']}"
     saved = saved_steps(directory.checkpoints)
-    return ", ".join([*parts, f"saved at step {saved[-1]}" if saved else "not saved yet"])
-
-
-def stop(run: Path, wait: float) -> None:
-    """Ask each run to save and end, and cancel a job that is only queued or takes longer than `wait`."""
-    runs = find_runs(run)
-    deadline, waiting = time.monotonic() + wait, runs
-    # Last first, so that no queued run of a sweep takes the place of one that has just ended.
-    while waiting := [d for d in reversed(runs) if d in waiting and not _try_to_stop(d, deadline)]:
-        time.sleep(POLL_SECONDS)
-    status(run)
-
-
-def _try_to_stop(directory: RunDirectory, deadline: float) -> bool:
-    """Take the next step towards stopping a run, and tell whether there is nothing more to do."""
-    status = Status.observe(directory)
-    working = status.state == "running" and Status.read(directory).state == "running"
-    if working and not directory.stop_request.exists():
-        log.info(f"{directory.path}: asking it to save and stop")
-        with suppress(FileNotFoundError):  # It has just ended.
-            directory.stop_request.touch()
-    if working and time.monotonic() < deadline:
-        return False
-    if status.job and status.state != "finished":
-        status.job.cancel()  # Even a job that is ending may be on its way back into the queue.
-        if status.is_live and (stored := Status.read(directory)).is_live:
-            replace(stored, state="stopped", detail="cancelled").write(directory.path)
-    if status.children and slurm.available():
-        slurm.cancel_named(status.children)
-    return True
+    checkpoint = f"saved at step {saved[-1]}" if saved else "not saved yet"
+    return ", ".join([step, *metrics, checkpoint])

@@ -15,15 +15,16 @@ from rlvr.tracking.upload import Stage, Uploader
 from rlvr.utils.settings import Section
 
 
-class _Keys(Section):
-    """What the command line may set."""
+class _UploadConfig(Section):
+    """The part of a run's config that the command line may override."""
 
     tracking: TrackingConfig
 
 
 def upload(run: Path, overrides: Sequence[str], follow: bool) -> None:
     """Send what has not been sent; with `follow`, until the run or sweep ends."""
-    runs = {d: _tracking(d, overrides) for d in find_runs(run) if (d.path / "config.yaml").exists()}
+    started = [directory for directory in find_runs(run) if (directory.path / "config.yaml").exists()]
+    runs = {directory: _tracking_config(directory, overrides) for directory in started}
     if not runs:
         raise RunError(f"No run in {run} has started. Launch it first.")
     if not any(config.destinations() for config in runs.values()):
@@ -33,17 +34,20 @@ def upload(run: Path, overrides: Sequence[str], follow: bool) -> None:
         )
 
     def stage(directory: RunDirectory) -> Stage:
-        return ("live" if follow else "paused") if Status.observe(directory).is_live else "over"
+        if not Status.observe(directory).is_live:
+            return "over"
+        return "live" if follow else "paused"
 
-    if failed := Uploader(runs, stage, POLL_SECONDS).run():
+    failed = Uploader(runs, stage, POLL_SECONDS).run()
+    if failed:
         raise RunError(
             f"Not all was sent to {', '.join(failed)}. Mend what is shown above, and upload again."
         )
 
 
-def _tracking(directory: RunDirectory, overrides: Sequence[str]) -> TrackingConfig:
-    """Lay the command line over the run's own settings."""
+def _tracking_config(directory: RunDirectory, overrides: Sequence[str]) -> TrackingConfig:
+    """Return a run's own `tracking` section, with the command line's overrides applied."""
     stored = json.dumps({"tracking": directory.stored_config().get("tracking", {})})
-    config = validate(settings(stored, "tracking", overrides), _Keys).tracking
+    config = validate(settings(stored, "tracking", overrides), _UploadConfig).tracking
     config.check_installed()
     return config

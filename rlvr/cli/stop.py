@@ -1,0 +1,58 @@
+"""`rlvr stop`: have a run or a sweep save and end, and leave none of its jobs in the queue."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from rlvr.cli.status import POLL_SECONDS
+from rlvr.cli.status import status as print_status
+from rlvr.cluster import slurm
+from rlvr.runs.directory import RunDirectory, find_runs
+from rlvr.runs.status import Status
+
+log = logging.getLogger(__name__)
+
+
+def stop(run: Path, wait: float) -> None:
+    """Ask each run to save and end. Cancel a job that is only queued, or takes over `wait` seconds."""
+    # Last first, so that no queued run of a sweep takes the place of one that has just ended.
+    waiting = list(reversed(find_runs(run)))
+    deadline = time.monotonic() + wait
+    while True:
+        waiting = [directory for directory in waiting if not _try_to_stop(directory, deadline)]
+        if not waiting:
+            break
+        time.sleep(POLL_SECONDS)
+    print_status(run)
+
+
+def _try_to_stop(directory: RunDirectory, deadline: float) -> bool:
+    """Take the next step towards stopping a run, and tell whether there is nothing more to do."""
+    status = Status.observe(directory)
+    # SLURM calls a job running before its driver has started, and until then there is nothing to save.
+    can_save = status.state == "running" and Status.read(directory).state == "running"
+
+    if can_save and not directory.stop_request.exists():
+        log.info(f"{directory.path}: asking it to save and stop")
+        with suppress(FileNotFoundError):  # It has just ended.
+            directory.stop_request.touch()
+    if can_save and time.monotonic() < deadline:
+        return False
+
+    _cancel_jobs(directory, status)
+    return True
+
+
+def _cancel_jobs(directory: RunDirectory, status: Status) -> None:
+    """Cancel a run's head job and its replicas, and record the stop if the run could not."""
+    if status.job and status.state != "finished":
+        status.job.cancel()  # Even a job that is ending may be on its way back into the queue.
+        if status.is_live:
+            stored = Status.read(directory)
+            if stored.is_live:
+                replace(stored, state="stopped", detail="cancelled").write(directory.path)
+
+    if status.children and slurm.available():
+        slurm.cancel_named(status.children)
