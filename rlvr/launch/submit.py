@@ -1,4 +1,4 @@
-"""Send a run to SLURM, or show what would be sent. Nothing here imports torch."""
+"""Send a run to SLURM, or show what would be sent. This runs on a login node, and never imports torch."""
 
 import logging
 import os
@@ -8,12 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlvr.cluster import slurm
-from rlvr.cluster.batch import Submission, sbatch_options
-from rlvr.cluster.children import CANCEL_AT_EXIT, PREFIX, REAP, reaper_for
+from rlvr.cluster.children import REAP, reaper_for
 from rlvr.cluster.environment import environment_changes
-from rlvr.cluster.requeue import SKIP_STEP_IDS
 from rlvr.cluster.snapshot import own_code, take_snapshot
-from rlvr.cluster.wrappers import SCRIPTS, image_of, in_container, venv_of, wrapped_python
+from rlvr.cluster.wrappers import SCRIPTS, image_of, in_container, venv_of
 from rlvr.config.functions import Functions
 from rlvr.config.schema import Config
 from rlvr.config.template import Template, shipped
@@ -22,14 +20,13 @@ from rlvr.errors import RunError, explained
 from rlvr.launch.claim import claim
 from rlvr.launch.estimate import Estimate, Presets
 from rlvr.launch.head_job import HeadJob
-from rlvr.models.fetch import ModelFiles
+from rlvr.launch.jobs import Jobs, next_job_folder
 from rlvr.models.shape import UnknownShapeError
 from rlvr.rewards.grader import Grader
 from rlvr.runs.checkpoints import saved_steps
-from rlvr.runs.directory import RunDirectory
 from rlvr.runs.status import Status
 from rlvr.runtime.plan import Models, Plan, load_data
-from rlvr.runtime.run_paths import container_folders, directory_of
+from rlvr.runtime.run_paths import directory_of
 from rlvr.runtime.trained_models import find_model, hold_checkpoint
 
 log = logging.getLogger(__name__)
@@ -37,55 +34,62 @@ log = logging.getLogger(__name__)
 
 def submit(config: Config, template: Template, lane: str | None = None) -> None:
     """Pin a run's code, data and model, and queue it. Jobs that share a `lane` run one after another."""
-    head, replicas = _submissions(config, template, directory_of(config, template), lane)
-    for submission in [head, *replicas.values()]:
-        submission.check()  # before any download
+    # Making the plan downloads the models, so first see that SLURM would accept the jobs at all.
+    Jobs.describe(config, template, directory_of(config, template), lane).check()
     plan = Plan.make(config, template)
+
     with explained(plan.directory.path), claim(plan) as unfinished:
         if not unfinished:
             return
+
         plan = replace(plan, model=hold_checkpoint(plan.model, plan.directory.held))
-        head, replicas = _submissions(
-            config,
-            template,
-            plan.directory,
-            lane,
-            plan.model,
-            plan.judge,
-            *plan.critics.values(),
-            *plan.reward_models.values(),
-        )
-        folder = _job_folder(plan.directory)
-        folder.mkdir(0o700, parents=True)
-        take_snapshot([*own_code(template.roots), *map(shipped, SCRIPTS.values())], folder / "code")
-        with (folder / "plan.pickle").open("wb") as file:
-            pickle.dump(replace(plan, replica_jobs=replicas), file)
-        environment_changes(folder / "environment.json", image_of(config.compute), venv_of(config.compute))
-        job = head.submit(HeadJob(folder, plan.directory.live))
+        models = [plan.model, plan.judge, *plan.critics.values(), *plan.reward_models.values()]
+        jobs = Jobs.describe(config, template, plan.directory, lane, models)
+        folder = _write_job_folder(config, template, replace(plan, replica_jobs=jobs.replicas))
+
+        job = jobs.head.submit(HeadJob(folder, plan.directory.live))
         Status("queued", job=job).write(plan.directory.own)
-    path, rlvr = shlex.quote(str(plan.directory.path)), rlvr_command()
+
+    rlvr = rlvr_command()
+    path = shlex.quote(str(plan.directory.path))
     log.info(
         f"Submitted job {job.id}. Run directory: {plan.directory.path}\n"
-        f"  {rlvr} status {path}\n  tail -F {shlex.quote(job.log)}\n  {rlvr} stop {path}"
+        f"  {rlvr} status {path}\n"
+        f"  tail -F {shlex.quote(job.log)}\n"
+        f"  {rlvr} stop {path}"
     )
 
 
+def _write_job_folder(config: Config, template: Template, plan: Plan) -> Path:
+    """Save what the head job starts from, so that later edits cannot reach it, and return the folder."""
+    folder = next_job_folder(plan.directory)
+    folder.mkdir(0o700, parents=True)  # The plan has the whole config, with any secrets in it.
+
+    wrappers = [shipped(script) for script in SCRIPTS.values()]
+    take_snapshot([*own_code(template.roots), *wrappers], folder / "code")
+    with (folder / "plan.pickle").open("wb") as file:
+        pickle.dump(plan, file)
+    environment_changes(folder / "environment.json", image_of(config.compute), venv_of(config.compute))
+    return folder
+
+
 def rlvr_command() -> str:
-    """Return what starts `rlvr` in the shell that started this launch."""
+    """Return the command that starts `rlvr` in the shell that started this launch."""
     if in_container():
         return f"{shlex.quote(str(shipped(SCRIPTS['container'])))} python -m rlvr"
     return "uv run rlvr" if "UV" in os.environ else "rlvr"
 
 
 def check_fit(config: Config, template: Template, presets: Presets) -> None:
-    """Refuse a launch that cannot fit, before any weights or data are downloaded."""
+    """Refuse a launch that cannot fit in memory or on the disk, before any weights or data are downloaded."""
     try:
         directory = directory_of(config, template)
-        known = directory.identity()
+        identity = directory.identity()
         if directory.final.exists() and config.train.steps in saved_steps(directory.checkpoints):
             return  # It has nothing left to train.
+
         grader = Functions.load(config, template).grader
-        models = Models.find(config, grader, known)
+        models = Models.find(config, grader, identity)
         estimate = Estimate.make(config, directory, models, grader.tools.models)
     except RunError:
         return  # The launch itself will meet this, and explain it in its turn.
@@ -96,24 +100,24 @@ def check_fit(config: Config, template: Template, presets: Presets) -> None:
 
 
 def dry_run(config: Config, template: Template, presets: Presets, lane: str | None = None) -> None:
-    """Print the jobs' scripts and what they need, and then refuse what a launch would for its memory.
+    """Print the jobs' scripts and what they need, and raise a `RunError` if they would not fit in memory.
 
     No weights or data are downloaded, and no run is made.
     """
     grader = Functions.load(config, template).grader
-    trains = [stage.data.train for stage in config.by_stage]
-    sources = filter(None, [config.data.train, *trains, config.data.eval, *config.eval.sources.values()])
-    if any(map(needs_hub, sources)):
+    if _reads_from_hub(config):
         log.info("Not checked: the data on the hub, which a real launch downloads.")
     else:
         load_data(config, template, grader)
+
     directory = directory_of(config, template)
     log.info(f"Run directory: {directory.path}")
 
     models = _models_at_hand(config, grader)
     if config.compute.scheduler == "slurm":
         files = [models.policy, models.judge, *models.critics.values()] if models else []
-        _show(config, *_submissions(config, template, directory, lane, *files))
+        _show_jobs(config, Jobs.describe(config, template, directory, lane, files))
+
     estimate = None
     if models:
         try:
@@ -121,9 +125,17 @@ def dry_run(config: Config, template: Template, presets: Presets, lane: str | No
             log.info(estimate.describe())
         except UnknownShapeError as error:
             log.warning(f"No estimate: a model's config.json has no {error}.")
+
     log.info("This was a dry run: nothing was started.")
     if estimate:
         estimate.check(presets)
+
+
+def _reads_from_hub(config: Config) -> bool:
+    """Tell whether any of a run's data, in any stage or evaluation set, comes from the hub."""
+    of_stages = [stage.data.train for stage in config.by_stage]
+    sources = [config.data.train, *of_stages, config.data.eval, *config.eval.sources.values()]
+    return any(needs_hub(source) for source in sources if source)
 
 
 def _models_at_hand(config: Config, grader: Grader) -> Models | None:
@@ -135,6 +147,7 @@ def _models_at_hand(config: Config, grader: Grader) -> Models | None:
         return None
     if not config.eval.url:
         log.info(f"Model: {policy.folder}")
+
     try:
         return Models.find(config, grader, {})
     except RunError as error:
@@ -142,63 +155,20 @@ def _models_at_hand(config: Config, grader: Grader) -> Models | None:
         return Models(policy)
 
 
-def _show(config: Config, head: Submission, replicas: dict[str, Submission]) -> None:
-    """Print every job's script, and whether SLURM would take them."""
-    log.info(f"The head job, which holds the driver, the ranks and colocated servers:\n\n{head.script()}")
-    for name, replica in replicas.items():
+def _show_jobs(config: Config, jobs: Jobs) -> None:
+    """Print every job's script, and whether SLURM would accept them."""
+    log.info(
+        f"The head job, which holds the driver, the ranks and colocated servers:\n\n{jobs.head.script()}"
+    )
+    for name, replica in jobs.replicas.items():
         log.info(f"It queues {getattr(config, name).replicas} of this {name} job:\n\n{replica.script()}")
-    if replicas:
-        reaper = reaper_for(config.compute, config.user.slurm, head.logs, "HEAD").script(REAP)
+    if jobs.replicas:
+        reaper = reaper_for(config.compute, config.user.slurm, jobs.head.logs, "HEAD").script(REAP)
         log.info(f"And this job, which cancels them if the head job cannot:\n\n{reaper}")
+
     if slurm.available():
         try:
-            for submission in [head, *replicas.values()]:
-                submission.check()
+            jobs.check()
             log.info("SLURM would accept it.")
         except RunError as error:
             log.warning(f"A real launch from here would stop: {error}")
-
-
-def _job_folder(directory: RunDirectory) -> Path:
-    """Name the folder for the next job's code and plan."""
-    jobs = directory.path / "jobs"
-    return jobs / str(max((int(path.name) for path in jobs.glob("[0-9]*")), default=0) + 1)
-
-
-def _submissions(
-    config: Config, template: Template, directory: RunDirectory, lane: str | None, *models: ModelFiles | None
-) -> tuple[Submission, dict[str, Submission]]:
-    """Describe the head job, and the replicas' job for each section that has any."""
-    code = _job_folder(directory) / "code"
-    if "%" in str(directory.path):
-        raise RunError(f"run.dir: SLURM reads the % in {directory.path} as a pattern. Choose another name.")
-    # The snapshot comes first, and PYTHONSAFEPATH keeps the working folder from getting ahead of it.
-    path = shlex.quote(str(code)) + '"${PYTHONPATH:+:$PYTHONPATH}"'
-    path += "".join(f":{shlex.quote(str(root))}" for root in template.roots)
-    setup = [
-        *config.compute.setup,
-        f"export PYTHONSAFEPATH=1 PYTHONPATH={path}",
-        "export HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1",
-    ]
-    folders, user = container_folders(directory, template, *models), config.user.slurm
-    python = wrapped_python("head", config.compute, code, folders)
-    assert python
-
-    name = lane or f"rlvr-{template.folder.name}"
-    options = sbatch_options(config.compute, user, name, requeue=config.requeue.enabled)
-    if lane:
-        extra = options["additional_parameters"]
-        extra["dependency"] = ",".join(filter(None, ["singleton", extra.get("dependency")]))
-    options["setup"] = [CANCEL_AT_EXIT, SKIP_STEP_IDS, *setup]
-    head = Submission(options, python, directory.logs / "slurm")
-    replicas, python = {}, wrapped_python("vllm", config.compute, code, folders) or python
-    for section in config.served(judge=Functions.load(config, template).grader.needs_served_judge):
-        if section.replicas:
-            name, compute = (
-                section.vllm.section,
-                section.replica.compute(config.compute, section.replica_vllm),
-            )
-            options = sbatch_options(compute, user, f"{PREFIX}HEAD") | {"setup": setup}
-            logs = directory.logs / ("judge" if name == "judge" else "replicas")
-            replicas[name] = Submission(options, python, logs, f"{name}.replica")
-    return head, replicas

@@ -1,7 +1,7 @@
-"""A run's memory and disk, by arithmetic on its settings and its models. Nothing here imports torch.
+"""Estimate a run's memory and disk from its settings and its models' configs. Nothing here imports torch.
 
 `workload` says what a run does. `gpu`, `host` and `disk` turn that into needs, with `update` and `servers`
-for the two large consumers, and `limits` says what there is. `verdict` compares the two, and `cures` looks
+for the two large consumers, and `limits` says what there is. `verdict` compares the two, and `fixes` looks
 for overrides that fit. Each need has a sure part and a doubtful one, and only the sure part refuses a launch.
 """
 

@@ -7,7 +7,7 @@ from rlvr.launch.estimate.gpu import trainer_parts
 from rlvr.launch.estimate.limits import Limits, asked_memory
 from rlvr.launch.estimate.needs import GIB, Need, by_role
 from rlvr.launch.estimate.servers import Server, colocated_servers, embedded_engines, replica_servers
-from rlvr.launch.estimate.update import FP32, STATE, Training
+from rlvr.launch.estimate.update import BF16, FP32, STATE_BYTES, Training
 from rlvr.launch.estimate.workload import Workload
 
 GPU_PROCESS_BYTES = 2 * GIB
@@ -20,18 +20,21 @@ RANK_BYTES_PER_TOKEN = 32
 
 @dataclass
 class _Tally:
-    """Bytes by the name of their part. `unsure` are those that a run may never need."""
+    """A running sum of bytes, by the name of their part. `unsure` are those that a run may never need."""
 
     sure: Counter[str] = field(default_factory=Counter)
     unsure: Counter[str] = field(default_factory=Counter)
 
     def add(self, name: str, size: int, *, sure: bool = True) -> None:
-        """Count so many bytes more."""
-        (self.sure if sure else self.unsure)[name] += size
+        """Add `size` bytes to a part."""
+        if sure:
+            self.sure[name] += size
+        else:
+            self.unsure[name] += size
 
-    def add_processes(self, number: int, load: Workload) -> None:
+    def add_processes(self, number: int, workload: Workload) -> None:
         """Count what processes take before they hold any model."""
-        if load.on_gpus:
+        if workload.on_gpus:
             self.add("processes", number * GPU_PROCESS_BYTES // 2)
             self.add("processes", number * GPU_PROCESS_BYTES // 2, sure=False)
         else:
@@ -39,150 +42,163 @@ class _Tally:
 
     @property
     def parts(self) -> dict[str, int]:
-        """The two kinds together."""
+        """The size of each part, sure or not."""
         return dict(self.sure + self.unsure)
 
 
-def host_needs(load: Workload, limits: Limits) -> list[Need]:
-    """List the needs of one stage."""
-    compute = load.config.compute
-    head = _head_node(load)
-    cures = ("judge.vllm.args.tensor_parallel_size", "checkpoint.final_precision")
+def host_needs(workload: Workload, limits: Limits) -> list[Need]:
+    """List one stage's needs for host memory."""
+    compute = workload.config.compute
+    head = _head_node(workload)
+    fixes = ("judge.vllm.args.tensor_parallel_size", "checkpoint.final_precision")
     if compute.scheduler == "local":
-        for _, server, _ in replica_servers(load):
+        for _, server, _ in replica_servers(workload):
             section = server.config.section
-            number = getattr(load.config, section).replicas
-            head.add(f"{section} replicas", number * sum(_replica(load, server).parts.values()))
+            replicas = getattr(workload.config, section).replicas
+            head.add(f"{section} replicas", replicas * sum(_replica(workload, server).parts.values()))
+
         # A machine of one's own may have swap, so all of this is doubtful, and nothing is refused for it.
         total = sum(head.parts.values())
-        return [Need("host memory", "on this machine", head.parts, total, limits.host, "installed", cures)]
+        return [Need("host memory", "on this machine", head.parts, total, limits.host, "installed", fixes)]
 
     place = "on the first node" if compute.nodes > 1 else "on the node"
-    needs = [_job_need(place, head, limits.host, ("compute.memory_gb_per_gpu", *cures))]
-    for place, server, replica in replica_servers(load):
+    needs = [_job_need(place, head, limits.host, ("compute.memory_gb_per_gpu", *fixes))]
+    for place, server, replica in replica_servers(workload):
         limit = asked_memory(replica.compute(compute, server.config))
-        cure = f"{server.config.section}.replica.memory_gb_per_gpu"
-        needs.append(_job_need(place, _replica(load, server), limit, (cure,)))
+        fix = f"{server.config.section}.replica.memory_gb_per_gpu"
+        needs.append(_job_need(place, _replica(workload, server), limit, (fix,)))
     return needs
 
 
-def staging_bytes(load: Workload) -> int:
+def staging_bytes(workload: Workload) -> int:
     """Return the further memory in which a node would stage a checkpoint, if it has that to spare."""
-    training = load.training
-    if not training or not load.on_gpus or load.colocated or load.config.train.cpu_offload:
+    training = workload.training
+    if not training or not workload.on_gpus or workload.colocated or workload.config.train.cpu_offload:
         return 0  # The state is on the host already.
-    return STATE * sum(model.trained for model in training.models.values()) // load.config.compute.nodes
+    trained = sum(model.trained for model in training.models.values())
+    return STATE_BYTES * trained // workload.config.compute.nodes
 
 
-def _job_need(place: str, tally: _Tally, limit: int | None, cures: tuple[str, ...]) -> Need:
-    """Hold a node's sum against what its job asks SLURM for."""
-    return Need("host memory", place, tally.parts, tally.unsure.total(), limit, "asked for", cures)
+def _job_need(place: str, tally: _Tally, limit: int | None, fixes: tuple[str, ...]) -> Need:
+    """Return the need of a job's node, whose limit is what the job asks SLURM for."""
+    return Need("host memory", place, tally.parts, tally.unsure.total(), limit, "asked for", fixes)
 
 
-def _head_node(load: Workload) -> _Tally:
+def _head_node(workload: Workload) -> _Tally:
     """Add up the node that has the driver."""
-    ranks = load.config.compute.ranks_per_node
+    ranks = workload.config.compute.ranks_per_node
     tally = _Tally()
-    processes = 1
-    if training := load.training:
-        processes += 0 if load.trains_in_the_driver else ranks
-        _add_state(tally, load, training)
-        _add_copies(tally, load, training)
-    elif load.policy and load.policy.is_checkpoint:
-        tally.add("reading the checkpoint", load.number_bytes * load.policy.shape.parameters(), sure=False)
+    processes = 1  # The driver.
 
-    for name, server in colocated_servers(load).items():
-        number = ranks // server.gpus
-        processes += number * server.processes
+    training = workload.training
+    if training:
+        if not workload.trains_in_the_driver:
+            processes += ranks
+        _add_state(tally, workload, training)
+        _add_copies(tally, workload, training)
+    elif workload.policy and workload.policy.is_checkpoint:
+        tally.add(
+            "reading the checkpoint", workload.dtype_bytes * workload.policy.shape.parameters(), sure=False
+        )
+
+    for name, server in colocated_servers(workload).items():
+        servers = ranks // server.gpus
+        processes += servers * server.processes
         # A sleeping server drops the weights that the next sync replaces, and moves others to the host.
-        sleeps_on_host = training and (name == "judge" or load.config.train.lora.rank)
-        if sleeps_on_host or not load.on_gpus:
-            tally.add("judge" if name == "judge" else "servers", number * server.weights)
-    if not load.on_gpus:
-        weights, caches = embedded_engines(load)
+        sleeps_on_host = training and (name == "judge" or workload.config.train.lora.rank)
+        if sleeps_on_host or not workload.on_gpus:
+            tally.add("judge" if name == "judge" else "servers", servers * server.weights)
+
+    if not workload.on_gpus:
+        weights, caches = embedded_engines(workload)
         for name, size in weights.items():
             tally.add(name, size)
         tally.add("embedded cache", caches, sure=False)
 
-    _add_reward_models(tally, load)
-    tally.add("episodes", _episodes(load), sure=False)
-    tally.add_processes(processes, load)
+    _add_reward_models(tally, workload)
+    tally.add("episodes", _episodes(workload), sure=False)
+    tally.add_processes(processes, workload)
     return tally
 
 
-def _add_state(tally: _Tally, load: Workload, training: Training) -> None:
+def _add_state(tally: _Tally, workload: Workload, training: Training) -> None:
     """Add the node's shards of the trainer's models. No rank ever loads more than its own."""
-    compute = load.config.compute
-    always_on_host = load.config.train.cpu_offload or not load.on_gpus
+    compute = workload.config.compute
+    always_on_host = workload.config.train.cpu_offload or not workload.on_gpus
     # The buffers of an offload are kept for the whole run, and checkpoints are written from them.
-    if load.colocated or always_on_host:
+    if workload.colocated or always_on_host:
         for name, size in by_role(training.state()).items():
             tally.add(name, size // compute.nodes)
     if always_on_host:
         tally.add("gradients", training.gradients() // compute.nodes)
-    if not load.on_gpus:
-        activations = trainer_parts(load, training)[0]["activations"]
-        tally.add("activations", compute.ranks_per_node * activations, sure=False)
-    elif load.config.train.cpu_offload:
+
+    if not workload.on_gpus:
+        parts, _ = trainer_parts(workload, training)
+        tally.add("activations", compute.ranks_per_node * parts["activations"], sure=False)
+    elif workload.config.train.cpu_offload:
         # FSDP2 pins weights and gradients, and torch rounds each pinned tensor up to a power of two.
-        pinned = sum(training.state().values()) // 3 + training.gradients()
+        weights = sum(training.state().values()) // 3  # The other two thirds are Adam's moments.
+        pinned = weights + training.gradients()
         tally.add("rounding of pinned memory", pinned // compute.nodes // 2, sure=False)
 
 
-def _add_copies(tally: _Tally, load: Workload, training: Training) -> None:
+def _add_copies(tally: _Tally, workload: Workload, training: Training) -> None:
     """Add the whole copies of the policy: on their way to the engines, and to `final/`."""
-    config = load.config
+    config = workload.config
     policy = training.models["policy"]
-    published = load.number_bytes * policy.trained
-    if load.samples and (load.on_vllm(config.rollout) or not load.trains_in_the_driver):
-        tally.add("weight sync", published, sure=load.on_vllm(config.rollout))
-    if load.sends_differences:
+    published = workload.dtype_bytes * policy.trained
+    if workload.samples and (workload.on_vllm(config.rollout) or not workload.trains_in_the_driver):
+        tally.add("weight sync", published, sure=workload.on_vllm(config.rollout))
+    if workload.sends_differences:
         tally.add("weight sync", published)  # The version before.
         tally.add("weight sync", published, sure=False)  # The largest difference, in pieces and joined.
 
     # Adapters are merged in fp32, whatever the type of final/.
     in_bf16 = config.checkpoint.final_precision == "bf16" and not policy.frozen
     # A single rank whose fp32 weights are on the host may write them from where they are.
-    in_place = not training.sharded and (load.colocated or not load.on_gpus) and not policy.frozen
-    tally.add("writing final/", (2 if in_bf16 else FP32) * policy.parameters, sure=not in_place)
+    in_place = not training.sharded and (workload.colocated or not workload.on_gpus) and not policy.frozen
+    final_bytes = BF16 if in_bf16 else FP32
+    tally.add("writing final/", final_bytes * policy.parameters, sure=not in_place)
 
 
-def _add_reward_models(tally: _Tally, load: Workload) -> None:
+def _add_reward_models(tally: _Tally, workload: Workload) -> None:
     """Add the reward models that run on the CPU, or wait on the host during an update."""
-    config = load.config
-    for model in load.reward_models:
-        size = model.footprint(load.served_tokens)
-        if model.gpu is None or not load.on_gpus:
+    config = workload.config
+    for model in workload.reward_models:
+        size = model.footprint(workload.served_tokens)
+        if model.gpu is None or not workload.on_gpus:
             tally.add("reward model", size.weights)
             tally.add("reward model", size.activations, sure=False)
         else:
-            beside_trainer = load.training is not None and model.gpu < config.compute.ranks_per_node
+            beside_trainer = workload.training is not None and model.gpu < config.compute.ranks_per_node
+            is_offloaded = beside_trainer and not config.rollout.max_staleness
             # Any other passes through the host only once, as it is loaded.
-            tally.add("reward model", size.weights, sure=beside_trainer and not config.rollout.max_staleness)
+            tally.add("reward model", size.weights, sure=is_offloaded)
 
 
-def _episodes(load: Workload) -> int:
+def _episodes(workload: Workload) -> int:
     """Return the size of the episodes that the node holds at once, with every reply at its limit."""
-    config = load.config
+    config = workload.config
     in_ranks = RANK_BYTES_PER_TOKEN * config.compute.ranks_per_node
     if config.supervised:
-        return config.train.batch_size * load.trained_tokens * (DRIVER_BYTES_PER_TOKEN + in_ranks)
+        return config.train.batch_size * workload.trained_tokens * (DRIVER_BYTES_PER_TOKEN + in_ranks)
     if config.eval.only:
-        tokens = sum(load.episode_tokens(config.eval.longest_reply))
+        tokens = sum(workload.episode_tokens(config.eval.longest_reply))
         return config.eval.window * tokens * DRIVER_BYTES_PER_TOKEN
-    tokens = load.episodes_per_step * sum(load.episode_tokens())
+
+    tokens = workload.episodes_per_step * sum(workload.episode_tokens())
     in_driver = DRIVER_BYTES_PER_TOKEN * (1 + config.rollout.max_staleness)
     # Of dynamic sampling's rollouts, the ranks get only one's worth.
     return tokens * in_driver + tokens // config.algorithm.sampling_rounds * in_ranks
 
 
-def _replica(load: Workload, server: Server) -> _Tally:
+def _replica(workload: Workload, server: Server) -> _Tally:
     """Add up one replica's job: its server, and the process that guards it."""
     tally = _Tally()
-    if not load.on_gpus:
+    if not workload.on_gpus:
         tally.add("weights", server.weights)
-    if server.config.section == "rollout" and load.sends_differences:
+    if server.config.section == "rollout" and workload.sends_differences:
         # vLLM applies differences to a copy on the host, for the models where it can.
         tally.add("weights", server.weights, sure=False)
-    tally.add_processes(1 + server.processes, load)
+    tally.add_processes(1 + server.processes, workload)
     return tally

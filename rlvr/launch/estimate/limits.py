@@ -17,20 +17,22 @@ from rlvr.launch.estimate.needs import GIB
 from rlvr.runs.directory import RunDirectory
 
 SLURM_UNITS = {"K": 2**10, "M": 2**20, "": 2**20, "G": 2**30, "T": 2**40}
+NVIDIA_SMI_SECONDS = 20
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The limits for one choice of `compute`."""
+    """The memory and the disk space that a run has, with one choice of `compute`."""
 
     compute: ComputeConfig
     on_gpus: bool = True
     local_gpu: int | None = None
     """The memory of this machine's GPUs, for a run that stays here."""
     disk: int | None = None
+    """What the run directory may grow to."""
 
     def on(self, compute: ComputeConfig) -> "Limits":
-        """Return the limits for another choice."""
+        """Return the limits with another choice of `compute`."""
         return replace(self, compute=compute)
 
     @property
@@ -53,11 +55,15 @@ class Limits:
         head = self.compute
         if head.scheduler == "local" or not self.on_gpus:
             return self.gpu
+
         job = replica.compute(head, VllmConfig())
-        # A single size is that of the head job's GPUs. Without a type, the partition or a constraint decides.
-        alike = job.gpu_type == head.gpu_type and (job.gpu_type or not (replica.partition or replica.sbatch))
-        size = job.gpu_gb if alike or isinstance(head.gpu_memory_gb, dict) else None
-        return int(size * GIB) if size else None
+        # Without a type, the partition or a constraint decides which GPUs a job gets.
+        may_go_elsewhere = not job.gpu_type and (replica.partition or replica.sbatch)
+        is_like_head = job.gpu_type == head.gpu_type and not may_go_elsewhere
+        # A single size is only that of the head job's GPUs. A mapping has one for each type.
+        if not is_like_head and not isinstance(head.gpu_memory_gb, dict):
+            return None
+        return int(job.gpu_gb * GIB) if job.gpu_gb else None
 
 
 def asked_memory(compute: ComputeConfig) -> int | None:
@@ -66,8 +72,10 @@ def asked_memory(compute: ComputeConfig) -> int | None:
     for option, times in [("mem_per_gpu", compute.ranks_per_node), ("mem_per_cpu", cpus), ("mem", 1)]:
         match = re.fullmatch(r"(\d+)([KMGT]?)B?", str(compute.sbatch.get(option)).upper())
         if match:
-            return times * int(match[1]) * SLURM_UNITS[match[2]] or None  # 0 is all that the node has.
-    if "mem" in compute.sbatch:
+            size = times * int(match[1]) * SLURM_UNITS[match[2]]
+            return size or None  # To SLURM, 0 means all that the node has.
+
+    if "mem" in compute.sbatch:  # It is switched off or in a form that we cannot read.
         return None
     return compute.memory_gb_per_gpu * compute.ranks_per_node * GIB
 
@@ -76,10 +84,13 @@ def local_gpu_memory() -> int | None:
     """Return the memory of this machine's largest GPU, without starting CUDA."""
     if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
+
     command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
-        listed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=20).stdout
-        return max(int(mebibytes) for mebibytes in listed.split()) * 2**20
+        result = subprocess.run(
+            command, capture_output=True, text=True, check=True, timeout=NVIDIA_SMI_SECONDS
+        )
+        return max(int(mebibytes) for mebibytes in result.stdout.split()) * 2**20
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
 
@@ -89,15 +100,17 @@ def room_on_disk(config: Config, directory: RunDirectory) -> int | None:
     scratch = config.compute.scratch
     if scratch and not config.run.dir and not os.path.isdir(expand_path(scratch)):  # noqa: PTH112 - never raises
         return None  # This is not the cluster.
+
+    # The directory may not exist yet. Its nearest parent that does is on the same disk.
     for folder in [directory.path, *directory.path.parents]:
         with suppress(OSError):
             usage = shutil.disk_usage(folder)
             # Some network disks report no size at all.
-            return usage.free + _held(directory) if usage.total else None
+            return usage.free + _already_written(directory) if usage.total else None
     return None
 
 
-def _held(directory: RunDirectory) -> int:
+def _already_written(directory: RunDirectory) -> int:
     """Return the size of the files that the estimate counts, and that an earlier launch has written."""
     size = 0
     for folder in [directory.checkpoints, directory.final, directory.path / "episodes", directory.live]:

@@ -27,7 +27,7 @@ class Need:
     """What there is, if that is known."""
     limit_name: str = ""
     """Where the limit comes from."""
-    cures: tuple[str, ...] = ()
+    fixes: tuple[str, ...] = ()
     """The keys that may make it fit, the least harmful first."""
     advice: str = ""
     """A way to make it fit that is no single key."""
@@ -55,9 +55,11 @@ class Need:
         return self.limit is not None and self.least > self.limit
 
     @property
-    def pressure(self) -> float:
-        """The share of its limit that it takes."""
-        return self.total / max(1, self.limit) if self.limit is not None else 0.0
+    def utilization(self) -> float:
+        """The share of its limit that it takes, or 0 without a known limit."""
+        if self.limit is None:
+            return 0.0
+        return self.total / max(1, self.limit)
 
     @property
     def where(self) -> str:
@@ -66,20 +68,28 @@ class Need:
 
     @property
     def outcome(self) -> str:
-        """How it compares with its limit."""
+        """How it compares with its limit, in words."""
         if self.limit is None:
             return "not checked"
-        verb = "fits" if self.fits else "DOES NOT FIT" if self.cannot_fit else "may not fit"
+
+        if self.fits:
+            verb = "fits"
+        elif self.cannot_fit:
+            verb = "DOES NOT FIT"
+        else:
+            verb = "may not fit"
         return f"{verb} in {gib(self.limit)} ({self.limit_name})"
 
     def breakdown(self) -> list[str]:
         """List the parts with their sizes in GiB, the largest first."""
         largest_first = sorted(self.parts.items(), key=lambda part: -part[1])
-        return [
-            f"{name} {size / GIB:.1f}" if size >= GIB / 10 else f"{name} <0.1"
-            for name, size in largest_first
-            if size
-        ]
+        entries = []
+        for name, size in largest_first:
+            if size >= GIB / 10:
+                entries.append(f"{name} {size / GIB:.1f}")
+            elif size:
+                entries.append(f"{name} <0.1")
+        return entries
 
 
 def by_role(sizes: Mapping[str, int]) -> dict[str, int]:
@@ -88,5 +98,5 @@ def by_role(sizes: Mapping[str, int]) -> dict[str, int]:
 
 
 def gib(size: float) -> str:
-    """Write a number of bytes."""
+    """Format a number of bytes in GiB."""
     return f"{size / GIB:.1f} GiB"

@@ -10,20 +10,20 @@ from rlvr.launch.estimate.needs import Need
 from rlvr.launch.estimate.workload import Workload
 
 
-def memory_needs(load: Workload, limits: Limits) -> list[Need]:
+def memory_needs(workload: Workload, limits: Limits) -> list[Need]:
     """List the needs for GPU memory and host memory. A run on CPUs is shown as it would be on GPUs."""
-    limits = limits.on(load.config.compute)
-    stages = [stage for stage, _ in load.stages()]
+    limits = limits.on(workload.config.compute)
     by_place: dict[tuple[str, str], list[Need]] = {}
-    for number, stage in enumerate(stages, 1):
+    for number, (stage, _) in enumerate(workload.stages(), 1):
         for need in gpu_needs(stage, limits) + host_needs(stage, limits):
-            by_place.setdefault((need.resource, need.place), []).append(replace(need, stage=number))
+            of_place = by_place.setdefault((need.resource, need.place), [])
+            of_place.append(replace(need, stage=number))
     return [_peak(needs) for needs in by_place.values()]
 
 
-def all_needs(load: Workload, limits: Limits) -> list[Need]:
+def all_needs(workload: Workload, limits: Limits) -> list[Need]:
     """List the needs for memory, and then the one for the disk."""
-    return [*memory_needs(load, limits), disk_need(load, limits)]
+    return [*memory_needs(workload, limits), disk_need(workload, limits)]
 
 
 def _peak(needs: list[Need]) -> Need:

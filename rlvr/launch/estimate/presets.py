@@ -1,7 +1,6 @@
 """The other machines that a launch could go to: its cluster's presets, on one node and on more."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,19 +32,18 @@ class Presets:
     """The command line. Without it, no other machine is tried."""
 
     def machines(self, config: Config) -> list[Machine]:
-        """List those with GPUs of a known size, the smallest first."""
+        """List the other machines whose GPUs have a known size, the smallest first."""
         if self.overrides is None or config.compute.scheduler != "slurm":
             return []
+
         presets = [each for each in self._of_cluster(config, self.overrides) if each.config.compute.gpu_gb]
         machines = list(presets)
         for preset in presets:
-            compute = preset.config.compute
-            alike = [
-                each.config.compute for each in presets if each.config.compute.gpu_type == compute.gpu_type
-            ]
-            if compute.gpus_per_node == max(each.gpus_per_node for each in alike):
+            if _is_whole_node(preset, presets):
                 machines += _on_more_nodes(preset)
-        return sorted((each for each in machines if each.config.compute != config.compute), key=_size)
+
+        others = [machine for machine in machines if machine.config.compute != config.compute]
+        return sorted(others, key=_size)
 
     def _of_cluster(self, config: Config, overrides: Sequence[str]) -> Iterator[Machine]:
         """Yield the launch's own machine, and each preset in the same folder as the one that it chose."""
@@ -54,16 +52,25 @@ class Presets:
         yield Machine({"compute": chosen} if chosen else {}, config)
 
         # A size that the command has set would otherwise be laid over every preset.
-        typed = [key for key in SIZE_KEYS if key in map(_key_of, overrides)]
+        overridden = {_key_of(override) for override in overrides}
+        overridden_sizes = [key for key in SIZE_KEYS if key in overridden]
         kept = [override for override in overrides if _key_of(override) not in ("compute", *SIZE_KEYS)]
+
+        cluster = chosen.rpartition("/")[0]
         for name in self.template.choices("compute"):
-            if name.rpartition("/")[0] != chosen.rpartition("/")[0]:
+            if name.rpartition("/")[0] != cluster:
                 continue
-            with suppress(RunError):  # The preset is broken, or does not suit the rest of the command.
+            try:
                 moved = validate(self.template.compose([*kept, f"compute={name}"]))
-                sizes = {key: getattr(moved.compute, key.removeprefix("compute.")) for key in typed}
-                if moved.compute.scheduler == "slurm" and moved.compute != config.compute:
-                    yield Machine({"compute": name} | sizes, moved)
+            except RunError:
+                continue  # The preset is broken, or does not suit the rest of the command.
+
+            if moved.compute.scheduler == "slurm" and moved.compute != config.compute:
+                # The suggestion is added to the same command, so it must set those sizes back.
+                sizes = {
+                    key: getattr(moved.compute, key.removeprefix("compute.")) for key in overridden_sizes
+                }
+                yield Machine({"compute": name} | sizes, moved)
 
 
 def _key_of(override: str) -> str:
@@ -71,11 +78,21 @@ def _key_of(override: str) -> str:
     return override.lstrip("+").partition("=")[0]
 
 
+def _is_whole_node(preset: Machine, presets: list[Machine]) -> bool:
+    """Tell whether no preset has more GPUs of this one's type on a node."""
+    compute = preset.config.compute
+    same_type = [
+        other.config.compute for other in presets if other.config.compute.gpu_type == compute.gpu_type
+    ]
+    return compute.gpus_per_node == max(other.gpus_per_node for other in same_type)
+
+
 def _on_more_nodes(machine: Machine) -> Iterator[Machine]:
     """Yield the same machine on each larger number of nodes."""
     compute = machine.config.compute
     for nodes in range(compute.nodes + 1, MOST_NODES + 1):
-        config = machine.config.model_copy(update={"compute": compute.model_copy(update={"nodes": nodes})})
+        larger = compute.model_copy(update={"nodes": nodes})
+        config = machine.config.model_copy(update={"compute": larger})
         yield Machine(machine.keys | {"compute.nodes": nodes}, config)
 
 

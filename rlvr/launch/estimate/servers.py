@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rlvr.engines.config import ReplicaConfig, VllmConfig
 from rlvr.launch.estimate.needs import GIB
+from rlvr.launch.estimate.update import FP32
 from rlvr.launch.estimate.workload import Model, Workload
 from rlvr.models.shape import Shape
 
@@ -25,25 +26,29 @@ class Server:
 
     model: Model
     config: VllmConfig
-    default_number_bytes: int
+    default_dtype_bytes: int
+    """The size of a number, unless the flags set `dtype`."""
     default_tokens: int
+    """The longest sequence, unless the flags set `max_model_len`."""
 
     @classmethod
-    def of_policy(cls, load: Workload, config: VllmConfig) -> "Server":
+    def of_policy(cls, workload: Workload, config: VllmConfig) -> "Server":
         """Describe a server of the policy."""
-        assert load.policy
-        return cls(load.policy, config, load.number_bytes, load.served_tokens)
+        assert workload.policy
+        return cls(workload.policy, config, workload.dtype_bytes, workload.served_tokens)
 
     @classmethod
-    def of_judge(cls, load: Workload, config: VllmConfig) -> "Server":
+    def of_judge(cls, workload: Workload, config: VllmConfig) -> "Server":
         """Describe a server of the judge."""
-        assert load.judge
-        tokens = load.config.judge.max_prompt_tokens + load.config.judge.max_new_tokens
-        return cls(load.judge, config, load.number_bytes, min(tokens, load.judge.context or tokens))
+        assert workload.judge
+        tokens = workload.config.judge.max_prompt_tokens + workload.config.judge.max_new_tokens
+        return cls(
+            workload.judge, config, workload.dtype_bytes, min(tokens, workload.judge.context or tokens)
+        )
 
     @property
     def gpus(self) -> int:
-        """The GPUs that share its weights and its cache."""
+        """The number of GPUs that share its weights and its cache."""
         return self.config.tensor_parallel
 
     @property
@@ -54,22 +59,28 @@ class Server:
     @property
     def weights(self) -> int:
         """The size of its weights, on all its GPUs together."""
+        return self.model.shape.parameters() * self._weight_bits // 8
+
+    @property
+    def _weight_bits(self) -> int:
+        """The bits of one weight. If a quantization does not give them, they are guessed from its name."""
         quantization = self.model.quantization
-        bits = 8 * self._number_bytes
-        if quantization or self.config.args.get("quantization"):
-            bits = quantization.get("bits") or (4 if "4" in str(quantization.get("quant_method")) else 8)
-        return self.model.shape.parameters() * bits // 8
+        if not quantization and not self.config.args.get("quantization"):
+            return 8 * self._dtype_bytes
+        if quantization.get("bits"):
+            return quantization["bits"]
+        return 4 if "4" in str(quantization.get("quant_method")) else 8
 
     @property
     def processes(self) -> int:
-        """The API server, the engine, and with several GPUs a worker for each."""
+        """How many processes it has: the API server, the engine, and with several GPUs a worker for each."""
         return 2 if self.gpus == 1 else 2 + self.gpus
 
     def gpu_parts(self) -> dict[str, int]:
         """Return the least that it needs on each of its GPUs."""
         offloaded = int((self.number_flag("cpu_offload_gb") or 0) * GIB)
         in_fp8 = str(self.config.args.get("kv_cache_dtype")).startswith("fp8")
-        cache = cache_bytes(self.model.shape, self.tokens, 1 if in_fp8 else self._number_bytes)
+        cache = cache_bytes(self.model.shape, self.tokens, 1 if in_fp8 else self._dtype_bytes)
         # A head's cache is never split, so beyond one GPU for each head it is copied.
         cache //= min(self.gpus, self.model.shape.key_heads)
         return {
@@ -83,61 +94,64 @@ class Server:
         """How much of `gpu_parts` it may do without."""
         flags = self.config.args
         length_in_words = "max_model_len" in flags and not self.number_flag("max_model_len")
-        if length_in_words or any(map(UNREAD_FLAGS.match, flags)):
+        if length_in_words or any(UNREAD_FLAGS.match(flag) for flag in flags):
             return sum(self.gpu_parts().values())
         return SERVER_OVERHEAD // 2
 
     def number_flag(self, name: str) -> float | None:
         """Return a flag's value if it is a positive number. vLLM also takes words such as `auto`."""
         value = self.config.args.get(name)
-        return value if isinstance(value, int | float) and value > 0 else None
+        if isinstance(value, int | float) and value > 0:
+            return value
+        return None
 
     @property
-    def _number_bytes(self) -> int:
+    def _dtype_bytes(self) -> int:
         """The size of a number in its compute type."""
-        return DTYPE_BYTES.get(str(self.config.args.get("dtype")), self.default_number_bytes)
+        return DTYPE_BYTES.get(str(self.config.args.get("dtype")), self.default_dtype_bytes)
 
 
-def colocated_servers(load: Workload) -> dict[str, Server]:
-    """Return the servers on the trainer's GPUs."""
+def colocated_servers(workload: Workload) -> dict[str, Server]:
+    """Return the servers on the trainer's GPUs: the policy's as `server`, and the judge's as `judge`."""
     servers = {}
-    if load.colocated_policy:
-        servers["server"] = Server.of_policy(load, load.config.rollout.vllm)
-    if load.colocated_judge:
-        servers["judge"] = Server.of_judge(load, load.config.judge.vllm)
+    if workload.colocated_policy:
+        servers["server"] = Server.of_policy(workload, workload.config.rollout.vllm)
+    if workload.colocated_judge:
+        servers["judge"] = Server.of_judge(workload, workload.config.judge.vllm)
     return servers
 
 
-def replica_servers(load: Workload) -> list[tuple[str, Server, ReplicaConfig]]:
+def replica_servers(workload: Workload) -> list[tuple[str, Server, ReplicaConfig]]:
     """List the kinds of replica: the words for each, its server, and the settings of its job."""
-    rollout = load.config.rollout
-    judge = load.config.judge
+    rollout = workload.config.rollout
+    judge = workload.config.judge
     kinds = []
-    if load.samples and rollout.replicas:
-        kinds.append(("for a replica", Server.of_policy(load, rollout.replica_vllm), rollout.replica))
-    if load.judge and judge.replicas:
-        kinds.append(("for a judge's replica", Server.of_judge(load, judge.replica_vllm), judge.replica))
+    if workload.samples and rollout.replicas:
+        kinds.append(("for a replica", Server.of_policy(workload, rollout.replica_vllm), rollout.replica))
+    if workload.judge and judge.replicas:
+        kinds.append(("for a judge's replica", Server.of_judge(workload, judge.replica_vllm), judge.replica))
     return kinds
 
 
-def cache_bytes(shape: Shape, tokens: int, number_bytes: int) -> int:
+def cache_bytes(shape: Shape, tokens: int, dtype_bytes: int) -> int:
     """Return the size of one sequence's keys and values, and of its recurrent states, which are fp32."""
     cached = sum(layer.cached * min(tokens, layer.window or tokens) for layer in shape.layers)
-    return number_bytes * cached + 4 * sum(layer.state for layer in shape.layers)
+    states = sum(layer.state for layer in shape.layers)
+    return dtype_bytes * cached + FP32 * states
 
 
-def embedded_engines(load: Workload) -> tuple[dict[str, int], int]:
+def embedded_engines(workload: Workload) -> tuple[dict[str, int], int]:
     """Return the weights of the engines inside the driver by name, and the most that their caches hold."""
-    config = load.config
+    config = workload.config
+    policy = workload.policy if workload.samples else None
+    engines = [("embedded engine", config.rollout, policy), ("judge", config.judge, workload.judge)]
+
     weights = {}
     caches = 0
-    for name, section, model in [
-        ("embedded engine", config.rollout, load.policy if load.samples else None),
-        ("judge", config.judge, load.judge),
-    ]:
-        if model and not load.on_vllm(section):
-            weights[name] = load.number_bytes * model.shape.parameters()
+    for name, section, model in engines:
+        if model and not workload.on_vllm(section):
+            weights[name] = workload.dtype_bytes * model.shape.parameters()
             # Beside its batch, the policy's engine keeps as much of the conversations that may go on.
-            copies = 2 if section is config.rollout and load.has_turns else 1
-            caches += copies * cache_bytes(model.shape, section.embedded.cache_tokens, load.number_bytes)
+            copies = 2 if section is config.rollout and workload.has_turns else 1
+            caches += copies * cache_bytes(model.shape, section.embedded.cache_tokens, workload.dtype_bytes)
     return weights, caches

@@ -19,7 +19,8 @@ from rlvr.types import Role
 GPU_OVERHEAD = 2 * 2**30
 """What a rank takes besides its tensors: the CUDA context, NCCL's buffers and kernels' workspaces."""
 FP32 = 4
-STATE = 12
+BF16 = 2
+STATE_BYTES = 12
 """For each trained parameter: its fp32 value, and Adam's two moments."""
 LOGITS_PER_CHUNK = 2**27
 KEPT_CHUNKS = 4
@@ -33,10 +34,11 @@ class TrainedModel:
     shape: Shape
     lora: LoraConfig
     scalar: bool
+    """Whether it gives one number for each token, and so has no output head to speak of."""
 
     @property
     def parameters(self) -> int:
-        """Those of the model without adapters."""
+        """The number of parameters in the model, without adapters."""
         return self.shape.parameters(head=not self.scalar)
 
     @property
@@ -61,15 +63,16 @@ class TrainedModel:
         """List the inputs and outputs of a layer's matrices that have an adapter."""
         if not self.lora.rank:
             return []
+
         wanted = {name.rpartition(".")[2] for name in self.lora.modules or []}
-        named = [sizes for name, sizes in layer.matrices.items() if name in wanted]
         if wanted and wanted <= self._matrix_names() and not layer.experts:
-            return named
+            return [sizes for name, sizes in layer.matrices.items() if name in wanted]
+
         # Under names that we do not know, any matrix may be meant, and peft adapts experts too.
         width = self.shape.width
         fused = (width, 2 * layer.expert_width)  # The gate and the other projection, with twice the rank.
         expert = [fused, fused, (layer.expert_width, width)]
-        return [*layer.matrices.values(), *expert * layer.experts]
+        return list(layer.matrices.values()) + expert * layer.experts
 
     def _matrix_names(self) -> set[str]:
         """Return the names of the matrices in all layers."""
@@ -85,8 +88,8 @@ class Training:
     train: TrainConfig
     algorithm: AlgorithmConfig
     ranks: int
-    number_bytes: int
-    """Of the compute type."""
+    dtype_bytes: int
+    """The size of a number in the compute type."""
 
     @property
     def models(self) -> dict[Role, TrainedModel]:
@@ -106,15 +109,16 @@ class Training:
     def state(self) -> dict[str, int]:
         """Return what each role and the reference hold between updates, over all ranks together."""
         held: dict[str, int] = {
-            role: STATE * model.trained + self.number_bytes * model.frozen
+            role: STATE_BYTES * model.trained + self.dtype_bytes * model.frozen
             for role, model in self.models.items()
         }
+
         # Under LoRA, the reference is the policy with its adapters off.
         if self.algorithm.needs_reference and not self.train.lora.rank:
             # Where log-ratios are the signal, it is kept in the type of the policy's own weights.
-            signal = not self.algorithm.kl_coef or "process" in self.algorithm.other_roles
-            number_bytes = FP32 if signal and not self.sharded else self.number_bytes
-            held["reference"] = number_bytes * self.models["policy"].parameters
+            is_signal = not self.algorithm.kl_coef or "process" in self.algorithm.other_roles
+            dtype_bytes = FP32 if is_signal and not self.sharded else self.dtype_bytes
+            held["reference"] = dtype_bytes * self.models["policy"].parameters
         return held
 
     def gradients(self) -> int:
@@ -142,20 +146,25 @@ class MicroBatch:
     model: TrainedModel
     tokens: int
     longest: int
+    """The length of its longest sequence."""
 
     def peak(self) -> int:
-        """Return the largest moment."""
+        """Return the most that it holds at any moment."""
         return max(self._end_of_forward(), self._head_backward(), self._layer_backward(), self._end())
 
     def _end_of_forward(self) -> int:
-        """The head makes its logits. Autocast keeps its copy of each weight until the pass ends."""
-        casts = self._number * (sum(self._layers) + self._head) if self._casts else 0
-        working = max(self._recomputed, self._final + self._kept_logits + self._softmax(backward=False))
-        return self._kept + working + casts + self._gathered(layers=3)
+        """Return what is held at the end of the forward pass, in the last layer or in the head."""
+        # Autocast keeps its copy of each weight until the pass ends.
+        casts = self._dtype_bytes * (sum(self._layers) + self._head) if self._casts else 0
+        in_head = self._final + self._kept_logits + self._softmax(backward=False)
+        return self._kept + max(self._recomputed, in_head) + casts + self._gathered(layers=3)
 
     def _head_backward(self) -> int:
-        """Each chunk of logits makes a whole gradient of the head, which is then added to the sum so far."""
-        cast = self._number * self._head if self._casts else 0
+        """Return what is held in the head's backward pass.
+
+        Each chunk of logits makes a whole gradient of the head, which is then added to the sum so far.
+        """
+        cast = self._dtype_bytes * self._head if self._casts else 0
         in_softmax = self._softmax(backward=True) + self._head_gradient + 2 * cast
         in_sum = 3 * self._head_gradient + cast
         gathering = self._gathered(layers=0)  # The gather's buffer, before it is copied out.
@@ -163,64 +172,75 @@ class MicroBatch:
         return self._kept + self._kept_casts + working + self._gathered(layers=1)
 
     def _layer_backward(self) -> int:
-        """The last layer is computed again and differentiated, while all the others still wait."""
+        """Return what is held while the last layer is differentiated, and all the others still wait."""
         layers = self.model.shape.layers
-        gradient = self._number * max(map(self.model.trained_in, layers))
-        activations = self._recomputed + self.tokens * max(map(self._sizes.scratch, layers))
+        most_trained = max(self.model.trained_in(layer) for layer in layers)
+        most_scratch = max(self._sizes.scratch(layer) for layer in layers)
+        gradient = self._dtype_bytes * most_trained
+        activations = self._recomputed + self.tokens * most_scratch
+
         if self.training.sharded:
             # The gradient of the layer above is still being reduced in fp32, and the head's waits to the end.
-            waiting = FP32 * max(map(self.model.trained_in, layers)) + self._head_gradient
+            waiting = FP32 * most_trained + self._head_gradient
             # A third layer's worth exists only between layers, while a gather's buffer is copied out.
-            working = self._gathered(layers=2) + max(activations, self._number * max(self._layers))
+            working = self._gathered(layers=2) + max(activations, self._dtype_bytes * max(self._layers))
         else:
             # A tied head's gradient waits for the embedding's.
             waiting = FP32 * self._head if self.model.shape.tied and not self.model.frozen else 0
-            cast = self._number * max(self._layers) if self._casts else 0
+            cast = self._dtype_bytes * max(self._layers) if self._casts else 0
             working = activations + max(cast, self._kept_casts)
         return self._kept + waiting + working + gradient
 
     def _end(self) -> int:
-        """The gradients of the embedding and the head are complete, and become fp32."""
+        """Return what is held at the end, when the embedding's and the head's gradients become fp32."""
         shape = self.model.shape
         if self.model.frozen:
             return 0
         if not self.training.sharded:
-            return FP32 * shape.embedding * (3 if shape.tied else 1)
-        return self._outer * (FP32 + max(self._number, FP32 // self.training.ranks))
+            copies = 3 if shape.tied else 1  # Tied, there are the head's, the embedding's and their sum.
+            return copies * FP32 * shape.embedding
+        return self._outer * (FP32 + max(self._dtype_bytes, FP32 // self.training.ranks))
 
     def _gathered(self, layers: int) -> int:
         """Return the whole weights that FSDP2 holds: the embedding and the head, and so many layers."""
         if not self.training.sharded:
             return 0
-        return self._number * (self._outer + layers * max(self._layers))
+        return self._dtype_bytes * (self._outer + layers * max(self._layers))
 
     def _softmax(self, *, backward: bool) -> int:
         """Return the size of the chunk of logits in hand, with its fp32 copies."""
         chunk = min(self._logits, LOGITS_PER_CHUNK)
         if self.training.algorithm.entropy_coef:
             return 5 * FP32 * chunk
-        beyond_the_kept = self._logits > KEPT_CHUNKS * LOGITS_PER_CHUNK
-        return chunk * (2 * FP32 + self._number * (beyond_the_kept + backward))
+
+        bytes_per_logit = 2 * FP32
+        if self._logits > KEPT_CHUNKS * LOGITS_PER_CHUNK:
+            bytes_per_logit += self._dtype_bytes  # The chunk itself, which is not among the kept ones.
+        if backward:
+            bytes_per_logit += self._dtype_bytes  # Its gradient.
+        return chunk * bytes_per_logit
 
     @property
-    def _number(self) -> int:
+    def _dtype_bytes(self) -> int:
         """The size of a number in the compute type."""
-        return self.training.number_bytes
+        return self.training.dtype_bytes
 
     @property
     def _casts(self) -> bool:
         """Whether autocast makes a copy of each weight."""
-        return not self.training.sharded and not self.model.frozen and self._number < FP32
+        return not self.training.sharded and not self.model.frozen and self._dtype_bytes < FP32
 
     @cached_property
     def _sizes(self) -> Activations:
-        """The sizes for each token."""
-        autocast = not self.training.sharded and self._number < FP32
-        return Activations(self.model.shape, self._number, self.longest, autocast, bool(self.model.frozen))
+        """The model's activations, in bytes for each token."""
+        autocast = not self.training.sharded and self._dtype_bytes < FP32
+        return Activations(
+            self.model.shape, self._dtype_bytes, self.longest, autocast, bool(self.model.frozen)
+        )
 
     @cached_property
     def _layers(self) -> list[int]:
-        """The parameters of each layer."""
+        """The number of parameters in each layer."""
         return [self.model.shape.layer_parameters(layer) for layer in self.model.shape.layers]
 
     @property
@@ -236,7 +256,7 @@ class MicroBatch:
     @property
     def _head_gradient(self) -> int:
         """The size of the head's gradient in the compute type."""
-        return 0 if self.model.frozen else self._number * self._head
+        return 0 if self.model.frozen else self._dtype_bytes * self._head
 
     @property
     def _logits(self) -> int:
@@ -248,7 +268,7 @@ class MicroBatch:
         """The size of the chunks that are not computed again in the backward pass."""
         if self.training.algorithm.entropy_coef:
             return 0
-        return self._number * min(self._logits, KEPT_CHUNKS * LOGITS_PER_CHUNK)
+        return self._dtype_bytes * min(self._logits, KEPT_CHUNKS * LOGITS_PER_CHUNK)
 
     @property
     def _final(self) -> int:
@@ -264,7 +284,7 @@ class MicroBatch:
             size = self.tokens * self._sizes.saved(layer, adapted)
             if len(adapted) > len(layer.matrices):
                 # peft adapts experts by making their whole weights anew, which then have whole gradients.
-                size += 2 * self._number * self.model.shape.layer_parameters(layer)
+                size += 2 * self._dtype_bytes * self.model.shape.layer_parameters(layer)
             saved.append(size)
         return saved
 
@@ -277,10 +297,10 @@ class MicroBatch:
 
     @property
     def _kept_casts(self) -> int:
-        """The copies of weights that the layers hold as long."""
+        """Autocast's copies of weights that the layers hold from the forward pass to the backward pass."""
         if not self._casts or self.training.train.gradient_checkpointing:
             return 0
-        return self._number * sum(self._layers)
+        return self._dtype_bytes * sum(self._layers)
 
     @property
     def _recomputed(self) -> int:
@@ -307,7 +327,7 @@ def update_peak_bytes(
         tokens: The largest micro-batch. Left out, `train.micro_batch_tokens`.
         precision: `bf16` or `fp32`.
     """
-    number_bytes = 4 if precision == "fp32" else 2
-    training = Training({"policy": Shape.of(model_config)}, train, algorithm, ranks, number_bytes)
+    dtype_bytes = FP32 if precision == "fp32" else BF16
+    training = Training({"policy": Shape.of(model_config)}, train, algorithm, ranks, dtype_bytes)
     tokens = tokens or train.micro_batch_tokens
     return sum(training.peak(tokens, tokens).values())

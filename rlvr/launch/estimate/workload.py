@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlvr.config.schema import Config
-from rlvr.launch.estimate.update import Training
+from rlvr.launch.estimate.update import BF16, FP32, Training
 from rlvr.models.fetch import ModelFiles
 from rlvr.models.shape import KNOWN_FAMILIES, Shape
 from rlvr.rewards.config import JudgeConfig
@@ -21,8 +21,11 @@ class Model:
 
     shape: Shape
     context: int | None
+    """The longest sequence that it takes, if its config says."""
     quantization: dict[str, Any]
+    """Its `quantization_config`, which is empty if it is not quantized."""
     is_checkpoint: bool
+    """Whether its weights are in a run's checkpoint, which engines cannot read as it is."""
 
     @classmethod
     def read(cls, files: ModelFiles) -> "Model":
@@ -45,9 +48,9 @@ class Workload:
     policy: Model | None
     """None in the evaluation of an endpoint."""
     judge: Model | None = None
-    """If the run serves one."""
+    """The judge, if the run serves one."""
     critics: dict[Role, Model] = field(default_factory=dict)
-    """The roles that do not start as the policy does."""
+    """The models that learn beside the policy, if they start from another model than it."""
     reward_models: list[RewardModel] = field(default_factory=list)
     on_gpus: bool = True
 
@@ -57,6 +60,7 @@ class Workload:
         if config.eval.only:
             yield replace(self, config=config.by_stage[-1]), 0
             return
+
         left = config.train.steps
         for number, stage in enumerate(config.by_stage):
             is_last = number >= len(config.stages) - 1
@@ -67,13 +71,13 @@ class Workload:
 
     @property
     def understood(self) -> bool:
-        """Whether the sizes of all its models are."""
+        """Whether the sizes of all its models are known well enough to refuse a launch for them."""
         return all(model.understood for model in [self.policy, self.judge, *self.critics.values()] if model)
 
     @property
-    def number_bytes(self) -> int:
+    def dtype_bytes(self) -> int:
         """The size of a number in the compute type. `auto` is bf16 on every GPU since the A100."""
-        return 4 if self.config.precision == "fp32" else 2
+        return FP32 if self.config.precision == "fp32" else BF16
 
     @property
     def training(self) -> Training | None:
@@ -83,7 +87,7 @@ class Workload:
             return None
         shapes: dict[Role, Shape] = {role: model.shape for role, model in self.critics.items()}
         shapes["policy"] = self.policy.shape
-        return Training(shapes, config.train, config.algorithm, config.compute.ranks, self.number_bytes)
+        return Training(shapes, config.train, config.algorithm, config.compute.ranks, self.dtype_bytes)
 
     @property
     def samples(self) -> bool:
@@ -93,27 +97,31 @@ class Workload:
     def on_vllm(self, section: RolloutConfig | JudgeConfig) -> bool:
         """Tell whether vLLM serves a section's model. A cluster's job is taken to have it installed."""
         config = self.config
-        if section.needs_vllm or section.engine == "embedded":
-            return section.needs_vllm
-        if section is config.rollout and config.train.lora.rank and config.precision == "fp32":
+        if section.needs_vllm:
+            return True
+        if section.engine == "embedded":
             return False
+
+        # The engine is `auto`.
+        if section is config.rollout and config.train.lora.rank and config.precision == "fp32":
+            return False  # vLLM has no LoRA in fp32.
         compute = config.compute
         installed = compute.scheduler == "slurm" or compute.wrappers.vllm or importlib.util.find_spec("vllm")
         return self.on_gpus and bool(installed)
 
     @property
     def colocated_policy(self) -> bool:
-        """Whether the policy's servers take turns with the trainer."""
+        """Whether the policy has vLLM servers on the trainer's GPUs."""
         return self.samples and self.config.rollout.colocate and self.on_vllm(self.config.rollout)
 
     @property
     def colocated_judge(self) -> bool:
-        """Whether the judge's servers do."""
+        """Whether the judge has vLLM servers on the trainer's GPUs."""
         return self.judge is not None and not self.config.judge.replicas and self.on_vllm(self.config.judge)
 
     @property
     def colocated(self) -> bool:
-        """Whether the trainer's state is on the host during a rollout."""
+        """Whether any server is colocated, so that the trainer is offloaded to the host for a rollout."""
         return self.colocated_policy or self.colocated_judge
 
     @property
@@ -128,8 +136,11 @@ class Workload:
     def writes_full_versions(self) -> bool:
         """Whether the servers' flags send every version of the weights through the disk."""
         rollout = self.config.rollout
-        servers = [rollout.vllm] if rollout.colocate else []
-        servers += [rollout.replica_vllm] if rollout.replicas else []
+        servers = []
+        if rollout.colocate:
+            servers.append(rollout.vllm)
+        if rollout.replicas:
+            servers.append(rollout.replica_vllm)
         lora = bool(self.config.train.lora.rank)
         return any(server.why_full_versions(lora=lora) for server in servers)
 
@@ -166,7 +177,8 @@ class Workload:
     @property
     def has_turns(self) -> bool:
         """Whether an episode has several calls, as far as the config tells."""
-        return self.episode_tokens()[0] > self.config.rollout.max_new_tokens
+        sampled, _ = self.episode_tokens()
+        return sampled > self.config.rollout.max_new_tokens
 
     @property
     def served_tokens(self) -> int:
@@ -185,9 +197,13 @@ class Workload:
         rollout = self.config.rollout
         reply = max_new_tokens or rollout.max_new_tokens
         length = self._within_context((rollout.max_prompt_tokens or 0) + reply)
-        limits = [rollout.max_episode_tokens] if rollout.max_episode_tokens else []
+
+        limits = []
+        if rollout.max_episode_tokens:
+            limits.append(rollout.max_episode_tokens)
         if rollout.max_turns and "max_turns" in rollout.model_fields_set:
             limits.append(rollout.max_turns * reply)
+
         sampled = self._within_context(min(limits, default=reply))
         if rollout.max_prompt_tokens:
             sampled = min(sampled, length)
@@ -195,7 +211,7 @@ class Workload:
 
     @property
     def episodes_per_step(self) -> int:
-        """The most episodes in one step. Dynamic sampling may play several rollouts."""
+        """The most episodes in one step. Dynamic sampling may take several rollouts."""
         config = self.config
         return config.rollout.prompts_per_step * config.rollout.group_size * config.algorithm.sampling_rounds
 
