@@ -117,7 +117,7 @@ class Advantages:
 
     def _estimate(self, cohort: BatchGroup, offered: dict[str, Any]) -> None:
         """Set the advantages of one group's tokens."""
-        if "cohort" in self._takes:
+        if "group" in self._takes or "cohort" in self._takes:
             self._estimator(cohort, *(value for name, value in offered.items() if name in self._takes))
             return
         try:

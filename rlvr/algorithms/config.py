@@ -1,4 +1,4 @@
-"""The `algorithm` section."""
+"""The `algorithm` section of the config, and what follows from it: which models learn, and from what data."""
 
 from typing import Literal, Self
 
@@ -13,6 +13,7 @@ KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
 RELATIVE = ("grpo", "centered", "rloo", "gigpo", "didpo", "prime")
 """The estimators that compare the episodes of a group."""
 LOSSES = ("ppo", "gspo", "cispo", "topr", "likelihood")
+"""The built-in losses for rollouts and demonstrations."""
 PREFERENCE_LOSSES = {
     "dpo": "pairs",
     "ipo": "pairs",
@@ -20,7 +21,11 @@ PREFERENCE_LOSSES = {
     "bradley_terry": "pairs",
     "cost": "costs",
 }
-"""Each with the form in which it reads the data."""
+"""The losses for preferences, each with the form in which it reads the data."""
+SCALAR_LOSSES = ("bradley_terry", "cost")
+"""They train a reward model or a cost model."""
+REFERENCE_LOSSES = ("dpo", "ipo", "kto")
+"""They are functions of the log-ratio to the starting model."""
 
 
 class CriticConfig(Section):
@@ -93,7 +98,7 @@ class AlgorithmConfig(Section):
     overlong_penalty: float = Field(default=1.0, gt=0)
     """That penalty at the limit."""
     sampling_rounds: int = Field(default=1, ge=1)
-    """Above 1, up to so many rollouts are played, to fill a step with groups that have a spread."""
+    """Dynamic sampling: above 1, a step takes up to so many rollouts to find groups that have a spread."""
     spread_in: Literal["accuracy", "reward", "balance"] = "accuracy"
     """What must differ within a group. `balance` wants 20 to 80% right, and no reply cut off."""
     fill_up: bool = False
@@ -119,18 +124,13 @@ class AlgorithmConfig(Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        """Refuse parts that do not fit each other."""
-        loss, known = self.loss["_target_"], PREFERENCE_LOSSES if self.source == "preferences" else LOSSES
-        if loss not in known and ("." not in loss or self.source == "preferences"):
-            own = "Give an import path, or" if known is LOSSES else "Give"
-            raise ValueError(f"there is no loss {loss!r} for {self.source}. {own} one of: {', '.join(known)}")
-        if loss in known and len(self.loss) > 1:
-            raise ValueError(f"the loss {loss} has no keys of its own. Set algorithm.clip_low and the like")
+        """Refuse settings that are each valid, but do not work together."""
+        self._check_loss()
         if self.source == "preferences" and (self.kl_coef or self.entropy_coef):
             raise ValueError("preference losses take no kl_coef or entropy_coef. Set algorithm.beta instead")
         if self.cost_limit is not None and "critic" not in self.other_roles:
             raise ValueError("cost_limit needs critics. Use algorithm=ppo_lagrangian")
-        if loss == "gspo" and self.aggregation != "sequence_mean":
+        if self.loss["_target_"] == "gspo" and self.aggregation != "sequence_mean":
             raise ValueError("gspo has one ratio for each episode. Set algorithm.aggregation=sequence_mean")
         if self.kl_in == "loss" and self.kl_estimator == "k1" and self.kl_coef:
             raise ValueError("k1 in the loss has an expected gradient of 0. Use k1+, or kl_in=reward")
@@ -138,44 +138,73 @@ class AlgorithmConfig(Section):
             raise ValueError(f"{self.source} have no sampler and no reward. Set mismatch=none and kl_in=loss")
         return self
 
+    def _check_loss(self) -> None:
+        """Refuse a loss that does not exist for this source, and keys under a built-in loss."""
+        loss = self.loss["_target_"]
+        on_preferences = self.source == "preferences"
+        built_in = PREFERENCE_LOSSES if on_preferences else LOSSES
+
+        if loss in built_in:
+            if len(self.loss) > 1:
+                raise ValueError(
+                    f"the loss {loss} has no keys of its own. Set algorithm.clip_low and the like"
+                )
+            return
+
+        is_import_path = "." in loss
+        if on_preferences or not is_import_path:
+            advice = "Give" if on_preferences else "Give an import path, or"
+            names = ", ".join(built_in)
+            raise ValueError(f"there is no loss {loss!r} for {self.source}. {advice} one of: {names}")
+
     @property
     def other_roles(self) -> list[Role]:
         """The models that learn beside the policy."""
-        if (name := self.estimator["_target_"]) not in ("gae", "prime") or self.source != "rollouts":
+        if self.source != "rollouts":
             return []
-        critics: list[Role] = ["critic"] if self.cost_limit is None else ["critic", "cost_critic"]
-        return critics if name == "gae" else ["process"]
+
+        estimator = self.estimator["_target_"]
+        if estimator == "gae":
+            return ["critic"] if self.cost_limit is None else ["critic", "cost_critic"]
+        if estimator == "prime":
+            return ["process"]
+        return []
 
     @property
     def form(self) -> str:
-        """What the data is read as."""
-        plain = {"rollouts": "tasks", "demonstrations": "demonstrations"}
-        return plain.get(self.source) or PREFERENCE_LOSSES[self.loss["_target_"]]
+        """What the data is read as: `tasks`, `demonstrations`, `pairs`, `labels` or `costs`."""
+        if self.source == "rollouts":
+            return "tasks"
+        if self.source == "demonstrations":
+            return "demonstrations"
+        return PREFERENCE_LOSSES[self.loss["_target_"]]
 
     def is_scalar(self, role: Role = "policy") -> bool:
-        """Tell whether a model gives a number for each token, in place of logits."""
-        return role in ("critic", "cost_critic") or self.loss["_target_"] in ("bradley_terry", "cost")
+        """Tell whether a model gives one number for each token, in place of logits."""
+        return role in ("critic", "cost_critic") or self.loss["_target_"] in SCALAR_LOSSES
 
     @property
     def needs_reference(self) -> bool:
-        """Whether the starting model is needed in training."""
+        """Whether training needs the starting model's log-probabilities."""
         return (
-            bool(self.kl_coef)
-            or "process" in self.other_roles
-            or self.loss["_target_"] in ("dpo", "ipo", "kto")
+            bool(self.kl_coef) or "process" in self.other_roles or self.loss["_target_"] in REFERENCE_LOSSES
         )
 
     @property
     def kl_kind(self) -> KlEstimator:
-        """The estimator of the KL."""
-        return self.kl_estimator or ("k3" if self.kl_in == "loss" else "k1")
+        """The estimator of the KL, with the default filled in."""
+        if self.kl_estimator:
+            return self.kl_estimator
+        return "k3" if self.kl_in == "loss" else "k1"
 
     @property
     def compares(self) -> str:
-        """The setting that needs several episodes in a group, if any does."""
-        needs = {
-            f"estimator={self.estimator['_target_']}": self.estimator["_target_"] in RELATIVE,
-            "sampling_rounds": self.sampling_rounds > 1,
-            "keep_share": self.keep_share < 1,
-        }
-        return next((f"algorithm.{key}" for key, needed in needs.items() if needed), "")
+        """The first setting that needs several episodes in a group, for a message. Empty if none does."""
+        estimator = self.estimator["_target_"]
+        if estimator in RELATIVE:
+            return f"algorithm.estimator={estimator}"
+        if self.sampling_rounds > 1:
+            return "algorithm.sampling_rounds"
+        if self.keep_share < 1:
+            return "algorithm.keep_share"
+        return ""

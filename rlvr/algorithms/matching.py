@@ -24,7 +24,10 @@ ROUNDING = 1e-6
 
 
 class LineMatcher:
-    """Gives `SequenceMatcher(None, other, lines, autojunk=False).get_matching_blocks()`."""
+    """An index of one list of lines, which finds the blocks that other lists share with it.
+
+    The result is that of `SequenceMatcher(None, other, lines, autojunk=False).get_matching_blocks()`.
+    """
 
     def __init__(self, lines: Sequence[str]) -> None:
         self.lines = lines
@@ -34,16 +37,21 @@ class LineMatcher:
 
     def blocks(self, other: Sequence[str]) -> list[Block]:
         """Return the shared blocks in order. As in difflib, the last is an empty one at the very end."""
+        # As in difflib, `i` is a place in `other` and `j` one in `self.lines`.
+        # The heap gives the longest run first, and the earliest on a tie, which is difflib's choice.
         heap = [(-size, i, j) for i, j, size in self._runs(other)]
         heapq.heapify(heap)
-        blocks = [(0, 0, 0), (len(other), len(self.lines), 0)]
+        blocks = [(0, 0, 0), (len(other), len(self.lines), 0)]  # An empty block marks each end.
         while heap:
             negative_size, i, j = heapq.heappop(heap)
             size = -negative_size
+
             # The run is no longer than any block so far. So it can reach into only one gap between them.
             gap = bisect_left(blocks, (i + 1,))
             i_before, j_before, size_before = blocks[gap - 1]
             i_after, j_after, _ = blocks[gap]
+
+            # Only the part from `start` to `stop` is in that gap. A run that is cut must compete again.
             start = max(0, i_before + size_before - i, j_before + size_before - j)
             stop = min(size, i_after - i, j_after - j)
             if stop - start == size:
@@ -77,42 +85,56 @@ def may_be_like(text: str, others: Sequence[str], least: float) -> Iterator[int]
 
 
 class Likeness:
-    """Tells whether `SequenceMatcher(None, other, text).ratio()` is at least `least`."""
+    """The set of all texts that are like one text.
+
+    It has `other` if `SequenceMatcher(None, other, text).ratio()` is at least `least`.
+    """
 
     def __init__(self, text: str, least: float) -> None:
         self.text = text
         self._least = least
 
     def has(self, other: str) -> bool:
-        """Compare another text with this one, and stop as soon as the answer is certain."""
+        """Tell whether another text is like this one. Matching stops as soon as the answer is certain."""
         if other == self.text:
             return True
-        long = len(self.text) >= AUTOJUNK_LENGTH
-        usable = other.translate(self._rare) if long else "1" * len(other)
-        half_length = (len(other) + len(self.text)) / 2
-        # The parts that are still to be matched, and the most characters that can match in them.
+
+        is_long = len(self.text) >= AUTOJUNK_LENGTH
+        usable = other.translate(self._rare) if is_long else "1" * len(other)
+        half_length = (len(other) + len(self.text)) / 2  # The ratio is the matched characters over this.
+
+        # The parts that are still to be matched. The loop appends to them as it goes.
         parts = [(other, self.text, usable)]
-        possible = min(len(other), len(self.text))
+        possible = min(len(other), len(self.text))  # The most characters that can match in those parts.
         matched = 0
         for a, b, usable in parts:
-            if matched / half_length >= self._least or (matched + possible) / half_length < self._least:
+            is_reached = matched / half_length >= self._least
+            is_out_of_reach = (matched + possible) / half_length < self._least
+            if is_reached or is_out_of_reach:
                 break
+
             possible -= min(len(a), len(b))
             i, j, size = _longest_block(a, b, usable)
+            if not size:
+                continue
             matched += size
-            if size and i and j:
+
+            before = min(i, j)
+            if before:
                 parts.append((a[:i], b[:j], usable[:i]))
-                possible += min(i, j)
-            rest = min(len(a) - i, len(b) - j) - size
-            if size and rest:
+                possible += before
+            after = min(len(a) - i, len(b) - j) - size
+            if after:
                 parts.append((a[i + size :], b[j + size :], usable[i + size :]))
-                possible += rest
+                possible += after
         return matched / half_length >= self._least
 
     @cached_property
     def _rare(self) -> dict[int, str]:
         """A table for `str.translate`, which gives "1" for a character that is rare in the text, else "0"."""
-        most = len(self.text) // 100 + 1
+        most = (
+            len(self.text) // 100 + 1
+        )  # difflib's own bound: a character that occurs more often is frequent.
         rare = {ord(character): "1" for character, count in Counter(self.text).items() if count <= most}
         return defaultdict(lambda: "0", rare)
 
@@ -122,7 +144,9 @@ def _longest_block(a: str, b: str, usable: str) -> Block:
 
     `usable` has "1" or "0" for each character of `a`.
     """
-    i = j = size = 0
+    i = 0
+    j = 0
+    size = 0
     place = usable.find("1")
     while place >= 0:
         # Only a longer run is of interest, and `str.find` looks for it.
@@ -131,9 +155,11 @@ def _longest_block(a: str, b: str, usable: str) -> Block:
             end = usable.find("0", place)
             i = place
             j = found
-            size = Prefix.similarity(a[place:end] if end >= 0 else a[place:], b[found:])
+            usable_run = a[place:end] if end >= 0 else a[place:]
+            size = Prefix.similarity(usable_run, b[found:])  # The length of their common prefix.
         else:
             place += 1
         place = usable.find("1" * (size + 1), place)
+
     before = Postfix.similarity(a[:i], b[:j])
     return i - before, j - before, before + Prefix.similarity(a[i:], b[j:])

@@ -1,5 +1,8 @@
 """DiDPO's groups: similar lines of code in different rows. docs/algorithms.md gives the steps.
 
+A bucket collects the snippets that have one text. Buckets with similar texts are merged, and a survivor is a
+bucket that was not merged into another. The best survivors become the groups.
+
 Each text is aligned with a bounded number of others, and each bucket is compared with a bounded number of
 others. So the work is linear in the number of rows.
 """
@@ -26,14 +29,21 @@ NEAREST_IN_LENGTH = 16
 NEAREST_WITH_LINE = 8
 """The same, for each of its lines, among the later survivors that have this line."""
 MAX_GROUPS = 64
+"""At most so many buckets become groups."""
+GROUPABILITY_SCALE = 8
+"""Groupability levels off beyond about so many lines, and so many rows."""
+NEGLIGIBLE_GAIN = 1e-12
+"""A bucket that adds no more groupability than this is not picked."""
 
 
 class Snippet(NamedTuple):
     """Consecutive lines of a root in a row."""
 
     row: int
+    """The row's index among those that are grouped."""
     root: Root
     lines: range
+    """Indices into the root's lines."""
 
     @property
     def text(self) -> str:
@@ -48,21 +58,39 @@ class Snippet(NamedTuple):
 
 Snippets = list[Snippet]
 Bucket = dict[int, Snippet]
-"""At most one snippet for each row. The first stands for them all."""
+"""At most one snippet for each row, by the row's index. The text of the first stands for them all."""
 
 
 def groupability(group: Snippets) -> float:
-    """Rate a group by its snippets' length and their number."""
+    """Rate a group from 0 to 1. It is worth more the longer its snippets are, and the more there are."""
     lines = fmean([len(snippet.lines) for snippet in group])
-    return (1 - math.exp(-lines / 8)) * (1 - math.exp(-(len(group) - 1) / 8))
+    for_length = 1 - math.exp(-lines / GROUPABILITY_SCALE)
+    for_number = 1 - math.exp(-(len(group) - 1) / GROUPABILITY_SCALE)
+    return for_length * for_number
 
 
 def group_snippets(
     rows: Sequence[Sequence[Root]], similarity: float, pair_limit: int | None
 ) -> list[Snippets]:
-    """Return the groups, the most groupable first. Each has a row at most once, and no line is in two."""
-    wholes = [Snippet(row, root, range(len(root.lines))) for row, roots in enumerate(rows) for root in roots]
-    merged = _merge(_fill_buckets(wholes, similarity, pair_limit), similarity)
+    """Find groups of similar snippets in different rows.
+
+    Args:
+        rows: The code in each row.
+        similarity: The least ratio, by difflib, at which two texts count as alike.
+        pair_limit: Align only the first so many pairs of each kind of root. With None, each distinct text is
+            aligned with its `NEIGHBOURS`.
+
+    Returns:
+        The groups, the most groupable first. Each has a row at most once, and no line is in two of them.
+    """
+    wholes = []
+    for row, roots in enumerate(rows):
+        for root in roots:
+            wholes.append(Snippet(row, root, range(len(root.lines))))
+
+    buckets = _fill_buckets(wholes, similarity, pair_limit)
+    merged = _merge(buckets, similarity)
+    # A snippet that is alone has nothing to be compared with.
     picked = _select([list(bucket.values()) for bucket in merged if len(bucket) > 1])
     groups = [group for group in _without_overlaps(picked) if len(group) > 1]
     return sorted(groups, key=groupability, reverse=True)
@@ -77,12 +105,15 @@ def _fill_buckets(wholes: Snippets, similarity: float, pair_limit: int | None) -
         return bool(possible) and Likeness(right, similarity).has(left)
 
     matcher_of = cache(LineMatcher)
-    buckets = defaultdict[tuple[str, str, str], Bucket](dict)
+    buckets: defaultdict[tuple[str, str, str], Bucket] = defaultdict(dict)
     for whole in wholes:
         _put(buckets[whole.root.kind, "full", whole.text], [whole], whole.lines)
+
     for left, right in _pairs(wholes, pair_limit):
+        # All the snippets on one side have the same text, so the first of each stands for them.
         root = left[0].root
-        for text, left_lines, right_lines in _align(root.lines, matcher_of(right[0].root.lines), alike):
+        matcher = matcher_of(right[0].root.lines)
+        for text, left_lines, right_lines in _align(root.lines, matcher, alike):
             bucket = buckets[root.kind, "block", text]
             _put(bucket, left, left_lines)
             _put(bucket, right, right_lines)
@@ -97,33 +128,42 @@ def _put(bucket: Bucket, snippets: Iterable[Snippet], lines: range) -> None:
 
 
 def _pairs(wholes: Snippets, limit: int | None) -> Iterator[tuple[Snippets, Snippets]]:
-    """Yield the roots to align. Without a limit, those with the same text are aligned as one."""
+    """Yield the pairs to align. Only roots of the same kind are paired."""
     for kind in dict.fromkeys(whole.root.kind for whole in wholes):
         of_kind = [whole for whole in wholes if whole.root.kind == kind]
         if limit:
             for left, right in islice(combinations(of_kind, 2), limit):
                 yield [left], [right]
-            continue
-        by_text = defaultdict[str, Snippets](list)
-        for whole in of_kind:
-            by_text[whole.text].append(whole)
-        copies = [by_text[text] for text in sorted(by_text)]
-        for place, left in enumerate(copies):
-            for right in copies[place + 1 : place + 1 + NEIGHBOURS]:
-                yield left, right
+        else:
+            yield from _neighbour_pairs(of_kind)
+
+
+def _neighbour_pairs(wholes: Snippets) -> Iterator[tuple[Snippets, Snippets]]:
+    """Pair each distinct text with those that follow it in sorted order. A side is all copies of its text."""
+    by_text: defaultdict[str, Snippets] = defaultdict(list)
+    for whole in wholes:
+        by_text[whole.text].append(whole)
+
+    copies = [by_text[text] for text in sorted(by_text)]
+    for place, left in enumerate(copies):
+        for right in copies[place + 1 : place + 1 + NEIGHBOURS]:
+            yield left, right
 
 
 def _align(
     left: Sequence[str], right: LineMatcher, alike: Callable[[str, str], bool]
 ) -> Iterator[tuple[str, range, range]]:
     """Yield the blocks of lines that are equal or alike: the longer text, and the lines on each side."""
-    left_done = right_done = 0
+    left_done = 0
+    right_done = 0
     for i, j, size in right.blocks(left):
+        # If both sides have lines before this equal block, they replace each other, and may be alike.
         if left_done < i and right_done < j:
             left_text = "\n".join(left[left_done:i])
             right_text = "\n".join(right.lines[right_done:j])
             if alike(left_text, right_text):
                 yield max(left_text, right_text, key=len), range(left_done, i), range(right_done, j)
+
         left_done = i + size
         right_done = j + size
         if size:
@@ -158,7 +198,7 @@ class _Survivors:
         self._likenesses: list[Likeness] = []
         # These leave out the survivors that are always compared.
         self._later = _ByLength()
-        self._later_with_line = defaultdict[str, _ByLength](_ByLength)
+        self._later_with_line: defaultdict[str, _ByLength] = defaultdict(_ByLength)
 
     def add(self, text: str) -> None:
         """Add the next survivor."""
@@ -171,10 +211,11 @@ class _Survivors:
                 self._later_with_line[line].add(number, len(text))
 
     def first_like(self, text: str) -> int | None:
-        """Return the number of the first candidate that a text is like."""
+        """Return the number of the first survivor that is like a text, of those that it is compared with."""
         for number in may_be_like(text, self._texts[:ALWAYS_COMPARED], self._similarity):
             if self._likenesses[number].has(text):
                 return number
+
         near = self._near(text)
         for place in may_be_like(text, [self._texts[number] for number in near], self._similarity):
             if self._likenesses[near[place]].has(text):
@@ -196,22 +237,23 @@ def _merge(buckets: Iterable[Bucket], similarity: float) -> list[Bucket]:
     merged: list[Bucket] = []
     for bucket in sorted(buckets, key=len, reverse=True):
         text = next(iter(bucket.values())).text
-        home = survivors.first_like(text)
-        if home is None:
+        survivor = survivors.first_like(text)
+        if survivor is None:
             survivors.add(text)
             merged.append(bucket)
         else:
             for snippet in bucket.values():
-                _put(merged[home], [snippet], snippet.lines)
+                _put(merged[survivor], [snippet], snippet.lines)
     return merged
 
 
 def _select(buckets: list[Snippets]) -> list[Snippets]:
     """Pick, again and again, the bucket that adds most to its snippets' best groupability."""
     scores = [groupability(bucket) for bucket in buckets]
-    best: dict[Snippet, float] = {}
+    best: dict[Snippet, float] = {}  # The highest score of a picked bucket that has the snippet.
 
     def rank(number: int) -> tuple[float, int]:
+        """Return a bucket's entry in the heap: the largest gain comes first, and the earliest on a tie."""
         gain = sum(max(0, scores[number] - best.get(snippet, 0)) for snippet in buckets[number])
         return -gain, number
 
@@ -220,11 +262,13 @@ def _select(buckets: list[Snippets]) -> list[Snippets]:
     picked: list[Snippets] = []
     while heap and len(picked) < MAX_GROUPS:
         negative_gain, number = heap[0]
-        if rank(number) != heap[0]:
-            heapq.heapreplace(heap, rank(number))
+        current = rank(number)
+        if current != heap[0]:
+            heapq.heapreplace(heap, current)
             continue
-        if -negative_gain <= 1e-12:
+        if -negative_gain <= NEGLIGIBLE_GAIN:
             break
+
         heapq.heappop(heap)
         picked.append(buckets[number])
         for snippet in buckets[number]:
@@ -233,12 +277,18 @@ def _select(buckets: list[Snippets]) -> list[Snippets]:
 
 
 def _without_overlaps(picked: list[Snippets]) -> list[Snippets]:
-    """Give each line to the most groupable snippet that has it, and then to the longest."""
+    """Drop each snippet that shares a line with a better one: of a more groupable bucket, or else longer."""
     scores = [groupability(bucket) for bucket in picked]
+
+    def best_first(entry: tuple[int, Snippet]) -> tuple[float, int]:
+        number, snippet = entry
+        return -scores[number], -len(snippet.lines)
+
     entries = [(number, snippet) for number, bucket in enumerate(picked) for snippet in bucket]
-    entries.sort(key=lambda entry: (-scores[entry[0]], -len(entry[1].lines)))
+    entries.sort(key=best_first)
+
     groups: list[Snippets] = [[] for _ in picked]
-    taken = defaultdict[tuple[int, Root], set[int]](set)
+    taken: defaultdict[tuple[int, Root], set[int]] = defaultdict(set)
     for number, snippet in entries:
         lines = taken[snippet.row, snippet.root]
         if lines.isdisjoint(snippet.lines):
