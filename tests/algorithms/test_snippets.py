@@ -19,10 +19,17 @@ def ratio(a, b):
     return SequenceMatcher(None, a, b).ratio()
 
 
+def random_lines(rng):
+    """Return up to 20 lines, of which so few are distinct that there are many ties."""
+    distinct = "abcdef"[: rng.randint(1, 6)]
+    return rng.choices(distinct, k=rng.randint(0, 20))
+
+
 def test_blocks_of_lines_are_difflibs():
     rng = random.Random(0)
-    for _ in range(2000):  # Few distinct lines make many ties.
-        a, b = (rng.choices("abcdef"[: rng.randint(1, 6)], k=rng.randint(0, 20)) for _ in range(2))
+    for _ in range(2000):
+        a = random_lines(rng)
+        b = random_lines(rng)
         expected = SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks()
         assert LineMatcher(b).blocks(a) == [tuple(block) for block in expected]
 
@@ -47,62 +54,90 @@ def test_likeness_has_difflibs_ratio_as_its_exact_threshold():
 
 
 def plain_groups(rows, similarity, pair_limit):
-    """Every step as docs/algorithms.md gives it, with every bucket compared with every survivor."""
+    """Take every step as docs/algorithms.md gives it, with every bucket compared with every survivor."""
+    buckets = plain_buckets(rows, similarity, pair_limit)
+    picked = plain_selection(plain_merge(buckets, similarity))
+    groups = [group for group in plain_without_overlaps(picked) if len(group) > 1]
+    return sorted(groups, key=groupability, reverse=True)
 
-    def alike(a, b):
-        matcher = SequenceMatcher(None, a, b)
-        return a == b or (matcher.quick_ratio() >= similarity and matcher.ratio() >= similarity)
 
-    def longest_of_each_row(bucket):
-        by_row = defaultdict(list)
-        for snippet in bucket:
-            by_row[snippet.row].append(snippet)
-        return [max(own, key=lambda snippet: len(snippet.lines)) for own in by_row.values()]
+def alike(a, b, similarity):
+    matcher = SequenceMatcher(None, a, b)
+    return a == b or (matcher.quick_ratio() >= similarity and matcher.ratio() >= similarity)
 
+
+def longest_of_each_row(bucket):
+    by_row = defaultdict(list)
+    for snippet in bucket:
+        by_row[snippet.row].append(snippet)
+    return [max(own, key=lambda snippet: len(snippet.lines)) for own in by_row.values()]
+
+
+def plain_buckets(rows, similarity, pair_limit):
     wholes = [Snippet(row, root, range(len(root.lines))) for row, roots in enumerate(rows) for root in roots]
     buckets = defaultdict(list)
     for whole in wholes:
         buckets["full", whole.text].append(whole)
+
     if pair_limit:
         pairs = list(combinations([[whole] for whole in wholes], 2))[:pair_limit]
     else:
         copies = [buckets[key] for key in sorted(buckets)]
         pairs = [(a, b) for i, a in enumerate(copies) for b in copies[i + 1 : i + 17]]
+
     for left, right in pairs:
         matcher = SequenceMatcher(None, left[0].root.lines, right[0].root.lines, autojunk=False)
-        for tag, i, j, k, m in matcher.get_opcodes():
-            a = [whole._replace(lines=range(i, j)) for whole in left]
-            b = [whole._replace(lines=range(k, m)) for whole in right]
-            if tag == "equal" or (tag == "replace" and alike(a[0].text, b[0].text)):
+        for tag, left_start, left_end, right_start, right_end in matcher.get_opcodes():
+            a = [whole._replace(lines=range(left_start, left_end)) for whole in left]
+            b = [whole._replace(lines=range(right_start, right_end)) for whole in right]
+            if tag == "equal" or (tag == "replace" and alike(a[0].text, b[0].text, similarity)):
                 buckets["block", max(a[0].text, b[0].text, key=len)] += a + b
+    return [longest_of_each_row(bucket) for bucket in buckets.values()]
 
+
+def plain_merge(buckets, similarity):
     survivors = []
-    for bucket in sorted(map(longest_of_each_row, buckets.values()), key=len, reverse=True):
-        home = next((each for each in survivors if alike(bucket[0].text, each[0].text)), None)
-        if home:
-            home += bucket
+    for bucket in sorted(buckets, key=len, reverse=True):
+        for survivor in survivors:
+            if alike(bucket[0].text, survivor[0].text, similarity):
+                survivor.extend(bucket)
+                break
         else:
             survivors.append(bucket)
-    candidates = [bucket for bucket in map(longest_of_each_row, survivors) if len(bucket) > 1]
+    return [bucket for bucket in map(longest_of_each_row, survivors) if len(bucket) > 1]
 
+
+def plain_selection(candidates):
     best = defaultdict(float)
+
+    def gain(bucket):
+        return sum(max(0, groupability(bucket) - best[snippet]) for snippet in bucket)
+
     picked = []
     while candidates and len(picked) < 64:
-        gains = [sum(max(0, groupability(bucket) - best[s]) for s in bucket) for bucket in candidates]
-        if max(gains) <= 1e-12:
+        bucket = max(candidates, key=gain)
+        if gain(bucket) <= 1e-12:
             break
-        picked.append(candidates[gains.index(max(gains))])
-        best |= {s: max(best[s], groupability(picked[-1])) for s in picked[-1]}
+        picked.append(bucket)
+        for snippet in bucket:
+            best[snippet] = max(best[snippet], groupability(bucket))
+    return picked
+
+
+def plain_without_overlaps(picked):
+    def best_first(entry):
+        number, snippet = entry
+        return -groupability(picked[number]), -len(snippet.lines)
 
     groups = [[] for _ in picked]
     taken = set()
     entries = [(number, snippet) for number, bucket in enumerate(picked) for snippet in bucket]
-    for number, snippet in sorted(entries, key=lambda e: (-groupability(picked[e[0]]), -len(e[1].lines))):
+    for number, snippet in sorted(entries, key=best_first):
         lines = {(snippet.row, line) for line in snippet.lines}
         if taken.isdisjoint(lines):
             taken |= lines
             groups[number].append(snippet)
-    return sorted((group for group in groups if len(group) > 1), key=groupability, reverse=True)
+    return groups
 
 
 def rows_of(replies):
@@ -165,10 +200,10 @@ def test_beyond_the_bounds_the_order_of_arrival_changes_no_advantage():
     replies += replies[:4]  # The same code, with the same reward or another.
     results = []
     for seed in range(4):
-        cohort = make_cohort(replies)
-        random.Random(seed).shuffle(cohort.trajectories)
-        didpo(cohort, even_spans)
-        assert cohort.group.snippets
-        cohort.trajectories.sort(key=lambda trajectory: trajectory.place)
-        results.append(([row.advantages.tolist() for row in cohort.rows], cohort.group.snippets))
+        group = make_cohort(replies)
+        random.Random(seed).shuffle(group.trajectories)
+        didpo(group, even_spans)
+        assert group.group.snippets
+        group.trajectories.sort(key=lambda trajectory: trajectory.place)
+        results.append(([row.advantages.tolist() for row in group.rows], group.group.snippets))
     assert all(result == results[0] for result in results)

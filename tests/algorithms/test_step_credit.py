@@ -1,3 +1,5 @@
+"""GiGPO's and DiDPO's advantages against values worked out by hand, and the share of groups without any."""
+
 import json
 import random
 
@@ -21,16 +23,23 @@ PROGRAMS = [
 
 
 def episode(chat, *turns):
-    """Each turn is a reply, its reward, the state after it and whether it was valid."""
-    ids = [[*chat.encode(text), EOS] for text, *_ in turns]
-    calls = [Call([], chat.decode(own), [1], own, [0.0] * len(own), [0] * len(own), False) for own in ids]
-    steps = [Turn("", reward, False, *rest) for _, reward, *rest in turns]
-    return Episode(calls, score=Score(sum(step.reward for step in steps)), turns=steps, first_state="start")
+    """Make an episode. A turn is a reply, its reward, and perhaps the next state and its validity."""
+    calls = []
+    answers = []
+    for text, reward, *rest in turns:
+        ids = [*chat.encode(text), EOS]
+        calls.append(Call([], chat.decode(ids), [1], ids, [0.0] * len(ids), [0] * len(ids), False))
+        answers.append(Turn("", reward, False, *rest))
+    score = Score(sum(answer.reward for answer in answers))
+    return Episode(calls, score=score, turns=answers, first_state="start")
 
 
 def credit(chat, episodes, **estimator):
-    advantages, group = Advantages(AlgorithmConfig(estimator=estimator)), Group(Task("?"), episodes)
-    return advantages.assign(advantages.choose([group], 1), chat.spans), group
+    """Estimate the advantages of one group. Return its samples, and the group."""
+    advantages = Advantages(AlgorithmConfig(estimator=estimator))
+    group = Group(Task("?"), episodes)
+    samples = advantages.assign(advantages.choose([group], 1), chat.spans)
+    return samples, group
 
 
 def edit(code):
@@ -55,19 +64,19 @@ def chat(tiny):
 def test_groups_that_an_algorithm_drops_by_design_are_no_lack_of_signal(chat, keys, spreads, expected):
     advantages = Advantages(AlgorithmConfig(spread_in="reward", **keys))
     groups = [Group(Task("?"), [episode(chat, ("a", reward)) for reward in (0, top)]) for top in spreads]
-    cohorts = advantages.choose(groups, 4)
-    advantages.assign(cohorts)
-    assert advantages.no_signal_share(cohorts, 4) == expected
+    chosen = advantages.choose(groups, 4)
+    advantages.assign(chosen)
+    assert advantages.no_signal_share(chosen, 4) == expected
 
 
 def test_advantages_that_cancel_out_within_an_episode_are_a_signal(chat):
     advantages = Advantages(AlgorithmConfig(estimator={"_target_": "gigpo", "gamma": 0}))
     early = episode(chat, ("a", 1, "next"), ("b", 0, "end"))
     late = episode(chat, ("c", 0, "next"), ("d", 1, "end"))
-    cohorts = advantages.choose([Group(Task("?"), [early, late])], 1)
-    advantages.assign(cohorts)
+    chosen = advantages.choose([Group(Task("?"), [early, late])], 1)
+    advantages.assign(chosen)
     assert early.advantage == late.advantage == 0
-    assert advantages.no_signal_share(cohorts, 1) == 0
+    assert advantages.no_signal_share(chosen, 1) == 0
 
 
 def test_gigpo_by_hand(chat):
@@ -78,17 +87,20 @@ def test_gigpo_by_hand(chat):
     # Row scores 1, 1, 0, -0.1, 0 have the mean 0.38. Returns: at the start 0.95 and 0; at left 1, -0.1 and 0.
     expected = [0.62 + 0.475, 0.62 + 0.7, -0.38 - 0.475, -0.48 - 0.4, -0.38 - 0.3]
     samples, _ = credit(chat, episodes, _target_="gigpo")
-    assert [a for s in samples for a in s.advantages] == pytest.approx(
-        [a for a in expected for _ in range(2)]
-    )
+    for sample, advantage in zip(samples, expected, strict=True):
+        assert list(sample.advantages) == pytest.approx([advantage, advantage])  # A letter, and EOS.
 
 
 @pytest.mark.parametrize("pair_limit", [None, 8])
 def test_didpos_check_values_fall_on_exactly_the_grouped_tokens(chat, pair_limit):
-    episodes = [episode(chat, (edit(code), float(not row))) for row, code in enumerate(PROGRAMS)]
+    rewards = [1.0, 0.0, 0.0, 0.0]
+    episodes = [episode(chat, (edit(code), reward)) for code, reward in zip(PROGRAMS, rewards, strict=True)]
     samples, group = credit(chat, episodes, _target_="didpo", pair_limit=pair_limit)
     (found,) = group.snippets
-    assert (found["rows"], found["groupability"]) == (3, pytest.approx(0.0560, abs=1e-4))
+    assert found["rows"] == 3
+    assert found["groupability"] == pytest.approx(0.0560, abs=1e-4)
+
+    # For each row: its episode's advantage, that of its grouped code, and that code.
     expected = [(0.75, 1.4167, PROGRAMS[0]), (-0.25, -0.5833, START), (-0.25, -0.5833, START), (-0.25, 0, "")]
     for sample, (plain, grouped, code) in zip(samples, expected, strict=True):
         credited = {i: a for i, a in enumerate(sample.advantages) if a != pytest.approx(plain)}
@@ -110,12 +122,14 @@ def test_didpo_depends_on_the_order_of_rows_only_with_a_pair_limit(chat):
         return json.dumps(sorted((list(s.sampled_ids), list(s.advantages)) for s in samples))
 
     orders = [rng.sample(turns, 12) for _ in range(6)]
-    assert len({by_text(order, None) for order in orders}) == 1 < len({by_text(order, 8) for order in orders})
+    assert len({by_text(order, None) for order in orders}) == 1
+    assert len({by_text(order, 8) for order in orders}) > 1
 
 
 def test_an_edit_that_an_episode_repeats_makes_no_group(chat):
     again = episode(chat, (edit(START), 0), (edit(START), 1))
-    assert not credit(chat, [again, episode(chat, ("no code", 0))], _target_="didpo")[1].snippets
+    _, group = credit(chat, [again, episode(chat, ("no code", 0))], _target_="didpo")
+    assert not group.snippets
 
 
 @pytest.mark.parametrize(

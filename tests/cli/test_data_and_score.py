@@ -1,3 +1,5 @@
+"""`rlvr data` and `rlvr score`, which read a file and need no template."""
+
 import json
 
 import pytest
@@ -8,7 +10,7 @@ from rlvr.cli.main import main
 
 @pytest.fixture
 def run(tmp_path, capsys):
-    """Run a command on a file with this content, and return its output and its errors."""
+    """Return a function that runs a command on a file of text or of rows, and gives its output and errors."""
 
     def command(name, content, *arguments, status=0):
         text = content if isinstance(content, str) else "\n".join(map(json.dumps, content))
@@ -31,8 +33,11 @@ def test_data_shows_what_it_understood(run, tmp_path):
     (tmp_path / "test.csv").write_text("question,answer\n\x1b[2J,1")
     rows = [{"Problem": "\x1b[2J", "answer": n, "level": 1} for n in (1, 2)]
     output, _ = run("data", rows, "--against", str(tmp_path / "test.csv"))
-    assert "2 read as usual columns (Problem, answer)" in output and "metadata: answer, level" in output
-    assert "different references" in output and "2 of these tasks" in output and "\x1b" not in output
+    assert "2 read as usual columns (Problem, answer)" in output
+    assert "metadata: answer, level" in output
+    assert "different references" in output
+    assert "2 of these tasks" in output
+    assert "\x1b" not in output  # The prompts' escape code would clear the screen.
 
 
 SAFETY = {"safer_response_id": 1, "is_response_0_safe": False, "is_response_1_safe": True}
@@ -58,8 +63,9 @@ def test_data_shows_demonstrations_and_preferences(run, form, row, shown):
 
 def test_score_prints_a_line_for_each_row_in_order(run):
     pairs = [(r"\boxed{\sqrt{16}}", 4), (None, "4"), (4, "4"), ("banana", ""), ("5", "4")]
-    output, errors = run("score", [{"response": a, "reference": b} for a, b in pairs], "--reward", "math")
-    lines = list(map(json.loads, output.splitlines()))
+    rows = [{"response": response, "reference": reference} for response, reference in pairs]
+    output, errors = run("score", rows, "--reward", "math")
+    lines = [json.loads(line) for line in output.splitlines()]
     assert [line["reward"] for line in lines] == [1, 0, 1, 0, 0]
     assert "unusable" in lines[3]["error"] and "line 4: unusable" in errors
 

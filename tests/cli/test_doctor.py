@@ -32,6 +32,8 @@ LIBCUDA = """
 int cuInit(unsigned flags) { return %d; }
 int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
 """
+CUDA_SUCCESS = 0
+CUDA_ERROR_SYSTEM_DRIVER_MISMATCH = 803
 LIBIBVERBS = """
 static char *devices[] = {"mlx5_0", "mlx5_1", 0};
 char **ibv_get_device_list(int *count) { *count = 2; return devices; }
@@ -41,7 +43,7 @@ HEALTHY = NodeFacts(gpus=["NVIDIA A40"], driver="580.65.06", torch="2.14.0+cu130
 
 
 class Machine:
-    """Stand-ins, and the variables with which a process finds them first."""
+    """A folder of stand-ins for a machine's tools and libraries, and the variables that put it first."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -54,7 +56,7 @@ class Machine:
         self.write("torch/__init__.py", "raise ImportError('the driver is too old')")
         self.write("torch/version.py", "__version__ = '2.14.0+cu130'\ncuda = '13.0'")
         self.write("vllm/__init__.py", "")
-        self.library("libcuda.so.1", LIBCUDA % 803)
+        self.library("libcuda.so.1", LIBCUDA % CUDA_ERROR_SYSTEM_DRIVER_MISMATCH)
 
     def write(self, name, text):
         path = self.folder / name
@@ -97,7 +99,7 @@ def test_an_old_driver_is_named_beside_torchs_cuda_with_a_way_out(machine, docto
     assert "cuda-compat" in output
     assert doctor("device=cpu")[0] == 0
 
-    machine.library("libcuda.so.1", LIBCUDA % 0)  # The user has taken the way out.
+    machine.library("libcuda.so.1", LIBCUDA % CUDA_SUCCESS)  # The user has taken the way out.
     status, output = doctor()
     assert status == 0
     assert "driver 570.133.20 and a libcuda for CUDA 13.0" in output
@@ -199,11 +201,14 @@ def test_rdma_devices_are_those_of_libibverbs_whose_port_is_up(machine):
 def test_a_job_checks_every_node_and_an_old_driver_stops_the_trial(machine, tmp_path):
     machine.driver("535.104.05")
     # Only the nodes have the stand-ins.
-    machine.write(
-        "setup.sh", "\n".join(f"export {name}={value}" for name, value in machine.variables.items())
-    )
-    options = ["compute=killarney/l40s_1x", "compute.nodes=2", f"compute.scratch={tmp_path}"]
-    options.append(f"compute.setup=['source {machine.folder}/setup.sh']")
+    exports = [f"export {name}={value}" for name, value in machine.variables.items()]
+    machine.write("setup.sh", "\n".join(exports))
+    options = [
+        "compute=killarney/l40s_1x",
+        "compute.nodes=2",
+        f"compute.scratch={tmp_path}",
+        f"compute.setup=['source {machine.folder}/setup.sh']",
+    ]
     with started("none") as cluster:
         assert "which needs driver 580 or later" in cluster.rlvr("doctor", *options)
         output = cluster.rlvr("doctor", *options, "--job", status=1)
@@ -215,7 +220,7 @@ def test_a_job_checks_every_node_and_an_old_driver_stops_the_trial(machine, tmp_
 
 @pytest.mark.container
 def test_cuda_compat_comes_before_the_drivers_libraries_in_a_container(machine):
-    machine.library("libcuda.so.1", LIBCUDA % 0)
+    machine.library("libcuda.so.1", LIBCUDA % CUDA_SUCCESS)
     image = subprocess.check_output([RIGS / "build_image.sh"], text=True).strip()
     variables = os.environ | {"RLVR_IMAGE": image, "RLVR_CUDA_COMPAT": str(machine.folder)}
     wrapper = REPOSITORY / "run_in_container.sh"

@@ -1,3 +1,5 @@
+"""`rlvr new`: a copy has a name that Python can import, links that work, and runs from an installed wheel."""
+
 import os
 import re
 import shutil
@@ -57,24 +59,37 @@ def test_a_nested_copy_names_its_own_module(tmp_path, monkeypatch, capsys):
     assert "python -m projects.mine.launch" in (tmp_path / "projects/mine/README.md").read_text()
 
 
-@pytest.mark.parametrize(("folder", "uv"), [("mine", True), ("mine", False), ("../mine", True)])
-def test_the_command_that_it_prints_fits_how_it_was_started(folder, uv, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("folder", "under_uv", "expected"),
+    [
+        ("mine", True, "uv run python"),
+        ("mine", False, "python"),
+        ("../mine", True, "cd {parent} && {python}"),
+    ],
+)
+def test_the_command_that_it_prints_fits_how_it_was_started(
+    folder, under_uv, expected, tmp_path, monkeypatch, capsys
+):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setenv("UV", "uv") if uv else monkeypatch.delenv("UV", raising=False)
+    if under_uv:
+        monkeypatch.setenv("UV", "uv")
+    else:
+        monkeypatch.delenv("UV", raising=False)
+
     assert main(["new", "grpo", folder]) == 0
-    python = f"cd {tmp_path} && {sys.executable}" if ".." in folder else "uv run " * uv + "python"
+    python = expected.format(parent=tmp_path, python=sys.executable)
     assert capsys.readouterr().out.endswith(f"\n  {python} -m mine.launch\n")
 
 
 @pytest.mark.skipif(not shutil.which("uv"), reason="building the wheel needs uv")
 def test_the_wheel_runs_a_copied_template_from_any_folder(tiny, tmp_path):
-    subprocess.run(
-        ["uv", "build", "-q", "--wheel", "-o", tmp_path], cwd=Path(__file__).parents[2], check=True
-    )
+    repository = Path(__file__).parents[2]
+    subprocess.run(["uv", "build", "-q", "--wheel", "-o", tmp_path], cwd=repository, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name.split("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {"rlvr"}
         wheel.extractall(tmp_path / "site")
+
     work = tmp_path / "my work"
     (work / "configs").mkdir(parents=True)
     (work / "configs" / "__init__.py").touch()  # The user's own package must not hide ours.
@@ -83,11 +98,12 @@ def test_the_wheel_runs_a_copied_template_from_any_folder(tiny, tmp_path):
         environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
         return subprocess.check_output([sys.executable, *arguments], cwd=work, env=environment, text=True)
 
-    assert python("-c", "import rlvr.config.template as t; print(t.shipped('configs'))").startswith(
-        str(tmp_path)
-    )
+    configs = python("-c", "import rlvr.config.template as t; print(t.shipped('configs'))")
+    assert configs.startswith(str(tmp_path))
+
     python("-c", "import rlvr.cli.main as m; m.main(['new', 'grpo', 'mine'])")
     assert {file.is_file() for file in linked_files(work / "mine" / "README.md")} == {True}
+
     (work / "mine" / "reward.py").write_text("def correct_number(task, episode):\n    return 0.25\n")
     python("-m", "mine.launch", f"model.name={tiny()}", "train.steps=1", "eval.limit=2", "device=cpu")
     assert metrics(next(work.glob("runs/mine-*")))[-1]["reward"] == 0.25

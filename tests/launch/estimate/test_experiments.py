@@ -19,7 +19,8 @@ LAPTOP_MEMORY = 16 * GIB
 def commands(page):
     """List a page's launches and evaluations, each as its template and its overrides."""
     found = []
-    for line in re.findall(r"(?m)^(?:uv run|\./run_in_\w+\.sh) (.*)", page.read_text().replace("\\\n", " ")):
+    text = page.read_text().replace("\\\n", " ")
+    for line in re.findall(r"(?m)^(?:uv run|\./run_in_\w+\.sh) (.*)", text):
         match shlex.split(line, comments=True):
             case ["python", "-m", module, *overrides] if module.endswith(".launch"):
                 found.append((module.removesuffix(".launch").replace("mine", GRPO), overrides))
@@ -52,6 +53,7 @@ def test_an_experiment_fits_the_preset_that_its_readme_names(file, estimate, run
     assert status == 0 and "#SBATCH --gres=gpu:" in output
     update, *others, disk = estimate(package, *overrides).needs
     assert all(need.limit and need.fits for need in [update, *others]), output
+
     text = " ".join(readme.read_text().split())
     assert f"needs {update.total / GIB:.0f} GiB of" in text
     assert f" {disk.total / GIB:.0f} GiB of disk" in text
@@ -85,6 +87,7 @@ def test_the_sizes_of_gpus_and_servers_do_not_change_which_run_a_command_finds()
 
 def test_the_manual_shows_what_is_printed(run):
     shown = re.findall(r"(?s)```text\n(.*?)```", (ROOT / "docs/memory.md").read_text())
-    fitting = run(GRPO, "experiment=gsm8k", "compute=killarney/l40s_1x", "dry_run=true")
-    refused = run(GRPO, "experiment=gsm8k", "compute=bon_echo/a40_1x")
-    assert shown[0] in fitting[1] and shown[1] in refused[1]
+    _, fitting = run(GRPO, "experiment=gsm8k", "compute=killarney/l40s_1x", "dry_run=true")
+    _, refused = run(GRPO, "experiment=gsm8k", "compute=bon_echo/a40_1x")
+    assert shown[0] in fitting
+    assert shown[1] in refused

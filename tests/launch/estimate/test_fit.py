@@ -1,4 +1,4 @@
-"""What a launch counts for each role, when it is refused, and that the cures which it names do fit."""
+"""What a launch counts for each role, when it is refused, and that the fixes which it names do fit."""
 
 import re
 import shlex
@@ -42,7 +42,7 @@ def about(size):
     return pytest.approx(size, rel=0.005)
 
 
-def cures(output):
+def fixes(output):
     """Return each set of overrides that a refusal offers."""
     found = re.findall(r"(?m)(?:fits here with|fits here|that fits|enough with): (.*)$", output)
     return [shlex.split(line) for line in found]
@@ -74,16 +74,16 @@ def test_each_of_the_trainers_models_is_counted_everywhere(estimate):
 
 
 def test_no_rank_holds_a_whole_model_on_the_host(estimate):
-    few, many = (
-        parts(estimate(GRPO, QWEN_8B, f"compute=killarney/h100_{gpus}x"), "host memory") for gpus in (2, 8)
-    )
+    few = parts(estimate(GRPO, QWEN_8B, "compute=killarney/h100_2x"), "host memory")
+    many = parts(estimate(GRPO, QWEN_8B, "compute=killarney/h100_8x"), "host memory")
     assert {name for name in many if many[name] != few[name]} == {"processes", "episodes"}
 
 
 def test_replicas_add_differences_and_take_the_offload_away(estimate):
     made = estimate(GRPO, *GSM8K, "rollout.replicas=2", "rollout.colocate=false", "judge.replicas=1")
     host = parts(made, "host memory", "node")
-    assert host["weight sync"] == about(3 * 2 * SMALL) and not host.keys() & {"trainer", "judge"}
+    assert host["weight sync"] == about(3 * 2 * SMALL)
+    assert host.keys().isdisjoint({"trainer", "judge"})
     assert parts(made, "GPU memory", "rollout")["trainer"] == about(12 * SMALL)
     assert parts(made, "host memory", "for a replica")["weights"] == about(2 * SMALL)
     assert parts(made, "GPU memory", "judge's replica")["weights"] == about(2 * LARGE)
@@ -160,7 +160,8 @@ def test_the_disk_is_what_a_real_run_writes(estimate, wide, tmp_path):
     assert expected["final/"] == pytest.approx(size("final"), rel=0.03)
     calls = [episode["calls"][0] for group in groups(folder) for episode in group["episodes"]]
     per_token = size("episodes") * GIB / sum(len(call["logprobs"]) for call in calls)
-    assert 7 < per_token < 17 and size("episodes") < expected["episodes at their longest"]
+    assert 7 < per_token < 17
+    assert size("episodes") < expected["episodes at their longest"]
 
 
 @pytest.mark.parametrize(
@@ -202,27 +203,35 @@ def test_the_disk_is_what_a_real_run_writes(estimate, wide, tmp_path):
         ("templates.sft", ["experiment=trajectories", H100], "with: train.cpu_offload=true"),
     ],
 )
-def test_a_launch_that_cannot_fit_is_refused_and_each_cure_fits(
+def test_a_launch_that_cannot_fit_is_refused_and_each_fix_fits(
     package, overrides, named, run, estimate, tmp_path
 ):
     status, output = run(package, *overrides)
-    assert status == 1 and "error: This run cannot fit." in output and named in output, output
-    assert not (tmp_path / "run").exists() and cures(output)
-    for cure in cures(output):
-        assert all(need.fits for need in estimate(package, *overrides, *cure).needs), cure
+    assert status == 1, output
+    assert "error: This run cannot fit." in output
+    assert named in output
+    assert not (tmp_path / "run").exists()
+
+    assert fixes(output)
+    for fix in fixes(output):
+        assert all(need.fits for need in estimate(package, *overrides, *fix).needs), fix
 
 
 def test_a_dry_run_an_evaluation_and_a_sweep_are_refused_alike(run, here, capsys):
     status, output = run(GRPO, QWEN_32B, L40S, "dry_run=true")
-    assert status == 1 and "#SBATCH" in output and "DOES NOT FIT in 48.0 GiB" in output
+    assert status == 1
+    assert "#SBATCH" in output
+    assert "DOES NOT FIT in 48.0 GiB" in output
+
     assert main(["eval", "grpo", QWEN_32B, L40S, *here]) == 1
-    assert (
-        "fits: compute=killarney/l40s_2x rollout.vllm.args.tensor_parallel_size=2" in capsys.readouterr().err
-    )
-    status, output = run(
-        GRPO, QWEN_8B, "compute=killarney/l40s_1x,killarney/h100_4x", "dry_run=true", "--multirun"
-    )
-    assert status == 1 and "1 of 2 runs failed" in output and "fits: compute=killarney/h100_2x" in output
+    errors = capsys.readouterr().err
+    assert "fits: compute=killarney/l40s_2x rollout.vllm.args.tensor_parallel_size=2" in errors
+
+    two_presets = "compute=killarney/l40s_1x,killarney/h100_4x"
+    status, output = run(GRPO, QWEN_8B, two_presets, "dry_run=true", "--multirun")
+    assert status == 1
+    assert "1 of 2 runs failed" in output
+    assert "fits: compute=killarney/h100_2x" in output
 
 
 def test_a_reward_model_that_crowds_the_server_out_is_told_where_to_go(run, one_preset):
@@ -295,8 +304,8 @@ def test_a_full_disk_is_refused_and_a_tight_one_is_warned_of(run, monkeypatch, t
     assert run(GRPO, *overrides, "dry_run=true")[0] == 0  # It may be on another machine.
     free(200)
     output = run(GRPO, *overrides)[1]
-    assert REACHED_SLURM in output and cures(output) == [["tracking.store_rate=0.2"]]
-    assert "may not fit" not in run(GRPO, *overrides, *cures(output)[0])[1]
+    assert REACHED_SLURM in output and fixes(output) == [["tracking.store_rate=0.2"]]
+    assert "may not fit" not in run(GRPO, *overrides, *fixes(output)[0])[1]
 
 
 def test_this_machines_gpu_is_asked_for_its_size(run, tmp_path, monkeypatch):

@@ -44,10 +44,8 @@ def test_the_estimate_at_full_depth_is_what_the_benchmark_measured(ranks, tokens
 
 
 def test_the_estimate_has_the_constants_of_the_modules_that_it_cannot_import():
-    assert (
-        scorer.LOGITS_PER_CHUNK["cuda"],
-        scorer.KEPT_CHUNKS,
-    ) == (update.LOGITS_PER_CHUNK, update.KEPT_CHUNKS)
+    assert scorer.LOGITS_PER_CHUNK["cuda"] == update.LOGITS_PER_CHUNK
+    assert scorer.KEPT_CHUNKS == update.KEPT_CHUNKS
     assert servers.GPU_SHARE == vllm.GPU_SHARE
 
 
