@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from rlvr.cli.doctor_gpus import Checks, gpu_checks
-from rlvr.cli.new import templates
+from rlvr.cli.new import shipped_root, templates
 from rlvr.cli.status import POLL_SECONDS, describe
 from rlvr.cluster import slurm
 from rlvr.cluster.batch import Submission, sbatch_options
@@ -56,7 +56,7 @@ def coin_flip(task: object, episode: object) -> float:
 def doctor(overrides: Sequence[str], job: bool) -> None:
     """Check the settings that `overrides` give the grpo template. With `job`, make a short run too."""
     folder = templates()["grpo"]
-    template = Template(".".join(folder.relative_to(Path(__file__).parents[2]).parts), folder)
+    template = Template(".".join(folder.relative_to(shipped_root()).parts), folder)
     config = validate(template.compose([*TRIAL_OVERRIDES, *overrides]))
 
     checks: Checks = {

@@ -9,9 +9,9 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rlvr.cli.new import import_root, templates
+from rlvr.cli.new import import_root, shipped_root, templates
 from rlvr.config.schema import Config, validate
-from rlvr.config.template import Template, shipped
+from rlvr.config.template import Template
 from rlvr.errors import RunError
 from rlvr.launch.main import start
 from rlvr.runs.ownership import owned
@@ -86,7 +86,7 @@ def _locate(name: str) -> tuple[Path, Path]:
         return folder, import_root(folder)
 
     if name in templates():
-        return templates()[name], shipped("launch.py").parents[1]
+        return templates()[name], shipped_root()
 
     here = Path.cwd()
     folder = here.joinpath(*name.removesuffix(".launch").split("."))

@@ -25,6 +25,11 @@ def templates() -> dict[str, Path]:
     return {path.parent.name: path.parent for path in shipped("templates").rglob("launch.py")}
 
 
+def shipped_root() -> Path:
+    """Return where shipped templates are imported from: a checkout, or the folder that a wheel went into."""
+    return Path(__file__).parents[2]
+
+
 def new(template: str, folder: Path) -> None:
     """Copy a template to a folder whose name Python can import."""
     source = templates()[template]
