@@ -132,9 +132,8 @@ class Likeness:
     @cached_property
     def _rare(self) -> dict[int, str]:
         """A table for `str.translate`, which gives "1" for a character that is rare in the text, else "0"."""
-        most = (
-            len(self.text) // 100 + 1
-        )  # difflib's own bound: a character that occurs more often is frequent.
+        # This is difflib's own bound: a character that occurs more often is frequent.
+        most = len(self.text) // 100 + 1
         rare = {ord(character): "1" for character, count in Counter(self.text).items() if count <= most}
         return defaultdict(lambda: "0", rare)
 

@@ -39,9 +39,9 @@ def describe(directory: RunDirectory, status: Status) -> str:
         parts.append(_progress(directory))
 
     if status.state == "running" and status.children and slurm.available():
-        for job, seen in slurm.queue(status.children).items():
-            if seen.where != "Dependency":  # That is the job which only waits to cancel the others.
-                parts.append(f"its job {job}: {seen}")
+        for job, entry in slurm.queue(status.children).items():
+            if entry.where != "Dependency":  # That is the job which only waits to cancel the others.
+                parts.append(f"its job {job}: {entry}")
 
     if status.state == "died":
         parts.append("It was killed or cancelled before it could say why. The same command resumes it.")

@@ -47,9 +47,8 @@ class Activations:
         """Return the gradients and temporary copies that exist at once in a layer's backward pass."""
         width = self.shape.width
         if self.frozen and self.autocast:
-            mlp = (FP32 + self.dtype_bytes) * (
-                layer.mlp_width + 2 * width
-            )  # peft casts inputs to fp32 first.
+            # peft casts inputs to fp32 first.
+            mlp = (FP32 + self.dtype_bytes) * (layer.mlp_width + 2 * width)
         else:
             mlp = 2 * self.dtype_bytes * layer.mlp_width
         experts = 3 * self.dtype_bytes * width * layer.active_experts

@@ -85,9 +85,8 @@ def _rollout(workload: Workload, limits: Limits) -> Need:
     """
     parts = {}
     training = workload.training
-    if (
-        training and not workload.colocated
-    ):  # With colocated servers, the trainer is offloaded for the rollout.
+    # With colocated servers, the trainer is offloaded for the rollout.
+    if training and not workload.colocated:
         parts |= by_role(training.resting())
 
     weights, caches = embedded_engines(workload)
@@ -169,10 +168,9 @@ def _reward_models(workload: Workload, *, weights_only: bool = False) -> int:
     """Return the most that reward models take of any one of the trainer's GPUs."""
     sizes = []
     for gpu in range(workload.config.compute.ranks_per_node):
-        here = [
-            model.footprint(workload.served_tokens) for model in workload.reward_models if model.gpu == gpu
-        ]
-        sizes.append(sum(each.weights if weights_only else each.total for each in here))
+        models = [model for model in workload.reward_models if model.gpu == gpu]
+        footprints = [model.footprint(workload.served_tokens) for model in models]
+        sizes.append(sum(each.weights if weights_only else each.total for each in footprints))
     return max(sizes)
 
 

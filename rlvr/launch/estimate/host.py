@@ -97,9 +97,8 @@ def _head_node(workload: Workload) -> _Tally:
         _add_state(tally, workload, training)
         _add_copies(tally, workload, training)
     elif workload.policy and workload.policy.is_checkpoint:
-        tally.add(
-            "reading the checkpoint", workload.dtype_bytes * workload.policy.shape.parameters(), sure=False
-        )
+        weight_bytes = workload.dtype_bytes * workload.policy.shape.parameters()
+        tally.add("reading the checkpoint", weight_bytes, sure=False)
 
     for name, server in colocated_servers(workload).items():
         servers = ranks // server.gpus

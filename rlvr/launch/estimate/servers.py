@@ -42,9 +42,9 @@ class Server:
         """Describe a server of the judge."""
         assert workload.judge
         tokens = workload.config.judge.max_prompt_tokens + workload.config.judge.max_new_tokens
-        return cls(
-            workload.judge, config, workload.dtype_bytes, min(tokens, workload.judge.context or tokens)
-        )
+        if workload.judge.context:
+            tokens = min(tokens, workload.judge.context)
+        return cls(workload.judge, config, workload.dtype_bytes, tokens)
 
     @property
     def gpus(self) -> int:

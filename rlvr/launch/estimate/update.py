@@ -234,9 +234,8 @@ class MicroBatch:
     def _sizes(self) -> Activations:
         """The model's activations, in bytes for each token."""
         autocast = not self.training.sharded and self._dtype_bytes < FP32
-        return Activations(
-            self.model.shape, self._dtype_bytes, self.longest, autocast, bool(self.model.frozen)
-        )
+        frozen = bool(self.model.frozen)
+        return Activations(self.model.shape, self._dtype_bytes, self.longest, autocast, frozen)
 
     @cached_property
     def _layers(self) -> list[int]:
