@@ -65,7 +65,7 @@ async def _roll_out(evaluation: "StandaloneEval", config: Config, number: int, t
 
     async with AsyncExitStack() as stack:
         await evaluation.start(stack)
-        collector = evaluation.players.collector
+        collector = evaluation.rollout_worker.collector
         sampling = Sampling(config.by_stage[0].rollout.temperature)
         group = await collector.group(number, task, 1, sampling, config.seed, lambda: None)
         return group.episodes[0]

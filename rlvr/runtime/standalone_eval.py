@@ -64,20 +64,20 @@ class StandaloneEval:
                 "There is no task to evaluate. Set data.eval or eval.split=train, and check eval.limit."
             )
 
-        self.players = RolloutWorker(plan, self._hardware, self.chat)
+        self.rollout_worker = RolloutWorker(plan, self._hardware, self.chat)
         self._done: defaultdict[str, dict[int, Group]] = defaultdict(dict)
         """Each set's finished groups, by the task's index. They lack their calls, to save memory."""
 
     async def start(self, stack: AsyncExitStack) -> None:
         """Start the rollout worker, and load the model into its engine. `stack` closes them."""
-        await self.players.start(stack)
+        await self.rollout_worker.start(stack)
 
         model = self._plan.model
         weights = model.folder
         if model.checkpoint:  # An engine cannot read the trainer's format.
             weights = self._plan.weights / "v0"
             publish_checkpoint(model.folder, model.checkpoint, weights, self._hardware.dtype)
-        await self.players.load(weights, 0)
+        await self.rollout_worker.load(weights, 0)
 
     async def run(self) -> None:
         """Roll out the tasks that are left, and store the metrics of all the tasks."""
@@ -87,7 +87,7 @@ class StandaloneEval:
 
         stored_bytes = self._recover()
         self._records = Recorder(Records(directory.own, {EPISODES: stored_bytes}))
-        terminal = make_terminal(plan, self._hardware, self.players.engines, lambda: 0)
+        terminal = make_terminal(plan, self._hardware, self.rollout_worker.engines, lambda: 0)
         tasks_left = sum(len(eval_set.tasks) - len(self._done[name]) for name, eval_set in self.sets.items())
         log.info(f"Evaluating {plan.model.name}: {tasks_left} tasks to go.\nRun directory: {directory.path}")
 
@@ -118,11 +118,12 @@ class StandaloneEval:
     async def _evaluate(self, eval_set: Evaluation, terminal: Terminal) -> Metrics:
         """Roll out what is left of one set, and return the metrics of the whole set."""
         config = self._plan.config
+        collector = self.rollout_worker.collector
         seed = derive_seed(config.seed, "eval")
         done = set(self._done[eval_set.name])
         store = partial(self._store, eval_set.name)
         with terminal.phase("eval") as progress:
-            await survey(self.players.collector, eval_set, done, seed, config.eval.window, store, progress)
+            await survey(collector, eval_set, done, seed, config.eval.window, store, progress)
 
         groups = list(self._done[eval_set.name].values())
         return eval_metrics(groups) | terminal.seconds("eval")

@@ -31,7 +31,8 @@ def no_slurm(monkeypatch):
 
 @pytest.mark.parametrize("preset", [name for name in TEMPLATE.choices("compute") if name != "local"])
 def test_every_preset_has_a_dry_run(preset, tiny, tmp_path, capsys, no_slurm):
-    (image := tmp_path / "rlvr.sif").touch()
+    image = tmp_path / "rlvr.sif"
+    image.touch()
     options = [f"compute={preset}", f"compute.image={image}", "dry_run=true", "user.slurm.account=lab"]
     assert launch(GRPO, arguments(tiny(), tmp_path / "run", *options)) == 0
     output = capsys.readouterr().out
@@ -44,7 +45,8 @@ def test_every_preset_has_a_dry_run(preset, tiny, tmp_path, capsys, no_slurm):
 
 
 def test_a_model_of_experts_alone_has_an_estimate(tiny, tmp_path, capsys):
-    config = (model := shutil.copytree(tiny("qwen3_moe"), tmp_path / "model")) / "config.json"
+    model = shutil.copytree(tiny("qwen3_moe"), tmp_path / "model")
+    config = model / "config.json"
     config.write_text(config.read_text().replace('"intermediate_size"', '"unused"'))
     assert launch(GRPO, arguments(model, tmp_path / "run", "dry_run=true")) == 0
     assert "GiB" in capsys.readouterr().out
@@ -129,10 +131,8 @@ def test_status_and_stop_of_a_local_run(tiny, tmp_path, capsys):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_offloaded_ranks_survive_ctrl_c_and_train_as_one_thread_does(tiny, tmp_path, device):
     ranks = 2 if device == "cpu" else 1
-    run, options = (
-        tmp_path / "run",
-        [f"compute.gpus_per_node={ranks}", "train.cpu_offload=true", f"device={device}"],
-    )
+    run = tmp_path / "run"
+    options = [f"compute.gpus_per_node={ranks}", "train.cpu_offload=true", f"device={device}"]
     driver = start(tiny(), run, *options, "train.lr=1e-5", "train.steps=100000", "checkpoint.every=0")
     try:
         wait_for(lambda: len(metrics(run)) > 2 or not driver.is_alive())
@@ -148,10 +148,9 @@ def test_offloaded_ranks_survive_ctrl_c_and_train_as_one_thread_does(tiny, tmp_p
     last = metrics(run)[-1]["step"]
     assert (run / "checkpoints" / f"step-{last:06d}").exists()
     same = ["train.lr=1e-5", f"train.steps={last + 1}", f"device={device}"]
-    ours, theirs = (
-        load_file(train(tiny(), f, *same) / "final/model.safetensors") for f in (run, tmp_path / "one")
-    )
-    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
+    resumed = load_file(train(tiny(), run, *same) / "final/model.safetensors")
+    one_thread = load_file(train(tiny(), tmp_path / "one", *same) / "final/model.safetensors")
+    torch.testing.assert_close(resumed, one_thread, atol=1e-6, rtol=0)
 
 
 OUT_OF_MEMORY = """

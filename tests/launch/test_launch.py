@@ -1,3 +1,5 @@
+"""Launches on this machine: what a run leaves behind, and how a bad setting is refused."""
+
 import json
 import shutil
 import socket
@@ -45,9 +47,9 @@ def test_a_run_learns_and_leaves_what_it_promises(tiny, tmp_path, capsys, monkey
     assert all({"reward", "loss", "seconds"} <= line.keys() and line["logprob_gap"] < 1e-5 for line in steps)
     assert steps[-1]["reward"] > steps[0]["reward"] + 0.3
     for group in groups(run):
-        assert {v for e in group["episodes"] for call in e["calls"] for v in call["versions"]} == {
-            group["step"] - 1
-        }
+        calls = [call for episode in group["episodes"] for call in episode["calls"]]
+        versions = {version for call in calls for version in call["versions"]}
+        assert versions == {group["step"] - 1}
     assert not {g["task_id"] for g in groups(run)} & {g["task_id"] for g in groups(run, "eval")}
 
     assert AutoModelForCausalLM.from_pretrained(run / "final").generation_config.eos_token_id == 2
@@ -69,9 +71,8 @@ def test_lora_with_kl_and_mini_batches(tiny, tmp_path):
     run = train(tiny("qwen3"), tmp_path / "run", *options)
     assert all(line["logprob_gap"] < 1e-5 for line in metrics(run)[1:])
     assert metrics(run)[-1]["kl"] > 0
-    assert not any(
-        "lora" in name for name in AutoModelForCausalLM.from_pretrained(run / "final").state_dict()
-    )
+    final = AutoModelForCausalLM.from_pretrained(run / "final")
+    assert not any("lora" in name for name in final.state_dict())
 
 
 def test_the_real_gsm8k_file_with_the_gsm8k_experiment(tiny, tmp_path, gsm8k, capsys):
@@ -225,14 +226,16 @@ def test_longrope_is_kept_to_the_length_at_which_batches_do_not_interfere(refuse
 
 @pytest.mark.parametrize("name", ["config.yaml", "live", "live/notes"])
 def test_a_folder_that_is_not_a_run_is_left_alone(refused, tmp_path, name):
-    (mine := tmp_path / "run" / name).parent.mkdir(parents=True)
+    mine = tmp_path / "run" / name
+    mine.parent.mkdir(parents=True)
     mine.write_text("mine")
     assert "is not a run" in refused()
     assert mine.read_text() == "mine" and len(list((tmp_path / "run").iterdir())) == 1
 
 
 def test_a_first_launch_that_was_killed_before_it_recorded_itself(tiny, tmp_path):
-    with owned(first := RunDirectory(tmp_path / "first")):
+    first = RunDirectory(tmp_path / "first")
+    with owned(first):
         shutil.copytree(first.path, tmp_path / "run", symlinks=True)
     assert metrics(train(tiny(), tmp_path / "run", "train.steps=1"))[-1]["step"] == 1
 
