@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlvr.cluster.config import expand_path
 from rlvr.config.schema import Config
-from rlvr.config.template import Template
+from rlvr.config.template import Template, is_training_loop
 from rlvr.models.fetch import ModelFiles
 from rlvr.runs.changes import result_settings, without_secrets
 from rlvr.runs.directory import RunDirectory
@@ -39,7 +39,10 @@ def evaluation_hash(config: Config, template: Template) -> str | None:
     weight_files = [*folder.glob("*.safetensors"), *folder.glob("trainer/*.distcp")]
     weight_times = sorted(file.stat().st_mtime for file in weight_files)
 
-    code = [path.read_bytes() for path in sorted(template.folder.rglob("*.py"))]
+    # An evaluation never runs the training loop, so adding or editing one must not lose its episodes.
+    sources = sorted(template.folder.rglob("*.py"))
+    code = [path.read_bytes() for path in sources if not is_training_loop(path)]
+
     no_effect_on_episodes = {"every", "keep", "key_variable", "concurrency"}
     eval_settings = config.eval.model_dump(exclude=no_effect_on_episodes, exclude_defaults=True)
     return digest(settings_hash(config), eval_settings, config.precision, code, weight_times)[:HASH_DIGITS]
