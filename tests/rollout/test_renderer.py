@@ -127,7 +127,8 @@ def test_parallel_requests_may_be_converted_in_any_order():
 @pytest.mark.parametrize("name", ["qwen3", "qwen2_5"])
 def test_the_ids_are_the_whole_conversations_when_an_agent_rewrites_it(tiny, name, windows):
     chat, _ = chat_of(tiny(), real_template(name))
-    episode = list(requests(40, random.Random(0), tool_share=0.9, thinking_share=1))
+    # A user's turn may have the whole rendered anyway, which would hide an edit that was missed.
+    episode = list(requests(40, random.Random(0), tool_share=1, thinking_share=1))
 
     def edited(messages):
         return [*messages[:3], messages[3] | {"content": "cut <|im_end|>"}, *messages[4:]]
