@@ -1,4 +1,4 @@
-"""Call rewards that were written for verl or TRL."""
+"""Call reward functions that were written for verl or TRL, with the arguments that those give them."""
 
 import asyncio
 import inspect
@@ -10,60 +10,115 @@ from typing import Any, SupportsFloat
 from rlvr.rewards.base import with_thinking
 from rlvr.types import Episode, Score, Task, arrays_of
 
+TRL_REFERENCE_COLUMNS = ("solution", "answer", "ground_truth", "reference")
+"""The names under which TRL rewards usually look for the reference."""
+
 
 def verl(function: Callable[..., Any], task: Task, episode: Episode) -> Score | None:
-    """Call `compute_score`, which returns a number or a mapping with `score`."""
-    stored = task.metadata.get("reward_model")  # as the file has it: our reference is text
-    truth = stored.get("ground_truth", task.reference) if isinstance(stored, dict) else task.reference
-    offered = {
-        "data_source": task.metadata.get("data_source", ""),
-        "solution_str": with_thinking(episode),
-        "ground_truth": truth,
-        "extra_info": task.metadata.get("extra_info", {}),
-    }
-    names = inspect.signature(function).parameters
-    if "solution_str" in names or any(p.kind == p.VAR_KEYWORD for p in list(names.values())[:1]):
-        result = _call(function, offered)
-    elif "data_source" in list(names)[:1]:
-        result = _finish(function(*list(offered.values())[: 3 + ("extra_info" in names)]))
-    else:  # verl's own scorers name their first two parameters as they please.
-        result = _finish(function(with_thinking(episode), truth))
+    """Score an episode with a verl `compute_score`, which returns a number or a mapping with `score`."""
+    result = _call_compute_score(function, task, episode)
+    if result is None:
+        return None
+    if isinstance(result, tuple | list):
+        return Score(result[0])
     if not isinstance(result, dict):
-        return None if result is None else Score(result[0] if isinstance(result, tuple | list) else result)
-    parts = {
-        name: float(value)
-        for name, value in result.items()
-        if name != "score" and isinstance(value, SupportsFloat)
-    }
-    return Score(result["score"], parts["acc"] >= 1 if "acc" in parts else None, parts=parts)
+        return Score(result)
+
+    parts = {}
+    for name, value in result.items():
+        if name != "score" and isinstance(value, SupportsFloat):
+            parts[name] = float(value)
+    correct = parts["acc"] >= 1 if "acc" in parts else None
+    return Score(result["score"], correct, parts=parts)
 
 
-def trl(function: Callable[..., Any], chat: bool, task: Task, episodes: list[Episode]) -> list[Any]:
-    """Call a TRL reward on a group. It gets the row's columns, and the reference by TRL's usual names."""
-    last_versions = [arrays_of(call).versions[-1:] for episode in episodes for call in episode.calls]
-    step = max((version for last in last_versions for version in last), default=0)
-    columns = dict.fromkeys(["solution", "answer", "ground_truth", "reference"], task.reference)
-    columns |= task.metadata | {"prompts": task.messages if chat else task.messages[-1]["content"]}
-    offered = {name: [value] * len(episodes) for name, value in columns.items()} | {
-        "completions": [
-            [{"role": "assistant", "content": with_thinking(e)}] if chat else with_thinking(e)
-            for e in episodes
-        ],
-        "trainer_state": SimpleNamespace(global_step=step),
-        "completion_ids": [[token for call in e.calls for token in call.sampled_ids] for e in episodes],
-    }
-    return [
-        None if value is None or math.isnan(value) else float(value) for value in _call(function, offered)
-    ]
+def _call_compute_score(function: Callable[..., Any], task: Task, episode: Episode) -> Any:
+    """Call a verl reward in the way that its signature asks for."""
+    # `task.reference` has been turned into text. The function may need the type that the file has.
+    ground_truth = task.reference
+    stored = task.metadata.get("reward_model")
+    if isinstance(stored, dict):
+        ground_truth = stored.get("ground_truth", task.reference)
+
+    data_source = task.metadata.get("data_source", "")
+    solution = with_thinking(episode)
+    extra_info = task.metadata.get("extra_info", {})
+
+    parameters = inspect.signature(function).parameters
+    first = next(iter(parameters.values()), None)
+    takes_only_kwargs = first is not None and first.kind == first.VAR_KEYWORD
+    if "solution_str" in parameters or takes_only_kwargs:
+        keywords = {
+            "data_source": data_source,
+            "solution_str": solution,
+            "ground_truth": ground_truth,
+            "extra_info": extra_info,
+        }
+        return _call_with_accepted(function, keywords)
+
+    if first is not None and first.name == "data_source":
+        arguments = [data_source, solution, ground_truth]
+        if "extra_info" in parameters:
+            arguments.append(extra_info)
+    else:
+        # verl's own scorers take these two, and name them as they please.
+        arguments = [solution, ground_truth]
+    return _run_if_async(function(*arguments))
 
 
-def _call(function: Callable[..., Any], offered: dict[str, Any]) -> Any:
-    """Call a function with those of the arguments that it takes."""
+def trl(function: Callable[..., Any], chat: bool, task: Task, episodes: list[Episode]) -> list[float | None]:
+    """Score a group with a TRL reward, which gets each of the row's columns as a list.
+
+    Args:
+        function: The reward, which returns a list with a number, None or NaN for each completion.
+        chat: Whether prompts and completions are lists of messages, or else plain text.
+        task: The group's task.
+        episodes: The group's episodes.
+
+    Returns:
+        A reward for each episode, or None where the function cannot tell.
+    """
+    # The row's own columns come second, so that they win over our names for the reference.
+    columns = dict.fromkeys(TRL_REFERENCE_COLUMNS, task.reference) | task.metadata
+    columns["prompts"] = task.messages if chat else task.messages[-1]["content"]
+
+    keywords: dict[str, Any] = {name: [value] * len(episodes) for name, value in columns.items()}
+    keywords["completions"] = [_completion(episode, chat) for episode in episodes]
+    keywords["trainer_state"] = SimpleNamespace(global_step=_newest_version(episodes))
+    keywords["completion_ids"] = [_sampled_ids(episode) for episode in episodes]
+
+    rewards = _call_with_accepted(function, keywords)
+    return [None if reward is None or math.isnan(reward) else float(reward) for reward in rewards]
+
+
+def _completion(episode: Episode, chat: bool) -> str | list[dict[str, str]]:
+    """Return an episode's reply in TRL's conversational or standard format."""
+    text = with_thinking(episode)
+    return [{"role": "assistant", "content": text}] if chat else text
+
+
+def _sampled_ids(episode: Episode) -> list[int]:
+    """Join the tokens that were sampled in all of an episode's calls."""
+    return [token for call in episode.calls for token in call.sampled_ids]
+
+
+def _newest_version(episodes: list[Episode]) -> int:
+    """Return the training step of the newest weights that sampled any of the episodes."""
+    versions = []
+    for episode in episodes:
+        for call in episode.calls:
+            versions.extend(arrays_of(call).versions[-1:])
+    return max(versions, default=0)
+
+
+def _call_with_accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
+    """Call a function with those of the keyword arguments that it takes."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-    return _finish(function(**{name: v for name, v in offered.items() if takes_all or name in parameters}))
+    accepted = {name: value for name, value in keywords.items() if takes_all or name in parameters}
+    return _run_if_async(function(**accepted))
 
 
-def _finish(result: Any) -> Any:
-    """Wait for the result of an async function. Adapters run off the driver's event loop."""
+def _run_if_async(result: Any) -> Any:
+    """Wait for the result of an async function. Adapters run off the driver's event loop, so they can."""
     return asyncio.run(result) if inspect.iscoroutine(result) else result

@@ -1,9 +1,10 @@
-"""Rewards made of rewards: `sum`, `route`, `cascade` and `hybrid`, and a reward with a cost."""
+"""Rewards made of other rewards: `sum`, `route`, `cascade` and `hybrid`, and a reward with a cost."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 from rlvr.errors import RunError
 from rlvr.rewards.base import Attempt, Peers, Reward, UnusableError
@@ -13,72 +14,83 @@ from rlvr.utils.concurrency import all_of
 
 @dataclass(frozen=True)
 class Sum(Reward):
-    """A weighted sum. The first part says whether the answer is correct."""
+    """A weighted sum of rewards. The first part says whether the answer is correct."""
 
     parts: Mapping[str, Reward]
     weights: Mapping[str, float]
 
     async def __call__(self, attempt: Attempt) -> Score | None:
-        """Grade the parts at once. If one cannot tell, neither can the sum."""
+        """Grade the parts concurrently. If one cannot tell, neither can the sum."""
         results = await all_of(part(attempt) for part in self.parts.values())
-        scores = {name: score for name, score in zip(self.parts, results, strict=True) if score}
-        if len(scores) < len(results):
-            return None
+        scores: dict[str, Score] = {}
+        for name, score in zip(self.parts, results, strict=True):
+            if score is None:
+                return None
+            scores[name] = score
+
         logged = {name: score.reward for name, score in scores.items()}
-        logged |= {f"{name}/{key}": value for name, s in scores.items() for key, value in s.parts.items()}
-        return Score(
-            sum(self.weights[name] * score.reward for name, score in scores.items()),
-            next(iter(scores.values())).correct,
-            "\n".join(f"{name}: {score.explanation or score.reward}" for name, score in scores.items()),
-            logged,
-        )
+        for name, score in scores.items():
+            for key, value in score.parts.items():
+                logged[f"{name}/{key}"] = value
+
+        total = sum(self.weights[name] * score.reward for name, score in scores.items())
+        first = next(iter(scores.values()))
+        lines = [f"{name}: {score.explanation or score.reward}" for name, score in scores.items()]
+        return Score(total, first.correct, "\n".join(lines), logged)
 
     def check(self, tasks: Iterable[Task]) -> None:
-        """Let each part check."""
+        """Refuse tasks that any part cannot grade."""
         for part in self.parts.values():
             part.check(tasks)
 
 
 @dataclass(frozen=True)
-class Costed(Reward):
-    """A reward with the part `cost`, which does not count towards it."""
+class WithCost(Reward):
+    """A reward whose score also carries a cost, as the part `cost`. The cost does not count towards it."""
 
     reward: Reward
     cost: Reward
 
     async def __call__(self, attempt: Attempt) -> Score | None:
-        """Grade both at once. If one cannot tell, there is no score."""
+        """Grade the reward and the cost concurrently. If either cannot tell, there is no score."""
         score, cost = await all_of([self.reward(attempt), self.cost(attempt)])
-        return score and cost and replace(score, parts=score.parts | {"cost": cost.reward})
+        if score is None or cost is None:
+            return None
+        return replace(score, parts=score.parts | {"cost": cost.reward})
 
     def check(self, tasks: Iterable[Task]) -> None:
-        """Let both check."""
+        """Refuse tasks that the reward or the cost cannot grade."""
         self.reward.check(tasks)
         self.cost.check(tasks)
 
 
 @dataclass(frozen=True)
 class Route(Reward):
-    """The reward whose name, or else first pattern, matches a column of the task."""
+    """Chooses a reward by a column of the task: the route of that name, or else the first glob that fits."""
 
     key: str
+    """The reward's place in the config, for error messages."""
     by: str
+    """The name of the column."""
     routes: Mapping[str, Reward]
 
     async def __call__(self, attempt: Attempt) -> Score | None:
-        """Grade by the task's route, and log the reward under its name."""
-        name = self._name(attempt.task)
+        """Grade by the task's route, and log the reward under the route's name."""
+        name = self._route_name(attempt.task)
         score = await self.routes[name](attempt)
-        return score and replace(score, parts={name: score.reward} | score.parts)
+        if score is None:
+            return None
+        return replace(score, parts={name: score.reward} | score.parts)
 
     def check(self, tasks: Iterable[Task]) -> None:
-        """Refuse a task without a route."""
+        """Refuse a task that has no route, or that its route cannot grade."""
         for task in tasks:
-            self.routes[self._name(task)].check([task])
+            self.routes[self._route_name(task)].check([task])
 
-    def _name(self, task: Task) -> str:
+    def _route_name(self, task: Task) -> str:
         """Return the name of a task's route."""
-        value = "" if (found := task.metadata.get(self.by)) is None else str(found)
+        column = task.metadata.get(self.by)
+        value = "" if column is None else str(column)
         if value in self.routes:
             return value
         for pattern in self.routes:
@@ -91,60 +103,70 @@ class Route(Reward):
 
 @dataclass(frozen=True)
 class Cascade(Reward):
-    """The verifier's score, unless it says no or cannot tell: then the judge's."""
+    """Takes a verifier's score if that finds the answer correct, and otherwise asks a judge."""
 
     verifier: Reward
     judge: Reward
 
     async def __call__(self, attempt: Attempt) -> Score | None:
-        """Ask the judge only if need be, and log how often it is asked and overrules a no."""
+        """Grade an episode, and log whether the judge was asked and whether it overruled the verifier."""
         try:
-            first = await self.verifier(attempt)
+            verified = await self.verifier(attempt)
         except UnusableError:
-            first = None
-        if first and first.correct:
-            return replace(first, parts=first.parts | {"verifier": first.reward, "judge_asked": 0.0})
-        if not (second := await self.judge(attempt)):
+            verified = None  # The judge may understand a reference that the verifier does not.
+        if verified and verified.correct:
+            return replace(verified, parts=verified.parts | {"verifier": verified.reward, "judge_asked": 0.0})
+
+        judged = await self.judge(attempt)
+        if judged is None:
             return None
-        parts = {"judge": second.reward, "judge_asked": 1.0}
-        if first:
-            parts |= {"verifier": first.reward, "judge_disagrees": float(bool(second.correct))}
-        return replace(second, parts=second.parts | parts)
+        parts = {"judge": judged.reward, "judge_asked": 1.0}
+        if verified:
+            parts["verifier"] = verified.reward
+            parts["judge_disagrees"] = 1.0 if judged.correct else 0.0
+        return replace(judged, parts=judged.parts | parts)
 
     def check(self, tasks: Iterable[Task]) -> None:
-        """Let both check."""
+        """Refuse tasks that the verifier or the judge cannot grade."""
         self.verifier.check(tasks)
         self.judge.check(tasks)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)  # Hashed by identity, since it is its own key in `grade_together`.
 class Hybrid(Reward):
-    """Gives 1 to the best of a group.
+    """DeepSWE's hybrid selection, which gives 1 to the best episode of a group and 0 to the others.
 
-    Of the better half by the verifier, it keeps the leaders in each test in turn, and then the verifier's.
+    It starts from the better half by the verifier. Each test in turn keeps those that score best in it.
+    Of those that are left, the verifier's favourite wins.
     """
 
     verifier: Reward
     tests: Sequence[Reward]
 
     async def __call__(self, attempt: Attempt) -> Score | None:
-        """Wait for the group, and choose."""
+        """Wait for the group, and give 1 if this episode is its best."""
+        return await attempt.peers.grade_together(attempt.episode, self, partial(self._select, attempt.task))
 
-        async def values(reward: Reward, episodes: list[Episode]) -> list[float]:
-            peers = Peers(len(episodes))
-            for place, episode in enumerate(episodes):
-                peers.add(place, episode)
-            scores = await all_of(reward(Attempt(attempt.task, episode, peers)) for episode in episodes)
-            return [score.reward if score else -math.inf for score in scores]
+    async def _select(self, task: Task, episodes: list[Episode]) -> list[Score | None]:
+        """Score a whole group."""
+        verifier_rewards = await _rewards_of(self.verifier, task, episodes)
+        ranking = sorted(range(len(episodes)), key=lambda index: -verifier_rewards[index])
+        kept = ranking[: max(1, len(episodes) // 2)]
 
-        async def choose(episodes: list[Episode]) -> list[Score | None]:
-            belief = await values(self.verifier, episodes)
-            kept = sorted(range(len(episodes)), key=lambda place: -belief[place])[
-                : max(1, len(episodes) // 2)
-            ]
-            for test in self.tests:
-                results = await values(test, [episodes[place] for place in kept])
-                kept = [place for place, result in zip(kept, results, strict=True) if result == max(results)]
-            return [Score(float(place == kept[0])) for place in range(len(episodes))]
+        for test in self.tests:
+            rewards = await _rewards_of(test, task, [episodes[index] for index in kept])
+            best = max(rewards)
+            kept = [index for index, reward in zip(kept, rewards, strict=True) if reward == best]
 
-        return await attempt.peers.share(attempt.episode, self, choose)
+        winner = kept[0]
+        return [Score(float(index == winner)) for index in range(len(episodes))]
+
+
+async def _rewards_of(reward: Reward, task: Task, episodes: list[Episode]) -> list[float]:
+    """Grade episodes as a group of their own. One without a score gets minus infinity, to rank last."""
+    peers = Peers(len(episodes))
+    for index, episode in enumerate(episodes):
+        peers.add(index, episode)
+
+    scores = await all_of(reward(Attempt(task, episode, peers)) for episode in episodes)
+    return [score.reward if score else -math.inf for score in scores]

@@ -1,4 +1,4 @@
-"""The `grading`, `judge` and `sandbox` sections."""
+"""The config's `grading`, `judge` and `sandbox` sections, and its `reward` and `cost` keys."""
 
 from typing import ClassVar, Literal, Self
 
@@ -8,7 +8,7 @@ from rlvr.engines.config import EmbeddedConfig, ReplicaConfig, VllmConfig
 from rlvr.utils.settings import Section, Target
 
 JUDGE_KEYS = {"model.name": "judge.model", "rollout.": "judge."}
-"""The policy's keys, and the judge's that take their place in errors."""
+"""The judge runs on the policy's code. In its errors, these keys of the judge replace the policy's."""
 
 
 class GradingConfig(Section):
@@ -52,11 +52,11 @@ class JudgeConfig(Section):
     wait_minutes: float = Field(default=240, gt=0)
     """How long grading waits while no server is up. Then the run saves and stops."""
     max_prompt_tokens: int = Field(default=8192, ge=256)
-    """The longest case for a judge that the run serves. A longer one fails, and is never cut."""
+    """The longest prompt for a judge that the run serves. A longer one fails, and is never cut."""
     max_new_tokens: int = Field(default=256, ge=1)
     """The longest explanation, with any reasoning."""
     concurrency: int = Field(default=64, ge=1)
-    """Cases at a time."""
+    """How many prompts the judge is given at a time."""
     timeout_seconds: float = Field(default=120, gt=0)
     """The time for one request to `judge.url`."""
     retries: int = Field(default=5, ge=0)
@@ -66,8 +66,8 @@ class JudgeConfig(Section):
     vllm: JudgeVllmConfig = JudgeVllmConfig()
 
     @model_validator(mode="after")
-    def _check_place(self) -> Self:
-        """Refuse a judge in two places."""
+    def _check_replicas(self) -> Self:
+        """Refuse replicas for a judge that is behind a URL or on the embedded engine."""
         if self.replicas and (self.url or self.engine == "embedded"):
             raise ValueError("replicas are vLLM servers. Set judge.replicas=0, or drop judge.url and engine")
         return self

@@ -1,4 +1,4 @@
-"""The memory of a reward model, by arithmetic on its config. Nothing here imports torch."""
+"""Estimate the memory of a reward model from its config. Nothing here imports torch."""
 
 from dataclasses import dataclass
 
@@ -11,28 +11,40 @@ BATCH_TOKENS = 8192
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes."""
+    """The memory that a reward model takes on its device, in bytes."""
 
     weights: int
     activations: int
 
     @classmethod
-    def of(cls, files: ModelFiles, number_bytes: int, longest: int) -> "Footprint":
-        """Size a sequence classifier that scores episodes of up to `longest` tokens."""
+    def of(cls, files: ModelFiles, bytes_per_value: int, longest: int) -> "Footprint":
+        """Size a sequence classifier.
+
+        Args:
+            files: The model's files. Only the config is needed for an architecture that we know.
+            bytes_per_value: The size of the model's dtype.
+            longest: The most tokens that an episode can have.
+        """
         try:
             shape = Shape.read(files)
         except UnknownShapeError:
-            # A dry run downloads no weights, so there this is 0.
+            # The files' size stands in. A dry run downloads no weights, so there this is 0.
             stored = list(files.folder.glob(WEIGHTS)) or list(files.folder.glob(OLD_WEIGHTS))
-            return cls(sum(file.stat().st_size for file in stored), 0)
-        tokens = max(BATCH_TOKENS, min(longest, files.context or longest))
+            return cls(weights=sum(file.stat().st_size for file in stored), activations=0)
+
+        longest_row = min(longest, files.context or longest)
+        tokens = max(BATCH_TOKENS, longest_row)
+
         # Without a gradient, one layer's activations exist at a time. Every layer caches keys and values.
-        inner = max(layer.mlp_width + layer.active_experts * layer.expert_width for layer in shape.layers)
-        cached = sum(layer.cached for layer in shape.layers)
-        per_token = 6 * shape.width + 3 * inner + cached
-        return cls(number_bytes * shape.parameters(head=False), number_bytes * tokens * per_token)
+        mlp_width = max(layer.mlp_width + layer.active_experts * layer.expert_width for layer in shape.layers)
+        kv_cache = sum(layer.cached for layer in shape.layers)
+        values_per_token = 6 * shape.width + 3 * mlp_width + kv_cache
+        return cls(
+            weights=bytes_per_value * shape.parameters(head=False),
+            activations=bytes_per_value * tokens * values_per_token,
+        )
 
     @property
     def total(self) -> int:
-        """What it holds while it scores."""
+        """The bytes that the model holds while it scores."""
         return self.weights + self.activations

@@ -1,4 +1,4 @@
-"""Build the reward that the config describes, and own what it runs on."""
+"""Build the tree of rewards that the config describes, and own the processes and models that it runs on."""
 
 import inspect
 import sys
@@ -11,9 +11,9 @@ from pydantic import Field, FiniteFloat
 from rlvr.errors import RunError
 from rlvr.rewards import adapters
 from rlvr.rewards.base import Attempt, Reward
-from rlvr.rewards.combinations import Cascade, Costed, Hybrid, Route, Sum
+from rlvr.rewards.combinations import Cascade, Hybrid, Route, Sum, WithCost
 from rlvr.rewards.config import RewardConfig
-from rlvr.rewards.functions import Function, built_in, turns, users_own
+from rlvr.rewards.functions import FunctionReward, turns, wrap_built_in, wrap_user_function
 from rlvr.rewards.judge.reward import judge
 from rlvr.rewards.reward_model import RewardModel
 from rlvr.rewards.sandbox.reward import code
@@ -22,29 +22,75 @@ from rlvr.rewards.verifiers import choice, maths, shape, text
 from rlvr.types import Score, Task
 from rlvr.utils.settings import Target, bound, checked, checked_arguments, load_target
 
-VERIFIERS: list[Callable[..., Any]] = [maths.math, maths.gsm8k, maths.docmath, shape.format, shape.length]
-VERIFIERS += [text.exact, text.f1, text.substring, text.two_way_substring, choice.choice, text.needles]
-BUILT_IN = {function.__name__: function for function in [*VERIFIERS, code, judge, turns]}
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    "math": maths.math,
+    "gsm8k": maths.gsm8k,
+    "docmath": maths.docmath,
+    "format": shape.format,
+    "length": shape.length,
+    "exact": text.exact,
+    "f1": text.f1,
+    "substring": text.substring,
+    "two_way_substring": text.two_way_substring,
+    "choice": choice.choice,
+    "needles": text.needles,
+    "code": code,
+    "judge": judge,
+    "turns": turns,
+}
+"""The rewards that are one function. Its parameters after the task and the episode are its config keys."""
+
 BUILDERS = ("sum", "route", "cascade", "hybrid", "model", "verl", "trl")
+"""The rewards that `Grader._build_NAME` makes. Its parameters after `key` are their config keys."""
+
 BLIND_RUBRIC = "The more likely it is that the answer is right, the higher its score."
+"""The default rubric of a judge in `eval.best_by`, which must choose without seeing the reference."""
 
 Targets = Annotated[dict[str, Target], Field(min_length=1)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 
 
 class Grader:
-    """Making one checks the config and imports the user's functions, and starts nothing."""
+    """Scores episodes with the config's reward.
+
+    Making one checks the config and imports the user's functions. It starts no process and loads no model,
+    so a launch can make one just to find mistakes.
+
+    Attributes:
+        tools: What the rewards run on.
+        needs_sandbox: Whether `start` must find a working sandbox.
+        needs_served_judge: Whether the run must serve a judge, and set it in `tools.judge_client`.
+        max_failure_share: The share of a rollout's episodes that may fail before the run stops.
+    """
 
     def __init__(self, config: RewardConfig, template: str = "", best_by: Target | None = None) -> None:
-        self._config, self._template = config.grading, template
-        self.tools, self._needs_judge, self.needs_sandbox = Tools(config), False, False
-        self._device, self._precision = (getattr(config, key, "auto") for key in ("device", "precision"))
-        self._site = getattr(getattr(config, "compute", None), "model_folder", None)
+        """Build the rewards.
+
+        Args:
+            config: A run's whole config, or only the sections that grading needs.
+            template: The package in which import paths that start with a dot are looked up.
+            best_by: The value of `eval.best_by`, which `select` scores by.
+        """
+        self._config = config.grading
+        self._template = template
+        self.tools = Tools(config)
         self.max_failure_share = config.grading.max_failure_share
+
+        # Only a run's whole config has these keys. That of `rlvr score` does not.
+        self._device = getattr(config, "device", "auto")
+        self._precision = getattr(config, "precision", "auto")
+        compute = getattr(config, "compute", None)
+        self._model_folder = getattr(compute, "model_folder", None)
+
+        # Building the rewards sets these two.
+        self._needs_judge = False
+        self.needs_sandbox = False
+
         self._reward = self._build("reward", config.reward) if config.reward else None
         if self._reward and config.cost:
-            self._reward = Costed(self._reward, self._build("cost", config.cost))
+            self._reward = WithCost(self._reward, self._build("cost", config.cost))
         self._selector = self._build("eval.best_by", best_by) if best_by else None
+
         if self._needs_judge and not config.judge.model:
             raise RunError(
                 "The reward asks a judge, and there is none. Set judge.model, and perhaps judge.url."
@@ -62,78 +108,94 @@ class Grader:
             await self.tools.sandbox.start()
 
     async def grade(self, attempt: Attempt) -> Score | None:
-        """Score an episode. A `RunError` must stop the run; any other error is the episode's alone."""
+        """Score an episode. A `RunError` must stop the run; any other error fails only this episode."""
         return await self._reward(attempt) if self._reward else None
 
     async def select(self, attempt: Attempt) -> Score | None:
-        """Score an episode by `eval.best_by`."""
+        """Score an episode by `eval.best_by`, which picks the best of a task's episodes."""
         return await self._selector(attempt) if self._selector else None
 
     async def close(self) -> None:
-        """End all that grading has started."""
+        """End the processes and free the models that grading has started."""
         await self.tools.close()
 
     def _build(self, key: str, target: Target) -> Reward:
-        """Build the reward at one key."""
-        name, arguments = target["_target_"], {k: v for k, v in target.items() if k != "_target_"}
+        """Build the reward that `target` describes. `key` is its place in the config, for error messages."""
+        name = target["_target_"]
+        arguments = _without(target, "_target_")
+
         if name in BUILDERS:
-            builder = partial(getattr(self, f"_{name}"), key)
+            builder = partial(getattr(self, f"_build_{name}"), key)
             return builder(**checked_arguments(key, name, builder, arguments))
         if name in BUILT_IN:
-            self._needs_judge |= name == "judge"
-            if name == "judge" and key.startswith("eval.best_by"):
-                arguments = {"rubric": BLIND_RUBRIC, "show_reference": False} | arguments
-            self.needs_sandbox |= name == "code" and not arguments.get("url")
-            function = BUILT_IN[name]
-            function = (
-                partial(function, self.tools)
-                if "tools" in inspect.signature(function).parameters
-                else function
-            )
-            arguments = checked_arguments(key, name, partial(function, None, None), arguments)
-            return Function(built_in(partial(function, **arguments)), self._config)
+            return self._built_in_reward(key, name, arguments)
         if "." not in name:
             raise RunError(
                 f"{key}: there is no reward {name!r}. "
                 f"Give an import path, or one of: {', '.join(sorted([*BUILT_IN, *BUILDERS]))}."
             )
+
         function = load_target(key, target, self._template, "task", "episode")
-        of_group = list(inspect.signature(function).parameters)[1:2] == ["episodes"]
-        return self._own(function, isolate="math_verify" in sys.modules, of_group=of_group)
+        parameters = list(inspect.signature(function).parameters)
+        per_group = len(parameters) > 1 and parameters[1] == "episodes"
+        return self._user_reward(function, isolate="math_verify" in sys.modules, per_group=per_group)
 
-    def _own(self, function: Callable[..., Any], *, isolate: bool, of_group: bool = False) -> Reward:
-        """Wrap a user's function. math-verify refuses threads, and verl's and TRL's rewards often use it."""
-        isolate = isolate if self._config.isolate is None else self._config.isolate
-        call = users_own(function, self._config, self.tools, isolate=isolate)
-        return Function(call, self._config, of_group=of_group)
+    def _built_in_reward(self, key: str, name: str, arguments: dict[str, Any]) -> Reward:
+        """Bind a built-in function to its config keys, and note whether it needs a judge or a sandbox."""
+        if name == "judge":
+            self._needs_judge = True
+            if key.startswith("eval.best_by"):
+                arguments = {"rubric": BLIND_RUBRIC, "show_reference": False} | arguments
+        if name == "code" and not arguments.get("url"):
+            self.needs_sandbox = True
 
-    def _sum(self, key: str, parts: Targets) -> Reward:
-        """Build a sum. A part's `weight` is not passed on to it."""
-        weights = {
-            n: checked(f"{key}.parts.{n}.weight", FiniteFloat, p.get("weight", 1)) for n, p in parts.items()
-        }
-        targets = {name: {k: v for k, v in part.items() if k != "weight"} for name, part in parts.items()}
-        return Sum(
-            {name: self._build(f"{key}.parts.{name}", part) for name, part in targets.items()}, weights
-        )
+        function = BUILT_IN[name]
+        if "tools" in inspect.signature(function).parameters:
+            function = partial(function, self.tools)
 
-    def _route(self, key: str, routes: Targets, by: str = "data_source") -> Reward:
-        """Build a choice by a column."""
-        return Route(key, by, {name: self._build(f"{key}.routes.{name}", r) for name, r in routes.items()})
+        # With the task and the episode bound, the parameters that are left are the config keys.
+        arguments = checked_arguments(key, name, partial(function, None, None), arguments)
+        return FunctionReward(wrap_built_in(partial(function, **arguments)), self._config)
 
-    def _cascade(self, key: str, verifier: Target | None = None, judge: Target | None = None) -> Reward:
+    def _user_reward(self, function: Callable[..., Any], *, isolate: bool, per_group: bool = False) -> Reward:
+        """Wrap a user's function. `isolate` is the default for when `grading.isolate` is left out.
+
+        math-verify refuses to run in a thread, and rewards from verl and TRL often use it.
+        """
+        if self._config.isolate is not None:
+            isolate = self._config.isolate
+        call = wrap_user_function(function, self._config, self.tools, isolate=isolate)
+        return FunctionReward(call, self._config, per_group=per_group)
+
+    def _build_sum(self, key: str, parts: Targets) -> Reward:
+        """Build a weighted sum. A part's `weight` is not passed on to that part."""
+        weights = {}
+        for name, part in parts.items():
+            weights[name] = checked(f"{key}.parts.{name}.weight", FiniteFloat, part.get("weight", 1))
+
+        rewards = {}
+        for name, part in parts.items():
+            rewards[name] = self._build(f"{key}.parts.{name}", _without(part, "weight"))
+        return Sum(rewards, weights)
+
+    def _build_route(self, key: str, routes: Targets, by: str = "data_source") -> Reward:
+        """Build a choice among rewards by a column of the task."""
+        rewards = {name: self._build(f"{key}.routes.{name}", route) for name, route in routes.items()}
+        return Route(key, by, rewards)
+
+    def _build_cascade(self, key: str, verifier: Target | None = None, judge: Target | None = None) -> Reward:
         """Build a cascade, by default from `math` to `judge`."""
         return Cascade(
             self._build(f"{key}.verifier", verifier or {"_target_": "math"}),
             self._build(f"{key}.judge", judge or {"_target_": "judge"}),
         )
 
-    def _hybrid(self, key: str, verifier: Target, tests: list[Target]) -> Reward:
-        """Build DeepSWE's choice of the best episode."""
-        built = [self._build(f"{key}.tests.{place}", test) for place, test in enumerate(tests)]
-        return Hybrid(self._build(f"{key}.verifier", verifier), built)
+    def _build_hybrid(self, key: str, verifier: Target, tests: list[Target]) -> Reward:
+        """Build DeepSWE's choice of a group's best episode."""
+        test_rewards = [self._build(f"{key}.tests.{index}", test) for index, test in enumerate(tests)]
+        return Hybrid(self._build(f"{key}.verifier", verifier), test_rewards)
 
-    def _model(
+    def _build_model(
         self,
         key: str,
         name: str,
@@ -142,16 +204,23 @@ class Grader:
         device: Device = "auto",
     ) -> Reward:
         """Build a reward model, by default on the run's device."""
-        device = self._device if device == "auto" else device
-        self.tools.models.append(RewardModel(key, name, revision, label, device, self._precision, self._site))
-        return self.tools.models[-1]
+        if device == "auto":
+            device = self._device
+        model = RewardModel(key, name, revision, label, device, self._precision, self._model_folder)
+        self.tools.models.append(model)
+        return model
 
-    def _verl(self, key: str, function: str, **arguments: Any) -> Reward:
-        """Build an adapter for a `compute_score`."""
-        foreign = bound(f"{key}.function", function, self._template, arguments)
-        return self._own(partial(adapters.verl, foreign), isolate=True)
+    def _build_verl(self, key: str, function: str, **arguments: Any) -> Reward:
+        """Build an adapter for a verl `compute_score`."""
+        compute_score = bound(f"{key}.function", function, self._template, arguments)
+        return self._user_reward(partial(adapters.verl, compute_score), isolate=True)
 
-    def _trl(self, key: str, function: str, chat: bool = True, **arguments: Any) -> Reward:
+    def _build_trl(self, key: str, function: str, chat: bool = True, **arguments: Any) -> Reward:
         """Build an adapter for a TRL reward. Without `chat`, prompts and completions are plain text."""
-        foreign = bound(f"{key}.function", function, self._template, arguments)
-        return self._own(partial(adapters.trl, foreign, chat), isolate=True, of_group=True)
+        reward_function = bound(f"{key}.function", function, self._template, arguments)
+        return self._user_reward(partial(adapters.trl, reward_function, chat), isolate=True, per_group=True)
+
+
+def _without(target: Target, unwanted: str) -> dict[str, Any]:
+    """Copy a mapping without one of its keys."""
+    return {name: value for name, value in target.items() if name != unwanted}

@@ -1,4 +1,4 @@
-"""The `model` reward. Making one checks the model's config; torch is imported when it first scores."""
+"""The reward `model`. Making one checks the model's config; torch is imported only when it first scores."""
 
 from typing import TYPE_CHECKING
 
@@ -6,14 +6,17 @@ from rlvr.errors import RunError, renamed
 from rlvr.models.fetch import ModelFiles, fetch_scorer
 from rlvr.rewards.base import Attempt, Reward, UnusableError
 from rlvr.rewards.footprint import Footprint
-from rlvr.types import Score
+from rlvr.types import Episode, Score
 
 if TYPE_CHECKING:
     from rlvr.rewards.classifier import Classifier
 
+DEFAULT_LABELS = {0: "LABEL_0", 1: "LABEL_1"}
+"""What transformers assumes for a config without `id2label`."""
+
 
 class RewardModel(Reward):
-    """Grades a group's final answers."""
+    """A learned reward: a sequence classifier that scores the final responses of a group together."""
 
     def __init__(
         self,
@@ -25,23 +28,40 @@ class RewardModel(Reward):
         precision: str,
         site: str | None,
     ) -> None:
-        self.key, self._name, self._revision = key, name, revision
-        self._precision, self._site = precision, site
+        """Read the model's config, and refuse a model that cannot give a reward.
+
+        Args:
+            key: The reward's place in the config, for error messages.
+            name: A hub name or a folder.
+            revision: A hub branch or commit.
+            label: The label to reward, if the model has several.
+            device: `auto`, `cpu`, `cuda` or `cuda:N`.
+            precision: The run's `precision`.
+            site: The cluster's folder of models, `compute.model_folder`.
+        """
+        self.key = key
+        self._name = name
+        self._revision = revision
+        self._device = device
+        self._precision = precision
+        self._site = site
+        self._classifier: Classifier | None = None
         self.files = self.fetch(weights=False)
+
         config = self.files.settings("config.json")
-        if not any(kind.endswith("ForSequenceClassification") for kind in config.get("architectures") or []):
+        architectures = config.get("architectures") or []
+        if not any(architecture.endswith("ForSequenceClassification") for architecture in architectures):
             raise RunError(
                 f"{key}.name: {name} is no sequence classifier. "
                 "Give a reward model, or train one with the preference template."
             )
-        labels = {text: int(n) for n, text in config.get("id2label", {0: "LABEL_0", 1: "LABEL_1"}).items()}
+
+        labels = {text: int(index) for index, text in config.get("id2label", DEFAULT_LABELS).items()}
         if len(labels) > 1 and label not in labels:
             raise RunError(
                 f"{key}.label: {name} has several labels. Name the one to reward: {', '.join(labels)}."
             )
         self._label = labels[label] if label and len(labels) > 1 else None
-        self._device = device
-        self._classifier: Classifier | None = None
 
     def fetch(self, pinned: str | None = None, *, weights: bool = True) -> ModelFiles:
         """Find the model's files, at the `pinned` commit unless the config names a revision."""
@@ -49,37 +69,42 @@ class RewardModel(Reward):
             return fetch_scorer(self._name, self._revision or pinned, site=self._site, weights=weights)
 
     def keep_to(self, files: ModelFiles) -> None:
-        """Score with the commit that the launch found, wherever its branch has gone since."""
+        """Pin the model to the commit that the launch found, wherever its branch has gone since."""
         self._revision = files.revision
         self.files = files
 
     @property
     def gpu(self) -> int | None:
-        """Which GPU of the driver's node it takes, on a machine that has any. None is the CPU."""
+        """The index of its GPU on the driver's node, if that has any. None means the CPU."""
         if self._device == "cpu":
             return None
-        return int(self._device.partition(":")[2] or 0)
+        index = self._device.partition(":")[2]
+        return int(index) if index else 0
 
     def footprint(self, longest: int) -> Footprint:
-        """Return its memory on a GPU, for episodes of up to `longest` tokens."""
-        return Footprint.of(self.files, 4 if self._precision == "fp32" else 2, longest)
+        """Return the model's memory on a GPU, for episodes of up to `longest` tokens."""
+        bytes_per_value = 4 if self._precision == "fp32" else 2
+        return Footprint.of(self.files, bytes_per_value, longest)
 
     async def offload(self) -> None:
-        """Move to host memory until the next score."""
+        """Move the model to host memory until it next scores."""
         if self._classifier:
             await self._classifier.offload()
 
     async def __call__(self, attempt: Attempt) -> Score | None:
-        """Wait for the group, and score each response to the task's prompt."""
+        """Wait for the group, and score this episode's response to the task's prompt."""
         from rlvr.rewards.classifier import Classifier
 
-        classifier = self._classifier or Classifier(self.fetch(), self._label, self._device, self._precision)
-        self._classifier = classifier
-        prompt = attempt.task.messages
-        score = await attempt.peers.share(
-            attempt.episode, self, lambda episodes: classifier.score(prompt, [e.response for e in episodes])
-        )
-        if not score:
+        if self._classifier is None:
+            self._classifier = Classifier(self.fetch(), self._label, self._device, self._precision)
+        classifier = self._classifier
+
+        async def score_group(episodes: list[Episode]) -> list[Score | None]:
+            responses = [episode.response for episode in episodes]
+            return await classifier.score(attempt.task.messages, responses)
+
+        score = await attempt.peers.grade_together(attempt.episode, self, score_group)
+        if score is None:
             raise UnusableError(f"the episode is longer than the context of {self.files.name}")
         return score
 

@@ -1,4 +1,4 @@
-"""What rewards share: processes, a thread, the sandbox and the judge. Each starts when it is first used."""
+"""The resources that a run's rewards share. Each starts when it is first used."""
 
 import os
 from collections import Counter
@@ -8,39 +8,50 @@ from rlvr.rewards.config import RewardConfig
 from rlvr.rewards.judge.client import JudgeClient
 from rlvr.rewards.reward_model import RewardModel
 from rlvr.rewards.sandbox.sandbox import Sandbox
-from rlvr.rewards.workers import Workers
+from rlvr.rewards.workers import WorkerPool
 from rlvr.utils.concurrency import LooseThread
 
 MAX_WORKERS = 16
 
 
 class Tools:
-    """Making one starts nothing."""
+    """Holds what rewards run on, so that it can be closed in one place. Making one starts nothing.
+
+    Attributes:
+        thread: Runs the user's plain functions, one at a time.
+        sandbox: Runs the policy's programs.
+        judge_client: Sends prompts to the judge.
+        models: Every reward model in the config.
+    """
 
     def __init__(self, config: RewardConfig) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._size = config.grading.workers or min(cores, MAX_WORKERS)
-        self._workers: dict[object, Workers] = {}
+        self._concurrency = config.grading.workers or min(_usable_cores(), MAX_WORKERS)
+        self._pools: dict[object, WorkerPool] = {}
         self.thread = LooseThread()
-        self.sandbox = Sandbox(config.sandbox, self._size)
+        self.sandbox = Sandbox(config.sandbox, self._concurrency)
         self.judge_client = JudgeClient(config.judge)
         self.models: list[RewardModel] = []
 
-    def workers(self, warm_up: Callable[[], object]) -> Workers:
-        """Return the workers that have run `warm_up`."""
-        if warm_up not in self._workers:
-            self._workers[warm_up] = Workers(warm_up, self._size)
-        return self._workers[warm_up]
+    def workers(self, warm_up: Callable[[], object]) -> WorkerPool:
+        """Return the pool of worker processes that start with `warm_up` done."""
+        if warm_up not in self._pools:
+            self._pools[warm_up] = WorkerPool(warm_up, self._concurrency)
+        return self._pools[warm_up]
 
     def gpu_bytes(self, gpus: int, longest: int) -> int:
-        """Return the most that reward models take of any one of the node's first `gpus` GPUs."""
-        taken = Counter[int | None]()
+        """Return the most memory that reward models take on any one of the node's first `gpus` GPUs.
+
+        Args:
+            gpus: How many of the node's GPUs the trainer uses.
+            longest: The most tokens that an episode can have.
+        """
+        taken: Counter[int | None] = Counter()
         for model in self._models_on(gpus):
             taken[model.gpu] += model.footprint(longest).total
         return max(taken.values(), default=0)
 
     def gpu_share(self, gpus: int, longest: int = 0) -> float:
-        """Return `gpu_bytes` as a share of a GPU's memory, which the servers there must leave free."""
+        """Return `gpu_bytes` as a share of a GPU's memory, which colocated servers must leave free."""
         import torch
 
         if not self._models_on(gpus) or not torch.cuda.is_available():
@@ -60,11 +71,18 @@ class Tools:
         return [model for model in self.models if model.gpu is not None and model.gpu < gpus]
 
     async def close(self) -> None:
-        """End all that was started."""
+        """End every thread, process and connection that was started, and free the models."""
         self.thread.close()
         self.sandbox.close()
         for model in self.models:
             model.close()
-        for workers in self._workers.values():
-            workers.close()
+        for pool in self._pools.values():
+            pool.close()
         await self.judge_client.close()
+
+
+def _usable_cores() -> int:
+    """Count the cores that this process may use. In a SLURM job, they can be fewer than the node's."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,1 +1,1 @@
-"""A language model as a reward."""
+"""A language model as a reward: behind an OpenAI-compatible URL, or served by the run itself."""

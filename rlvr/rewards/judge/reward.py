@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from rlvr.rewards.base import accepted_answers
-from rlvr.rewards.judge.cases import Case
+from rlvr.rewards.judge.prompt import JudgePrompt
 from rlvr.rewards.tools import Tools
 from rlvr.rewards.verifiers.answers import without_reasoning
 from rlvr.types import Episode, JudgeCall, Score, Task
@@ -21,20 +21,37 @@ async def judge(
     show_question: bool = True,
     show_reference: bool = True,
 ) -> Score:
-    """Give 1 if the judge finds the answer to be the reference, or by a rubric, its score over `scale`."""
-    data: dict[str, Any] = {"question": task.prompt} if show_question and task.prompt else {}
+    """Give 1 if the judge finds the answer to be the reference; or with a rubric, its score over `scale`.
+
+    Args:
+        tools: Has the judge's client.
+        task: The question and the reference.
+        episode: Its response is judged without its thinking. The call is recorded in its `judge_calls`.
+        rubric: What to score by, in place of a comparison with the reference.
+        scale: The highest score of a rubric. It has one digit, so that one token can decide the verdict.
+        show_question: Whether the judge sees the task's prompt.
+        show_reference: Whether a judge with a rubric sees the reference.
+    """
+    data: dict[str, Any] = {}
+    if show_question and task.prompt:
+        data["question"] = task.prompt
     if not rubric:
-        answers = accepted_answers(task.reference)
-        data["ground_truth"] = answers if len(answers) > 1 else answers[0]
+        references = accepted_answers(task.reference)
+        data["ground_truth"] = references if len(references) > 1 else references[0]
     elif task.reference not in (None, "", []) and show_reference:
         data["ground_truth"] = task.reference
-    if not (answer := without_reasoning(episode.response).strip()):
+
+    answer = without_reasoning(episode.response).strip()
+    if not answer:
         return Score(0.0, False, "no final answer")
-    case, start = Case.of(data | {"proposed_answer": answer}, rubric, scale), time.time()
-    verdict = await tools.judge_client.decide(case)
-    episode.judge_calls.append(
-        JudgeCall(
-            tools.judge_client.model, case.messages, verdict.value, verdict.explanation, start, time.time()
-        )
-    )
-    return Score(verdict.value / (scale if rubric else 1), None, verdict.explanation)
+    data["proposed_answer"] = answer
+
+    client = tools.judge_client
+    prompt = JudgePrompt.of(data, rubric, scale)
+    start = time.time()
+    verdict = await client.decide(prompt)
+    call = JudgeCall(client.model, prompt.messages, verdict.value, verdict.explanation, start, time.time())
+    episode.judge_calls.append(call)
+
+    best = scale if rubric else 1
+    return Score(verdict.value / best, None, verdict.explanation)

@@ -1,10 +1,14 @@
 """The first code in a sandbox. It sets limits, says that it is ready, and does one of three jobs.
 
-`run` runs a program on some input. `serve` loads a solution and answers calls to it. `test` runs assert
-statements in a sandbox of their own, in which the solution's functions are stand-ins that make those calls.
-Only plain data crosses between them, so a solution can choose its results and nothing else.
+- `run` runs a program on some input.
+- `serve` loads a solution and answers calls to it.
+- `test` runs assert statements in a sandbox of their own, in which the solution's functions are proxies
+  that make those calls.
 
-This file cannot import rlvr, and imports little else, because it starts once for every test.
+Only plain data crosses between the last two, so a solution can choose its results and nothing else.
+
+The driver compiles this file and sends it to the sandbox on standard input, followed by the job. So it cannot
+import rlvr. It starts once for every test, so it imports all else only when that is needed.
 """
 
 from __future__ import annotations
@@ -17,15 +21,19 @@ import signal
 import site
 import sys
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # Type checkers honour the name, and this spares the import of `typing`.
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
-    from typing import Any, TextIO
+    from types import CodeType
+    from typing import Any, NoReturn, TextIO
 
 READY = b"!"
+"""The first byte of output. Without it the sandbox did not start, which says nothing about the program."""
 UNSENDABLE = 77
-"""The status of tests that pass something which cannot be copied to the solution."""
-MODULES = (
+"""The exit status of tests that pass something which cannot be copied to the solution."""
+MESSAGE_CHARACTERS = 200
+
+IMPLICIT_MODULES = (
     "bisect",
     "collections",
     "functools",
@@ -37,322 +45,545 @@ MODULES = (
     "string",
     "sys",
 )
-CONVENIENCES = {
-    "typing": "Any Callable Dict Iterable List Optional Set Tuple Union",
-    "collections": "Counter OrderedDict defaultdict deque",
-    "functools": "cache lru_cache reduce",
-    "heapq": "heapify heappop heappush",
-    "bisect": "bisect_left bisect_right",
-    "itertools": "accumulate combinations pairwise permutations",
-    "math": "gcd inf",
+"""The modules that solutions and tests may use without importing them."""
+SOLUTION_IMPORTS = {
+    "typing": ("Any", "Callable", "Dict", "Iterable", "List", "Optional", "Set", "Tuple", "Union"),
+    "collections": ("Counter", "OrderedDict", "defaultdict", "deque"),
+    "functools": ("cache", "lru_cache", "reduce"),
+    "heapq": ("heapify", "heappop", "heappush"),
+    "bisect": ("bisect_left", "bisect_right"),
+    "itertools": ("accumulate", "combinations", "pairwise", "permutations"),
+    "math": ("gcd", "inf"),
 }
-"""What LeetCode's problems use without importing it."""
-CHECKERS = {"collections": "Counter OrderedDict defaultdict deque", "math": "isclose inf"}
+"""What solutions to LeetCode's problems use without importing it."""
+TEST_IMPORTS = {
+    "collections": ("Counter", "OrderedDict", "defaultdict", "deque"),
+    "math": ("isclose", "inf"),
+}
 """What tests use without importing it, and must not get from the solution."""
-_COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+
+_COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
-def encode(value: Any, other: Callable[[Any], Any]) -> Any:
-    """Make plain data fit for JSON, with its types. `other` deals with all else."""
+# Plain data, as it crosses between processes.
+
+
+def encode(value: Any, encode_other: Callable[[Any], Any]) -> Any:
+    """Make a value fit for JSON without losing its type.
+
+    A scalar of JSON stays as it is, and all else becomes `[type, content]`: `(1, 2)` is `["tuple", [1, 2]]`.
+    What is no standard data becomes `["other", encode_other(value)]`.
+    """
     if value is None or isinstance(value, bool | str | float):
         return value
     if isinstance(value, int):
+        # Python limits the length of integers that it reads in decimal, but not in hexadecimal.
         return value if abs(value) < 2**63 else ["int", hex(value)]
+
+    type_name = type(value).__name__
     if isinstance(value, dict):
-        kind = type(value).__name__ if type(value).__name__ in ("Counter", "OrderedDict") else "dict"
-        return [kind, [[encode(key, other), encode(item, other)] for key, item in value.items()]]
-    for name, kind in _COLLECTIONS.items():
-        if isinstance(value, kind):
-            return [name, [encode(item, other) for item in value]]
+        kind = type_name if type_name in ("Counter", "OrderedDict") else "dict"
+        pairs = [[encode(key, encode_other), encode(item, encode_other)] for key, item in value.items()]
+        return [kind, pairs]
+    for kind, collection in _COLLECTIONS.items():
+        if isinstance(value, collection):
+            return [kind, [encode(item, encode_other) for item in value]]
     if isinstance(value, bytes | bytearray):
         return ["bytes", value.hex()]
-    if (name := type(value).__name__) in ("complex", "Decimal", "Fraction", "date", "time", "datetime"):
-        return [name, str(value)]
-    if name in ("deque", "ndarray"):
-        return [name, encode(list(value) if name == "deque" else value.tolist(), other)]
-    is_scalar = type(value).__module__ == "numpy" and hasattr(value, "item")
-    return encode(value.item(), other) if is_scalar else ["other", other(value)]
+
+    # These are told by name, so that their modules need not be imported.
+    if type_name in ("complex", "Decimal", "Fraction", "date", "time", "datetime"):
+        return [type_name, str(value)]
+    if type_name == "deque":
+        return [type_name, encode(list(value), encode_other)]
+    if type_name == "ndarray":
+        return [type_name, encode(value.tolist(), encode_other)]
+    if type(value).__module__ == "numpy" and hasattr(value, "item"):
+        return encode(value.item(), encode_other)
+    return ["other", encode_other(value)]
 
 
-def decode(data: Any, other: Callable[[Any], Any]) -> Any:
-    """Undo `encode`. Whatever the data is, the result holds only standard types and what `other` makes."""
+def decode(data: Any, decode_other: Callable[[Any], Any]) -> Any:
+    """Undo `encode`. Whatever the data is, the result holds only standard types and `decode_other`'s."""
     if not isinstance(data, list):
         return data
+
     kind, content = data
     if kind in _COLLECTIONS:
-        return _COLLECTIONS[kind](decode(item, other) for item in content)
+        return _COLLECTIONS[kind](decode(item, decode_other) for item in content)
     if kind == "dict":
-        return {decode(key, other): decode(item, other) for key, item in content}
+        return {decode(key, decode_other): decode(item, decode_other) for key, item in content}
     if kind in ("Counter", "OrderedDict"):
-        return getattr(__import__("collections"), kind)(decode(["dict", content], other))
+        import collections
+
+        return getattr(collections, kind)(decode(["dict", content], decode_other))
     if kind == "deque":
-        return __import__("collections").deque(decode(content, other))
+        import collections
+
+        return collections.deque(decode(content, decode_other))
     if kind == "ndarray":
-        return __import__("numpy").array(decode(content, other))
+        import numpy
+
+        return numpy.array(decode(content, decode_other))
+    if kind == "other":
+        return decode_other(content)
+    return _decode_scalar(kind, content)
+
+
+def _decode_scalar(kind: str, text: str) -> Any:
+    """Read a value that `encode` wrote as text."""
+    if kind == "int":
+        return int(text, 16)
+    if kind == "bytes":
+        return bytes.fromhex(text)
+    if kind == "complex":
+        return complex(text)
     if kind in ("date", "time", "datetime"):
-        return getattr(__import__("datetime"), kind).fromisoformat(content)
+        import datetime
+
+        return getattr(datetime, kind).fromisoformat(text)
     if kind == "Decimal":
-        return __import__("decimal").Decimal(content)
+        import decimal
+
+        return decimal.Decimal(text)
     if kind == "Fraction":
-        return __import__("fractions").Fraction(*map(int, content.split("/")))
-    return {"int": lambda text: int(text, 16), "bytes": bytes.fromhex, "complex": complex, "other": other}[
-        kind
-    ](content)
+        import fractions
+
+        # From integers, since from a text such as "1e999999999" it would compute a huge power.
+        return fractions.Fraction(*map(int, text.split("/")))
+    raise KeyError(kind)
+
+
+# The job `run`.
 
 
 def run(job: dict[str, Any]) -> None:
     """Run the program as the main module, with its input in a file, as contests do."""
-    module = sys.modules["__main__"] = type(sys)("__main__")
+    module = _new_module("__main__")
     module.__file__ = "/tmp/solution.py"
     sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115 - it stays open
     exec(_compile(job["code"], "solution"), vars(module))
 
 
+# The job `serve`.
+
+
 def serve(job: dict[str, Any]) -> None:
-    """Load the solution, name its functions, and answer each line with one."""
+    """Load the solution, send the names of its functions and classes, and answer each request.
+
+    A request is a line of `[action, arguments, keywords]`. The action is `call` or a built-in function's
+    name, and the first argument is what it acts on. A reply is a line of `[None, result, the other arguments
+    as they are now]`, or of `[an exception's name, its message, []]`.
+    """
     import json
 
     requests, replies = _private_channel()
-    space = _load("solution", job["setup"], job["code"])
-    things: dict[str, Any] = {name: thing for name, thing in space.items() if callable(thing)}
-    if (entry := job["entry"]) not in things and "Solution" in things:
-        names = [name for name in vars(things["Solution"]) if not name.startswith("_")]
-        things[entry] = getattr(things["Solution"](), entry if entry in names else names[0], None)
-    print(json.dumps(list(things)), file=replies, flush=True)
+    namespace = _load("solution", job["setup"], job["code"], SOLUTION_IMPORTS)
+    objects = SolutionObjects(namespace, job["entry"])
+    print(json.dumps(objects.names()), file=replies, flush=True)
 
-    def keep(thing: Any) -> str:
-        things[handle := f"#{len(things)}"] = thing
-        return handle
-
-    def rebuild(content: Any) -> Any:
-        if isinstance(content, str):
-            return things[content]
-        thing = object.__new__(things.get(content[0]) or type(content[0], (), {}))
-        vars(thing).update(decode(content[1], rebuild))
-        return thing
-
-    actions = vars(builtins) | {"call": lambda f, /, *a, **k: f(*a, **k)}
+    actions = vars(builtins) | {"call": _call}
     for line in requests:
-        action, arguments, keywords = decode(json.loads(line), rebuild)
+        action, arguments, keywords = decode(json.loads(line), objects.resolve)
         try:
             result = actions[action](*arguments, **keywords)
-            reply = encode([None, result, arguments[1:]], keep)
+            reply = encode([None, result, arguments[1:]], objects.register)
         except Exception as error:
-            standard = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-            reply = encode([standard.__name__, str(error)[:200], []], keep)
+            # The tests do not have the solution's own exceptions, so they get the nearest built-in one.
+            built_in = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+            reply = encode([built_in.__name__, str(error)[:MESSAGE_CHARACTERS], []], objects.register)
         print(json.dumps(reply), file=replies, flush=True)
     os._exit(0)
 
 
-def test(job: dict[str, Any]) -> None:
-    """Run the tests. The exit status is the verdict, and it is 0 only if they used the solution."""
-    import json
-
-    replies, requests = _private_channel()
-    calls = []
-
-    class StandIn:
-        """Something of the solution's. It equals nothing but itself."""
-
-        def __init__(self, handle: str) -> None:
-            vars(self)["_handle"] = handle
-
-        def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-            return ask("call", self, *arguments, **keywords)
-
-        def __getattr__(self, name: str) -> Any:
-            if name.startswith("_"):
-                raise AttributeError(name)
-            return ask("getattr", self, name)
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            ask("setattr", self, name, value)
-
-        def __getitem__(self, key: Any) -> Any:
-            return ask("getattr", self, "__getitem__")(key)
-
-        def __setitem__(self, key: Any, value: Any) -> None:
-            ask("getattr", self, "__setitem__")(key, value)
-
-        def __instancecheck__(self, thing: Any) -> bool:
-            return ask("isinstance", thing, self)
-
-        def __len__(self) -> int:
-            return ask("len", self)
-
-        def __str__(self) -> str:
-            return ask("str", self)
-
-        def __next__(self) -> Any:
-            return ask("next", self)
-
-        def __bool__(self) -> bool:
-            return bool(ask("bool", self))
-
-        def __iter__(self) -> Iterator[Any]:
-            return ask("iter", self)
-
-    def describe(thing: Any) -> Any:
-        if isinstance(thing, StandIn):
-            return thing._handle
-        if callable(thing) or not hasattr(thing, "__dict__"):
-            _end(UNSENDABLE, f"the tests pass a {type(thing).__name__}, which cannot leave their sandbox")
-        return [type(thing).__name__, encode(vars(thing), describe)]
-
-    def receive(read: Callable[[Any], Any]) -> Any:
-        try:
-            return read(json.loads(replies.readline()))
-        except Exception:  # The tests must not be able to catch this, and take it for what they expected.
-            _end(1, "the solution ended without a result")
-
-    def ask(action: str, /, *arguments: Any, **keywords: Any) -> Any:
-        calls.append(action)
-        print(json.dumps(encode([action, arguments, keywords], describe)), file=requests, flush=True)
-        error, result, afterwards = receive(lambda data: decode(data, StandIn))
-        if error:
-            # Anywhere else, StopIteration would quietly end a loop over the cases.
-            kind = getattr(builtins, error, None) if error != "StopIteration" or action == "next" else None
-            raise (kind if isinstance(kind, type) and issubclass(kind, Exception) else Exception)(result)
-        for ours, theirs in zip(arguments[1:], afterwards, strict=False):  # It may have worked in place.
-            if type(ours) is type(theirs) and isinstance(ours, list | dict | set):
-                ours.clear()
-                ours.extend(theirs) if isinstance(ours, list) else ours.update(theirs)
-        return result
-
-    script, offered = _compile(job["code"], "tests"), receive(set)
-    space = _load("__main__", job["setup"], "", _names(script))
-    space["__verdict__"] = Verdict
-    if unittest := "unittest" in _names(script) and __import__("unittest"):
-        vars(unittest)["main"] = lambda *_, **__: (
-            None
-        )  # Its cases are run below, whether or not it is called.
-    wanted = offered & _names(script)
-    # A solution's `set` or `math` must not replace the one that the tests use to check it.
-    for name in (wanted - space.keys() - vars(builtins).keys()) | (wanted & {job["entry"]}):
-        space[name] = StandIn(name)
-    if job["entry"] and job["entry"] not in offered:
-        _end(1, f"the solution has no {job['entry']}")
-    try:
-        exec(script, space)
-    except SystemExit as early:
-        if early.code:
-            raise
-    if unittest:
-        unittest.defaultTestLoader.loadTestsFromModule(sys.modules["__main__"]).run(
-            result := unittest.TestResult()
-        )
-        if not result.wasSuccessful():
-            _end(1, "".join(trace for _, trace in result.errors + result.failures))
-    _end(0 if calls else 1, "" if calls else "the tests never called the solution")
+def _call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Do the action `call`."""
+    return function(*arguments, **keywords)
 
 
-class Verdict:
-    """Goes round one check of a script, reports how it went, and lets the next one run."""
+class SolutionObjects:
+    """The objects that stay in the solution's process, by the handles under which the tests know them."""
 
-    def __init__(self, label: str) -> None:
-        self.label, self.seen = label, []
+    def __init__(self, namespace: dict[str, Any], entry: str) -> None:
+        self._by_handle: dict[str, Any] = {
+            name: value for name, value in namespace.items() if callable(value)
+        }
+        if entry not in self._by_handle and "Solution" in self._by_handle:
+            # In LeetCode's style, the function to write is a method of the class `Solution`.
+            solution_class = self._by_handle["Solution"]
+            methods = [name for name in vars(solution_class) if not name.startswith("_")]
+            solution = solution_class()
+            method = entry if entry in methods else methods[0]
+            self._by_handle[entry] = getattr(solution, method, None)
 
-    def __enter__(self) -> Callable[[Any], Any]:
-        return lambda value: self.seen.append(value) or value
+    def names(self) -> list[str]:
+        """List the handles. At first they are the names of the solution's functions and classes."""
+        return list(self._by_handle)
 
-    def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> bool:
-        why = f"raised {kind.__name__}: {error}" if kind else ""
-        if kind is AssertionError:
-            why = f"got {self.seen[0]!r}" if self.seen else "failed"
-        print("", self.label + " ".join(why[:200].splitlines()), sep="\n", file=sys.stderr, flush=True)
-        return True
+    def register(self, value: Any) -> str:
+        """Keep an object that cannot be copied to the tests, and return a handle for it."""
+        handle = f"#{len(self._by_handle)}"
+        self._by_handle[handle] = value
+        return handle
+
+    def resolve(self, content: Any) -> Any:
+        """Return the object for a handle, or make a copy of an object of the tests, such as a list's node."""
+        if isinstance(content, str):
+            return self._by_handle[content]
+
+        class_name, attributes = content
+        kind = self._by_handle.get(class_name) or type(class_name, (), {})
+        copy = object.__new__(kind)
+        vars(copy).update(decode(attributes, self.resolve))
+        return copy
 
 
-class Modules(dict):
-    """Lets a solution import its other files, which are given by their paths."""
+class SourceImporter:
+    """An import hook that lets a solution import its other files, whose sources are given by their paths."""
+
+    def __init__(self, sources: dict[str, str]) -> None:
+        self._sources = sources
 
     def find_spec(self, name: str, *_: Any) -> Any:
-        """Find a module or a package."""
-        spec: Any = type(sys.__spec__)  # To import ModuleSpec here would ask this finder again.
+        """Return the spec of a module or a package, or None if it is not among the sources."""
+        module_spec: Any = type(sys.__spec__)  # To import ModuleSpec here would ask this finder again.
         stem = name.replace(".", "/")
-        package = any(path.startswith(f"{stem}/") for path in self)
-        path = f"{stem}/__init__.py" if package else f"{stem}.py"
-        return spec(name, self, origin=path, is_package=package) if package or path in self else None
+        if any(path.startswith(f"{stem}/") for path in self._sources):
+            return module_spec(name, self, origin=f"{stem}/__init__.py", is_package=True)
+        if f"{stem}.py" in self._sources:
+            return module_spec(name, self, origin=f"{stem}.py", is_package=False)
+        return None
 
     def create_module(self, _: Any) -> None:
         """Ask for a plain module."""
 
     def exec_module(self, module: Any) -> None:
-        """Run its file."""
-        exec(_compile(self.get(module.__spec__.origin, ""), module.__spec__.origin), vars(module))
+        """Run a module's source. A package need not have an `__init__.py`."""
+        path = module.__spec__.origin
+        exec(_compile(self._sources.get(path, ""), path), vars(module))
 
 
-def _end(status: int, message: str) -> None:
-    """Exit at once."""
+# The job `test`.
+
+
+def test(job: dict[str, Any]) -> None:
+    """Run the tests. The exit status is the verdict, and it is 0 only if they used the solution."""
+    client = SolutionClient()
+    Proxy._client = client
+    script = _compile(job["code"], "tests")
+    used = _global_names(script)
+    offered = client.receive(set)
+
+    namespace = _load("__main__", job["setup"], "", TEST_IMPORTS, also_used=used)
+    namespace["__verdict__"] = AssertReporter
+    if "unittest" in used:
+        import unittest
+
+        # Its cases are run below, whether or not the script calls this.
+        vars(unittest)["main"] = lambda *_, **__: None
+
+    # A solution's `set` or `math` must not replace the one that the tests use to check it.
+    entry = job["entry"]
+    for name in offered & used:
+        is_taken = name in namespace or name in vars(builtins)
+        if name == entry or not is_taken:
+            namespace[name] = Proxy(name)
+    if entry and entry not in offered:
+        _exit(1, f"the solution has no {entry}")
+
+    try:
+        exec(script, namespace)
+    except SystemExit as early_exit:
+        if early_exit.code:
+            raise
+    if "unittest" in used:
+        _run_unittest_cases()
+
+    if not client.was_used:
+        _exit(1, "the tests never called the solution")
+    _exit(0, "")
+
+
+def _run_unittest_cases() -> None:
+    """Run the `TestCase`s that the script defined, and exit if any fails."""
+    import unittest
+
+    cases = unittest.defaultTestLoader.loadTestsFromModule(sys.modules["__main__"])
+    result = unittest.TestResult()
+    cases.run(result)
+    if not result.wasSuccessful():
+        _exit(1, "".join(trace for _, trace in result.errors + result.failures))
+
+
+class SolutionClient:
+    """The tests' end of the channel to `serve`."""
+
+    def __init__(self) -> None:
+        import json
+
+        self._json = json
+        self._replies, self._requests = _private_channel()
+        self.was_used = False
+
+    def receive(self, read: Callable[[Any], Any]) -> Any:
+        """Return what `read` makes of the solution's next message, or exit if there is no sound one."""
+        try:
+            return read(self._json.loads(self._replies.readline()))
+        except Exception:  # The tests must not be able to catch this, and take it for what they expected.
+            _exit(1, "the solution ended without a result")
+
+    def request(self, action: str, /, *arguments: Any, **keywords: Any) -> Any:
+        """Have the solution's process do an action, and return its result or raise its error."""
+        self.was_used = True
+        message = encode([action, arguments, keywords], _encode_test_object)
+        print(self._json.dumps(message), file=self._requests, flush=True)
+
+        error_name, result, changed_arguments = self.receive(lambda data: decode(data, Proxy))
+        if error_name:
+            raise _exception_type(error_name, action)(result)
+        for original, changed in zip(arguments[1:], changed_arguments, strict=False):
+            _copy_back(original, changed)
+        return result
+
+
+def _encode_test_object(value: Any) -> Any:
+    """Describe what is no standard data to the solution: by its handle, or by its class and attributes."""
+    if isinstance(value, Proxy):
+        return value._handle
+    if callable(value) or not hasattr(value, "__dict__"):
+        _exit(UNSENDABLE, f"the tests pass a {type(value).__name__}, which cannot leave their sandbox")
+    return [type(value).__name__, encode(vars(value), _encode_test_object)]
+
+
+def _exception_type(name: str, action: str) -> type[Exception]:
+    """Return the built-in exception that the solution named, if it is safe to raise in the tests."""
+    if name == "StopIteration" and action != "next":
+        return Exception  # It would quietly end a loop over the test cases.
+    kind = getattr(builtins, name, None)
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        return kind
+    return Exception
+
+
+def _copy_back(original: Any, changed: Any) -> None:
+    """Give an argument the content that the solution's copy has now, since it may have worked in place."""
+    if type(original) is not type(changed):
+        return
+    if isinstance(original, list):
+        original.clear()
+        original.extend(changed)
+    elif isinstance(original, dict | set):
+        original.clear()
+        original.update(changed)
+
+
+class Proxy:
+    """Stands in the tests for an object of the solution, and forwards what is done to it.
+
+    `==` is not forwarded. A proxy equals nothing but itself, so a solution gains nothing by its own `__eq__`.
+    """
+
+    # On the class, so that a test can `deepcopy` a proxy without copying the channel.
+    _client: SolutionClient
+
+    def __init__(self, handle: str) -> None:
+        vars(self)["_handle"] = handle  # A plain assignment would be forwarded.
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        """Call the solution's object."""
+        return self._client.request("call", self, *arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._client.request("getattr", self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._client.request("setattr", self, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._client.request("getattr", self, "__getitem__")(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._client.request("getattr", self, "__setitem__")(key, value)
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return self._client.request("isinstance", instance, self)
+
+    def __len__(self) -> int:
+        return self._client.request("len", self)
+
+    def __str__(self) -> str:
+        return self._client.request("str", self)
+
+    def __next__(self) -> Any:
+        return self._client.request("next", self)
+
+    def __bool__(self) -> bool:
+        return bool(self._client.request("bool", self))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._client.request("iter", self)
+
+
+class AssertReporter:
+    """Wraps one test of a script, prints how it went after `label`, and lets the next one run.
+
+    `checks.py` rewrites `assert f(1) == 2` as `with __verdict__(label) as __seen__: assert __seen__(f(1))
+    == 2`, so that a failure can show the value that was compared.
+    """
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._seen: list[Any] = []
+
+    def __enter__(self) -> Callable[[Any], Any]:
+        return self._remember
+
+    def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> bool:
+        if kind is None:
+            failure = ""
+        elif kind is not AssertionError:
+            failure = f"raised {kind.__name__}: {error}"
+        elif self._seen:
+            failure = f"got {self._seen[0]!r}"
+        else:
+            failure = "failed"
+
+        one_line = " ".join(failure[:MESSAGE_CHARACTERS].splitlines())
+        # The script may have left a line unfinished, and the label must start one.
+        print(f"\n{self._label}{one_line}", file=sys.stderr, flush=True)
+        return True
+
+    def _remember(self, value: Any) -> Any:
+        """Note a value, and pass it on."""
+        self._seen.append(value)
+        return value
+
+
+# What the jobs share.
+
+
+def _exit(status: int, message: str) -> NoReturn:
+    """Exit at once, in a way that no `except` can stop."""
     print(message, file=sys.stderr, flush=True)
     os._exit(status)
 
 
-def _compile(source: str, name: str) -> Any:
+def _compile(source: str, name: str) -> CodeType:
     """Compile without this file's `__future__` import."""
     return compile(source, name, "exec", dont_inherit=True)
 
 
-def _names(code: Any) -> set[str]:
-    """Return the global names and attributes that code uses."""
-    return set(code.co_names).union(
-        *(_names(part) for part in code.co_consts if isinstance(part, type(code)))
-    )
+def _global_names(code: CodeType) -> set[str]:
+    """Return the global names and attributes that code uses, in its functions too."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, type(code)):
+            names |= _global_names(constant)
+    return names
 
 
-def _load(name: str, setup: str, source: str, names: set[str] | None = None) -> dict[str, Any]:
-    """Run code in a new module, with the usual names that it uses already imported."""
-    sys.modules[name] = type(sys)(name)
-    space = vars(sys.modules[name])
+def _new_module(name: str) -> Any:
+    """Make an empty module, and register it."""
+    module = type(sys)(name)
+    sys.modules[name] = module
+    return module
+
+
+def _load(
+    name: str, setup: str, source: str, imports: dict[str, tuple[str, ...]], also_used: set[str] | None = None
+) -> dict[str, Any]:
+    """Run `setup` and `source` in a new module, and return its namespace.
+
+    Of `IMPLICIT_MODULES` and `imports`, those that the code names or `also_used` holds are imported first.
+    """
+    namespace = vars(_new_module(name))
     parts = [_compile(setup, "setup"), _compile(source, name)]
-    used = (names or set()).union(*map(_names, parts))
-    space |= {module: __import__(module) for module in used.intersection(MODULES)}
-    for module, members in (CONVENIENCES if names is None else CHECKERS).items():
-        space |= {
-            member: getattr(__import__(module), member) for member in used.intersection(members.split())
-        }
+    used = set(also_used or ())
     for part in parts:
-        exec(part, space)
-    return space
+        used |= _global_names(part)
+
+    for module in used.intersection(IMPLICIT_MODULES):
+        namespace[module] = __import__(module)
+    for module, members in imports.items():
+        for member in used.intersection(members):
+            namespace[member] = getattr(__import__(module), member)
+
+    for part in parts:
+        exec(part, namespace)
+    return namespace
 
 
 def _private_channel() -> tuple[TextIO, TextIO]:
-    """Take standard input and output for messages. What the code prints goes to standard error."""
-    channel = open(os.dup(0), encoding="utf-8"), open(os.dup(1), "w", encoding="utf-8")  # noqa: PTH123, SIM115
+    """Take standard input and output for messages. What the code prints then goes to standard error."""
+    incoming = open(os.dup(0), encoding="utf-8")  # noqa: PTH123, SIM115 - a descriptor that stays open
+    outgoing = open(os.dup(1), "w", encoding="utf-8")  # noqa: PTH123, SIM115 - a descriptor that stays open
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    return channel
+    return incoming, outgoing
+
+
+# Starting up.
 
 
 def main(job: dict[str, Any]) -> None:
-    """Give up what a program must not have, and do the job."""
+    """Give up what a program must not have, say so, and do the job."""
     if job["job"] == "run":
-        with open(os.memfd_create("input"), "wb+") as file:  # noqa: PTH123 - a descriptor
-            file.write(job["input"])
-            file.seek(0)
-            os.dup2(file.fileno(), 0)
-    if job["user"] and not os.getuid():  # No limit on processes holds for root.
-        for descriptor in range(3):  # so that the new user can open /dev/stdout
-            os.fchmod(descriptor, 0o666)
-        os.setgroups([])
-        os.setgid(job["user"])
-        os.setuid(job["user"])
-    for name, (soft, hard) in job["limits"].items():
-        most = resource.getrlimit(getattr(resource, name))[1]
-        resource.setrlimit(
-            getattr(resource, name), (soft, hard) if most < 0 else (min(soft, most), min(hard, most))
-        )
-    signal.alarm(job["alarm"])  # in case the driver is gone
+        _replace_stdin(job["input"])
+    if job["user"] and os.getuid() == 0:
+        _become_user(job["user"])  # No limit on processes holds for root.
+    _set_limits(job["limits"])
+    signal.alarm(job["alarm"])  # The driver ends a program long before this, unless the driver is gone.
+    _prepare_python(job["packages"], job.get("modules"))
+
+    os.write(1, READY)
+    jobs = {"run": run, "serve": serve, "test": test}
+    jobs[job["job"]](job)
+
+
+def _replace_stdin(content: bytes) -> None:
+    """Make standard input a file in memory."""
+    with open(os.memfd_create("input"), "wb+") as file:  # noqa: PTH123 - a descriptor
+        file.write(content)
+        file.seek(0)
+        os.dup2(file.fileno(), 0)
+
+
+def _become_user(user: int) -> None:
+    """Drop from root to a user id, with a group of the same number."""
+    for descriptor in range(3):
+        os.fchmod(descriptor, 0o666)  # The new user must be able to open /dev/stdin and /dev/stdout.
+    os.setgroups([])
+    os.setgid(user)
+    os.setuid(user)
+
+
+def _set_limits(limits: dict[str, tuple[int, int]]) -> None:
+    """Set a soft and a hard limit for each named resource, within the hard limit that we already have."""
+    for name, (soft, hard) in limits.items():
+        kind = getattr(resource, name)
+        _, ceiling = resource.getrlimit(kind)
+        if ceiling >= 0:  # A negative one means no limit.
+            soft = min(soft, ceiling)
+            hard = min(hard, ceiling)
+        resource.setrlimit(kind, (soft, hard))
+
+
+def _prepare_python(packages: list[str], modules: dict[str, str] | None) -> None:
+    """Set the environment, the import path and the interpreter's limits that programs expect."""
     os.environ.clear()
     os.environ.update(HOME="/tmp", PATH="/usr/bin:/bin", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    sys.path += job["packages"]
-    if job.get("modules"):  # As in a script's own folder, they come before installed ones.
-        sys.meta_path.insert(-1, Modules(job["modules"]))
+
+    sys.path += packages
+    if modules:
+        # As in a script's own folder, they come before installed ones, which the last finder looks for.
+        sys.meta_path.insert(-1, SourceImporter(modules))
+
+    # Solutions to contest problems recurse deeply, and print huge integers.
     sys.setrecursionlimit(100_000)
     sys.set_int_max_str_digits(0)
-    site.setquit()
-    os.write(1, READY)
-    {"run": run, "serve": serve, "test": test}[job["job"]](job)
+    site.setquit()  # Python was started with -S, and so has no `exit` or `quit`.
 
 
 if __name__ == "__main__":

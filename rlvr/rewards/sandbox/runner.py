@@ -1,10 +1,9 @@
-"""Start the harness in a sandbox, watch what it prints, and leave nothing of it behind."""
+"""Start sandboxes, hold them to their limits on time and output, and leave no process of theirs behind."""
 
 import asyncio
 import logging
 import marshal
 import os
-import re
 import secrets
 import signal
 import tempfile
@@ -16,33 +15,30 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from rlvr.cluster.wrappers import in_container
 from rlvr.errors import RunError
 from rlvr.rewards.config import SandboxConfig
 from rlvr.rewards.sandbox import harness
-from rlvr.rewards.sandbox.launchers import Launcher, launchers
+from rlvr.rewards.sandbox.launchers import MB, Launcher, launchers
+from rlvr.rewards.sandbox.process_limit import PROBE, PROBE_LIMIT, process_limit
 from rlvr.utils.concurrency import all_of
 
 log = logging.getLogger(__name__)
 
+Job = dict[str, Any]
+"""What the harness is to do. Its key `job` is `run`, `serve` or `test`."""
+
 BOOT = "import marshal, sys; exec(marshal.load(sys.stdin.buffer))"
-START_SECONDS = 60
+"""The program that a sandbox starts with. It reads the harness's bytecode from standard input."""
 OUT_OF_TIME = "out of time"
-PROBE_THREADS = 64
-PROBE = f"""
-import os, threading
-threading.stack_size(2**16)
-started = 0
-try:
-    while started < {PROBE_THREADS}:
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
-        started += 1
-except RuntimeError:
-    pass
-print(started, os.getuid(), os.stat("/proc/self/ns/user").st_ino if os.path.exists("/proc/self/ns") else 0)
-"""
+
+START_SECONDS = 60
+"""How long a sandbox may take to say that it is ready. That time is not the program's."""
+EXIT_SECONDS = 5
+"""How long a killed sandbox may take to close its pipes."""
+READ_BYTES = 2**16
+OPEN_FILES = 64
+STACK_BYTES = 128 * MB
 
 
 class SandboxError(Exception):
@@ -50,111 +46,131 @@ class SandboxError(Exception):
 
 
 class _TooMuchOutputError(Exception):
-    """A program went past `sandbox.output_mb`."""
+    """A program printed more than `sandbox.output_mb`."""
 
 
 @dataclass(frozen=True)
-class Ending:
-    """How a program ended. `problem` is empty if it exited with 0, within its limits."""
+class ProcessResult:
+    """How a program ended."""
 
     problem: str
+    """What went wrong, in a line. It is empty if nothing did."""
     output: bytes = b""
     status: int | None = None
+    """The exit status, if it is known."""
 
 
 class Runner:
-    """`start` picks the first launcher that works. Each job then gets a new sandbox."""
+    """Runs each job in a new sandbox, up to `size` at a time, with the first launcher that works.
+
+    Attributes:
+        config: The `sandbox` section.
+        name: The name of the launcher. It is empty until `start` has found one.
+        launcher: The launcher, after `start`.
+        process_limit: The RLIMIT_NPROC for programs, after `start`.
+    """
+
+    launcher: Launcher
+    process_limit: int
 
     def __init__(self, config: SandboxConfig, size: int) -> None:
-        self.name, self.config, self._size = "", config, size
-        self._places, self._starting = asyncio.Semaphore(size), asyncio.Lock()
+        self.config = config
+        self.name = ""
+        self._size = size
+        self._slots = asyncio.Semaphore(size)
+        self._start_lock = asyncio.Lock()
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._seconds = 2 * config.seconds + 1
-        self.launcher: Launcher
+        # `sandbox.seconds` limits CPU time, which a program that sleeps or waits never uses up.
+        self._wall_seconds = 2 * config.seconds + 1
 
     async def start(self) -> None:
-        """Choose a launcher, or say why there is none."""
-        async with self._starting:
+        """Choose a launcher unless that is done, or raise a `RunError` that says why none works."""
+        async with self._start_lock:
             if self.name:
                 return
-            self._scratch, reasons = (
-                tempfile.TemporaryDirectory(prefix="rlvr-sandbox-", ignore_cleanup_errors=True),
-                {},
-            )
+
+            self._scratch = tempfile.TemporaryDirectory(prefix="rlvr-sandbox-", ignore_cleanup_errors=True)
+            reasons: dict[str, str] = {}
             for launcher in launchers(self.config, Path(self._scratch.name)):
-                self.launcher, name = launcher, launcher.name
+                self.launcher = launcher
                 try:
                     await self._probe()
                 except (SandboxError, OSError) as error:
-                    reasons[name] = f"{name}: {error}"
+                    reasons[launcher.name] = f"{launcher.name}: {error}"
                 else:
-                    self.name = name
+                    self.name = launcher.name
                     return
-        wanted = (
-            "neither bwrap nor apptainer is" if self.config.kind == "auto" else f"{self.config.kind} is not"
-        )
-        why = "; ".join(reasons.values()) or f"{wanted} on the PATH"
-        nested = " In a container, the image needs bubblewrap, and the host user namespaces." * in_container()
-        raise RunError(
-            f"No sandbox works ({why}). "
-            f"Install bubblewrap or Apptainer.{nested} sandbox.kind=unsafe runs programs without one."
-        )
+        raise _no_sandbox_error(self.config.kind, list(reasons.values()))
 
-    async def run(self, job: dict[str, Any], message: bytes = b"") -> Ending:
-        """Do one of the harness's jobs, and send it a message once it is ready."""
+    async def run(self, job: Job, message: bytes = b"") -> ProcessResult:
+        """Do one of the harness's jobs. `message` goes to its standard input once it is ready."""
         await self.start()
-        async with self._places:
+        async with self._slots:
             return await self._run(job, message)
 
-    async def run_pair(self, solution: dict[str, Any], tests: dict[str, Any]) -> Ending:
-        """Run a solution and its tests, each one's output being the other's input. The tests' end counts."""
+    async def run_pair(self, solution_job: Job, tests_job: Job) -> ProcessResult:
+        """Run a solution and its tests in two sandboxes, each one's output being the other's input.
+
+        Returns:
+            How the tests ended. The output is their standard error.
+        """
         await self.start()
-        async with self._places, self._started(solution) as server, self._started(tests) as tester:
-            printed, errors = bytearray(), bytearray()
-
-            async def answer() -> None:
-                assert tester.stdin
-                await self._pump(server.stdout, tester.stdin.write)
-                tester.stdin.close()
-
-            async def ask() -> None:
-                assert server.stdin
-                await self._pump(tester.stdout, server.stdin.write)
-                await tester.wait()
-                _kill(server)
-                await server.wait()  # If it had ended by itself, its status says why.
-
+        async with (
+            self._slots,
+            self._spawn_harness(solution_job) as solution,
+            self._spawn_harness(tests_job) as tests,
+        ):
+            solution_errors = bytearray()
+            test_errors = bytearray()
             work = [
-                answer(),
-                ask(),
-                self._pump(server.stderr, printed.extend),
-                self._pump(tester.stderr, errors.extend),
+                self._forward_replies(solution, tests),
+                self._forward_requests(tests, solution),
+                self._pump(solution.stderr, solution_errors.extend),
+                self._pump(tests.stderr, test_errors.extend),
             ]
-            if limit := await self._within_limits(work):
-                return Ending(limit, bytes(errors))
-            blame = (server, printed) if b"the solution ended" in errors else (tester, errors)
-            return Ending((tester.returncode and _problem(*blame)) or "", bytes(errors), tester.returncode)
+            broken_limit = await self._wait_within_limits(work, self._wall_seconds)
+            if broken_limit:
+                return ProcessResult(broken_limit, bytes(test_errors))
+
+            if not tests.returncode:
+                problem = ""
+            elif b"the solution ended" in test_errors:
+                problem = _describe_exit(solution, solution_errors)
+            else:
+                problem = _describe_exit(tests, test_errors)
+            return ProcessResult(problem, bytes(test_errors), tests.returncode)
 
     async def run_shell(
         self, command: list[str], script: bytes, seconds: float, watch: Callable[[], Coroutine[Any, Any, str]]
-    ) -> Ending:
-        """Send a script to a command that says when it is ready. If `watch` returns, that ends it."""
-        async with self._places, self._spawned(command, b"") as process:
-            assert process.stdin
-            process.stdin.write(script)
-            process.stdin.close()
-            output, watcher = bytearray(), asyncio.create_task(watch())
-            watcher.add_done_callback(lambda task: task.cancelled() or _kill(process))
+    ) -> ProcessResult:
+        """Run a shell script in a sandbox. Only a broken limit is a `problem` here, and not a bad status.
+
+        Args:
+            command: Starts the sandbox, prints `harness.READY`, and then runs its standard input.
+            script: The script.
+            seconds: The limit on wall-clock time. With 0, it is that of a test.
+            watch: Runs meanwhile. If it returns, the script is killed, and its result is the problem.
+        """
+        async with self._slots, self._spawn(command, b"") as process:
+            _send_and_close(process, script)
+
+            def kill_unless_cancelled(task: asyncio.Task[str]) -> None:
+                if not task.cancelled():
+                    _kill(process)
+
+            watcher = asyncio.create_task(watch())
+            watcher.add_done_callback(kill_unless_cancelled)
+            output = bytearray()
             work = [
                 self._pump(process.stdout, output.extend),
-                self._pump(process.stderr, len),
+                # The script's own errors go to its output. These are the launcher's, and are dropped.
+                self._pump(process.stderr, lambda _: None),
                 process.wait(),
             ]
             try:
-                limit = await self._within_limits(work, seconds)
-                return Ending(
-                    watcher.result() if watcher.done() else limit, bytes(output), process.returncode
-                )
+                broken_limit = await self._wait_within_limits(work, seconds or self._wall_seconds)
+                problem = watcher.result() if watcher.done() else broken_limit
+                return ProcessResult(problem, bytes(output), process.returncode)
             finally:
                 watcher.cancel()
 
@@ -164,50 +180,58 @@ class Runner:
             self._scratch.cleanup()
 
     async def _probe(self) -> None:
-        """Check that Python starts and a limit on processes holds, and leave room for others' threads."""
-        self.processes = PROBE_THREADS
-        ending = await self._run({"job": "run", "code": PROBE, "input": b""}, b"")
-        if ending.problem:
-            raise SandboxError(ending.problem)
+        """Check that Python starts with this launcher and that a limit on processes holds, and set that."""
+        self.process_limit = PROBE_LIMIT
+        result = await self._run({"job": "run", "code": PROBE, "input": b""}, b"")
+        if result.problem:
+            raise SandboxError(result.problem)
         if self.config.kind == "unsafe":
             log.warning(
                 "sandbox.kind=unsafe: the model's programs can read, change and send all that you can."
             )
             return
-        started, user, namespace = map(int, ending.output.split())
-        if started >= PROBE_THREADS:
-            raise SandboxError("it cannot limit processes, as happens for root without privileges")
-        if started and (user != os.getuid() or _counts_apart(namespace)):  # The launcher's threads count too.
-            self.processes = self.config.processes + PROBE_THREADS - started - 1
-        else:
-            processes = [p.info for p in psutil.process_iter(["uids", "num_threads"])]
-            ours = sum(
-                p["num_threads"] or 0 for p in processes if p["uids"] and p["uids"].real == os.getuid()
-            )
-            self.processes = ours + 1024 + self.config.processes * self._size
 
-    async def _run(self, job: dict[str, Any], message: bytes) -> Ending:
+        limit = process_limit(result.output, self.config.processes, self._size)
+        if limit is None:
+            raise SandboxError("it cannot limit processes, as happens for root without privileges")
+        self.process_limit = limit
+
+    async def _run(self, job: Job, message: bytes) -> ProcessResult:
         """Do a job, and collect its output."""
-        async with self._started(job) as process:
-            assert process.stdin
-            process.stdin.write(message)
-            process.stdin.close()
-            output, errors = bytearray(), bytearray()
+        async with self._spawn_harness(job) as process:
+            _send_and_close(process, message)
+            output = bytearray()
+            errors = bytearray()
             work = [
                 self._pump(process.stdout, output.extend),
                 self._pump(process.stderr, errors.extend),
                 process.wait(),
             ]
-            if limit := await self._within_limits(work):
-                return Ending(limit, bytes(output))
-            return Ending(
-                _problem(process, errors) if process.returncode else "", bytes(output), process.returncode
-            )
+            broken_limit = await self._wait_within_limits(work, self._wall_seconds)
+            if broken_limit:
+                return ProcessResult(broken_limit, bytes(output))
 
-    async def _within_limits(self, work: list[Any], seconds: float = 0) -> str:
-        """Wait for all the work, and name the limit that it broke, if any."""
+            problem = _describe_exit(process, errors) if process.returncode else ""
+            return ProcessResult(problem, bytes(output), process.returncode)
+
+    async def _forward_replies(self, solution: Process, tests: Process) -> None:
+        """Pass the solution's output to the tests, and let them see when it ends."""
+        assert tests.stdin
+        await self._pump(solution.stdout, tests.stdin.write)
+        tests.stdin.close()
+
+    async def _forward_requests(self, tests: Process, solution: Process) -> None:
+        """Pass the tests' output to the solution, and end the solution when they are done."""
+        assert solution.stdin
+        await self._pump(tests.stdout, solution.stdin.write)
+        await tests.wait()
+        _kill(solution)
+        await solution.wait()  # If it had ended by itself, its status says why.
+
+    async def _wait_within_limits(self, work: list[Any], seconds: float) -> str:
+        """Wait for all the coroutines, and name the limit that they broke, if any."""
         try:
-            await asyncio.wait_for(all_of(work), seconds or self._seconds)
+            await asyncio.wait_for(all_of(work), seconds)
         except TimeoutError:
             return OUT_OF_TIME
         except _TooMuchOutputError:
@@ -215,82 +239,116 @@ class Runner:
         return ""
 
     async def _pump(self, stream: asyncio.StreamReader | None, write: Callable[[bytes], object]) -> None:
-        """Pass a stream on until it ends."""
-        room = self.config.output_mb * 2**20
-        while stream and (data := await stream.read(2**16)):
-            if (room := room - len(data)) < 0:
+        """Pass a stream to `write` until it ends, or raise once it is longer than `sandbox.output_mb`."""
+        assert stream
+        room = self.config.output_mb * MB
+        while chunk := await stream.read(READ_BYTES):
+            room -= len(chunk)
+            if room < 0:
                 raise _TooMuchOutputError
-            write(data)
+            write(chunk)
 
-    def _started(self, job: dict[str, Any]) -> AbstractAsyncContextManager[Process]:
-        """Start the harness on a job."""
+    def _spawn_harness(self, job: Job) -> AbstractAsyncContextManager[Process]:
+        """Start the harness on a job, in a new sandbox."""
+        # Isolated from the environment, without `site`, and writing no bytecode.
         python = [self.launcher.python, "-I", "-S", "-B", "-X", "utf8", "-c", BOOT]
-        return self._spawned(
-            [*self.launcher.command(), *python], _harness() + marshal.dumps(job | self._settings())
-        )
+        first_input = _harness_bytecode() + marshal.dumps(job | self._job_settings())
+        return self._spawn([*self.launcher.command(), *python], first_input)
 
     @asynccontextmanager
-    async def _spawned(self, command: list[str], opening: bytes) -> AsyncIterator[Process]:
-        """Yield a process that is ready. Afterwards, wait until all that held its pipes is dead."""
+    async def _spawn(self, command: list[str], first_input: bytes) -> AsyncIterator[Process]:
+        """Yield a process that has said that it is ready. Afterwards, kill it and all that it started.
+
+        Raises:
+            SandboxError: It never said so. The exit status cannot tell that: a launcher that fails exits
+                with 1, as does a program that raises.
+        """
         assert self._scratch
         process = await asyncio.create_subprocess_exec(
             *command,
-            **dict[str, Any](stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True),
-            env={"PATH": os.defpath + ":/usr/sbin:/sbin"},
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            start_new_session=True,
+            env={"PATH": os.defpath + ":/usr/sbin:/sbin"},  # Ours may hold keys and tokens.
             cwd=self._scratch.name,
         )
         assert process.stdin and process.stdout
-        ready = b""
+
+        first_byte = b""
+        errors = b""
         try:
-            process.stdin.write(opening)
+            process.stdin.write(first_input)
             with suppress(TimeoutError):
-                ready = await asyncio.wait_for(process.stdout.read(1), START_SECONDS)
-            if ready == harness.READY:
+                first_byte = await asyncio.wait_for(process.stdout.read(1), START_SECONDS)
+            if first_byte == harness.READY:
                 yield process
         finally:
             _kill(process)
             process.stdin.close()
-            errors = b""
+            # The pipes end only when every process that held them is dead.
             with suppress(TimeoutError):
-                _, errors = await asyncio.wait_for(process.communicate(), 5)
-        if ready != harness.READY:
+                _, errors = await asyncio.wait_for(process.communicate(), EXIT_SECONDS)
+
+        if first_byte != harness.READY:
             raise SandboxError(_last_line(errors) or "it did not start")
 
-    def _settings(self) -> dict[str, Any]:
-        """Return the limits of one job. Root becomes another user."""
-        config, safe = self.config, self.config.kind != "unsafe"
-        limits = {
-            "RLIMIT_AS": config.memory_mb * 2**20,
-            "RLIMIT_FSIZE": config.output_mb * 2**20,
+    def _job_settings(self) -> dict[str, Any]:
+        """Return what the harness sets up before any job: limits, the user for root to become, and paths."""
+        config = self.config
+        is_sandboxed = config.kind != "unsafe"
+        sizes = {
+            "RLIMIT_AS": config.memory_mb * MB,
+            "RLIMIT_FSIZE": config.output_mb * MB,
             "RLIMIT_CORE": 0,
+            "RLIMIT_NOFILE": OPEN_FILES,
+            "RLIMIT_STACK": STACK_BYTES,
         }
-        limits |= {"RLIMIT_NOFILE": 64, "RLIMIT_STACK": 2**27} | (
-            {"RLIMIT_NPROC": self.processes} if safe else {}
-        )
+        if is_sandboxed:
+            sizes["RLIMIT_NPROC"] = self.process_limit
+
+        limits = {name: (size, size) for name, size in sizes.items()}
+        # The soft limit sends SIGXCPU, which tells us why the program ended. The hard one just kills it.
+        limits["RLIMIT_CPU"] = (config.seconds, config.seconds + 1)
         return {
-            "limits": {name: (n, n) for name, n in limits.items()}
-            | {"RLIMIT_CPU": (config.seconds, config.seconds + 1)},
-            "alarm": self._seconds + START_SECONDS,
-            "user": new_user() if safe else None,
+            "limits": limits,
+            "alarm": self._wall_seconds + START_SECONDS,
+            "user": random_user() if is_sandboxed else None,
             "packages": self.launcher.packages,
         }
 
 
-def new_user() -> int:
-    """Pick a user that nobody else is."""
+def random_user() -> int:
+    """Pick a user id far above those of real users, so that it has no files and no other processes."""
     return 2**30 + secrets.randbelow(2**29)
 
 
 @cache
-def _harness() -> bytes:
+def _harness_bytecode() -> bytes:
     """Compile the harness. The sandbox runs this very Python, so bytecode will do."""
     return marshal.dumps(compile(Path(harness.__file__).read_text(), "harness", "exec"))
 
 
-def _counts_apart(namespace: int) -> bool:
-    """Tell whether a user namespace has its own count of processes. Otherwise all of the user's count."""
-    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-    return version >= (5, 14) and namespace not in (0, Path("/proc/self/ns/user").stat().st_ino)
+def _no_sandbox_error(kind: str, reasons: list[str]) -> RunError:
+    """Say why no launcher works. `reasons` has a line for each that is installed."""
+    if reasons:
+        why = "; ".join(reasons)
+    elif kind == "auto":
+        why = "neither bwrap nor apptainer is on the PATH"
+    else:
+        why = f"{kind} is not on the PATH"
+
+    advice = "Install bubblewrap or Apptainer."
+    if in_container():
+        advice += " In a container, the image needs bubblewrap, and the host user namespaces."
+    return RunError(f"No sandbox works ({why}). {advice} sandbox.kind=unsafe runs programs without one.")
+
+
+def _send_and_close(process: Process, data: bytes) -> None:
+    """Write the last of a process's standard input."""
+    assert process.stdin
+    process.stdin.write(data)
+    process.stdin.close()
 
 
 def _kill(process: Process) -> None:
@@ -299,13 +357,15 @@ def _kill(process: Process) -> None:
         os.killpg(process.pid, signal.SIGKILL)
 
 
-def _problem(process: Process, errors: bytes | bytearray) -> str:
-    """Say why a program ended badly."""
+def _describe_exit(process: Process, errors: bytes | bytearray) -> str:
+    """Say in a line why a program ended badly."""
+    # A signal shows as minus its number, or if a launcher reports it, as 128 plus that.
     if process.returncode in (-signal.SIGXCPU, 128 + signal.SIGXCPU):
         return OUT_OF_TIME
     return _last_line(errors) or "it ended early"
 
 
 def _last_line(errors: bytes | bytearray) -> str:
-    """Return the end of an error stream."""
-    return errors[-2000:].decode(errors="replace").strip().rpartition("\n")[2][:200]
+    """Return the last line of an error stream, which in a traceback names the exception."""
+    end = errors[-2000:].decode(errors="replace").strip()
+    return end.rpartition("\n")[2][: harness.MESSAGE_CHARACTERS]

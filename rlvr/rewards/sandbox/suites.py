@@ -1,4 +1,7 @@
-"""Read tests in the forms that data sets have them."""
+"""Read a task's tests, in the forms that data sets have them, into a `Suite`.
+
+Tests that any program would pass, such as none at all, raise `UnusableError`.
+"""
 
 import ast
 import builtins
@@ -6,7 +9,6 @@ import json
 import marshal
 import re
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
@@ -14,12 +16,17 @@ from typing import Any
 
 from rlvr.rewards.base import UnusableError
 
+MAX_INT_DIGITS = 4000
+"""By default, `int` refuses a text of more than 4,300 digits."""
+
 _DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+# A whole number as Python writes it, of up to 18 digits: "-12", but not "007".
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 
 
 @dataclass(frozen=True)
 class StdinTest:
-    """Input, and the output that it must give."""
+    """A program's standard input, and the output that it must give."""
 
     input: str
     output: str
@@ -27,7 +34,7 @@ class StdinTest:
 
 @dataclass(frozen=True)
 class CallTest:
-    """Arguments, and the results that are accepted."""
+    """A function's arguments, and the results that are accepted."""
 
     arguments: list[Any]
     results: list[Any]
@@ -35,7 +42,7 @@ class CallTest:
 
 @dataclass(frozen=True)
 class AssertTest:
-    """Python that raises if the solution is wrong."""
+    """A Python script that raises if the solution is wrong."""
 
     script: str
 
@@ -45,19 +52,21 @@ Test = StdinTest | CallTest | AssertTest
 
 @dataclass(frozen=True)
 class Suite:
-    """A task's tests. `setup` runs before the solution and the tests; `entry` is the function to write."""
+    """A task's tests, which are all of one kind."""
 
     tests: list[Test]
     entry: str = ""
+    """The name of the function that the solution must define, if it is known."""
     setup: str = ""
+    """Code that runs before the solution, and before the tests."""
     called: frozenset[str] = frozenset()
     """The names that asserts call."""
 
 
 def read_suite(reference: Any) -> Suite:
-    """Understand a reference as tests, or say why it is none."""
+    """Read a reference as tests, or raise an `UnusableError` that says why it is none."""
     try:
-        suite = _from_text(reference) if isinstance(reference, str) else _read(reference)
+        suite = _read_text(reference) if isinstance(reference, str) else _read(reference)
     except (AttributeError, KeyError, SyntaxError, TypeError, ValueError, RecursionError) as error:
         raise UnusableError(f"the reference is not tests in a known form ({error!r:.100})") from error
     if not suite.tests:
@@ -65,119 +74,203 @@ def read_suite(reference: Any) -> Suite:
     return suite
 
 
-def longest(tests: list[Test], most: int | None) -> list[Test]:
-    """Keep at most so many tests."""
-    return sorted(tests, key=_size)[-most:] if most and most < len(tests) else tests
+def longest_tests(tests: list[Test], limit: int | None) -> list[Test]:
+    """Keep at most `limit` tests. Those with the longest input are kept, as the most telling."""
+    if not limit or limit >= len(tests):
+        return tests
+    return sorted(tests, key=_input_size)[-limit:]
 
 
-def _size(test: Test) -> int:
-    """Measure a test's input. The longest tests are the most telling."""
+def _input_size(test: Test) -> int:
+    """Measure a test's input."""
     if isinstance(test, CallTest):
         return len(marshal.dumps(test.arguments))
-    return len(test.input if isinstance(test, StdinTest) else test.script)
+    if isinstance(test, StdinTest):
+        return len(test.input)
+    return len(test.script)
 
 
-@lru_cache(maxsize=16)
-def _from_text(text: str) -> Suite:
-    """Read JSON, once for a whole group, or else a script."""
-    return _read(_json(text) if text.lstrip()[:1] in ("[", "{") else [text] if text.strip() else [])
+@lru_cache(maxsize=16)  # Every episode of a group comes with the same text, which can be large.
+def _read_text(text: str) -> Suite:
+    """Read tests that are JSON, or else a script."""
+    if not text.strip():
+        return _read([])
+    if text.lstrip().startswith(("[", "{")):
+        return _read(_load_json(text))
+    return _read([text])
 
 
 def _read(tests: Any, entry: str = "") -> Suite:
-    """Read a list of tests, or a mapping that holds them."""
+    """Read a list of tests, or a mapping that holds them. `entry` is from an enclosing mapping."""
     if isinstance(tests, list):
-        if all(isinstance(test, str) for test in tests):
-            return _asserts(tests, entry, "")
-        entry = entry or tests[0].get("fn_name") or ""
-        calls = entry or any(test.get("testtype") == "functional" for test in tests)
-        return Suite([_pair(test["input"], test["output"], calls=bool(calls)) for test in tests], entry)
-    names = [tests.get(key) for key in ("fn_name", "entry_point", "func_name")]
-    entry = next(filter(None, [*names, (tests.get("metadata") or {}).get("func_name")]), entry)
-    if inner := tests.get("tests") or tests.get("input_output"):
-        is_json = isinstance(inner, str) and inner.lstrip()[:1] in "[{"
-        return _read(_json(inner) if is_json else [inner] if isinstance(inner, str) else inner, entry)
-    if script := tests.get("test") or tests.get("functional"):
-        return _asserts([script], entry, tests.get("prompt") or "")
-    if "test_list" in tests:
-        setup = "\n".join(tests.get("test_imports") or [])
-        own = tests.get("test_setup_code") or ""  # It may use the solution's classes.
-        return _asserts([f"{own}\n{test}" for test in tests["test_list"]], entry, setup)
-    inputs, outputs = (tests[f"{key}s"] if f"{key}s" in tests else tests[key] for key in ("input", "output"))
+        return _read_list(tests, entry)
+    return _read_mapping(tests, entry)
+
+
+def _read_list(tests: list[Any], entry: str) -> Suite:
+    """Read a list of scripts, or of mappings with `input` and `output`."""
+    if all(isinstance(test, str) for test in tests):
+        return _read_asserts(tests, entry, "")
+
+    entry = entry or tests[0].get("fn_name") or ""
+    are_calls = bool(entry) or any(test.get("testtype") == "functional" for test in tests)
+    read_pair = _call_test if are_calls else _stdin_test
+    return Suite([read_pair(test["input"], test["output"]) for test in tests], entry)
+
+
+def _read_mapping(row: Any, entry: str) -> Suite:
+    """Read a mapping, by whichever data set's keys it has."""
+    metadata = row.get("metadata") or {}
+    names = [row.get("fn_name"), row.get("entry_point"), row.get("func_name"), metadata.get("func_name")]
+    entry = next((name for name in names if name), entry)
+
+    nested = row.get("tests") or row.get("input_output")
+    if nested:
+        if isinstance(nested, str):
+            is_json = nested.lstrip()[:1] in "[{"
+            nested = _load_json(nested) if is_json else [nested]
+        return _read(nested, entry)
+
+    # HumanEval's form. The prompt may define helpers that the tests need.
+    script = row.get("test") or row.get("functional")
+    if script:
+        return _read_asserts([script], entry, row.get("prompt") or "")
+
+    # MBPP's form. Its setup code may use the solution's classes, so it is part of each test.
+    if "test_list" in row:
+        imports = "\n".join(row.get("test_imports") or [])
+        setup_code = row.get("test_setup_code") or ""
+        return _read_asserts([f"{setup_code}\n{test}" for test in row["test_list"]], entry, imports)
+
+    inputs = row["inputs"] if "inputs" in row else row["input"]
+    outputs = row["outputs"] if "outputs" in row else row["output"]
     pairs = [(inputs, outputs)] if isinstance(inputs, str) else zip(inputs, outputs, strict=True)
-    return Suite([_pair(given, expected, calls=bool(entry)) for given, expected in pairs], entry)
+    read_pair = _call_test if entry else _stdin_test
+    return Suite([read_pair(given, expected) for given, expected in pairs], entry)
 
 
-def _pair(given: Any, expected: Any, *, calls: bool) -> Test:
-    """Read one input and its output."""
-    if not calls:
-        return StdinTest(
-            *("\n".join(map(str, x)) if isinstance(x, list) else str(x) for x in (given, expected))
-        )
-    if isinstance(given, str):  # LiveCodeBench: a line of JSON for each argument.
-        result = _json(expected) if isinstance(expected, str) else expected
-        return CallTest([_json(line) for line in given.split("\n") if line.strip()], [result])
-    wrapped = isinstance(expected, list) and len(expected) == 1  # APPS often puts the result in a list.
-    arguments = list(map(_with_number_keys, given if isinstance(given, list) else [given]))
-    return CallTest(arguments, [expected, *(expected if wrapped else [])])
+def _stdin_test(given: Any, expected: Any) -> Test:
+    """Read one input and its output, each a text or a list of lines."""
+    return StdinTest(_joined_lines(given), _joined_lines(expected))
 
 
-def _with_number_keys(value: Any) -> Any:
-    """Give back the whole numbers that JSON made text of, as APPS's own grader does."""
-    if isinstance(value, dict) and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", str(key)) for key in value):
+def _joined_lines(value: Any) -> str:
+    """Write a value as text, and a list as a line for each item."""
+    if isinstance(value, list):
+        return "\n".join(map(str, value))
+    return str(value)
+
+
+def _call_test(given: Any, expected: Any) -> Test:
+    """Read the arguments of one call, and its result."""
+    if isinstance(given, str):
+        # LiveCodeBench has a line of JSON for each argument.
+        result = _load_json(expected) if isinstance(expected, str) else expected
+        arguments = [_load_json(line) for line in given.split("\n") if line.strip()]
+        return CallTest(arguments, [result])
+
+    arguments = given if isinstance(given, list) else [given]
+    results = [expected]
+    if isinstance(expected, list) and len(expected) == 1:
+        results.append(expected[0])  # APPS often puts the result in a list.
+    return CallTest([_with_integer_keys(argument) for argument in arguments], results)
+
+
+def _with_integer_keys(value: Any) -> Any:
+    """Give a mapping back the integer keys that JSON made text of, as APPS's own grader does."""
+    if isinstance(value, dict) and all(_INTEGER.fullmatch(str(key)) for key in value):
         return {int(key): item for key, item in value.items()}
     return value
 
 
-def _asserts(scripts: list[str], entry: str, setup: str) -> Suite:
-    """Read scripts, and call the test functions that they only define. Otherwise anything would pass."""
-    tests, used = list[Test](), set[str]()
+def _read_asserts(scripts: list[str], entry: str, setup: str) -> Suite:
+    """Read scripts, and add calls to the test functions that they only define. Otherwise all would pass."""
+    tests: list[Test] = []
+    called: set[str] = set()
     for script in scripts:
-        tree = parse(script)
-        nodes = list(ast.walk(tree))
-        used |= {
-            node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-        }
-        named = {node.id for node in nodes if isinstance(node, ast.Name)}
-        idle = {
-            node.name: node for node in tree.body if isinstance(node, _DEFINITION) and node.name not in named
-        }
-        if "check" in idle and not (entry := entry or _last_function(setup)):
-            raise UnusableError("the tests define check(), and there is no entry_point to call it on")
-        calls = [f"check({entry})"] * ("check" in idle)
-        calls += [call for node in idle.values() for call in _test_calls(node)]
+        module = parse(script)
+        called |= _called_names(module)
+        unused = _unused_definitions(module)
+
+        added_calls = []
+        if "check" in unused:
+            entry = entry or _last_function(setup)
+            if not entry:
+                raise UnusableError("the tests define check(), and there is no entry_point to call it on")
+            added_calls.append(f"check({entry})")
+        for definition in unused.values():
+            added_calls += _pytest_calls(definition)
+
         if "assert" not in script and "raise" not in script:
             raise UnusableError("the tests assert nothing")
-        tests.append(AssertTest("\n".join([script, *calls])))
-    if not entry and len(used) == 1 and used <= vars(builtins).keys():  # The task is to write `sum`, say.
-        entry = used.pop()
-    return Suite(
-        tests, entry if entry.isidentifier() else "", setup if _is_python(setup) else "", frozenset(used)
-    )
+        tests.append(AssertTest("\n".join([script, *added_calls])))
+
+    # Built-in names are not taken from the solution. But tests that call only `sum` must mean its `sum`.
+    if not entry and len(called) == 1 and called <= vars(builtins).keys():
+        entry = called.pop()
+
+    if not entry.isidentifier():
+        entry = ""
+    if not _is_python(setup):
+        setup = ""
+    return Suite(tests, entry, setup, frozenset(called))
 
 
-def _test_calls(node: ast.stmt, owner: str = "") -> list[str]:
-    """Return the statements that run a test function or class in pytest's style. unittest runs its own."""
+def _called_names(module: ast.Module) -> set[str]:
+    """Return the plain names that a script calls: `f` of `f(1)`, but nothing of `a.f(1)`."""
+    calls = (node for node in ast.walk(module) if isinstance(node, ast.Call))
+    return {call.func.id for call in calls if isinstance(call.func, ast.Name)}
+
+
+def _unused_definitions(module: ast.Module) -> dict[str, ast.stmt]:
+    """Return the functions and classes that a script defines at its top level and never mentions."""
+    mentioned = {node.id for node in ast.walk(module) if isinstance(node, ast.Name)}
+    definitions = (node for node in module.body if isinstance(node, _DEFINITION))
+    return {node.name: node for node in definitions if node.name not in mentioned}
+
+
+def _pytest_calls(node: ast.stmt, instance: str = "") -> list[str]:
+    """Return the statements that run a test function or class in pytest's style. unittest runs its own.
+
+    Args:
+        node: Any statement. One that defines no test needs no call.
+        instance: For a method, the code that comes before its name, such as `TestSum().`.
+    """
     if isinstance(node, ast.ClassDef) and node.name.startswith("Test") and not node.bases:
-        return [call for method in node.body for call in _test_calls(method, f"{node.name}().")]
+        calls = []
+        for method in node.body:
+            calls += _pytest_calls(method, f"{node.name}().")
+        return calls
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or not node.name.startswith("test"):
         return []
-    if len(node.args.args) - len(node.args.defaults) > bool(owner):
+
+    required = len(node.args.args) - len(node.args.defaults)
+    supplied = 1 if instance else 0  # A method gets `self`.
+    if required > supplied:
         raise UnusableError(f"{node.name} takes arguments, and there is no pytest to give them")
-    call = f"{owner}{node.name}()"
-    return [call if isinstance(node, ast.FunctionDef) else f"__import__('asyncio').run({call})"]
+
+    call = f"{instance}{node.name}()"
+    if isinstance(node, ast.AsyncFunctionDef):
+        return [f"__import__('asyncio').run({call})"]
+    return [call]
 
 
 def _last_function(source: str) -> str:
-    """Name the last function that a prompt defines."""
-    body = parse(source).body if _is_python(source) else []
-    return next((node.name for node in reversed(body) if isinstance(node, ast.FunctionDef)), "")
+    """Name the last function that a prompt defines, or return "" if there is none."""
+    if _is_python(source):
+        for node in reversed(parse(source).body):
+            if isinstance(node, ast.FunctionDef):
+                return node.name
+    return ""
 
 
 def _is_python(source: str) -> bool:
     """Tell whether a text parses."""
-    with suppress(SyntaxError):
-        return bool(parse(source))
-    return False
+    try:
+        parse(source)
+    except SyntaxError:
+        return False
+    return True
 
 
 def parse(source: str) -> ast.Module:
@@ -186,6 +279,13 @@ def parse(source: str) -> ast.Module:
         return ast.parse(source)
 
 
-def _json(text: str) -> Any:
-    """Parse JSON, with integers longer than Python reads by default."""
-    return json.loads(text, parse_int=lambda digits: int(digits if len(digits) < 4000 else Decimal(digits)))
+def _load_json(text: str) -> Any:
+    """Parse JSON, with integers of any length."""
+    return json.loads(text, parse_int=_parse_int)
+
+
+def _parse_int(digits: str) -> int:
+    """Read an integer. Going through `Decimal` avoids Python's limit on the number of digits."""
+    if len(digits) < MAX_INT_DIGITS:
+        return int(digits)
+    return int(Decimal(digits))
