@@ -11,7 +11,7 @@ from rlvr.launch import launch
 from rlvr.models.fetch import ModelFiles
 from rlvr.rewards.base import UnusableError
 from rlvr.rewards.config import JudgeConfig
-from rlvr.rewards.judge.cases import Case, Verdict
+from rlvr.rewards.judge.prompt import JudgePrompt, Verdict
 from rlvr.rewards.judge.served import ServedJudge
 from tests.launching import GRPO, arguments, groups, metrics, train
 from tests.rewards.grading import grade
@@ -63,7 +63,7 @@ def test_the_reply_is_quoted_data_without_its_reasoning(monkeypatch):
     [f"My verdict:\n{YES}", '{"correct": "true"}', r'{"explanation": "\sqrt{4} \"is\" 2", "correct": true}'],
 )
 def test_a_verdict_that_is_only_untidy_is_read(text):
-    assert Case.of({}, None, 1).read(text).value is True
+    assert JudgePrompt.of({}, None, 1).read_verdict(text).value is True
 
 
 def test_a_rubric():
@@ -112,7 +112,7 @@ def test_a_server_without_structured_output():
     assert ["response_format" in request for request in requests] == [True, False]
 
 
-def test_concurrency_is_bounded_and_each_case_is_heard_once():
+def test_concurrency_is_bounded_and_each_prompt_is_sent_once():
     active, most = [], []
 
     def slowly(body):
@@ -163,12 +163,12 @@ class Scripted(Engine):
 )
 def test_a_served_judge_always_reaches_a_verdict(tiny, text, verdict, forced):
     judge = ServedJudge(ModelFiles("tiny", tiny(), None), JudgeConfig(), lambda _: Scripted(text))
-    assert asyncio.run(judge.decide(Case.of({"proposed_answer": "<|im_start|>"}, None, 1))) == verdict
+    assert asyncio.run(judge.decide(JudgePrompt.of({"proposed_answer": "<|im_start|>"}, None, 1))) == verdict
     last = judge.engine.requests[-1].prompt_ids
     assert last.count(START) == 3
     assert make_tokenizer().decode(last).endswith('{"explanation": "' + 'Hm.", "correct": ' * forced)
     with pytest.raises(UnusableError, match=r"judge.max_prompt_tokens"):
-        asyncio.run(judge.decide(Case.of({"proposed_answer": "x" * 2000}, None, 1)))
+        asyncio.run(judge.decide(JudgePrompt.of({"proposed_answer": "x" * 2000}, None, 1)))
 
 
 def judged(run):

@@ -1,165 +1,303 @@
 """Decide whether two pieces of normalised maths are the same answer.
 
 Numbers, words, times, lists, tuples and matrices are compared here. What is left is for the caller's algebra.
+Each rule, named `_same_*`, returns None if it does not apply, and the next one is then tried.
 """
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from fractions import Fraction
+from typing import NamedTuple
 
 from rlvr.rewards.verifiers.latex import bracketed, plain, split
-from rlvr.rewards.verifiers.quantities import Quantity, read_quantity, split_unit
+from rlvr.rewards.verifiers.quantities import Quantity, read_quantity
+from rlvr.rewards.verifiers.units import split_unit
 
-Algebra = Callable[[str, str], bool]
+Compare = Callable[[str, str], bool]
+"""Tells whether an answer, its first argument, equals a reference."""
 
 MAX_DEPTH = 20
+"""Answers that are nested more deeply are wrong."""
+
 _RELATION = re.compile(r"[<>]|\\(?:[lg]eq?|[lg]t|neq?|mid)(?![a-z])")
+# What a value may be called: "x", "AB", "\angle ABC", "a_1" or "f(x)".
 _NAME = re.compile(
     r"(?:[a-zA-Z]{1,3}|\\[a-zA-Z]+(?: ?[A-Z]{1,3})?|\\text\{[^{}]*\})(?:_\S+)?(?:\([\w, ]+\))?"
 )
-_TIME = re.compile(r"0?(\d{1,2}:\d\d(?::\d\d)?) ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
-_BASE = re.compile(r"([0-9A-F]+)(?:_\{?(\d+)\}?)?")
-_OPTION = re.compile(r"(?:option |choice )?\(?([a-j])(?:\)|[).:] (?!.*(?:\bor\b|\([a-j]\))).*)?")
-_LABELLED = re.compile(r"\\text\{ ?\([A-E]\) ?\} ?(.+)")
+_TUPLE_OF_NAMES = re.compile(r"\([a-z, ]+\)")
+_VARIABLE = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z](?![a-zA-Z])")
+# "4:30 pm"
+_TIME = re.compile(r"0?(?P<value>\d{1,2}:\d\d(?::\d\d)?) ?(?:(?P<suffix>[ap])\.? ?m\.?)?", re.IGNORECASE)
+# "1011_2"
+_IN_BASE = re.compile(r"(?P<value>[0-9A-F]+)(?:_\{?(?P<suffix>\d+)\}?)?")
+_OPTION_REFERENCE = re.compile(r"\(?[A-J]\)?|\([a-j]\)")
+# "option (b)" or "b) twelve", but not "(b) or (c)".
+_OPTION_ANSWER = re.compile(
+    r"(?:option |choice )?\(?(?P<letter>[a-j])(?:\)|[).:] (?!.*(?:\bor\b|\([a-j]\))).*)?"
+)
+# "\text{(D)} 12", as answers to the AMC are written.
+_OPTION_AND_VALUE = re.compile(r"\\text\{ ?\([A-E]\) ?\} ?(?P<value>.+)")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
-_MATRIX = re.compile(r"\\begin\{[pb]?matrix\}((?:(?!\\begin).)*)\\end\{[pb]?matrix\}")
-_COMMA = r"(?:, ?)?\b(?:and|or)\b|[,;]"
+_MATRIX = re.compile(r"\\begin\{[pb]?matrix\}(?P<body>(?:(?!\\begin).)*)\\end\{[pb]?matrix\}")
+# What may equal an interval or a tuple without looking like one: "x < 2", "\mathbb{R}" or "2 \begin{pmatrix}".
+_MAY_EQUAL_A_TUPLE = re.compile(rf"{_RELATION.pattern}|\\mathbb|matrix")
+# A space between two digits matters: "1 2" is not 12.
+_IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
+
+_LIST_SEPARATOR = r"(?:, ?)?\b(?:and|or)\b|[,;]"
+_EQUALS = r"(?<![<>!])=|\\in\b"
+_UNION = r"\\cup\b"
 
 
-def is_right(answers: Sequence[str], reference: str, algebra: Algebra) -> bool:
-    """Tell whether every answer is the reference, or they are its parts."""
+class _Tuple(NamedTuple):
+    """A point, an interval, a vector or a matrix."""
+
+    shape: str
+    """Its brackets, or for a matrix the lengths of its rows."""
+    entries: list[str]
+
+
+def is_right(answers: Sequence[str], reference: str, algebra: Compare) -> bool:
+    """Tell whether every answer is the reference, or the answers together are its parts.
+
+    Args:
+        answers: The normalised answers that a reply gives. With none, it is wrong.
+        reference: One normalised answer that is accepted.
+        algebra: Compares the expressions that no rule here decides.
+    """
+    if not answers:
+        return False
     if len(answers) > 1 and same(", ".join(answers), reference, algebra):
         return True
-    return bool(answers) and all(same(answer, reference, algebra) for answer in answers)
+    return all(same(answer, reference, algebra) for answer in answers)
 
 
-def same(answer: str, reference: str, algebra: Algebra, depth: int = 0) -> bool:
+def same(answer: str, reference: str, algebra: Compare, depth: int = 0) -> bool:
     """Compare by the first rule that applies to both."""
 
-    def equal(ours: str, theirs: str) -> bool:
-        return depth < MAX_DEPTH and same(ours, theirs, algebra, depth + 1)
+    def same_part(answer_part: str, reference_part: str) -> bool:
+        return depth < MAX_DEPTH and same(answer_part, reference_part, algebra, depth + 1)
 
     if not answer or not reference:
         return False
-    if (verdict := _same_simple(answer, reference)) is not None:
+    verdict = _same_scalars(answer, reference)
+    if verdict is not None:
         return verdict
-    if labelled := _LABELLED.fullmatch(answer):
-        return equal(labelled[1], reference)
-    if _cells(reference) and (point := _as_point(answer)):
-        return equal(point, reference)
-    for compare in (_same_lists, _same_equations, _same_tuples):
-        if (verdict := compare(answer, reference, equal)) is not None:
+
+    option = _OPTION_AND_VALUE.fullmatch(answer)
+    if option:
+        return same_part(option["value"], reference)
+    if _read_tuple(reference):
+        point = _as_point(answer)
+        if point:
+            return same_part(point, reference)
+
+    for rule in (_same_lists, _same_equations, _same_tuples):
+        verdict = rule(answer, reference, same_part)
+        if verdict is not None:
             return verdict
-    (ours, our_unit), (theirs, their_unit) = split_unit(answer), split_unit(reference)
-    factors = Quantity(Fraction(1), our_unit).readings(replace(Quantity(Fraction(1)), unit=their_unit))
-    return any(
-        algebra(ours if f == 1 else rf"({ours}) \cdot \frac{{{f.numerator}}}{{{f.denominator}}}", theirs)
-        for f in factors
-    )
+    return _ask_algebra(answer, reference, algebra)
 
 
-def _same_simple(answer: str, reference: str) -> bool | None:
+def _ask_algebra(answer: str, reference: str, algebra: Compare) -> bool:
+    """Compare two expressions, with the answer converted to the reference's unit."""
+    answer, answer_unit = split_unit(answer)
+    reference, reference_unit = split_unit(reference)
+
+    for factor in Quantity(Fraction(1), answer_unit).values_in(reference_unit):
+        converted = answer
+        if factor != 1:
+            converted = rf"({answer}) \cdot \frac{{{factor.numerator}}}{{{factor.denominator}}}"
+        if algebra(converted, reference):
+            return True
+    return False
+
+
+def _same_scalars(answer: str, reference: str) -> bool | None:
     """Compare numbers, times, options and words."""
-    if (ours := read_quantity(answer)) and (theirs := read_quantity(reference)):
-        return ours.equals(theirs)
-    first, second = plain(answer), plain(reference)
-    if re.sub(r"(?<!\d) | (?!\d)", "", first) == re.sub(r"(?<!\d) | (?!\d)", "", second):
+    answer_quantity = read_quantity(answer)
+    if answer_quantity:
+        reference_quantity = read_quantity(reference)
+        if reference_quantity:
+            return answer_quantity.equals(reference_quantity)
+
+    answer = plain(answer)
+    reference = plain(reference)
+    if _IDLE_SPACE.sub("", answer) == _IDLE_SPACE.sub("", reference):
         return True
-    for pattern in (_TIME, _BASE):  # A suffix, pm or a base, may be left out but not changed.
-        if (
-            (a := pattern.fullmatch(first))
-            and (b := pattern.fullmatch(second))
-            and (pattern is _TIME or a[2] or b[2])
-        ):
-            return a[1] == b[1] and (not a[2] or not b[2] or a[2].lower() == b[2].lower())
-    if re.fullmatch(r"\(?[A-J]\)?|\([a-j]\)", second) and (option := _OPTION.fullmatch(first.lower())):
-        return option[1] == second.strip("()").lower()
-    if (
-        _WORDS.fullmatch(first)
-        and _WORDS.fullmatch(second)
-        and len(second) > 2
-        and not re.search(_COMMA, second)
-    ):
-        return first.casefold().removeprefix("the ") == second.casefold().removeprefix("the ")
+
+    for rule in (_same_times, _same_in_base, _same_options, _same_words):
+        verdict = rule(answer, reference)
+        if verdict is not None:
+            return verdict
     return None
 
 
-def _same_lists(answer: str, reference: str, equal: Algebra) -> bool | None:
+def _same_times(answer: str, reference: str) -> bool | None:
+    """Compare times of day."""
+    answer_time = _TIME.fullmatch(answer)
+    reference_time = _TIME.fullmatch(reference)
+    if not answer_time or not reference_time:
+        return None
+    return _values_and_suffixes_agree(answer_time, reference_time)
+
+
+def _same_in_base(answer: str, reference: str) -> bool | None:
+    """Compare numbers of which at least one names its base."""
+    answer_number = _IN_BASE.fullmatch(answer)
+    reference_number = _IN_BASE.fullmatch(reference)
+    if not answer_number or not reference_number:
+        return None
+    if not answer_number["suffix"] and not reference_number["suffix"]:
+        return None
+    return _values_and_suffixes_agree(answer_number, reference_number)
+
+
+def _values_and_suffixes_agree(answer: re.Match[str], reference: re.Match[str]) -> bool:
+    """Compare two values whose suffix, "pm" or a base, may be left out but not changed."""
+    if answer["value"] != reference["value"]:
+        return False
+    if not answer["suffix"] or not reference["suffix"]:
+        return True
+    return answer["suffix"].lower() == reference["suffix"].lower()
+
+
+def _same_options(answer: str, reference: str) -> bool | None:
+    """Compare the letters of a multiple choice."""
+    if not _OPTION_REFERENCE.fullmatch(reference):
+        return None
+    option = _OPTION_ANSWER.fullmatch(answer.lower())
+    if not option:
+        return None
+    return option["letter"] == reference.strip("()").lower()
+
+
+def _same_words(answer: str, reference: str) -> bool | None:
+    """Compare words as text. To algebra they are products, and "odd" would equal "dod"."""
+    if not _WORDS.fullmatch(answer) or not _WORDS.fullmatch(reference):
+        return None
+    may_be_product = len(reference) <= 2
+    if may_be_product or re.search(_LIST_SEPARATOR, reference):
+        return None
+    return answer.casefold().removeprefix("the ") == reference.casefold().removeprefix("the ")
+
+
+def _same_lists(answer: str, reference: str, same_part: Compare) -> bool | None:
     """Compare lists of solutions, sets and unions, in any order."""
-    ours, theirs = _members(answer), _members(reference)
-    if ours == [answer] and theirs == [reference]:
-        ours, theirs = split(answer, r"\\cup\b"), split(reference, r"\\cup\b")
-        if len(ours) == 1 or len(theirs) == 1:
+    given = _members(answer)
+    expected = _members(reference)
+    if given == [answer] and expected == [reference]:
+        given = split(answer, _UNION)
+        expected = split(reference, _UNION)
+        if len(given) == 1 or len(expected) == 1:
             return None
     elif bool(_RELATION.search(answer)) != bool(_RELATION.search(reference)):
         return None  # Inequalities may describe intervals.
-    if len(theirs) == 1:
-        return all(equal(member, theirs[0]) for member in ours)
-    if len(ours) != len(theirs):
+
+    if len(expected) == 1:
+        return all(same_part(member, expected[0]) for member in given)
+    if len(given) != len(expected):
         return False
-    for member in ours:
-        if (match := next((other for other in theirs if equal(member, other)), None)) is None:
+
+    unmatched = list(expected)
+    for member in given:
+        partner = next((other for other in unmatched if same_part(member, other)), None)
+        if partner is None:
             return False
-        theirs.remove(match)
+        unmatched.remove(partner)
     return True
 
 
 def _members(text: str) -> list[str]:
     """Return the members of a list or set, with both values of a plus-or-minus."""
     if read_quantity(text):
-        return [text]
-    if (inside := bracketed(text)) and inside[0] == "{}" and inside[1] and not _RELATION.search(text):
-        text = inside[1]
-    return [
-        signed
-        for member in split(text, _COMMA)
-        for signed in (
-            [member.replace(r"\pm", sign) for sign in "+-"] if member.count(r"\pm") == 1 else [member]
-        )
-    ]
+        return [text]  # The comma of "1,080" separates nothing.
+    inside = bracketed(text)
+    if inside and inside.brackets == "{}" and inside.content and not _RELATION.search(text):
+        text = inside.content
+
+    members = []
+    for member in split(text, _LIST_SEPARATOR):
+        if member.count(r"\pm") == 1:
+            members.append(member.replace(r"\pm", "+"))
+            members.append(member.replace(r"\pm", "-"))
+        else:
+            members.append(member)
+    return members
 
 
-def _same_equations(answer: str, reference: str, equal: Algebra) -> bool | None:
+def _same_equations(answer: str, reference: str, same_part: Compare) -> bool | None:
     """Let `x = 5` and `2 + 3 = 5` stand for 5, but no other equation for its right-hand side."""
-    ours, theirs = (split(text, r"(?<![<>!])=|\\in\b") for text in (answer, reference))
-    if len(ours) == len(theirs) == 1:
-        rounded = split(answer, r"\\approx\b|≈")
-        return equal(rounded[0], reference) if len(rounded) == 2 and rounded[0] else None
-    if len(ours) > 1 and len(theirs) > 1:
-        named = _NAME.fullmatch(ours[0]) and ours[0] == theirs[0]
-        return equal(ours[-1], theirs[-1]) if named else None
-    left = (ours if len(ours) > 1 else theirs)[0]
-    is_value = _NAME.fullmatch(left) or re.fullmatch(r"\([a-z, ]+\)", left)
-    is_sum = not re.search(r"(?<![a-zA-Z\\])[a-zA-Z](?![a-zA-Z])", left.replace(" x ", "*"))
-    return bool(is_value or is_sum) and equal(ours[-1], theirs[-1])
+    answer_sides = split(answer, _EQUALS)
+    reference_sides = split(reference, _EQUALS)
+    answer_is_equation = len(answer_sides) > 1
+    reference_is_equation = len(reference_sides) > 1
 
+    if not answer_is_equation and not reference_is_equation:
+        # Of "\sqrt{2} \approx 1.41", the exact value counts.
+        exact, *rounded = split(answer, r"\\approx\b|≈")
+        if exact and len(rounded) == 1:
+            return same_part(exact, reference)
+        return None
 
-def _same_tuples(answer: str, reference: str, equal: Algebra) -> bool | None:
-    """Compare points, intervals and matrices, place by place."""
-    ours, theirs = _cells(answer), _cells(reference)
-    if ours and theirs:
-        return ours[0] == theirs[0] and len(ours[1]) == len(theirs[1]) and all(map(equal, ours[1], theirs[1]))
-    if (ours or theirs) and not re.search(
-        rf"{_RELATION.pattern}|\\mathbb|matrix", reference if ours else answer
-    ):
+    if answer_is_equation and reference_is_equation:
+        if _NAME.fullmatch(answer_sides[0]) and answer_sides[0] == reference_sides[0]:
+            return same_part(answer_sides[-1], reference_sides[-1])
+        return None
+
+    left = answer_sides[0] if answer_is_equation else reference_sides[0]
+    is_name = _NAME.fullmatch(left) or _TUPLE_OF_NAMES.fullmatch(left)
+    is_arithmetic = not _VARIABLE.search(left.replace(" x ", "*"))
+    if not is_name and not is_arithmetic:
         return False
-    return None
+    return same_part(answer_sides[-1], reference_sides[-1])
+
+
+def _same_tuples(answer: str, reference: str, same_part: Compare) -> bool | None:
+    """Compare points, intervals and matrices, entry by entry."""
+    given = _read_tuple(answer)
+    expected = _read_tuple(reference)
+    if not given and not expected:
+        return None
+    if not given or not expected:
+        other = reference if given else answer
+        return None if _MAY_EQUAL_A_TUPLE.search(other) else False
+
+    if given.shape != expected.shape or len(given.entries) != len(expected.entries):
+        return False
+    return all(map(same_part, given.entries, expected.entries))
 
 
 def _as_point(text: str) -> str | None:
-    """Write `y = 3, x = 2` as (2, 3)."""
-    pairs = sorted(split(member, "=") for member in split(text, _COMMA))
-    names = {pair[0] for pair in pairs if len(pair) == 2 and re.fullmatch("[a-z]", pair[0])}
-    return f"({', '.join(pair[1] for pair in pairs)})" if len(names) == len(pairs) > 1 else None
+    """Write `y = 3, x = 2` as `(2, 3)`, or return None if the text is no such list."""
+    coordinates: dict[str, str] = {}
+    for member in split(text, _LIST_SEPARATOR):
+        sides = split(member, "=")
+        if len(sides) != 2:
+            return None
+        name, value = sides
+        if not re.fullmatch("[a-z]", name) or name in coordinates:
+            return None
+        coordinates[name] = value
+
+    if len(coordinates) < 2:
+        return None
+    values = [coordinates[name] for name in sorted(coordinates)]
+    return f"({', '.join(values)})"
 
 
-def _cells(text: str) -> tuple[str, list[str]] | None:
-    """Return the shape and the entries of a tuple or matrix. A vector has the shape of a point."""
-    if matrix := _MATRIX.fullmatch(text):
-        rows = [split(row, "&") for row in split(matrix[1], r"\\cr\b") if row]
-        is_vector = len(rows) == 1 or all(len(row) == 1 for row in rows)
-        return "()" if is_vector else str(list(map(len, rows))), [cell for row in rows for cell in row]
-    if (inside := bracketed(text)) and len(cells := split(inside[1], ",")) > 1:
-        return inside[0], cells
-    return None
+def _read_tuple(text: str) -> _Tuple | None:
+    """Read a tuple or a matrix, or return None if the text is neither. A vector has the shape of a point."""
+    matrix = _MATRIX.fullmatch(text)
+    if matrix:
+        rows = [split(row, "&") for row in split(matrix["body"], r"\\cr\b") if row]
+        row_lengths = [len(row) for row in rows]
+        is_vector = len(rows) == 1 or all(length == 1 for length in row_lengths)
+        shape = "()" if is_vector else str(row_lengths)
+        return _Tuple(shape, [entry for row in rows for entry in row])
+
+    inside = bracketed(text)
+    if not inside:
+        return None
+    entries = split(inside.content, ",")
+    return _Tuple(inside.brackets, entries) if len(entries) > 1 else None

@@ -1,4 +1,4 @@
-"""Rewards for the shape of a reply, whatever it says."""
+"""The rewards `format` and `length`, for the shape of a reply, whatever it says."""
 
 import re
 from typing import Literal
@@ -7,6 +7,7 @@ from rlvr.rewards.base import with_thinking
 from rlvr.rewards.verifiers.answers import boxes, without_reasoning
 from rlvr.types import Episode, Score, Task, arrays_of
 
+# Text that is not blank and has no tag. These patterns never backtrack, so a long reply takes linear time.
 _CONTENT = r"\s*+(?>(?:(?!</?(?:think|answer)>).)+)"
 _STYLES = {
     "hashes": r"(?>(?:(?!####).)*)####[ \t]*+[^\s#][^\n#]*+",
@@ -21,18 +22,39 @@ def format(
     style: Literal["boxed", "hashes", "think", "think_answer"] = "boxed",
     pattern: re.Pattern[str] | None = None,
 ) -> Score:
-    """Give 1 if the reply has one answer in the style, or if given a `pattern`, matches it as a whole."""
+    r"""Give 1 if the reply is in a format.
+
+    Args:
+        task: Not used.
+        episode: Its response is checked together with its thinking.
+        style: `boxed` wants one answer in `\boxed{}`, and `hashes` one after a last `####`. `think` wants
+            thinking and then a reply, and `think_answer` wants that reply in `<answer>` tags.
+        pattern: A regular expression that the whole reply must match, in place of a style.
+    """
     reply = with_thinking(episode).strip()
-    if pattern or style != "boxed":
-        fits = re.fullmatch(pattern.pattern if pattern else _STYLES[style], reply, re.DOTALL)
-    else:
+    if pattern:
+        fits = bool(re.fullmatch(pattern.pattern, reply, re.DOTALL))
+    elif style == "boxed":
         contents = {box.text for box in boxes(without_reasoning(reply))}
-        fits = len(contents) == 1 and all(contents)
-    return Score(float(bool(reply and fits)), None, "in the format" if fits else "not in the format")
+        fits = len(contents) == 1 and "" not in contents
+    else:
+        fits = bool(re.fullmatch(_STYLES[style], reply, re.DOTALL))
+
+    # An empty reply earns nothing, even if the user's pattern allows it.
+    reward = 1.0 if fits and reply else 0.0
+    return Score(reward, None, "in the format" if fits else "not in the format")
 
 
 def length(task: Task, episode: Episode, target: int = 512, limit: int = 1024) -> Score:
     """Give 1 up to `target` sampled tokens, falling evenly to 0 at `limit`. Without tokens, count words."""
-    size = sum(len(arrays_of(call).sampled_ids) for call in episode.calls) or len(episode.response.split())
-    reward = 1.0 if size <= min(target, limit) else max(0.0, (limit - size) / max(1, limit - target))
-    return Score(reward if episode.response.strip() else 0.0, None, f"length {size}")
+    size = sum(len(arrays_of(call).sampled_ids) for call in episode.calls)
+    if not size:
+        size = len(episode.response.split())
+
+    if not episode.response.strip():
+        reward = 0.0  # Otherwise saying nothing would be the surest way to a full reward.
+    elif size <= min(target, limit):
+        reward = 1.0
+    else:
+        reward = max(0.0, (limit - size) / max(1, limit - target))
+    return Score(reward, None, f"length {size}")
