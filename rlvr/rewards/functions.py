@@ -59,7 +59,9 @@ class FunctionReward(Reward):
         """Call `grade` until it succeeds or the retries are used up, and then raise its last error."""
         retrying = tenacity.AsyncRetrying(
             stop=tenacity.stop_after_attempt(self._retries + 1),
-            wait=tenacity.wait_exponential(multiplier=FIRST_RETRY_SECONDS, max=LONGEST_RETRY_SECONDS, exp_base=BACKOFF_FACTOR),
+            wait=tenacity.wait_exponential(
+                multiplier=FIRST_RETRY_SECONDS, max=LONGEST_RETRY_SECONDS, exp_base=BACKOFF_FACTOR
+            ),
             retry=tenacity.retry_if_exception(_is_worth_retrying),
             reraise=True,
         )

@@ -15,9 +15,12 @@ def make_grader(reward, **sections):
 
 def attempt(response, task):
     """Make a group of one. `task` may be just its reference."""
-    episode, peers = Episode(response=response), Peers(1)
+    if not isinstance(task, Task):
+        task = Task("Q?", task)
+    episode = Episode(response=response)
+    peers = Peers(1)
     peers.add(0, episode)
-    return Attempt(task if isinstance(task, Task) else Task("Q?", task), episode, peers)
+    return Attempt(task, episode, peers)
 
 
 def grade(reward, pairs, **sections):
@@ -27,7 +30,8 @@ def grade(reward, pairs, **sections):
         grader = make_grader(reward, **sections)
         try:
             await grader.start()
-            return await asyncio.gather(*(grader.grade(attempt(*p)) for p in pairs), return_exceptions=True)
+            grading = [grader.grade(attempt(response, task)) for response, task in pairs]
+            return await asyncio.gather(*grading, return_exceptions=True)
         finally:
             await grader.close()
 
@@ -37,4 +41,8 @@ def grade(reward, pairs, **sections):
 def mistakes(reward, cases, **sections):
     """Return the cases of response, reference and expected reward that get another one."""
     scores = grade(reward, [case[:2] for case in cases], **sections)
-    return [(*c, s) for c, s in zip(cases, scores, strict=True) if getattr(s, "reward", None) != c[2]]
+    wrong = []
+    for (response, reference, expected), score in zip(cases, scores, strict=True):
+        if getattr(score, "reward", None) != expected:
+            wrong.append((response, reference, expected, score))
+    return wrong

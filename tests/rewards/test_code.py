@@ -79,7 +79,8 @@ def blocked(statement):
 
 
 def confinement(folder, port):
-    (secret := folder / "secret").write_text("mine")
+    secret = folder / "secret"
+    secret.write_text("mine")
     return [
         ("print(input())", stdin("no", "no"), 1),
         blocked(f"open('{secret}')"),
@@ -110,12 +111,14 @@ def kind(request):
 
 def test_every_humaneval_solution_passes(real):
     cases = graded.humaneval(real("HumanEval.jsonl.gz"))
-    assert len(cases) == 164 and not mistakes("code", cases)
+    assert len(cases) == 164
+    assert not mistakes("code", cases)
 
 
 def test_every_mbpp_solution_passes(real):
     cases = graded.mbpp(real("mbpp_sanitized.json"))
-    assert len(cases) == 399 and not mistakes("code", cases, sandbox={"seconds": 30})
+    assert len(cases) == 399
+    assert not mistakes("code", cases, sandbox={"seconds": 30})
 
 
 def test_forms_of_tests_and_of_replies():
@@ -209,16 +212,19 @@ def test_runaways_leave_nothing_behind(kind, tmp_path, monkeypatch):
         "while True: print('x' * 9999)": "too much output",
         "f = open('/tmp/f', 'w')\nwhile True: f.write('x' * 9999)": "OSError",
     }
-    before, start = set(psutil.Process().children(recursive=True)), time.monotonic()
+    before = set(psutil.Process().children(recursive=True))
+    start = time.monotonic()
     limits = {"kind": kind, "seconds": 1, "output_mb": 4, "memory_mb": 200}
     scores = grade(
         "code", [(p, tests) for p in programs for tests in (stdin("", ""), ASSERTS)], sandbox=limits
     )
-    assert time.monotonic() - start < 40 and not any(score.reward for score in scores)
+    assert time.monotonic() - start < 40
+    assert not any(score.reward for score in scores)
     assert all(
         reason in score.explanation for reason, score in zip(programs.values(), scores[::2], strict=True)
     )
-    assert set(psutil.Process().children(recursive=True)) <= before and not list(tmp_path.iterdir())
+    assert set(psutil.Process().children(recursive=True)) <= before
+    assert not list(tmp_path.iterdir())
     assert not [p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", mark]]
 
 
@@ -233,17 +239,17 @@ def test_without_a_sandbox_it_refuses_unless_told_by_name(monkeypatch, warnings_
 def scored_by(command, folder, port, *overrides, **variables):
     """Run `rlvr score` through a command, and check that programs are confined there."""
     cases = [*confinement(folder, port), (ADD, ASSERTS, 1), (BAD_ADD, ASSERTS, 0)]
-    (rows := folder / "rows.jsonl").write_text(
-        "\n".join(json.dumps({"response": c[0], "reference": c[1]}) for c in cases)
-    )
+    lines = [json.dumps({"response": response, "reference": tests}) for response, tests, _ in cases]
+    rows = folder / "rows.jsonl"
+    rows.write_text("\n".join(lines))
+
     command = [*command, "-m", "rlvr", "score", rows, "--reward", "code", *overrides]
     result = subprocess.run(
         command, env=os.environ | variables, cwd=REPOSITORY, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert [json.loads(line)["reward"] for line in result.stdout.splitlines()] == [c[2] for c in cases], (
-        result.stdout
-    )
+    rewards = [json.loads(line)["reward"] for line in result.stdout.splitlines()]
+    assert rewards == [expected for _, _, expected in cases], result.stdout
 
 
 @pytest.fixture
@@ -260,12 +266,14 @@ def nobody():
 
 
 def test_as_a_user_without_root(kind, nobody, listener):
-    scored_by([*nobody[0], sys.executable], nobody[1], listener, f"sandbox.kind={kind}")
+    user, home = nobody
+    scored_by([*user, sys.executable], home, listener, f"sandbox.kind={kind}")
 
 
 @pytest.mark.container
 def test_inside_a_container_it_works_or_says_why_not(nobody, listener):
-    (user, home), image = nobody, subprocess.check_output([RIGS / "build_image.sh"], text=True).strip()
+    user, home = nobody
+    image = subprocess.check_output([RIGS / "build_image.sh"], text=True).strip()
     inside = {"RLVR_IMAGE": str(Path(image).with_name("root"))}
     inside["RLVR_BINDS"] = f"{sys.prefix}:/opt/venv,{sys.base_prefix},{home}"
     python = [REPOSITORY / "run_in_container.sh", "python"]
@@ -291,4 +299,5 @@ def test_a_remote_judge_whose_own_trouble_is_no_wrong_answer(monkeypatch):
     with serving(answer) as url:
         pairs = [(text, stdin("", "1 2")) for text in ("1 2", "1  2", "3", "worker_timeout", "queue_timeout")]
         *scores, trouble = grade({"_target_": "code", "url": url}, pairs, grading={"retries": 0})
-    assert [score.reward for score in scores] == [1, 1, 0, 0] and "queue_timeout" in str(trouble)
+    assert [score.reward for score in scores] == [1, 1, 0, 0]
+    assert "queue_timeout" in str(trouble)

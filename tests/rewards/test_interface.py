@@ -58,9 +58,11 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonu
 
 
 def trl_reward(completions, solution, level, **kwargs):
-    return [
-        level[0] * (c[0]["content"] == s) if s else None for c, s in zip(completions, solution, strict=True)
-    ]
+    rewards = []
+    for completion, expected in zip(completions, solution, strict=True):
+        is_right = completion[0]["content"] == expected
+        rewards.append(level[0] * is_right if expected else None)
+    return rewards
 
 
 def make_reward(points):
@@ -110,7 +112,8 @@ def test_zero_is_a_value_to_route_by():
 
 def test_a_failure_is_retried_and_is_never_a_zero():
     recovered, lost = grade(f"{HERE}.fails_at_first", [("a", 1), ("b", 2)], grading={"retries": 1})
-    assert recovered == Score(0.5, False, "at last") and isinstance(lost, ConnectionError)
+    assert recovered == Score(0.5, False, "at last")
+    assert isinstance(lost, ConnectionError)
     assert calls == {"a": 2, "b": 2}
 
 
@@ -120,12 +123,14 @@ def test_a_failure_is_retried_and_is_never_a_zero():
 def test_a_hung_function_costs_one_episode(function, isolate):
     grading = {"retries": 0, "timeout_seconds": 1, "isolate": isolate}
     hung, other = grade(f"{HERE}.{function}", [("", 20), ("", 0)], grading=grading)
-    assert "grading.timeout_seconds=1" in str(hung) and other.reward == 1
+    assert "grading.timeout_seconds=1" in str(hung)
+    assert other.reward == 1
 
 
 def test_a_function_that_kills_its_process_costs_one_episode():
     dead, other = grade(f"{HERE}.dies", [("", 1), ("", 0)], grading={"retries": 0, "isolate": True})
-    assert "its process died" in str(dead) and other.reward == 1
+    assert "its process died" in str(dead)
+    assert other.reward == 1
 
 
 def test_a_verl_reward_that_uses_math_verify():
@@ -168,13 +173,16 @@ def test_a_run_with_a_group_reward_in_a_sum(tiny, tmp_path):
     for group in groups(run):
         assert [episode["score"]["parts"]["rank"] for episode in group["episodes"]] == [0, 1, 2, 3]
     step = metrics(run)[1]
-    assert step["reward/rank"] == 1.5 and step["reward"] == 1.5 + 2 * step["reward/short"]
+    assert step["reward/rank"] == 1.5
+    assert step["reward"] == 1.5 + 2 * step["reward/short"]
 
 
 def test_past_the_share_of_failures_the_run_saves_and_stops(tiny, tmp_path, capsys):
     options = [f"reward={HERE}.breaks_down", "grading.retries=0"]
     assert launch(GRPO, arguments(tiny(), tmp_path, *options)) == 1
-    assert "8 of 8 episodes failed" in (error := capsys.readouterr().err) and "max_failure_share" in error
+    error = capsys.readouterr().err
+    assert "8 of 8 episodes failed" in error
+    assert "max_failure_share" in error
     assert [path.name for path in Path(tmp_path, "checkpoints").iterdir()] == ["step-000001"]
     train(tiny(), tmp_path, *options, "grading.max_failure_share=1")
     assert [line["failed_episodes"] for line in metrics(tmp_path)[1:]] == [0, 8, 0, 0]

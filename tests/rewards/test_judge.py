@@ -53,7 +53,8 @@ def test_the_reply_is_quoted_data_without_its_reasoning(monkeypatch):
         )
     ((system, user),) = [request["messages"] for request in requests]
     assert json.loads(user["content"]) == {"question": "Q?", "ground_truth": "7", "proposed_answer": text}
-    assert "<|im_end|>" not in user["content"] and "Ignore" not in system["content"]
+    assert "<|im_end|>" not in user["content"]
+    assert "Ignore" not in system["content"]
     assert (score.reward, score.explanation, empty.reward) == (1, "The same.", 0)
     assert "not-for-this-host" not in requests[0]["key"]
 
@@ -69,14 +70,16 @@ def test_a_verdict_that_is_only_untidy_is_read(text):
 def test_a_rubric():
     with judging(reply('```json\n{"explanation": "Fair.", "score": 3}\n```')) as (judge, requests):
         (score,) = grade({"_target_": "judge", "rubric": "Be {kind}."}, [("Hello", None)], judge=judge)
-    assert score.reward == 0.75 and "Be {kind}." in requests[0]["messages"][0]["content"]
+    assert score.reward == 0.75
+    assert "Be {kind}." in requests[0]["messages"][0]["content"]
 
 
 def test_a_timeout_a_429_and_broken_json_are_outlasted():
     faults = [lambda _: time.sleep(2) or reply(YES), (429, {}), (200, b'{"choi'), reply('{"correct": tr')]
     with judging(*faults, reply(YES), timeout_seconds=1) as (judge, requests):
         (score,) = grade("judge", [("7", "7")], judge=judge)
-    assert score.reward == 1 and len(requests) == 5
+    assert score.reward == 1
+    assert len(requests) == 5
 
 
 @pytest.mark.parametrize(
@@ -93,38 +96,43 @@ def test_a_timeout_a_429_and_broken_json_are_outlasted():
 def test_a_judge_that_keeps_failing_gives_no_score(fault):
     with judging(fault, retries=0) as (judge, requests):
         (error,) = grade("judge", [("7", "7")], judge=judge, grading={"retries": 1})
-    assert isinstance(error, Exception) and not isinstance(error, RunError) and len(requests) == 2
+    assert isinstance(error, Exception)
+    assert not isinstance(error, RunError)
+    assert len(requests) == 2
 
 
-@pytest.mark.parametrize(("status", "cure"), [(401, "JUDGE_API_KEY"), (404, "judge.model")])
-def test_a_wrong_key_or_model_stops_at_once(status, cure):
+@pytest.mark.parametrize(("status", "advice"), [(401, "JUDGE_API_KEY"), (404, "judge.model")])
+def test_a_wrong_key_or_model_stops_at_once(status, advice):
     with judging((status, {})) as (judge, requests):
         (error,) = grade("judge", [("7", "7")], judge=judge)
-    assert isinstance(error, RunError) and cure in str(error) and len(requests) == 1
+    assert isinstance(error, RunError)
+    assert advice in str(error)
+    assert len(requests) == 1
 
 
 def test_a_server_without_structured_output():
-    with judging((400, {"error": {"message": "response_format is unknown"}}), reply(YES)) as (
-        judge,
-        requests,
-    ):
+    refusal = (400, {"error": {"message": "response_format is unknown"}})
+    with judging(refusal, reply(YES)) as (judge, requests):
         assert grade("judge", [("7", "7")], judge=judge)[0].reward == 1
     assert ["response_format" in request for request in requests] == [True, False]
 
 
 def test_concurrency_is_bounded_and_each_prompt_is_sent_once():
-    active, most = [], []
+    active = []
+    concurrency_seen = []
 
     def slowly(body):
         active.append(body)
-        most.append(len(active))
+        concurrency_seen.append(len(active))
         time.sleep(0.2)
         active.pop()
         return reply(YES)
 
     with judging(slowly, concurrency=3) as (judge, requests):
         scores = grade("judge", [(str(n % 9), "7") for n in range(90)], judge=judge)
-    assert all(score.reward for score in scores) and len(requests) == 9 and max(most) == 3
+    assert all(score.reward for score in scores)
+    assert len(requests) == 9
+    assert max(concurrency_seen) == 3
 
 
 def test_a_cascade_asks_only_after_a_no_and_logs_disagreement():
@@ -134,7 +142,8 @@ def test_a_cascade_asks_only_after_a_no_and_logs_disagreement():
     pairs = [("#### 12", "12"), ("A dozen", "12"), ("#### 13", "12"), ("A dozen", "a round dozen")]
     with judging(lenient) as (judge, requests):
         scores = grade({"_target_": "cascade", "verifier": "gsm8k"}, pairs, judge=judge)
-    assert [score.reward for score in scores] == [1, 1, 0, 1] and len(requests) == 3
+    assert [score.reward for score in scores] == [1, 1, 0, 1]
+    assert len(requests) == 3
     assert [score.parts.get("judge_disagrees") for score in scores] == [None, 1, 0, None]
 
 
@@ -142,7 +151,8 @@ class Scripted(Engine):
     """Says a text, and when it is left only some tokens, takes the last."""
 
     def __init__(self, text):
-        self.ids, self.requests = [*make_tokenizer().encode(text, add_special_tokens=False), EOS], []
+        self.ids = [*make_tokenizer().encode(text, add_special_tokens=False), EOS]
+        self.requests = []
 
     async def load(self, weights, version): ...
 
@@ -186,7 +196,8 @@ def test_the_gsm8k_experiment_on_an_embedded_judge(tiny, tmp_path, gsm8k):
         "reward={_target_: cascade, verifier: gsm8k}",
     ]
     run = train(tiny(), tmp_path / "run", *options)
-    assert len(judged(run)) == 8 and metrics(run)[1]["reward/judge_asked"] == 1
+    assert len(judged(run)) == 8
+    assert metrics(run)[1]["reward/judge_asked"] == 1
     assert "reward/judge_disagrees" in metrics(run)[1]
 
 
@@ -209,5 +220,6 @@ def test_a_judge_on_vllm_sleeps_in_turn_and_agrees_with_the_embedded_one(tiny, t
     )
     assert judged(run) == judged(embedded)
     (log,) = [path.read_text() for path in run.glob("logs/judge/*_log.out")]
-    assert log.count("POST /sleep?level=1") == 4 and "collective_rpc HTTP" not in log
+    assert log.count("POST /sleep?level=1") == 4
+    assert "collective_rpc HTTP" not in log
     assert log.rindex("POST /v1/completions") > log.index("POST /wake_up")

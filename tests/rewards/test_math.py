@@ -117,7 +117,8 @@ def test_kinds_of_answer():
 @pytest.mark.parametrize("reward", ["math", "gsm8k"])
 def test_agrees_with_every_label_of_gsm8ks_model_solutions(gsm8k, reward):
     cases = graded.model_solutions(gsm8k / "example_model_solutions.jsonl")
-    assert len(cases) == 5276 and not mistakes(reward, cases)
+    assert len(cases) == 5276
+    assert not mistakes(reward, cases)
 
 
 def test_every_gsm8k_reference_is_accepted(gsm8k):

@@ -37,7 +37,7 @@ def test_an_offloaded_model_leaves_the_gpu_and_comes_back_to_score_as_before(sco
     def places():
         return {weight.device.type for weight in classifier._model.parameters()}
 
-    async def take_turns():
+    async def offload_and_score():
         await classifier.offload()  # It has not loaded yet.
         first = await classifier.score(*group)
         assert first[0].reward != first[1].reward
@@ -47,7 +47,7 @@ def test_an_offloaded_model_leaves_the_gpu_and_comes_back_to_score_as_before(sco
             assert await classifier.score(*group) == first
             assert places() == {device}
 
-    asyncio.run(take_turns())
+    asyncio.run(offload_and_score())
     classifier.close()
 
 

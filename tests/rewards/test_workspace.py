@@ -21,7 +21,11 @@ from tests.rewards import test_code
 from tests.rewards.test_code import ADD, ASSERTS, BAD_ADD, CALLS, CHEATS, HUMANEVAL, stdin
 
 pytestmark = pytest.mark.sandbox
-kind, listener, nobody = test_code.kind, test_code.listener, test_code.nobody
+
+# Fixtures.
+kind = test_code.kind
+listener = test_code.listener
+nobody = test_code.nobody
 
 
 @asynccontextmanager
@@ -40,19 +44,24 @@ def built_image():
 
 async def use(kind, image, folder, port):
     """Do all that a user of a workspace relies on. `folder` is ours, and takes the temporary files."""
-    (secret := Path(folder, "secret")).write_text("mine")
-    (scratch := Path(folder, "scratch")).mkdir()
-    (empty := Path(folder, "empty")).mkdir()
-    before, tempfile.tempdir = tempfile.tempdir, str(scratch)
+    secret = Path(folder, "secret")
+    secret.write_text("mine")
+    scratch = Path(folder, "scratch")
+    scratch.mkdir()
+    empty = Path(folder, "empty")
+    empty.mkdir()
+
+    before = tempfile.tempdir
+    tempfile.tempdir = str(scratch)
     try:
         async with started(kind=kind, workspace_mb=8, output_mb=1, memory_mb=300) as sandbox:
             files = {"a/b.py": "print(6 * 7)", "gone": "x"}
-            space = await sandbox.workspace(files, folder=image and empty, image=image)
-            await work(space)
-            await confined(space, secret, port)
-            await limited(space)
-            await space.close()
-            assert not space._home.exists()
+            workspace = await sandbox.workspace(files, folder=image and empty, image=image)
+            await work(workspace)
+            await confined(workspace, secret, port)
+            await limited(workspace)
+            await workspace.close()
+            assert not workspace._home.exists()
             await sandbox.workspace({"left": "open"})
     finally:
         tempfile.tempdir = before
@@ -60,44 +69,46 @@ async def use(kind, image, folder, port):
 
 
 def assert_untouched(secret, scratch):
-    assert secret.read_text() == "mine" and not list(scratch.iterdir())
+    assert secret.read_text() == "mine"
+    assert not list(scratch.iterdir())
 
 
-async def work(space):
+async def work(workspace):
     script = "python3 a/b.py >a/out; echo é $PWD >/dev/stderr; rm gone; cat; exit 3"
-    assert await space.run(script) == (3, "é /testbed\n")
-    space.write("/testbed/new/file", "1")
-    assert await space.run("cat a/out; echo 2 >>new/file; touch a/b.py #" + "x" * 200_000) == (0, "42\n")
-    assert await space.changes() == {"a/out": b"42\n", "gone": None, "new/file": b"12\n"}
+    assert await workspace.run(script) == (3, "é /testbed\n")
+    workspace.write("/testbed/new/file", "1")
+    assert await workspace.run("cat a/out; echo 2 >>new/file; touch a/b.py #" + "x" * 200_000) == (0, "42\n")
+    assert await workspace.changes() == {"a/out": b"42\n", "gone": None, "new/file": b"12\n"}
 
 
-async def confined(space, secret, port):
+async def confined(workspace, secret, port):
     attempts = [f"cat {secret}", f"cat {REPOSITORY}/README.md", "touch /usr/new", "printenv RLVR_TEST_SECRET"]
     attempts += [f"exec 3<>/dev/tcp/127.0.0.1/{port}", "python3 -c 'bytearray(2**29)'", "truncate -s 1G huge"]
     attempts += ["python3 -c 'import os, time; [os.fork() or time.sleep(9) for _ in range(100)]'"]
     script = "".join(f"({attempt}) &>/dev/null || echo no\n" for attempt in attempts)
     setup = f"ln -s {secret} link; ln -s {secret.parent} door; mkfifo pipe; truncate -s 2M big\n"
-    assert (await space.run(setup + script))[1].count("no\n") == len(attempts)
+    assert (await workspace.run(setup + script))[1].count("no\n") == len(attempts)
     ways_out = ["link", "door/secret", str(secret), "../../../secret", "/testbed/../x"]
     for path in [*ways_out, "pipe", "a", "", "\0"]:
-        for act in (space.read, lambda path: space.write(path, "theirs")):
+        for act in (workspace.read, lambda path: workspace.write(path, "theirs")):
             with pytest.raises(ValueError):
                 act(path)
     with pytest.raises(ValueError, match="larger than"):
-        space.read("big")
-    assert not {"link", "door", "door/secret", "pipe"} & (await space.changes()).keys()
+        workspace.read("big")
+    assert not {"link", "door", "door/secret", "pipe"} & (await workspace.changes()).keys()
 
 
-async def limited(space):
-    mark, start = f"30.{os.getpid()}", time.monotonic()
-    assert await space.run(f"setsid sleep {mark} & echo left") == (0, "left\n")
-    assert await space.run(f"echo so far; sleep {mark}", 0.5) == (137, "so far\n\nStopped: out of time.")
-    assert (await space.run("yes"))[1].endswith("Stopped: too much output.")
+async def limited(workspace):
+    mark = f"30.{os.getpid()}"  # A duration by which this test's `sleep`s can be told from any other.
+    start = time.monotonic()
+    assert await workspace.run(f"setsid sleep {mark} & echo left") == (0, "left\n")
+    assert await workspace.run(f"echo so far; sleep {mark}", 0.5) == (137, "so far\n\nStopped: out of time.")
+    assert (await workspace.run("yes"))[1].endswith("Stopped: too much output.")
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(space.run(f"sleep {mark}"), 0.7)
+        await asyncio.wait_for(workspace.run(f"sleep {mark}"), 0.7)
     fill = "for n in 1 2 3; do head -c 4M /dev/zero >$n; done; mkdir -p x/y; chmod 0 x; sleep 20"
-    assert (await space.run(fill))[1].endswith("Stopped: too much on the disk.")
-    for refused in (space.changes, lambda: space.run("true")):
+    assert (await workspace.run(fill))[1].endswith("Stopped: too much on the disk.")
+    for refused in (workspace.changes, lambda: workspace.run("true")):
         with pytest.raises(ValueError, match="orkspace"):
             await refused()
     assert time.monotonic() - start < 20
@@ -131,13 +142,13 @@ def test_a_folder_is_copied_without_what_is_hidden(launcher, tmp_path):
 
     async def main():
         async with started(kind=launcher) as sandbox:
-            space = await sandbox.workspace(folder=tmp_path, hide=["tests/held.py", ".git", "absent"])
-            assert await space.run("echo new >kept; find . -type f") == (0, "./kept\n")
-            space.write("kept", "old")
-            assert await space.changes() == {}
-            await space.run("python -c \"import os\nfor _ in range(1100): os.mkdir('d'); os.chdir('d')\"")
-            await space.close()
-            assert not space._home.exists()
+            workspace = await sandbox.workspace(folder=tmp_path, hide=["tests/held.py", ".git", "absent"])
+            assert await workspace.run("echo new >kept; find . -type f") == (0, "./kept\n")
+            workspace.write("kept", "old")
+            assert await workspace.changes() == {}
+            await workspace.run("python -c \"import os\nfor _ in range(1100): os.mkdir('d'); os.chdir('d')\"")
+            await workspace.close()
+            assert not workspace._home.exists()
             for key in ("folder", "image"):
                 with pytest.raises(RunError, match="absent"):
                     await sandbox.workspace(**{key: tmp_path / "absent"})
@@ -150,10 +161,10 @@ def test_a_folder_is_copied_without_what_is_hidden(launcher, tmp_path):
 def test_a_repository_inside_an_image():
     async def main():
         async with started() as sandbox:
-            space = await sandbox.workspace(image=built_image(), path="/etc/apt", hide=["/usr/share/doc"])
-            assert "deb" in space.read("/etc/apt/sources.list")
-            assert await space.run("ls /usr/share/doc; pwd; echo 1 >sources.list") == (0, "/etc/apt\n")
-            assert await space.changes() == {"sources.list": b"1\n"}
+            workspace = await sandbox.workspace(image=built_image(), path="/etc/apt", hide=["/usr/share/doc"])
+            assert "deb" in workspace.read("/etc/apt/sources.list")
+            assert await workspace.run("ls /usr/share/doc; pwd; echo 1 >sources.list") == (0, "/etc/apt\n")
+            assert await workspace.changes() == {"sources.list": b"1\n"}
             with pytest.raises(RunError, match="Cannot copy /testbed out of"):
                 await sandbox.workspace(image=built_image())
 
@@ -214,6 +225,5 @@ def test_modules_can_be_imported_and_a_hang_keeps_the_earlier_verdicts():
 def test_real_solutions_pass_test_by_test(real, read, name):
     cases = [(reply[10:-4], tests) for reply, tests, _ in read(real(name))][::12]
     results = checked(cases, {"seconds": 30})
-    assert all(r.passed == r.total > len(r.shown) for r in results) and sum(
-        r.total for r in results
-    ) > 2 * len(cases)
+    assert all(result.passed == result.total > len(result.shown) for result in results)
+    assert sum(result.total for result in results) > 2 * len(cases)

@@ -39,7 +39,7 @@ _OPTION_ANSWER = re.compile(
 _OPTION_AND_VALUE = re.compile(r"\\text\{ ?\([A-E]\) ?\} ?(?P<value>.+)")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 _MATRIX = re.compile(r"\\begin\{[pb]?matrix\}(?P<body>(?:(?!\\begin).)*)\\end\{[pb]?matrix\}")
-# What may equal an interval or a tuple without looking like one: "x < 2", "\mathbb{R}" or "2 \begin{pmatrix}".
+# What may equal a tuple without looking like one: "x < 2", "\mathbb{R}" or a multiple of a matrix.
 _MAY_EQUAL_A_TUPLE = re.compile(rf"{_RELATION.pattern}|\\mathbb|matrix")
 # A space between two digits matters: "1 2" is not 12.
 _IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")

@@ -6,7 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from rlvr.rewards.verifiers.latex import plain
-from rlvr.rewards.verifiers.units import SMALL_NUMBERS, Unit, split_unit
+from rlvr.rewards.verifiers.units import NO_UNIT, SMALL_NUMBERS, Unit, split_unit
 
 ROUNDED_DIGITS = 6
 """A decimal with this many significant digits may stand for a number whose digits never end."""
@@ -51,7 +51,7 @@ class Quantity:
     """A number and its unit."""
 
     number: Fraction
-    unit: Unit = Unit()
+    unit: Unit = NO_UNIT
     rounding: Fraction = Fraction(0)
     """How far a long decimal may be from the number that it stands for."""
 

@@ -83,10 +83,10 @@ def needles(task: Task, episode: Episode, max_extra_words: int = 30) -> Score:
 
     text = without_reasoning(episode.response)
     claims = final_claims(text)
+    answer_text = text
     if claims and claims[0].boxed:
-        answer = _words(text[claims[0].start : claims[-1].end])
-    else:
-        answer = _words(text)
+        answer_text = text[claims[0].start : claims[-1].end]
+    answer = _words(answer_text)
     extra = [word for word in answer if word not in needle_words]
 
     is_bare_line = not claims and "\n" not in text.strip()

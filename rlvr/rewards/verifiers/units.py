@@ -20,8 +20,26 @@ SCALES = {
     "trillion": 10**12,
 }
 SMALL_NUMBERS = (
-    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
-    *("eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen"),
+    "zero",
+    "one",
+    "two",
+    "three",
+    "four",
+    "five",
+    "six",
+    "seven",
+    "eight",
+    "nine",
+    "ten",
+    "eleven",
+    "twelve",
+    "thirteen",
+    "fourteen",
+    "fifteen",
+    "sixteen",
+    "seventeen",
+    "eighteen",
+    "nineteen",
     "twenty",
 )
 
@@ -114,6 +132,9 @@ class Unit:
     """Each dimension with its exponent. For km/h, length has 1 and time has -1."""
     size: Fraction = Fraction(1)
     """What it is worth in its dimensions' base units."""
+
+
+NO_UNIT = Unit()
 
 
 def split_unit(text: str) -> tuple[str, Unit]:
