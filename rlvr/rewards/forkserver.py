@@ -56,7 +56,8 @@ def _answer_calls(connection: Connection) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A reward may want the exit status of a subprocess.
     connection.send(os.getpid())
 
-    while request := connection.recv_bytes():
+    while True:
+        request = connection.recv_bytes()  # This raises when the driver hangs up, which ends the worker.
         try:
             function, arguments = pickle.loads(request)
             reply = pickle.dumps((function(*arguments), None))

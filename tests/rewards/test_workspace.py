@@ -42,15 +42,20 @@ def built_image():
     return Path(subprocess.check_output([RIGS / "build_image.sh"], text=True).strip())
 
 
-async def use(kind, image, folder, port):
-    """Do all that a user of a workspace relies on. `folder` is ours, and takes the temporary files."""
+def prepare(folder):
+    """Make a secret file, a folder for temporary files and an empty one."""
     secret = Path(folder, "secret")
     secret.write_text("mine")
     scratch = Path(folder, "scratch")
     scratch.mkdir()
     empty = Path(folder, "empty")
     empty.mkdir()
+    return secret, scratch, empty
 
+
+async def use(kind, image, folder, port):
+    """Do all that a user of a workspace relies on. `folder` is ours, and takes the temporary files."""
+    secret, scratch, empty = prepare(folder)
     before = tempfile.tempdir
     tempfile.tempdir = str(scratch)
     try:

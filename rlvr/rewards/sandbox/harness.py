@@ -233,7 +233,7 @@ class SolutionObjects:
 
         class_name, attributes = content
         kind = self._by_handle.get(class_name) or type(class_name, (), {})
-        copy = object.__new__(kind)
+        copy: Any = object.__new__(kind)
         vars(copy).update(decode(attributes, self.resolve))
         return copy
 

@@ -242,7 +242,10 @@ class Runner:
         """Pass a stream to `write` until it ends, or raise once it is longer than `sandbox.output_mb`."""
         assert stream
         room = self.config.output_mb * MB
-        while chunk := await stream.read(READ_BYTES):
+        while True:
+            chunk = await stream.read(READ_BYTES)
+            if not chunk:
+                return
             room -= len(chunk)
             if room < 0:
                 raise _TooMuchOutputError
