@@ -39,6 +39,11 @@ def test_an_offloaded_model_leaves_the_gpu_and_comes_back_to_score_as_before(sco
 
     async def offload_and_score():
         await classifier.offload()  # It has not loaded yet.
+        await classifier.score(*group)
+        # Weights that are mapped from their file are unaligned, and some CPUs then round differently.
+        for weight in classifier._model.parameters():
+            weight.data = weight.data.clone()
+
         first = await classifier.score(*group)
         assert first[0].reward != first[1].reward
         for _ in range(2):
