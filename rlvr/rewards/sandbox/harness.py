@@ -233,7 +233,7 @@ class SolutionObjects:
 
         class_name, attributes = content
         kind = self._by_handle.get(class_name) or type(class_name, (), {})
-        copy: Any = object.__new__(kind)
+        copy = object.__new__(kind)
         vars(copy).update(decode(attributes, self.resolve))
         return copy
 
@@ -280,7 +280,7 @@ def test(job: dict[str, Any]) -> None:
         import unittest
 
         # Its cases are run below, whether or not the script calls this.
-        vars(unittest)["main"] = lambda *_, **__: None
+        unittest.main = lambda *_, **__: None
 
     # A solution's `set` or `math` must not replace the one that the tests use to check it.
     entry = job["entry"]
