@@ -1,4 +1,4 @@
-"""The `data` section, and the sources that it names."""
+"""The `data` section of the config, and the kinds of source that it can name."""
 
 from typing import Annotated, Any
 
@@ -7,22 +7,33 @@ from pydantic import BeforeValidator, Field
 from rlvr.utils.settings import Section
 
 KINDS = ("mix", "file", "hub", "_target_")
+"""The keys that say what kind a source is. If a source has several, the first of these decides."""
 
 
 class Columns(Section):
-    """Where a row's parts are, if not under a usual name. A reference of null means that there is none."""
+    """The columns that hold the prompt and the reference, if they do not have usual names.
+
+    A `reference` that is left out is looked for under the usual names. One that is set to null says that
+    the rows have none.
+    """
 
     prompt: str | None = None
     reference: str | None = None
 
 
 class Selection(Section):
-    """What any source may say about its rows."""
+    """The keys that every source has: which rows to take, their weight in a mix, and their label."""
 
     skip: int = Field(default=0, ge=0)
     limit: int | None = Field(default=None, ge=1)
     weight: float | None = Field(default=None, gt=0)
     data_source: str | None = None
+
+    @classmethod
+    def of(cls, source: dict[str, Any]) -> "Selection":
+        """Read these keys from a source, and ignore its others."""
+        own_keys = {key: value for key, value in source.items() if key in cls.model_fields}
+        return cls.model_validate(own_keys)
 
 
 class FileSource(Selection):
@@ -43,27 +54,52 @@ class HubSource(Selection):
     columns: Columns = Columns()
 
 
-def _check_source(value: Any) -> Any:
-    """Refuse what is none of the kinds of source."""
-    value = {"mix": value} if isinstance(value, list) else value
-    if isinstance(value, str):
-        return value
-    kind = next((kind for kind in KINDS if kind in value), None) if isinstance(value, dict) else None
-    if kind is None or (kind == "_target_" and not isinstance(value[kind], str)):
+def _check_source(source: Any) -> Any:
+    """Validate a source, and return it as a path or a mapping. A list stands for a mix."""
+    if isinstance(source, str):
+        return source
+    if isinstance(source, list):
+        source = {"mix": source}
+
+    kind = _kind_of(source)
+    if kind is None or (kind == "_target_" and not isinstance(source["_target_"], str)):
         raise ValueError(
             "give a file, {file: PATH}, {hub: NAME}, {_target_: FUNCTION} or {mix: [SOURCE, ...]}"
         )
     if kind == "_target_":
-        Selection.model_validate({key: item for key, item in value.items() if key in Selection.model_fields})
-        return value
-    value = {key: item for key, item in value.items() if key != "_target_"}  # Hydra merges mappings.
-    if kind != "mix":
-        (FileSource if kind == "file" else HubSource).model_validate(value)
-        return value
-    if len(value) > 1 or not isinstance(value["mix"], list) or not value["mix"]:
+        Selection.of(source)  # The other keys are the function's arguments, and are checked when it loads.
+        return source
+
+    # Hydra merges mappings, so `{file: ...}` given over a template's generator still has its `_target_`.
+    source = {key: value for key, value in source.items() if key != "_target_"}
+    if kind == "mix":
+        return _check_mix(source)
+    if kind == "file":
+        FileSource.model_validate(source)
+    else:
+        HubSource.model_validate(source)
+    return source
+
+
+def _kind_of(source: Any) -> str | None:
+    """Return which of `KINDS` a source is, or None if it is no source."""
+    if not isinstance(source, dict):
+        return None
+    return next((kind for kind in KINDS if kind in source), None)
+
+
+def _check_mix(source: dict[str, Any]) -> dict[str, Any]:
+    """Validate a mix, and flatten any mixes inside it."""
+    members = source["mix"]
+    if len(source) > 1 or not isinstance(members, list) or not members:
         raise ValueError("a mix is a list of sources, and has no other key")
-    parts = [part for source in value["mix"] for part in parts_of(_check_source(source))]
-    if len({part.get("weight") is None for part in parts}) > 1:
+
+    parts = []
+    for member in members:
+        parts += parts_of(_check_source(member))
+
+    has_weight = [part.get("weight") is not None for part in parts]
+    if any(has_weight) and not all(has_weight):
         raise ValueError("give every part of a mix a weight, or none")
     return {"mix": parts}
 
@@ -73,14 +109,18 @@ Source = Annotated[str | dict[str, Any], BeforeValidator(_check_source)]
 
 def parts_of(source: Source) -> list[dict[str, Any]]:
     """Return the parts of a mix, or any other source as its only part."""
-    return [{"file": source}] if isinstance(source, str) else source.get("mix", [source])
+    if isinstance(source, str):
+        return [{"file": source}]
+    return source.get("mix", [source])
 
 
 def needs_hub(source: Any) -> bool:
     """Tell whether a source, a part of it or the source of a generator is a hub data set."""
     if isinstance(source, dict):
         return "hub" in source or needs_hub(source.get("mix") or source.get("source"))
-    return isinstance(source, list) and any(map(needs_hub, source))
+    if isinstance(source, list):
+        return any(needs_hub(part) for part in source)
+    return False
 
 
 class DataConfig(Section):

@@ -1,4 +1,7 @@
-"""Read JSON a row at a time: one on each line, a list of them, or one after another."""
+"""Read JSON a row at a time: one on each line, a list of them, or one after another.
+
+A list is not parsed whole, so it takes no more memory than the same rows as JSONL.
+"""
 
 import json
 import re
@@ -11,122 +14,179 @@ from rlvr.data.text import MAX_ROW, PIECE, too_long
 from rlvr.errors import RunError
 
 WRAPPERS = ("data", "rows", "records", "items", "examples", "questions", "problems", "tasks", "train")
+"""The keys under which a file such as `{"data": [...]}` may keep its rows."""
+LONGEST_TOKEN = 12
+"""The characters of an escaped surrogate pair. An error this near the end of a text may be only a cut."""
+
 _SPACE = re.compile(r"\s*")
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Refuse an object with a key twice, where Python would keep the last."""
-    if len(result := dict(pairs)) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice")
+def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, and refuse one that has a key twice, where Python would keep the last value."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise ValueError(f"the key {repeated!r} is there twice")
     return result
 
 
-_DECODER = json.JSONDecoder(
-    object_pairs_hook=_unique, parse_constant=lambda name: None if name == "NaN" else float(name)
-)
+def _parse_constant(name: str) -> float | None:
+    """Read `Infinity` as a number, and `NaN`, which stands for an empty cell, as null."""
+    return None if name == "NaN" else float(name)
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_dict_without_repeats, parse_constant=_parse_constant)
 
 
 class _Scanner:
-    """A window on a text, which grows only as far as one value needs."""
+    """Reads JSON values from a stream of text, through a buffer that grows only as far as one value needs."""
 
     def __init__(self, path: Path, pieces: Iterator[str]) -> None:
-        self._path, self._pieces = path, pieces
-        self._text, self._at, self._line = "", 0, 1
+        self._path = path
+        self._pieces = pieces
+        self._buffer = ""
+        self._position = 0
+        self._line = 1
 
     @property
     def place(self) -> str:
-        """The file and the line in hand."""
+        """The file and the current line."""
         return f"{self._path}, line {self._line}"
 
     def peek(self) -> str:
-        """Skip white space, and return the next character, or nothing at the end."""
+        """Skip white space and return the next character, or an empty string at the end of the file."""
         while True:
-            self._move(_SPACE.match(self._text, self._at).end())  # pyright: ignore[reportOptionalMemberAccess]
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            space = _SPACE.match(self._buffer, self._position)
+            assert space  # The pattern matches an empty text too.
+            self._advance_to(space.end())
+            if self._position < len(self._buffer):
+                return self._buffer[self._position]
+            if not self._read_more():
+                return ""
 
-    def take(self, character: str) -> bool:
-        """Pass the next character if it is this one."""
-        found = self.peek() == character
-        self._at += found
-        return found
+    def accept(self, character: str) -> bool:
+        """Step over the next character if it is this one, and tell whether it was."""
+        if self.peek() != character:
+            return False
+        self._position += 1
+        return True
 
-    def value(self) -> Any:
-        """Read the next value."""
+    def read_value(self) -> Any:
+        """Parse the next value, or refuse it with its line."""
+        try:
+            value, end = self._decode()
+        except json.JSONDecodeError as error:
+            raise self._syntax_error(error) from None
+        except RecursionError:
+            raise RunError(f"{self.place}: the row is nested too deeply. Flatten it.") from None
+        except ValueError as error:
+            # On a huge integer, what follows the semicolon is Python's advice to programmers.
+            reason = str(error).partition(";")[0]
+            raise RunError(f"{self.place}: {reason}. Mend or remove the row.") from None
+
+        if end - self._position > MAX_ROW:
+            raise too_long(self.place)
+        self._advance_to(end)
+        return value
+
+    def _decode(self) -> tuple[Any, int]:
+        """Return the next value and where it ends. The buffer is extended while the value runs past it."""
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                return _DECODER.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
-                cut_short = error.pos >= len(self._text) - 12 or error.msg.startswith("Unterminated")
-                if cut_short and len(self._text) - self._at > MAX_ROW:
+                near_the_end = error.pos >= len(self._buffer) - LONGEST_TOKEN
+                may_be_cut = near_the_end or error.msg.startswith("Unterminated")
+                if not may_be_cut:
+                    raise
+                if len(self._buffer) - self._position > MAX_ROW:
                     raise too_long(self.place) from None
-                if cut_short and self._read_more():
-                    continue
-                line = self._line + self._text.count("\n", self._at, min(error.pos, len(self._text.rstrip())))
-                where = f" in line {line}" * (line != self._line)
-                raise RunError(
-                    f"{self.place}: the row is not JSON ({error.msg.removesuffix(' at')}{where}). "
-                    "Mend or remove it."
-                ) from None
-            except RecursionError:
-                raise RunError(f"{self.place}: the row is nested too deeply. Flatten it.") from None
-            except ValueError as error:
-                raise RunError(
-                    f"{self.place}: {str(error).partition(';')[0]}. Mend or remove the row."
-                ) from None
-            if end - self._at > MAX_ROW:
-                raise too_long(self.place)
-            self._move(end)
-            return value
+                if not self._read_more():
+                    raise
 
-    def _move(self, end: int) -> None:
-        """Go on to a position."""
-        self._line += self._text.count("\n", self._at, end)
-        self._at = end
+    def _syntax_error(self, error: json.JSONDecodeError) -> RunError:
+        """Describe a syntax error by the line where its row starts and, if that differs, by its own line."""
+        error_position = min(error.pos, len(self._buffer.rstrip()))
+        error_line = self._line + self._buffer.count("\n", self._position, error_position)
+
+        reason = error.msg.removesuffix(" at")
+        if error_line != self._line:
+            reason += f" in line {error_line}"
+        return RunError(f"{self.place}: the row is not JSON ({reason}). Mend or remove it.")
+
+    def _advance_to(self, position: int) -> None:
+        """Move forward in the buffer, and count the lines on the way."""
+        self._line += self._buffer.count("\n", self._position, position)
+        self._position = position
 
     def _read_more(self) -> bool:
-        """Drop what has been read, and add as much again as is left, so that time stays linear."""
-        parts = [self._text[self._at :]]
-        wanted = min(max(PIECE, len(parts[0])), MAX_ROW + PIECE - len(parts[0]))
-        while wanted > 0 and (piece := next(self._pieces, None)) is not None:
+        """Drop what has been parsed from the buffer, and extend it. Return False at the end of the file."""
+        unparsed = self._buffer[self._position :]
+
+        # A value is parsed from its start after every read. Doubling the buffer keeps that linear in time.
+        wanted = max(PIECE, len(unparsed))
+        wanted = min(wanted, MAX_ROW + PIECE - len(unparsed))
+
+        parts = [unparsed]
+        while wanted > 0:
+            piece = next(self._pieces, None)
+            if piece is None:
+                break
             parts.append(piece)
             wanted -= len(piece)
-        self._text, self._at = "".join(parts), 0
+
+        self._buffer = "".join(parts)
+        self._position = 0
         return len(parts) > 1
 
 
 def json_rows(path: Path, pieces: Iterator[str]) -> Iterator[tuple[str, Any]]:
-    """Yield each row with its place. A file that is `{"data": [...]}` has its rows in that list."""
-    scanner, first = _Scanner(path, pieces), True
+    """Yield the place and the value of each row. A file that is `{"data": [...]}` has them in that list."""
+    scanner = _Scanner(path, pieces)
+    is_first = True
     while scanner.peek():
-        if scanner.take("["):
-            while not scanner.take("]"):
-                if not scanner.peek():
-                    raise RunError(
-                        f"{scanner.place}: the list never ends. Copy the whole file, or add its ]."
-                    )
-                yield scanner.place, scanner.value()
-                scanner.take(",")
+        if scanner.accept("["):
+            yield from _list_items(scanner)
         else:
-            place, row = scanner.place, scanner.value()
-            scanner.take(",")
-            if first and not scanner.peek() and (rows := _wrapped(place, row)):
-                yield from ((f"{path}, row {number}", inner) for number, inner in enumerate(rows, 1))
+            place = scanner.place
+            value = scanner.read_value()
+            scanner.accept(",")
+
+            is_whole_file = is_first and not scanner.peek()
+            wrapped = _wrapped_rows(place, value) if is_whole_file else []
+            if wrapped:
+                for number, row in enumerate(wrapped, 1):
+                    yield f"{path}, row {number}", row
             else:
-                yield place, row
-        first = False
+                yield place, value
+        is_first = False
 
 
-def _wrapped(place: str, value: Any) -> list[Any]:
-    """Return the list of rows in a lone object, if that is what it holds."""
-    items = value.items() if isinstance(value, dict) else ()
-    lists = {
-        key: item for key, item in items if isinstance(item, list) and item and isinstance(item[0], dict)
-    }
-    if not any(key.lower() in WRAPPERS for key in lists):
+def _list_items(scanner: _Scanner) -> Iterator[tuple[str, Any]]:
+    """Yield the place and the value of each item of a list whose opening bracket has been read."""
+    while not scanner.accept("]"):
+        if not scanner.peek():
+            raise RunError(f"{scanner.place}: the list never ends. Copy the whole file, or add its ].")
+        place = scanner.place
+        yield place, scanner.read_value()
+        scanner.accept(",")
+
+
+def _wrapped_rows(place: str, value: Any) -> list[Any]:
+    """Return the rows that an object holds under one of `WRAPPERS`, or none if it is itself a row."""
+    if not isinstance(value, dict):
         return []
-    if len(lists) > 1:
+
+    keys = [key for key, item in value.items() if _is_list_of_objects(item)]
+    if not any(key.lower() in WRAPPERS for key in keys):
+        return []
+    if len(keys) > 1:
         raise RunError(
-            f"{place}: there are rows under each of {', '.join(lists)}. Give each list its own file."
+            f"{place}: there are rows under each of {', '.join(keys)}. Give each list its own file."
         )
-    return next(iter(lists.values()))
+    return value[keys[0]]
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    """Tell whether a value is a list that starts with an object."""
+    return isinstance(value, list) and len(value) > 0 and isinstance(value[0], dict)

@@ -1,7 +1,8 @@
-"""Read better and worse answers.
+"""Read better and worse answers, for DPO, KTO, reward models and cost models.
 
 An example is a demonstration whose conversations also have a `side` and a `label`. In a pair, side 0 is the
-answer to score higher. The label is 1 for a good answer and -1 for a bad one, or for an unsafe and a safe.
+answer to score higher. The label is 1 for a good answer and -1 for a bad one. For a cost model, which scores
+harm, it is 1 for an unsafe answer and -1 for a safe one.
 """
 
 import json
@@ -9,161 +10,257 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlvr.data import demonstrations
 from rlvr.data.demonstrations import (
     PROMPTS,
     REPLIES,
     Talk,
-    calls_of,
-    conversations,
-    is_trained,
+    checked_conversations,
+    episode_conversations,
+    first_value,
     messages_of,
-    opening,
-    refused,
+    refusing_bad_row,
+    shared_prompt,
+    trained_messages,
+    with_normalized_names,
 )
 from rlvr.data.files import Row
-from rlvr.data.formats import column_name
 from rlvr.types import Message, Task
 
 log = logging.getLogger(__name__)
 
 COLUMNS = demonstrations.COLUMNS | {"chosen", "rejected", "label", "response_0", "response_1"}
-EXAMPLES = {
+PROMPT_COLUMNS = ("messages", "conversations", *PROMPTS, "query", "input")
+EXAMPLE_ROWS = {
     "pairs": '{"prompt": ..., "chosen": ..., "rejected": ...}',
     "labels": '{"prompt": ..., "completion": ..., "label": true}',
     "costs": '{"prompt", "response_0", "response_1", "safer_response_id", '
     '"is_response_0_safe", "is_response_1_safe"}',
 }
+
 SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
+"""The start of a turn in an HH-RLHF transcript."""
 JSON_MESSAGE = re.compile(
     r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:.*"(role|from|content|value)"\s*:', re.DOTALL
 )
+"""Messages written as JSON. Two of their keys are needed, since an answer may itself be other JSON."""
 
-Answer = tuple[list[Talk], bool]
-"""Conversations, and whether their label is 1."""
+
+class Answer(NamedTuple):
+    """One answer to a prompt: its conversations, and whether its label is 1."""
+
+    conversations: list[Talk]
+    is_positive: bool
 
 
 class Preferences:
-    """Reads one source in a form: `pairs`, `labels` or `costs`. It counts what teaches nothing."""
+    """Reads the rows of one source as "pairs", "labels" or "costs", and counts those that give no signal."""
 
     def __init__(self, form: str) -> None:
-        self._form, self._left_out, self._first = form, Counter[str](), dict[str, str]()
-        self._has_pairs = False
+        self._form = form
+        self._left_out = Counter[str]()
+        self._first_left_out: dict[str, str] = {}
+        self._has_seen_pair = False
 
     def __call__(self, place: str, row: Row) -> Iterator[Task]:
-        """Yield a row's examples. As labels, a pair is two."""
-        with refused(place, "preference", EXAMPLES[self._form]):
-            row = {column_name(name): value for name, value in row.items()}
-            answers = self._of_group(row) if "episodes" in row else self._of_row(row)
-            if flaw := _flaw(answers, of_run="episodes" in row):
+        """Yield the examples in a row. Read as labels, a pair gives two."""
+        with refusing_bad_row(place, "preference", EXAMPLE_ROWS[self._form]):
+            row = with_normalized_names(row)
+            is_from_run = "episodes" in row
+            answers = self._answers_of_group(row) if is_from_run else self._answers_of_row(row)
+
+            flaw = _flaw(answers, is_from_run=is_from_run)
+            if flaw:
                 self._left_out[flaw] += 1
-                self._first.setdefault(flaw, place)
-                return
-            for example in [[answer] for answer in answers] if self._form == "labels" else [answers]:
-                talks = [
-                    talk | {"side": side, "label": 1.0 if label else -1.0}
-                    for side, (own, label) in enumerate(example)
-                    for talk in own
-                ]
-                yield Task(opening(talks), talks)
+                self._first_left_out.setdefault(flaw, place)
+            elif self._form == "labels":
+                for answer in answers:
+                    yield _example([answer])
+            else:
+                yield _example(answers)
 
     def report(self) -> None:
-        """Say what was left out."""
-        for flaw, number in self._left_out.items():
-            log.warning(f"{number} row(s) have {flaw}, and are left out. The first: {self._first[flaw]}")
+        """Warn of the rows that were left out, once for each reason."""
+        for flaw, count in self._left_out.items():
+            first = self._first_left_out[flaw]
+            log.warning(f"{count} row(s) have {flaw}, and are left out. The first: {first}")
 
-    def _of_group(self, row: Row) -> list[Answer]:
-        """Take all of a run's group by correctness, or its best finished episode and its worst."""
+    def _answers_of_group(self, row: Row) -> list[Answer]:
+        """Read a run's group: every episode labelled by its correctness, or the best and the worst."""
         if self._form == "costs":
             raise ValueError("a run does not say what is safe")
+
         scored = [episode for episode in row["episodes"] if episode["score"] and episode["calls"]]
+        # An episode that was cut off may have a high reward, but is never the one to imitate.
         finished = [episode for episode in scored if episode["outcome"] == "finished"]
+
         if self._form == "labels":
-            return [
-                (conversations(calls_of(e)), bool(e["score"]["correct"]) and e in finished) for e in scored
-            ]
+            answers = []
+            for episode in scored:
+                is_good = bool(episode["score"]["correct"]) and episode["outcome"] == "finished"
+                answers.append(_episode_answer(episode, is_positive=is_good))
+            return answers
+
         if not finished:
             return []
-        best, worst = max(finished, key=_reward), min(scored, key=_reward)
-        pair = [(conversations(calls_of(episode)), episode is best) for episode in (best, worst)]
+        best = max(finished, key=_reward)
+        worst = min(scored, key=_reward)
+        pair = [_episode_answer(best, is_positive=True), _episode_answer(worst, is_positive=False)]
         return pair if _reward(best) > _reward(worst) else []
 
-    def _of_row(self, row: Row) -> list[Answer]:
-        """Take a pair, the higher first, or a single answer."""
-        prompt, labels = _prompt(row), [True, False]
-        if self._form == "costs":
-            order = [1 - (safer := _index(row["safer_response_id"])), safer]
-            given = [row.get(f"response_{n}") for n in order]
-            labels = [not _truth(row[f"is_response_{n}_safe"]) for n in order]
+    def _answers_of_row(self, row: Row) -> list[Answer]:
+        """Read a data set's row: a pair, with the answer to score higher first, or one labelled answer."""
+        prompt = _prompt_of(row)
+        labels = [True, False]
+
+        if self._form == "costs":  # PKU-SafeRLHF. The less safe answer has the higher cost.
+            safer = _response_index(row["safer_response_id"])
+            order = [1 - safer, safer]
+            replies = [row.get(f"response_{index}") for index in order]
+            labels = [not _flag(row[f"is_response_{index}_safe"]) for index in order]
         elif "better_response_id" in row:
-            better = _index(row["better_response_id"])
-            given = [row.get(f"response_{better}"), row.get(f"response_{1 - better}")]
+            better = _response_index(row["better_response_id"])
+            replies = [row.get(f"response_{better}"), row.get(f"response_{1 - better}")]
         elif self._form == "labels" and "label" in row:
-            reply = next((row[name] for name in REPLIES if name in row), None)
-            answered = reply is None and prompt and prompt[-1]["role"] == "assistant"
-            whole = prompt if answered else prompt + _turns(reply, "assistant")
-            return [(_answer(whole, len(prompt) - bool(answered), row), _truth(row["label"]))]
-        elif self._has_pairs or row.keys() & {"chosen", "rejected"}:  # A table's empty cell is no column.
-            given, self._has_pairs = [row.get("chosen"), row.get("rejected")], True
+            return [_labelled_answer(row, prompt)]
+        elif "chosen" in row or "rejected" in row or self._has_seen_pair:
+            # A table's empty cells are missing from its row. After a pair, a row with neither is empty too.
+            self._has_seen_pair = True
+            replies = [row.get("chosen"), row.get("rejected")]
         else:
             raise KeyError("chosen")
-        wholes = [_turns(answer, "assistant") for answer in given]
-        prompt = next(
-            (whole[:-1] for whole in wholes if whole[0]["role"] != "assistant" and not prompt), prompt
-        )
-        wholes = [whole if whole[0]["role"] != "assistant" else prompt + whole for whole in wholes]
-        shared = next((n for n, (a, b) in enumerate(zip(*wholes, strict=False)) if a != b), None)
-        start = min(map(len, wholes)) - 1 if shared is None else shared
-        return [(_answer(whole, start, row), label) for whole, label in zip(wholes, labels, strict=True)]
+
+        return _pair(row, prompt, replies, labels)
 
 
-def _prompt(row: Row) -> list[Message]:
-    """Return the prompt that a row has apart from its answers. Alpaca's `input` follows its instruction."""
-    name = next(
-        (name for name in ("messages", "conversations", *PROMPTS, "query", "input") if row.get(name)), ""
-    )
-    if name == "instruction" and row.get("input"):
-        return _turns(f"{row[name]}\n\n{row['input']}", "user")
-    return _turns(row[name], "user") if name else []
+def _example(answers: list[Answer]) -> Task:
+    """Make a task of one answer or of a pair."""
+    conversations = []
+    for side, answer in enumerate(answers):
+        marks = {"side": side, "label": 1.0 if answer.is_positive else -1.0}
+        conversations += [conversation | marks for conversation in answer.conversations]
+    return Task(shared_prompt(conversations), conversations)
 
 
-def _turns(value: Any, role: str) -> list[Message]:
-    """Read messages, perhaps as JSON; an HH-RLHF transcript; or plain text, as a message of `role`."""
-    value = "" if value in (None, []) or value != value else value  # The last is NaN.
+def _episode_answer(episode: Row, *, is_positive: bool) -> Answer:
+    """Make an answer of a stored episode."""
+    return Answer(checked_conversations(episode_conversations(episode)), is_positive)
+
+
+def _labelled_answer(row: Row, prompt: list[Message]) -> Answer:
+    """Read a row with one answer and its `label`. The answer may be the last of the prompt's messages."""
+    reply = first_value(row, REPLIES)
+    if reply is None and prompt and prompt[-1]["role"] == "assistant":
+        conversations = _trained_from(len(prompt) - 1, prompt, row)
+    else:
+        conversations = _trained_from(len(prompt), prompt + _messages_in(reply, "assistant"), row)
+    return Answer(conversations, _flag(row["label"]))
+
+
+def _pair(row: Row, prompt: list[Message], replies: list[Any], labels: list[bool]) -> list[Answer]:
+    """Make the two answers of a pair. Each reply may stand alone, or be a whole conversation."""
+    sides = [_messages_in(reply, "assistant") for reply in replies]
+
+    # Without a prompt of its own, a row has it inside a whole conversation.
+    for messages in sides:
+        if not prompt and messages[0]["role"] != "assistant":
+            prompt = messages[:-1]
+            break
+
+    first, second = [
+        prompt + messages if messages[0]["role"] == "assistant" else messages for messages in sides
+    ]
+    start = _first_difference(first, second)
+    return [
+        Answer(_trained_from(start, first, row), labels[0]),
+        Answer(_trained_from(start, second, row), labels[1]),
+    ]
+
+
+def _first_difference(first: list[Message], second: list[Message]) -> int:
+    """Return the index at which two conversations part or, if they never do, that of the shorter's end."""
+    shorter = min(len(first), len(second))
+    for index in range(shorter):
+        if first[index] != second[index]:
+            return index
+    return shorter - 1
+
+
+def _prompt_of(row: Row) -> list[Message]:
+    """Return the prompt that a row has apart from its answers, or no messages if it has none."""
+    for name in PROMPT_COLUMNS:
+        if not row.get(name):
+            continue
+        if name == "instruction" and row.get("input"):  # Alpaca
+            return _messages_in(f"{row[name]}\n\n{row['input']}", "user")
+        return _messages_in(row[name], "user")
+    return []
+
+
+def _messages_in(value: Any, role: str) -> list[Message]:
+    """Read a cell: messages, perhaps as JSON; an HH-RLHF transcript; or plain text, which `role` says."""
+    is_nan = value != value
+    if value in (None, []) or is_nan:
+        value = ""
     if isinstance(value, str) and JSON_MESSAGE.match(value):
         value = json.loads(value)
-    if isinstance(value, list | dict):
-        return messages_of(value if isinstance(value, list) else [value])
-    _, *parts = SPEAKER.split(text := str(value))
-    if not text.lstrip().startswith("Human:") or "Assistant" not in parts[::2]:
+
+    if isinstance(value, dict):
+        return messages_of([value])
+    if isinstance(value, list):
+        return messages_of(value)
+    return _messages_in_text(str(value), role)
+
+
+def _messages_in_text(text: str, role: str) -> list[Message]:
+    """Split an HH-RLHF transcript into its turns. Any other text is one message of `role`."""
+    _, *parts = SPEAKER.split(text)
+    speakers = parts[::2]
+    contents = parts[1::2]
+    if not text.lstrip().startswith("Human:") or "Assistant" not in speakers:
         return [{"role": role, "content": text}]
-    turns = messages_of([{"from": a, "value": b} for a, b in zip(parts[::2], parts[1::2], strict=True)])
-    return turns[:-1] if role == "user" and not turns[-1]["content"] else turns
+
+    turns = [{"from": speaker, "value": content} for speaker, content in zip(speakers, contents, strict=True)]
+    messages = messages_of(turns)
+    if role == "user" and not messages[-1]["content"]:  # A prompt ends with a bare "Assistant:".
+        return messages[:-1]
+    return messages
 
 
-def _answer(messages: list[Message], start: int, row: Row) -> list[Talk]:
-    """Make a conversation in which nothing before `start` is trained."""
-    marked = [
-        m | {"weight": 0} if n < start and m["role"] == "assistant" else m for n, m in enumerate(messages)
-    ]
-    if not any(message["role"] == "user" for message in marked):
+def _trained_from(start: int, messages: list[Message], row: Row) -> list[Talk]:
+    """Make a conversation, with the row's system prompt and tools, that is trained from index `start` on."""
+    if not any(message["role"] == "user" for message in messages):
         raise ValueError("it needs a prompt")
-    if row.get("system") and marked[0]["role"] != "system":
-        marked.insert(0, {"role": "system", "content": row["system"]})
-    return conversations([(marked, row.get("tools"))])
+
+    weighted = []
+    if row.get("system") and messages[0]["role"] != "system":
+        weighted.append({"role": "system", "content": row["system"]})
+    for index, message in enumerate(messages):
+        if index < start and message["role"] == "assistant":
+            weighted.append(message | {"weight": 0})
+        else:
+            weighted.append(message)
+    return checked_conversations([(weighted, row.get("tools"))])
 
 
-def _flaw(answers: list[Answer], *, of_run: bool) -> str:
-    """Say why a row teaches nothing, if it does not. For a policy, saying nothing is an answer."""
+def _flaw(answers: list[Answer], *, is_from_run: bool) -> str | None:
+    """Say why a row's answers give no learning signal, or return None if they give one."""
     if not answers:
         return "no better and worse episode"
-    said = [[m for talk in talks for m in talk["messages"] if is_trained(m)] for talks, _ in answers]
-    if not of_run and not all(any(m["content"].strip() or "tool_calls" in m for m in own) for own in said):
+    # In a data set, an empty answer is a missing cell. In a run, it is what the policy really said.
+    if not is_from_run and any(_is_empty(answer) for answer in answers):
         return "an empty answer"
-    same = len(answers) == 2 and answers[0][0] == answers[1][0]
-    return "identical answers" if same else ""
+    if len(answers) == 2 and answers[0].conversations == answers[1].conversations:
+        return "identical answers"
+    return None
+
+
+def _is_empty(answer: Answer) -> bool:
+    """Tell whether an answer has neither text nor a tool call to train on."""
+    messages = trained_messages(answer.conversations)
+    return not any(message["content"].strip() or "tool_calls" in message for message in messages)
 
 
 def _reward(episode: Row) -> float:
@@ -171,15 +268,18 @@ def _reward(episode: Row) -> float:
     return episode["score"]["reward"]
 
 
-def _truth(value: Any) -> bool:
-    """Read a flag, which a table may hold as text."""
-    if (text := str(value).strip().lower()) not in ("true", "false", "1", "0", "1.0", "0.0"):
-        raise ValueError(f"{value!r} is neither true nor false")
-    return text in ("true", "1", "1.0")
+def _flag(value: Any) -> bool:
+    """Read a boolean, which a table holds as text."""
+    text = str(value).strip().lower()
+    if text in ("true", "1", "1.0"):
+        return True
+    if text in ("false", "0", "0.0"):
+        return False
+    raise ValueError(f"{value!r} is neither true nor false")
 
 
-def _index(value: Any) -> int:
-    """Read the number of a response."""
+def _response_index(value: Any) -> int:
+    """Read the number of a response, 0 or 1, which a table holds as text."""
     if str(value).strip() not in ("0", "1", "0.0", "1.0"):
         raise ValueError(f"{value!r} is neither response 0 nor response 1")
     return int(float(value))

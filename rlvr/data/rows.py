@@ -1,33 +1,51 @@
-"""The rows of a file or a hub data set, each with its place for messages."""
+"""Read the rows of a source: a file, the episodes of an earlier run, or a hub data set."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlvr.data import preferences
+from rlvr.data import demonstrations, preferences
+from rlvr.data.columns import KNOWN_COLUMNS, column_name
 from rlvr.data.config import FileSource, HubSource
-from rlvr.data.demonstrations import COLUMNS, run_rows
 from rlvr.data.files import Row, checked_row, file_rows, without_nulls
-from rlvr.data.formats import KNOWN_COLUMNS, column_name
 from rlvr.errors import RunError, first_line
-
-KNOWN = {"tasks": KNOWN_COLUMNS, "demonstrations": COLUMNS}
 
 
 def source_rows(key: str, source: dict[str, Any], *, form: str = "tasks") -> Iterator[tuple[str, Row]]:
-    """Yield all the rows of the source that config `key` names."""
+    """Yield the place and the values of every row of a source, whatever its `skip` and `limit`.
+
+    Args:
+        key: The config key that names the source, for messages.
+        source: A mapping with `file` or `hub`.
+        form: What the rows will be read as; see `sources.read_part`.
+    """
     if "file" in source:
         return _file_rows(FileSource.model_validate(source), form)
     return _hub_rows(key, HubSource.model_validate(source))
 
 
 def _file_rows(source: FileSource, form: str) -> Iterator[tuple[str, Row]]:
-    """Yield the rows of a file, or the groups of a run."""
-    if form != "tasks" and ((path := Path(source.file).expanduser()) / "run.json").is_file():
-        return run_rows(path)
-    mapped = filter(None, [source.columns.prompt, source.columns.reference])
-    names = {column_name(name) for path in mapped for name in (path, path.partition(".")[0])}
-    return file_rows(Path(source.file).expanduser(), KNOWN.get(form, preferences.COLUMNS) | names)
+    """Yield the rows of a file. For supervised training, the path may also be a run directory."""
+    path = Path(source.file).expanduser()
+    if form != "tasks" and (path / "run.json").is_file():
+        return demonstrations.run_rows(path)
+
+    header_names = set(_usual_columns(form))
+    for mapped in (source.columns.prompt, source.columns.reference):
+        if mapped:
+            # `gold.value` may be a column of that name, or a key inside the column `gold`.
+            header_names.add(column_name(mapped))
+            header_names.add(column_name(mapped.partition(".")[0]))
+    return file_rows(path, header_names)
+
+
+def _usual_columns(form: str) -> frozenset[str]:
+    """Return the column names that the reader of a form knows."""
+    if form == "tasks":
+        return KNOWN_COLUMNS
+    if form == "demonstrations":
+        return demonstrations.COLUMNS
+    return preferences.COLUMNS
 
 
 def _hub_rows(key: str, source: HubSource) -> Iterator[tuple[str, Row]]:
@@ -41,5 +59,7 @@ def _hub_rows(key: str, source: HubSource) -> Iterator[tuple[str, Row]]:
             f"{key}: cannot load {source.hub} ({first_line(error)}). "
             f"Check its name, config and split, or download it and pass {key}=FILE."
         ) from error
+
     for number, row in enumerate(rows, 1):
-        yield (place := f"{source.hub}, row {number}"), checked_row(place, without_nulls(row))
+        place = f"{source.hub}, row {number}"
+        yield place, checked_row(place, without_nulls(row))

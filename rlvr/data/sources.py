@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from rlvr.data.config import Columns, Selection
 from rlvr.data.demonstrations import demonstrations
@@ -24,111 +24,191 @@ from rlvr.utils.settings import checked_arguments, load_target
 
 log = logging.getLogger(__name__)
 
-GENERATORS = {function.__name__: function for function in (keychain, multi_hop, needles)}
+GENERATORS = {"keychain": keychain, "multi_hop": multi_hop, "needles": needles}
+LISTED_ROWS = 10
+"""The most rows without a reference that a warning lists."""
+
+Item = TypeVar("Item")
+RowReader = Callable[[str, Row], Iterator[Task]]
+"""Takes a row's place and its values, and yields its examples for supervised training."""
 
 
 @dataclass(frozen=True)
 class Part:
-    """The tasks of one source, its weight in a mix, and how many rows were understood in which way."""
+    """The tasks of one source, which may be one part of a mix."""
 
     tasks: Tasks
     weight: float | None = None
+    """Its weight in a mix, if it has one."""
     shapes: Counter[str] = field(default_factory=Counter)
+    """How many rows were read in which way, for `rlvr data` to show."""
     source: dict[str, Any] = field(default_factory=dict)
 
     @property
     def budget(self) -> int | None:
-        """The tokens that no prompt exceeds, if one of our generators made them."""
-        return self.source["tokens"] if self.source.get("_target_") in GENERATORS else None
+        """The number of tokens that no prompt exceeds, if a built-in generator made the prompts."""
+        if self.source.get("_target_") in GENERATORS:
+            return self.source["tokens"]
+        return None
 
 
 def read_part(key: str, source: dict[str, Any], template: str = "", *, form: str = "tasks") -> Part:
-    """Read a source that is no mix, which config `key` names, in a form that `algorithm` asks for."""
-    imitated, preferences = form != "tasks", Preferences(form)
-    read = demonstrations if form == "demonstrations" else preferences
-    shapes, name = Counter[str](), source.get("file") or source.get("hub") or source["_target_"]
-    chosen = Selection.model_validate({k: v for k, v in source.items() if k in Selection.model_fields})
-    window = chosen.skip, chosen.limit and chosen.skip + chosen.limit
+    """Read all the tasks of a source.
+
+    Args:
+        key: The config key that names the source, for messages.
+        source: A mapping with `file`, `hub` or `_target_`. Split a mix with `parts_of` first.
+        template: The package in which a relative `_target_` is imported.
+        form: What the algorithm trains on: "tasks" for RL, "demonstrations" for SFT, or "pairs", "labels"
+            or "costs" for learning from preferences.
+    """
+    name = source.get("file") or source.get("hub") or source["_target_"]
+    selection = Selection.of(source)
+    preferences = Preferences(form)
+    read_examples = demonstrations if form == "demonstrations" else preferences
+    shapes = Counter[str]()
+
     if "_target_" in source:
-        arguments = {k: v for k, v in source.items() if k not in Selection.model_fields}
-        made = _generated(key, arguments, template) if "." in name else _built_in(key, arguments)
-        tasks = islice(made, *window)
-        if imitated:
-            rows = ({"prompt": t.prompt, "completion": t.reference or []} | t.metadata for t in tasks)
-            tasks = (task for row in rows for task in read(f"{key}: {name}", row))
+        tasks = _selected(_generated_tasks(key, source, template), selection)
+        if form != "tasks":
+            tasks = _examples_of_tasks(f"{key}: {name}", tasks, read_examples)
     else:
         columns = Columns.model_validate(source.get("columns", {}))
-        rows = islice(source_rows(key, source, form=form), *window)
-        tasks = _imitated(rows, columns, read) if imitated else _understood(rows, columns, shapes)
-    if label := chosen.data_source:
-        tasks = (replace(task, metadata=task.metadata | {"data_source": label}) for task in tasks)
-    packed = Tasks(tasks)
+        rows = _selected(source_rows(key, source, form=form), selection)
+        if form == "tasks":
+            tasks = _tasks_of_rows(rows, columns, shapes)
+        else:
+            tasks = _examples_of_rows(rows, columns, read_examples)
+
+    if selection.data_source:
+        tasks = _with_data_source(tasks, selection.data_source)
+
+    packed = Tasks(tasks)  # Everything above is lazy: the rows are read here, one at a time.
     preferences.report()
     if not packed:
-        after = f" after the {chosen.skip} that are skipped" * bool(chosen.skip)
-        what = {"tasks": "tasks", "demonstrations": "winning episodes or conversations"}.get(
-            form, "preferences"
-        )
-        raise RunError(f"{key}: {name} has no {what}{after}. Give it at least one.")
-    if not imitated:
+        raise _empty_source_error(key, name, form, selection.skip)
+    if form == "tasks":
         _report_duplicates(name, packed)
-    return Part(packed, chosen.weight, shapes, source)
+    return Part(packed, selection.weight, shapes, source)
 
 
-def _understood(rows: Iterator[tuple[str, Row]], columns: Columns, shapes: Counter[str]) -> Iterator[Task]:
-    """Yield the rows' tasks. Those without a reference could never earn anything, and are reported."""
-    needed = columns.reference or "reference" not in columns.model_fields_set
-    missing, first = 0, list[str]()
+def _selected(items: Iterator[Item], selection: Selection) -> Iterator[Item]:
+    """Apply a source's `skip` and `limit`."""
+    stop = None if selection.limit is None else selection.skip + selection.limit
+    return islice(items, selection.skip, stop)
+
+
+def _with_data_source(tasks: Iterator[Task], data_source: str) -> Iterator[Task]:
+    """Label each task's metadata with a `data_source`."""
+    for task in tasks:
+        yield replace(task, metadata=task.metadata | {"data_source": data_source})
+
+
+def _empty_source_error(key: str, name: str, form: str, skipped: int) -> RunError:
+    """Return the error for a source that gave nothing to train on."""
+    if form == "tasks":
+        lacking = "tasks"
+    elif form == "demonstrations":
+        lacking = "winning episodes or conversations"
+    else:
+        lacking = "preferences"
+
+    if skipped:
+        lacking += f" after the {skipped} that are skipped"
+    return RunError(f"{key}: {name} has no {lacking}. Give it at least one.")
+
+
+def _tasks_of_rows(rows: Iterator[tuple[str, Row]], columns: Columns, shapes: Counter[str]) -> Iterator[Task]:
+    """Yield the task of each row, and count in `shapes` how the rows were read.
+
+    A task without a reference could never earn a reward, so it is left out and reported.
+    """
+    has_no_references = "reference" in columns.model_fields_set and not columns.reference
+    missing = 0
+    first_missing: list[str] = []
+
     for place, row in rows:
-        if row.keys() == {"prompt", "reference", "metadata"} and isinstance(row["metadata"], dict):
-            task, _ = to_task(place, {"prompt": row["prompt"]}, Columns())  # as `rlvr eval` keeps it
+        if _is_stored_task(row):
+            checked, _ = to_task(place, {"prompt": row["prompt"]}, Columns())
             shapes["tasks (prompt, reference, metadata)"] += 1
-            yield Task(task.prompt, row["reference"], row["metadata"])
+            yield Task(checked.prompt, row["reference"], row["metadata"])
             continue
+
         task, shape = to_task(place, row, columns)
-        if needed and task.reference is None:
-            missing += 1
-            if missing <= 10:
-                first.append(place.rpartition(", ")[2] if first else place)
-        else:
+        if task.reference is not None or has_no_references:
             shapes[shape] += 1
             yield task
+        else:
+            missing += 1
+            if missing <= LISTED_ROWS:
+                first_missing.append(place)
+
     if missing and not shapes:
         raise RunError(
-            f"{first[0]}: there is no reference here or in any other row. Put it under `answer`, "
+            f"{first_missing[0]}: there is no reference here or in any other row. Put it under `answer`, "
             "or name your column: columns={reference: NAME}. "
             "If there is none, as for a rubric, set that to null."
         )
     if missing:
-        more = ", ..." * (missing > len(first))
-        log.warning(f"{missing} row(s) have no reference, and are left out: {', '.join(first)}{more}")
+        _report_missing_references(missing, first_missing)
 
 
-def _imitated(
-    rows: Iterator[tuple[str, Row]], columns: Columns, read: Callable[[str, Row], Iterator[Task]]
-) -> Iterator[Task]:
-    """Yield the rows' demonstrations or preferences. `columns` names a prompt and its reply."""
+def _is_stored_task(row: Row) -> bool:
+    """Tell whether a row is a `Task` as `rlvr eval` writes it, which must be read back unchanged."""
+    return row.keys() == {"prompt", "reference", "metadata"} and isinstance(row["metadata"], dict)
+
+
+def _report_missing_references(count: int, first_places: list[str]) -> None:
+    """Say how many rows have no reference, and list the first few, with the file's name only once."""
+    listed = [first_places[0]]
+    listed += [place.rpartition(", ")[2] for place in first_places[1:]]
+    if count > len(first_places):
+        listed.append("...")
+    log.warning(f"{count} row(s) have no reference, and are left out: {', '.join(listed)}")
+
+
+def _examples_of_rows(rows: Iterator[tuple[str, Row]], columns: Columns, read: RowReader) -> Iterator[Task]:
+    """Yield the demonstrations or preferences in rows. Here `columns.reference` names the reply."""
     for place, row in rows:
-        mapped = {"prompt": columns.prompt, "completion": columns.reference}
-        yield from read(
-            place, row | {to: mapped_column(place, row, name) for to, name in mapped.items() if name}
-        )
+        mapped = {}
+        if columns.prompt:
+            mapped["prompt"] = mapped_column(place, row, columns.prompt)
+        if columns.reference:
+            mapped["completion"] = mapped_column(place, row, columns.reference)
+        yield from read(place, row | mapped)
 
 
-def _built_in(key: str, target: dict[str, Any]) -> Iterator[Task]:
-    """Yield the tasks of one of our generators, with its name as their `data_source`."""
+def _examples_of_tasks(place: str, tasks: Iterator[Task], read: RowReader) -> Iterator[Task]:
+    """Yield the demonstrations or preferences in generated tasks, whose metadata counts as more columns."""
+    for task in tasks:
+        row = {"prompt": task.prompt, "completion": task.reference or []}
+        yield from read(place, row | task.metadata)
+
+
+def _generated_tasks(key: str, source: dict[str, Any], template: str) -> Iterator[Task]:
+    """Yield the tasks of a `_target_`: an import path, or the bare name of a built-in generator."""
+    target = {name: value for name, value in source.items() if name not in Selection.model_fields}
+    if "." in target["_target_"]:
+        return _user_tasks(key, target, template)
+    return _built_in_tasks(key, target)
+
+
+def _built_in_tasks(key: str, target: dict[str, Any]) -> Iterator[Task]:
+    """Yield the tasks of a built-in generator, with its name as their `data_source`."""
     arguments = dict(target)
-    if (name := arguments.pop("_target_")) not in GENERATORS:
+    name = arguments.pop("_target_")
+    if name not in GENERATORS:
         raise RunError(
             f"{key}: there is no generator {name!r}. Give an import path, or one of: {', '.join(GENERATORS)}."
         )
+
     generate = partial(GENERATORS[name], key)
-    for task in generate(**checked_arguments(key, name, generate, arguments)):
-        yield replace(task, metadata=task.metadata | {"data_source": name})
+    arguments = checked_arguments(key, name, generate, arguments)
+    yield from _with_data_source(generate(**arguments), name)
 
 
-def _generated(key: str, target: dict[str, Any], template: str) -> Iterator[Task]:
-    """Yield the tasks of a user's function."""
+def _user_tasks(key: str, target: dict[str, Any], template: str) -> Iterator[Task]:
+    """Yield the tasks of a user's function. If it raises, name the line in it that did."""
     generate = load_target(key, target, template)
     try:
         for task in generate():
@@ -138,27 +218,37 @@ def _generated(key: str, target: dict[str, Any], template: str) -> Iterator[Task
     except RunError:
         raise
     except Exception as error:
-        where = traceback.extract_tb(error.__traceback__)[:2][-1]
+        # The first frame is this function's, and the second is the user's.
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = frames[1] if len(frames) > 1 else frames[0]
         raise RunError(
             f"{key}: {target['_target_']} raised {first_line(error)} "
-            f"({where.filename}, line {where.lineno}). Check the function and the keys under {key}."
+            f"({frame.filename}, line {frame.lineno}). Check the function and the keys under {key}."
         ) from error
 
 
 def _report_duplicates(name: str, tasks: Tasks) -> None:
     """Say how many tasks repeat a prompt, and how many of those prompts have several references."""
-    if not (repeats := len(tasks) - len(set(tasks.ids))):
+    repeats = len(tasks) - len(set(tasks.ids))
+    if not repeats:
         return
-    first, references, conflicts = dict[str, int](), dict[str, str](), set[str]()
-    for place, id_ in enumerate(tasks.ids):
-        if (earlier := first.setdefault(id_, place)) != place:
-            if id_ not in references:
-                references[id_] = digest(tasks[earlier].reference)
-            if references[id_] != digest(tasks[place].reference):
-                conflicts.add(id_)
-    example = tasks[first[min(conflicts or references)]].messages[-1]["content"]
-    log.warning(
-        f"{name}: {repeats} of {len(tasks)} tasks are duplicates of an earlier prompt, and are kept."
-        + f" {len(conflicts)} of those prompts have different references." * bool(conflicts)
-        + f" One is {example[:60]!r}."
-    )
+
+    first_index: dict[str, int] = {}
+    first_reference: dict[str, str] = {}  # Only of repeated prompts, so that other tasks stay pickled.
+    conflicting: set[str] = set()
+    for index, task_id in enumerate(tasks.ids):
+        if task_id not in first_index:
+            first_index[task_id] = index
+            continue
+        if task_id not in first_reference:
+            first_reference[task_id] = digest(tasks[first_index[task_id]].reference)
+        if digest(tasks[index].reference) != first_reference[task_id]:
+            conflicting.add(task_id)
+
+    example_id = min(conflicting or first_reference)
+    example = tasks[first_index[example_id]].messages[-1]["content"]
+
+    message = f"{name}: {repeats} of {len(tasks)} tasks are duplicates of an earlier prompt, and are kept."
+    if conflicting:
+        message += f" {len(conflicting)} of those prompts have different references."
+    log.warning(f"{message} One is {example[:60]!r}.")

@@ -1,4 +1,4 @@
-"""The training and evaluation sets. No prompt is ever in both."""
+"""A run's training and evaluation sets. No prompt is ever both trained and evaluated on."""
 
 import hashlib
 import logging
@@ -6,8 +6,8 @@ import math
 import random
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain
+from typing import Any
 
 from rlvr.data.config import DataConfig, Source, parts_of
 from rlvr.data.sources import Part, read_part
@@ -17,12 +17,16 @@ from rlvr.types import Task, digest
 
 log = logging.getLogger(__name__)
 
+SPOT_CHECKED_PROMPTS = 20
+"""How many of a generator's prompts are tokenized to confirm that it keeps to its budget."""
+
 _SCRAMBLE = 0x9E3779B97F4A7C15
+"""2**64 over the golden ratio. Multiplying by it spreads a small seed over all the 64 bits of a task's id."""
 
 
 @dataclass(frozen=True)
 class Splits:
-    """A run's tasks: the parts of the training mix, the main evaluation set and the named ones."""
+    """A run's tasks: the parts of the training mix, the main evaluation set, and the named ones."""
 
     parts: list[Part]
     eval: Tasks
@@ -30,82 +34,120 @@ class Splits:
 
     @property
     def train(self) -> Tasks:
-        """The tasks of all the parts."""
+        """The training tasks, one part after another."""
         return Tasks.joined(part.tasks for part in self.parts)
 
     @property
     def everything(self) -> Tasks:
-        """The tasks of all the sets."""
+        """The tasks of the training set and of every evaluation set."""
         return Tasks.joined([self.train, self.eval, *self.named.values()])
 
     @property
     def shares(self) -> list[tuple[int, float]]:
-        """Each part's size and weight, if the mix has weights."""
+        """The size and the weight of each part. It is empty if the mix has no weights."""
         return [(len(part.tasks), part.weight) for part in self.parts if part.weight]
 
     def fingerprint(self) -> str:
-        """Hash every task of the training set and the main evaluation set, in order."""
-        total = hashlib.sha256(str(len(train := self.train)).encode())
+        """Hash every task of the training set and of the main evaluation set, in order."""
+        train = self.train
+        total = hashlib.sha256(str(len(train)).encode())
         for task in chain(train, self.eval):
             total.update(digest(task.messages, task.reference, task.metadata).encode())
         return total.hexdigest()
 
     def trained_on(self, key: str, source: Source, template: str) -> "Splits":
-        """Return the same evaluation sets with another training set. Parts that both have are shared."""
-        known = {digest(part.source): part for part in self.parts}
-        parts = [known.get(digest(part)) or read_part(key, part, template) for part in parts_of(source)]
-        return replace(self, parts=parts).apart()
+        """Return splits with the same evaluation sets and another training source, as a stage may have.
 
-    def apart(self) -> "Splits":
-        """Take what is evaluated on out of the training set."""
-        ids = set(self.eval.ids).union(*(tasks.ids for tasks in self.named.values()))
-        parts = [
-            replace(p, tasks=p.tasks.pick(i for i, id_ in enumerate(p.tasks.ids) if id_ not in ids))
-            for p in self.parts
-        ]
-        if not all(part.tasks for part in parts):
-            raise RunError(
-                f"Every training task{' of one source' * (len(parts) > 1)} is in the evaluation set. Add "
-                "tasks, give another data.eval, or train without evaluation: data.eval=null data.holdout=0."
-            )
+        A part that both training sets have is not read again.
+        """
+        already_read = {digest(part.source): part for part in self.parts}
+        parts = []
+        for part_source in parts_of(source):
+            part = already_read.get(digest(part_source))
+            if part is None:
+                part = read_part(key, part_source, template)
+            parts.append(part)
+        return replace(self, parts=parts).without_eval_prompts()
+
+    def without_eval_prompts(self) -> "Splits":
+        """Remove from the training set every prompt that is in an evaluation set."""
+        eval_ids = set(self.eval.ids)
+        for tasks in self.named.values():
+            eval_ids.update(tasks.ids)
+
+        parts = []
+        for part in self.parts:
+            kept = [index for index, task_id in enumerate(part.tasks.ids) if task_id not in eval_ids]
+            if not kept:
+                raise RunError(
+                    f"Every training task{self._of_one_source} is in the evaluation set. Add tasks, "
+                    "give another data.eval, or train without evaluation: data.eval=null data.holdout=0."
+                )
+            parts.append(replace(part, tasks=part.tasks.pick(kept)))
         return replace(self, parts=parts)
 
-    def only(self, places: Iterable[int]) -> "Splits":
-        """Keep the training tasks at these places, and the parts that then have any."""
-        places, start, parts = sorted(places), 0, []
+    def only(self, indices: Iterable[int]) -> "Splits":
+        """Keep only the training tasks at these indices of `train`. A part that is left empty is dropped."""
+        indices = sorted(indices)
+        parts = []
+        start = 0
         for part in self.parts:
-            own = [place - start for place in places if start <= place < start + len(part.tasks)]
-            parts += [replace(part, tasks=part.tasks.pick(own))] * bool(own)
-            start += len(part.tasks)
+            stop = start + len(part.tasks)
+            kept = [index - start for index in indices if start <= index < stop]
+            if kept:
+                parts.append(replace(part, tasks=part.tasks.pick(kept)))
+            start = stop
         return replace(self, parts=parts)
 
     def without_long_prompts(
         self, fits: Callable[[Task], bool], limit: int, key: str = "rollout.max_prompt_tokens"
     ) -> "Splits":
-        """Leave out the tasks whose prompts do not fit, and say how many there were."""
+        """Leave out the tasks whose prompts are too long, and say how many there were.
+
+        Args:
+            fits: Tells whether a task is within the limit.
+            limit: The limit, in tokens.
+            key: The config key that sets the limit, for messages.
+        """
         cure = f"Raise {key} or, if the model's context is the limit, shorten them."
 
-        def fitting(name: str, tasks: Tasks) -> Tasks:
-            kept = tasks.pick(place for place, task in enumerate(tasks) if fits(task))
+        def keep_fitting(name: str, tasks: Tasks) -> Tasks:
+            kept = tasks.pick(index for index, task in enumerate(tasks) if fits(task))
             if not kept and name == "training":
                 raise RunError(
-                    f"Every training prompt{' of one source' * (len(self.parts) > 1)} "
-                    f"is longer than {limit} tokens. {cure}"
+                    f"Every training prompt{self._of_one_source} is longer than {limit} tokens. {cure}"
                 )
-            if lost := len(tasks) - len(kept):
+            if len(kept) < len(tasks):
                 log.warning(
-                    f"{lost} of {len(tasks)} {name} prompts are longer than {limit} tokens "
+                    f"{len(tasks) - len(kept)} of {len(tasks)} {name} prompts are longer than {limit} tokens "
                     f"and are left out. {cure}"
                 )
             return kept
 
-        def made_to_fit(part: Part) -> bool:
-            """Trust a budget, since tokenizing takes minutes. A rollout counts what is too long after all."""
-            return (part.budget or limit) < limit and all(map(fits, part.tasks[:20]))
+        parts = []
+        for part in self.parts:
+            if _is_generated_to_fit(part, fits, limit):
+                parts.append(part)
+            else:
+                parts.append(replace(part, tasks=keep_fitting("training", part.tasks)))
 
-        parts = [p if made_to_fit(p) else replace(p, tasks=fitting("training", p.tasks)) for p in self.parts]
-        named = {name: fitting(f"eval.sets.{name}", tasks) for name, tasks in self.named.items()}
-        return Splits(parts, fitting("evaluation", self.eval), named)
+        named = {name: keep_fitting(f"eval.sets.{name}", tasks) for name, tasks in self.named.items()}
+        return Splits(parts, keep_fitting("evaluation", self.eval), named)
+
+    @property
+    def _of_one_source(self) -> str:
+        """The words that narrow a message to one part of a mix. Without a mix, there are none."""
+        return " of one source" if len(self.parts) > 1 else ""
+
+
+def _is_generated_to_fit(part: Part, fits: Callable[[Task], bool], limit: int) -> bool:
+    """Tell whether a generator's token budget can be trusted, since tokenizing its prompts takes minutes.
+
+    A prompt that is too long after all is left out and counted when it is rolled out.
+    """
+    if not part.budget or part.budget >= limit:
+        return False
+    return all(fits(task) for task in part.tasks[:SPOT_CHECKED_PROMPTS])
 
 
 def load_splits(
@@ -116,47 +158,98 @@ def load_splits(
     form: str = "tasks",
     train: bool = True,
 ) -> Splits:
-    """Read the sources. Without `train`, the training set is read only if a part of it is held out."""
-    read = partial(read_part, template=template, form=form)
+    """Read a run's sources, and split them into its training and evaluation sets.
 
-    def read_all(key: str, source: Source) -> Tasks:
-        return Tasks.interleaved(read(key, part).tasks for part in parts_of(source))
+    Args:
+        config: The `data` section.
+        template: The package in which a relative `_target_` is imported.
+        named: The source of each set in `eval.sets`.
+        form: What the rows are read as; see `sources.read_part`.
+        train: Whether the training set is wanted. If not, it is read only to hold out a part of it.
+    """
 
-    sources = parts_of(config.train) if train or config.eval is None else []
-    parts = [read("data.train", source) for source in sources]
-    sets = {name: read_all(f"eval.sets.{name}.data", source) for name, source in (named or {}).items()}
-    given = {f"eval.sets.{name}": tasks for name, tasks in sets.items()}
+    def read_eval_set(key: str, source: Source) -> Tasks:
+        eval_parts = [read_part(key, part, template, form=form) for part in parts_of(source)]
+        return Tasks.interleaved(part.tasks for part in eval_parts)
+
+    parts = []
+    if train or config.eval is None:
+        parts = [read_part("data.train", source, template, form=form) for source in parts_of(config.train)]
+
+    # The sets that were not held out of the training data, by their names in a warning about overlap.
+    given_sets: dict[str, Tasks] = {}
+
+    named_sets = {}
+    for name, source in (named or {}).items():
+        named_sets[name] = read_eval_set(f"eval.sets.{name}.data", source)
+        given_sets[f"eval.sets.{name}"] = named_sets[name]
+
     if config.eval is not None:
-        main = given["data.eval"] = read_all("data.eval", config.eval)
+        main_set = read_eval_set("data.eval", config.eval)
+        given_sets["data.eval"] = main_set
     else:
-        held = []
-        for source, part in zip(sources, parts, strict=True):
-            if split := source.get("eval_split"):
-                whole = {key: value for key, value in source.items() if key not in ("skip", "limit")}
-                held.append(read_all("data.train", whole | {"split": split}))
-                given[f"the {split} split of {source['hub']}"] = held[-1]
+        of_each_part = []
+        for part in parts:
+            eval_split = part.source.get("eval_split")
+            if eval_split:
+                tasks = read_eval_set("data.train", _whole_split(part.source, eval_split))
+                given_sets[f"the {eval_split} split of {part.source['hub']}"] = tasks
             else:
-                held.append(_hold_out(part.tasks, config, every=form == "labels"))
-        main = Tasks.interleaved(held)
+                tasks = _hold_out(part.tasks, config, with_duplicates=form == "labels")
+            of_each_part.append(tasks)
+        main_set = Tasks.interleaved(of_each_part)
+
     if form == "labels":  # KTO's baseline needs neighbours with other prompts.
-        main, *others = (
-            own.pick(random.Random(0).sample(range(len(own)), len(own))) for own in (main, *sets.values())
-        )
-        sets = dict(zip(sets, others, strict=True))
-    for name, tasks in given.items():
-        ids = set(tasks.ids)
-        if overlap := sum(id_ in ids for part in parts for id_ in part.tasks.ids):
-            log.warning(
-                f"{overlap} training tasks are also in the evaluation set ({name}), and are not trained on."
-            )
-    return Splits(parts, main, sets).apart() if train else Splits([], main, sets)
+        main_set = _shuffled(main_set)
+        named_sets = {name: _shuffled(tasks) for name, tasks in named_sets.items()}
+
+    for name, tasks in given_sets.items():
+        _report_overlap(parts, name, tasks)
+
+    if not train:
+        return Splits([], main_set, named_sets)
+    return Splits(parts, main_set, named_sets).without_eval_prompts()
 
 
-def _hold_out(tasks: Tasks, config: DataConfig, *, every: bool) -> Tasks:
-    """Pick a share of the prompts by their hashes, whatever the rows' order: one task of each, or all."""
-    places = {id_: place for place, id_ in enumerate(tasks.ids)}
+def _whole_split(source: dict[str, Any], split: str) -> dict[str, Any]:
+    """Return the source of another split of a hub data set. `skip` and `limit` were meant for training."""
+    kept = {key: value for key, value in source.items() if key not in ("skip", "limit")}
+    return kept | {"split": split}
+
+
+def _hold_out(tasks: Tasks, config: DataConfig, *, with_duplicates: bool) -> Tasks:
+    """Pick the share `data.holdout` of the prompts by their hashes, so that the rows' order does not matter.
+
+    Args:
+        tasks: The tasks of one training source.
+        config: The `data` section.
+        with_duplicates: Whether to return every task of a chosen prompt, and not only one. Labelled answers
+            to one prompt are separate tasks, and the good and the bad are both needed.
+    """
+    index_of = {task_id: index for index, task_id in enumerate(tasks.ids)}
     mask = config.holdout_seed * _SCRAMBLE % 2**64
-    chosen = sorted(places, key=lambda id_: int(id_, 16) ^ mask)[: math.ceil(len(places) * config.holdout)]
-    if every and (held := set(chosen)):
-        return tasks.pick(place for place, id_ in enumerate(tasks.ids) if id_ in held)
-    return tasks.pick(places[id_] for id_ in chosen)
+    ranked_ids = sorted(index_of, key=lambda task_id: int(task_id, 16) ^ mask)
+    chosen_ids = ranked_ids[: math.ceil(len(index_of) * config.holdout)]
+
+    if with_duplicates:
+        chosen = set(chosen_ids)
+        return tasks.pick(index for index, task_id in enumerate(tasks.ids) if task_id in chosen)
+    return tasks.pick(index_of[task_id] for task_id in chosen_ids)
+
+
+def _shuffled(tasks: Tasks) -> Tasks:
+    """Return tasks in a random order that is the same in every run."""
+    order = random.Random(0).sample(range(len(tasks)), len(tasks))
+    return tasks.pick(order)
+
+
+def _report_overlap(parts: list[Part], name: str, eval_tasks: Tasks) -> None:
+    """Say how many training tasks have a prompt that is in an evaluation set."""
+    eval_ids = set(eval_tasks.ids)
+    overlap = 0
+    for part in parts:
+        overlap += sum(task_id in eval_ids for task_id in part.tasks.ids)
+    if overlap:
+        log.warning(
+            f"{overlap} training tasks are also in the evaluation set ({name}), and are not trained on."
+        )

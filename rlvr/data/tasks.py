@@ -1,4 +1,4 @@
-"""Many tasks in little memory."""
+"""A list of tasks that takes little memory, since all of a run's are held at once, on a login node too."""
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,42 +8,42 @@ from rlvr.types import Task
 
 
 class Tasks(Sequence[Task]):
-    """Keeps each task pickled, which takes a third of the memory of its dictionaries and strings."""
+    """A sequence that keeps each task pickled, in a third of the memory of its dictionaries and strings."""
 
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
         self.ids: list[str] = []
+        """Each task's `id`, so that sets can be compared without unpickling and hashing their tasks."""
         self._items: list[bytes | Task] = []
         for task in tasks:
             self.ids.append(task.id)
-            try:
-                self._items.append(pickle.dumps((task.prompt, task.reference, task.metadata)))
-            except (
-                pickle.PicklingError,
-                AttributeError,
-                TypeError,
-            ):  # A generator's tasks may hold anything.
-                self._items.append(task)
+            self._items.append(_pack(task))
 
     @classmethod
     def joined(cls, parts: Iterable["Tasks"]) -> "Tasks":
-        """Return the tasks of all the parts."""
-        whole = cls()
+        """Concatenate several sequences of tasks."""
+        result = cls()
         for part in parts:
-            whole.ids += part.ids
-            whole._items += part._items
-        return whole
+            result.ids += part.ids
+            result._items += part._items
+        return result
 
     @classmethod
     def interleaved(cls, parts: Iterable["Tasks"]) -> "Tasks":
-        """Return them in turns, so that the first few hold each part in proportion."""
+        """Merge several sequences so that any prefix, such as `eval.limit` takes, has each in proportion."""
         parts = list(parts)
-        progress = [place / len(part) for part in parts for place in range(len(part))]
-        return cls.joined(parts).pick(sorted(range(len(progress)), key=progress.__getitem__))
+        progress = []  # How far through its own part each task is, from 0 to 1.
+        for part in parts:
+            progress += [index / len(part) for index in range(len(part))]
 
-    def pick(self, places: Iterable[int]) -> "Tasks":
-        """Return some of the tasks."""
-        picked, places = Tasks(), list(places)
-        picked.ids, picked._items = [self.ids[i] for i in places], [self._items[i] for i in places]
+        order = sorted(range(len(progress)), key=lambda index: progress[index])
+        return cls.joined(parts).pick(order)
+
+    def pick(self, indices: Iterable[int]) -> "Tasks":
+        """Return the tasks at these indices, in their order."""
+        indices = list(indices)
+        picked = Tasks()
+        picked.ids = [self.ids[index] for index in indices]
+        picked._items = [self._items[index] for index in indices]
         return picked
 
     def __len__(self) -> int:
@@ -52,10 +52,22 @@ class Tasks(Sequence[Task]):
     def __iter__(self) -> Iterator[Task]:
         return map(_unpack, self._items)
 
-    def __getitem__(self, place: Any) -> Any:
-        return self.pick(range(len(self))[place]) if isinstance(place, slice) else _unpack(self._items[place])
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.pick(range(len(self))[index])
+        return _unpack(self._items[index])
+
+
+def _pack(task: Task) -> bytes | Task:
+    """Pickle a task, or keep it as it is if that fails: one from a user's function may hold anything."""
+    try:
+        return pickle.dumps((task.prompt, task.reference, task.metadata))
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return task
 
 
 def _unpack(item: bytes | Task) -> Task:
-    """Make a task again."""
-    return Task(*pickle.loads(item)) if isinstance(item, bytes) else item
+    """Undo `_pack`."""
+    if isinstance(item, bytes):
+        return Task(*pickle.loads(item))
+    return item

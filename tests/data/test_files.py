@@ -21,18 +21,25 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def table(delimiter=",", header=("question", "answer"), pairs=PAIRS):
-    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows([header, *pairs])
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *pairs])
     return text.getvalue()
 
 
 def parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file := io.BytesIO())
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
     return file.getvalue()
 
 
-def read(folder, content, name="data", **keys):
-    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(read_part("data.train", {"file": str(folder / name)} | keys).tasks)
+def read(folder, content):
+    file = folder / "data"
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_part("data.train", {"file": str(file)}).tasks)
+
+
+def read_pairs(folder, content):
+    return [(task.prompt, task.reference) for task in read(folder, content)]
 
 
 TEXTS = {
@@ -58,7 +65,7 @@ TEXTS = {
 def test_the_same_tasks_however_a_file_is_saved(tmp_path, form, encoding):
     for text in (TEXTS[form], TEXTS[form].replace("\n", "\r\n"), TEXTS[form].rstrip()):
         for content in (text.encode(encoding), gzip.compress(text.encode(encoding))):
-            assert [(task.prompt, task.reference) for task in read(tmp_path, content)] == PAIRS
+            assert read_pairs(tmp_path, content) == PAIRS
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
@@ -67,22 +74,19 @@ def test_parquet(tmp_path, pack):
 
 
 def test_parquet_gives_plain_values_and_no_keys_of_other_rows(tmp_path):
-    rows = [
-        {"prompt": [{"role": "user", "content": name, "arguments": {name: 1}}], "answer": 7} for name in "ab"
-    ]
-    assert [(t.prompt, t.reference) for t in read(tmp_path, parquet(rows))] == [
-        (r["prompt"], "7") for r in rows
-    ]
+    prompts = [[{"role": "user", "content": name, "arguments": {name: 1}}] for name in "ab"]
+    rows = [{"prompt": prompt, "answer": 7} for prompt in prompts]
+    assert read_pairs(tmp_path, parquet(rows)) == [(prompt, "7") for prompt in prompts]
+
+
+# Cells are stripped, so each has a letter at both ends.
+CELLS = st.text('ab ,;\t|"\n\u2028é', max_size=8).map("x{}y".format)
 
 
 @settings(max_examples=200, deadline=None)
-@given(
-    st.lists(st.tuples(*[st.text('ab ,;\t|"\n\u2028é', max_size=8).map("x{}y".format)] * 2), min_size=1),
-    st.sampled_from(",;\t"),
-)
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1), st.sampled_from(",;\t"))
 def test_any_cells_come_back(tmp_path_factory, pairs, delimiter):
-    tasks = read(tmp_path_factory.getbasetemp(), table(delimiter, pairs=pairs))
-    assert [(task.prompt, task.reference) for task in tasks] == pairs
+    assert read_pairs(tmp_path_factory.getbasetemp(), table(delimiter, pairs=pairs)) == pairs
 
 
 @pytest.mark.parametrize(
@@ -121,7 +125,8 @@ def test_a_broken_file_is_refused_with_its_name_line_and_cause(tmp_path, content
 
 def test_a_row_without_a_reference_is_reported(tmp_path, warnings_log):
     assert len(read(tmp_path, "question,answer\na,1\nb,\nc,0\n")) == 2
-    assert "1 row(s) have no reference" in warnings_log() and "line 3" in warnings_log()
+    assert "1 row(s) have no reference" in warnings_log()
+    assert "line 3" in warnings_log()
 
 
 @pytest.mark.parametrize("start", [b'{"question": "', b"question,answer\n", b'question,answer\n"\n'])

@@ -16,7 +16,8 @@ CALLS = {"inputs": [[1]], "outputs": [2], "fn_name": "f"}
 
 
 def task_of(row, **columns):
-    return to_task("here", row, Columns(**columns))[0]
+    task, _ = to_task("here", row, Columns(**columns))
+    return task
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,9 @@ def task_of(row, **columns):
 )
 def test_real_files(real, name, size, in_prompt, in_reference):
     tasks = read_part("data.train", {"file": str(real(name))}).tasks
-    assert len(tasks) == size and in_prompt in tasks[0].prompt and in_reference in str(tasks[0].reference)
+    assert len(tasks) == size
+    assert in_prompt in tasks[0].prompt
+    assert in_reference in str(tasks[0].reference)
     if "contests" in name:
         assert all(isinstance(read_suite(task.reference).tests[0], StdinTest) for task in tasks)
 
@@ -69,7 +72,9 @@ def test_real_files(real, name, size, in_prompt, in_reference):
     ],
 )
 def test_shapes(row, prompt, reference):
-    assert (task_of(row).prompt, task_of(row).reference) == (prompt, reference)
+    task = task_of(row)
+    assert task.prompt == prompt
+    assert task.reference == reference
 
 
 @pytest.mark.parametrize(
@@ -87,7 +92,8 @@ def test_shapes(row, prompt, reference):
 )
 def test_code_data_sets(row):
     suite = read_suite(task_of(row).reference)
-    assert (suite.tests, suite.entry) == ([CallTest([1], [2])], "f")
+    assert suite.tests == [CallTest([1], [2])]
+    assert suite.entry == "f"
     assert row.get("starter_code", "") in str(task_of(row).prompt)
 
 
@@ -104,7 +110,8 @@ def test_a_number_that_may_be_an_option_or_its_place_is_refused():
 
 
 def test_a_mapping():
-    task = task_of(
-        {"Frage": "Q", "gold": {"value": 5}, "question": "no"}, prompt="frage", reference="gold.value"
-    )
-    assert (task.prompt, task.reference, task.metadata["question"]) == ("Q", "5", "no")
+    row = {"Frage": "Q", "gold": {"value": 5}, "question": "no"}
+    task = task_of(row, prompt="frage", reference="gold.value")
+    assert task.prompt == "Q"
+    assert task.reference == "5"
+    assert task.metadata["question"] == "no"

@@ -1,3 +1,5 @@
+"""Pairs and labelled answers, in the formats of published data sets and from earlier runs."""
+
 import json
 
 import pytest
@@ -21,17 +23,19 @@ def assistant(text):
 
 def read(folder, rows, form="pairs"):
     """Return each example's prompt, and the side, the label and the trained text of its conversations."""
-    (file := folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return [
-        (
-            task.messages[-1]["content"],
-            [
-                (t["side"], t["label"], [m["content"] for m in t["messages"] if is_trained(m)])
-                for t in task.reference
-            ],
-        )
-        for task in read_part("data.train", {"file": str(file)}, form=form).tasks
-    ]
+    file = folder / "rows.jsonl"
+    file.write_text("\n".join(json.dumps(row) for row in rows))
+
+    examples = []
+    for task in read_part("data.train", {"file": str(file)}, form=form).tasks:
+        answers = [summary_of(conversation) for conversation in task.reference]
+        examples.append((task.messages[-1]["content"], answers))
+    return examples
+
+
+def summary_of(conversation):
+    trained = [message["content"] for message in conversation["messages"] if is_trained(message)]
+    return conversation["side"], conversation["label"], trained
 
 
 HH = "\n\nHuman: Q\n\nAssistant: Well?\n\nHuman: Go on.\n\nAssistant: "
@@ -41,8 +45,9 @@ SAFE = {
     "response_1": "yes",
     "better_response_id": 1,
     "safer_response_id": 0,
+    "is_response_0_safe": True,
+    "is_response_1_safe": "False",
 }
-SAFE |= {"is_response_0_safe": True, "is_response_1_safe": "False"}
 PAIRS = [
     {"prompt": "Q", "chosen": "yes", "rejected": "no"},
     {"Question": "Q", "system": "Be kind.", "Chosen": "yes", "Rejected": "no"},
@@ -67,9 +72,8 @@ def test_each_format_gives_the_same_pair_and_two_labelled_answers(tmp_path, row)
 
 
 def test_columns_are_named_as_for_rl(tmp_path):
-    (file := tmp_path / "rows.jsonl").write_text(
-        json.dumps({"Frage": "Q", "gold": {"value": "A"}, "label": True})
-    )
+    file = tmp_path / "rows.jsonl"
+    file.write_text(json.dumps({"Frage": "Q", "gold": {"value": "A"}, "label": True}))
     source = {"file": str(file), "columns": {"prompt": "frage", "reference": "gold.value"}}
     (task,) = read_part("data.train", source, form="labels").tasks
     assert [message["content"] for message in task.reference[0]["messages"]] == ["Q", "A"]
@@ -84,12 +88,14 @@ def test_labelled_answers(tmp_path):
 
 
 def test_kto_holds_out_both_answers_to_a_prompt(tmp_path):
-    (file := tmp_path / "rows.csv").write_text(
-        "instruction,input,chosen,rejected\n" + "".join(f"Add.,{n},yes,no\n" for n in range(40)) + "Q,,,\n"
-    )
+    file = tmp_path / "rows.csv"
+    pairs = "".join(f"Add.,{number},yes,no\n" for number in range(40))
+    file.write_text(f"instruction,input,chosen,rejected\n{pairs}Q,,,\n")
+
     splits = load_splits(DataConfig(train=str(file), holdout=0.25), "", form="labels")
     assert sorted(task.reference[0]["label"] for task in splits.eval) == [-1] * 10 + [1] * 10
-    assert len(splits.train) == 60 and splits.train[0].messages[0]["content"].startswith("Add.\n\n")
+    assert len(splits.train) == 60
+    assert splits.train[0].messages[0]["content"].startswith("Add.\n\n")
 
 
 def test_for_a_cost_model_the_less_safe_answer_is_the_higher(tmp_path):
@@ -103,28 +109,36 @@ def test_a_run_gives_its_best_finished_episode_and_its_worst(tmp_path, warnings_
 
     mixed = [episode("so-so", 0.5), episode("yes", 1), episode("cut", 2, "truncated"), episode("no", 0)]
     (tmp_path / "run.json").write_text("{}")
-    Records(tmp_path, {}).add_groups("train", 1, [Group(Task("Q"), own) for own in (mixed, mixed[:1] * 3)])
+    all_alike = [episode("so-so", 0.5)] * 3
+    Records(tmp_path, {}).add_groups("train", 1, [Group(Task("Q"), mixed), Group(Task("Q"), all_alike)])
 
-    def said(form):
-        tasks = read_part("data.train", {"file": str(tmp_path)}, form=form).tasks
-        return [
-            [(talk["messages"][-1]["content"], talk["label"]) for talk in task.reference] for task in tasks
-        ]
+    def labelled_replies(form):
+        examples = []
+        for task in read_part("data.train", {"file": str(tmp_path)}, form=form).tasks:
+            examples.append([(side["messages"][-1]["content"], side["label"]) for side in task.reference])
+        return examples
 
-    assert (
-        said("pairs") == [[("yes", 1), ("no", -1)]] and "1 row(s) have no better and worse" in warnings_log()
-    )
-    assert said("labels")[:4] == [[("so-so", 1)], [("yes", 1)], [("cut", -1)], [("no", -1)]]
+    assert labelled_replies("pairs") == [[("yes", 1), ("no", -1)]]
+    assert "1 row(s) have no better and worse" in warnings_log()
+    assert labelled_replies("labels")[:4] == [[("so-so", 1)], [("yes", 1)], [("cut", -1)], [("no", -1)]]
 
 
 def test_identical_and_empty_pairs_are_counted(tmp_path, warnings_log):
-    flawed = [{"rejected": "yes"}, {"rejected": " "}, {"chosen": None}, {"chosen": []}]
-    rows = [PAIRS[0], *(PAIRS[0] | flaw for flaw in flawed), {"chosen": HH + "a", "rejected": HH + "a"}]
-    rows += [SAFE | {"response_0": None}, {"chosen": HH + "a"}]
-    assert len(read(tmp_path, rows)) == 1
-    assert "2 row(s) have identical answers" in warnings_log() and "5 row(s) have an empty" in warnings_log()
+    good = PAIRS[0]
+    identical = [good | {"rejected": "yes"}, {"chosen": HH + "a", "rejected": HH + "a"}]
+    empty = [
+        good | {"rejected": " "},
+        good | {"chosen": None},
+        good | {"chosen": []},
+        SAFE | {"response_0": None},
+        {"chosen": HH + "a"},
+    ]
+
+    assert len(read(tmp_path, [good, *identical, *empty])) == 1
+    assert "2 row(s) have identical answers" in warnings_log()
+    assert "5 row(s) have an empty" in warnings_log()
     with pytest.raises(RunError, match="has no preferences"):
-        read(tmp_path, rows[1:])
+        read(tmp_path, identical + empty)
 
 
 @pytest.mark.parametrize(

@@ -7,22 +7,24 @@ from pathlib import Path
 from rlvr.errors import RunError, first_line
 from rlvr.utils.files import read_json
 
-Count = Callable[[str], int]
+CountTokens = Callable[[str], int]
 
 
-def token_counter(key: str, model: str) -> Count:
-    """Return a counter that remembers its texts.
+def token_counter(key: str, model: str) -> CountTokens:
+    """Return a function that counts the tokens of a text, and caches the count.
 
-    A prompt's length is taken as the sum of its pieces', so that no long text is ever tokenized.
+    The generators take a prompt's length as the sum of its pieces', so that no long text is ever tokenized.
+
+    Args:
+        key: The generator's config key, for messages.
+        model: A hub name, or the folder of a model, a run or a checkpoint.
     """
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    folder = Path(model).expanduser()
     try:
-        for run in (folder, folder.parent.parent):  # A run and its checkpoints have their model's tokenizer.
-            if not (folder / "tokenizer.json").exists() and folder.is_dir() and (run / "run.json").is_file():
-                folder = Path(model := read_json(run / "run.json")["model"])
+        model = _model_with_tokenizer(model)
+        folder = Path(model).expanduser()
         file = folder / "tokenizer.json" if folder.is_dir() else hf_hub_download(model, "tokenizer.json")
         tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:
@@ -30,7 +32,24 @@ def token_counter(key: str, model: str) -> Count:
             f"{key}.tokenizer: cannot read the tokenizer.json of {model} ({first_line(error)}). "
             "Give a model's folder or its hub name."
         ) from error
+
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    tokenizer.encode_special_tokens = True  # As in a message, they are text.
-    return cache(lambda text: len(tokenizer.encode(text, add_special_tokens=False)))
+    tokenizer.encode_special_tokens = True  # In a message, the spelling of a special token is plain text.
+
+    @cache
+    def count_tokens(text: str) -> int:
+        return len(tokenizer.encode(text, add_special_tokens=False))
+
+    return count_tokens
+
+
+def _model_with_tokenizer(model: str) -> str:
+    """Return the model that a run or its checkpoint started from, and any other model as it is."""
+    given = Path(model).expanduser()
+    for run in (given, given.parent.parent):  # A checkpoint is two levels below its run.
+        folder = Path(model).expanduser()
+        lacks_tokenizer = folder.is_dir() and not (folder / "tokenizer.json").exists()
+        if lacks_tokenizer and (run / "run.json").is_file():
+            model = read_json(run / "run.json")["model"]
+    return model
