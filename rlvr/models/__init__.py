@@ -1,1 +1,1 @@
-"""Fetching and loading models, their chat formats, and the probes that check a fast path."""
+"""Fetch and load models, apply their chat templates, and probe fast paths against their own forward pass."""

@@ -1,4 +1,4 @@
-"""The `model` and `train.lora` sections."""
+"""The `model` and `train.lora` sections of the config."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The device and the compute type."""
+"""Choose the device and the compute type, compile for them, and recognise when their memory runs out."""
 
 import importlib
 import inspect
@@ -20,11 +20,13 @@ HOST_OUT_OF_MEMORY = re.compile("can't allocate memory|Cannot allocate memory") 
 LIBRARY_OUT_OF_MEMORY = re.compile(
     r"CU[A-Z]+_STATUS_\w*ALLOC\w*_FAILED|(CUDA|NCCL).*out of memory", re.DOTALL
 )
+RECOMPILE_LIMIT = 64
+"""The most variants of a compiled function. Past torch's own limit of 8, it would run uncompiled."""
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """Where to compute, and in which type. Master weights are fp32 regardless."""
+    """The device to compute on, and the type to compute in. Master weights are fp32 whatever the type."""
 
     device: torch.device
     dtype: torch.dtype
@@ -34,18 +36,20 @@ class Hardware:
         """Resolve the `device` and `precision` keys: a GPU if there is one, bf16 where it is fast."""
         if device == "cuda" and not torch.cuda.is_available():
             raise RunError(f"This run is meant for a GPU, but torch cannot use one. {MEND_GPU}")
+
         if device != "cpu" and torch.cuda.is_available():
             chosen = torch.device("cuda", torch.cuda.current_device())
-            fast = torch.cuda.is_bf16_supported(including_emulation=False)
+            has_fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
             chosen = torch.device("cpu")
             features = torch.cpu.get_capabilities()
-            fast = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-        bf16 = precision == "bf16" or (precision == "auto" and fast)
-        return cls(chosen, torch.bfloat16 if bf16 else torch.float32)
+            has_fast_bf16 = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+        use_bf16 = precision == "bf16" or (precision == "auto" and has_fast_bf16)
+        return cls(chosen, torch.bfloat16 if use_bf16 else torch.float32)
 
     def check(self) -> None:
-        """Make sure that the device computes; being listed is not enough."""
+        """Run a tiny computation on the device, since torch may list a GPU that it cannot use."""
         try:
             torch.ones(1, device=self.device).add(1).item()
         except (RuntimeError, AssertionError) as error:
@@ -57,16 +61,17 @@ class Hardware:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def __str__(self) -> str:
-        return f"{self.device.type} in {'bf16' if self.dtype == torch.bfloat16 else 'fp32'}"
+        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        return f"{self.device.type} in {precision}"
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile for any length. Past torch's own limit of 8 variants, it would run uncompiled."""
+    """Wrap a function in `torch.compile`, with dynamic shapes so that a new length is not compiled anew."""
     options: Any = {"dynamic": True}
     if "recompile_limit" in inspect.signature(torch.compile).parameters:
-        options["recompile_limit"] = 64
+        options["recompile_limit"] = RECOMPILE_LIMIT
     else:  # An older torch has only the global setting.
-        importlib.import_module("torch._dynamo").config.recompile_limit = 64
+        importlib.import_module("torch._dynamo").config.recompile_limit = RECOMPILE_LIMIT
     return torch.compile(function, **options)
 
 
@@ -83,18 +88,22 @@ def is_library_out_of_memory(error: BaseException) -> bool:
     torch's allocator fails cleanly. These may leave a handle or a communicator half made, so the process
     should start again rather than go on.
     """
-    return not isinstance(error, torch.OutOfMemoryError) and bool(LIBRARY_OUT_OF_MEMORY.search(str(error)))
+    if isinstance(error, torch.OutOfMemoryError):
+        return False
+    return bool(LIBRARY_OUT_OF_MEMORY.search(str(error)))
 
 
 @cache
 def _autocast_experts() -> None:
-    """Extend autocast to the grouped product of a mixture of experts, which torch leaves in fp32.
+    """Extend autocast to the grouped matmul of a mixture of experts, which torch leaves in fp32.
 
-    FSDP2 casts every weight, so without this one rank would compute otherwise than several, and far slower.
+    FSDP2 casts every weight to bf16. Without this, a single rank would get other results than several do,
+    and be far slower.
     """
     import transformers.integrations.moe  # noqa: F401 - it defines the fallback for older GPUs
 
     for operator in ("aten::_grouped_mm", "transformers::grouped_mm_fallback"):
         for device in ("cpu", "cuda"):
-            if not torch._C._dispatch_has_kernel_for_dispatch_key(operator, f"Autocast{device.upper()}"):
+            dispatch_key = f"Autocast{device.upper()}"
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(operator, dispatch_key):
                 torch.library.register_autocast(operator, device, torch.bfloat16)

@@ -1,4 +1,7 @@
-"""Load a model, adapt it with LoRA, and write it out again."""
+"""Load a model with transformers, adapt it with LoRA, and export it as a folder that stands alone.
+
+A folder that lacks some of a model's weights is refused, where transformers would fill them in at random.
+"""
 
 import json
 import re
@@ -27,6 +30,7 @@ from rlvr.models.hardware import is_out_of_memory
 
 ADAPTER_CONFIG = "adapter_config.json"
 _LOADING = threading.Lock()
+"""One model is loaded at a time, because transformers patches globals while it loads."""
 
 transformers_logging.disable_progress_bar()
 
@@ -34,11 +38,15 @@ transformers_logging.disable_progress_bar()
 def load_model(
     folder: Path, dtype: torch.dtype, deferred: DeferredWeights | None = None, **options: Any
 ) -> Any:
-    """Load a causal model on the CPU, and refuse a folder that lacks some of its weights.
+    """Load a causal language model on the CPU.
 
-    With `deferred`, the weights stay on the disk, and are read through that.
+    Args:
+        folder: The model's files.
+        dtype: The type of its weights.
+        deferred: If given, the weights stay on the disk, and are read through this later.
+        **options: More arguments of `from_pretrained`.
     """
-    # It is not used, and some published ones cannot be saved.
+    # The model's own generation config is not used, and some published ones cannot be saved again.
     options["generation_config"] = GenerationConfig()
     model, missing = _load(AutoModelForCausalLM, "causal model", folder, dtype, deferred, **options)
     if missing:
@@ -47,7 +55,7 @@ def load_model(
 
 
 def load_classifier(folder: Path, dtype: torch.dtype) -> Any:
-    """Load a trained sequence classifier."""
+    """Load a trained sequence classifier on the CPU, with however many labels it has."""
     model, missing = _load(AutoModelForSequenceClassification, "classifier", folder, dtype)
     if missing:
         raise RunError(f"{folder} lacks weights such as {missing[0]}. Give a trained reward model.")
@@ -55,11 +63,16 @@ def load_classifier(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def load_scalar_model(folder: Path, dtype: torch.dtype, deferred: DeferredWeights | None = None) -> Any:
-    """Load a reward model, or make one of a causal model, with a head that starts at 0."""
+    """Load a model that gives one number for each token, as a critic or a reward model does.
+
+    The folder may hold a reward model, or a causal model, which then gets a new head of zeros.
+    """
     model, missing = _load(
         AutoModelForSequenceClassification, "classifier", folder, dtype, deferred, num_labels=1
     )
-    if set(missing) - {"score.weight"} or not isinstance(getattr(model, "score", None), nn.Linear):
+    lacks_more_than_the_head = any(name != "score.weight" for name in missing)
+    has_linear_head = isinstance(getattr(model, "score", None), nn.Linear)
+    if lacks_more_than_the_head or not has_linear_head:
         raise RunError(
             f"{folder} cannot score each token. Give a causal model, or a reward model made of one."
         )
@@ -69,50 +82,61 @@ def load_scalar_model(folder: Path, dtype: torch.dtype, deferred: DeferredWeight
 
 
 def _load(
-    kind: Any,
-    name: str,
+    auto_class: Any,
+    description: str,
     folder: Path,
     dtype: torch.dtype,
     deferred: DeferredWeights | None = None,
     **options: Any,
 ) -> tuple[Any, list[str]]:
-    """Return a model and the weights that its folder lacks, which transformers then need not report."""
+    """Load a model with an auto class. Return it, and the names of the weights that its folder lacks."""
+    deferring = deferred.intercepting() if deferred else nullcontext()
     try:
-        with _alone_and_quiet(), deferred.intercepting() if deferred else nullcontext():
-            model, report = kind.from_pretrained(
+        with _LOADING, _quiet_transformers(), deferring:
+            model, report = auto_class.from_pretrained(
                 folder, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
             )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         if is_out_of_memory(error):
             raise
         raise RunError(
-            f"transformers cannot load {folder} as a {name} ({first_line(error)[:200]}). "
+            f"transformers cannot load {folder} as a {description} ({first_line(error)[:200]}). "
             "Download it again, or choose another model."
         ) from error
+
     if deferred:
         deferred.finish(model)
     return model, sorted(report["missing_keys"])
 
 
 @contextmanager
-def _alone_and_quiet() -> Iterator[None]:
-    """Load one model at a time: transformers patches globals meanwhile."""
-    with _LOADING:
-        verbosity = transformers_logging.get_verbosity()
-        transformers_logging.set_verbosity_error()
-        try:
-            yield
-        finally:
-            transformers_logging.set_verbosity(verbosity)
+def _quiet_transformers() -> Iterator[None]:
+    """Silence transformers' warnings, such as its report of missing weights, which our callers judge."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
     """Return the repeated blocks, which are the units of sharding and of gradient checkpointing."""
-    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    layer_classes = model._no_split_modules or ()
+    return [module for module in model.modules() if type(module).__name__ in layer_classes]
 
 
 def add_lora(model: Any, config: LoraConfig, *, scalar: bool = False) -> Any:
-    """Freeze all but a scalar head, and add fp32 adapters in place. Return peft's wrapper."""
+    """Freeze a model's weights, and add fp32 LoRA adapters to it in place.
+
+    Args:
+        model: A transformers model.
+        config: The `train.lora` section.
+        scalar: Whether the model has a scalar head, which is then trained in full.
+
+    Returns:
+        peft's wrapper around the model.
+    """
     import peft
 
     lora = peft.LoraConfig(
@@ -125,14 +149,20 @@ def add_lora(model: Any, config: LoraConfig, *, scalar: bool = False) -> Any:
         adapted = peft.get_peft_model(model, lora)
     except ValueError as error:
         raise RunError(f"train.lora.modules does not fit this model ({first_line(error)}).") from error
+
+    # The frozen weights may be bf16. Trained ones must not be, or small updates would round away.
     for weight in model.parameters():
-        weight.data = weight.data.float() if weight.requires_grad else weight.data
+        if weight.requires_grad:
+            weight.data = weight.data.float()
     return adapted
 
 
 @contextmanager
 def lora_off(model: nn.Module) -> Iterator[None]:
-    """Make a model compute as its base does. peft's own switch freezes weights, which FSDP2 cannot follow."""
+    """Scale a model's adapters to 0 inside the block, so that it computes what its base model does.
+
+    peft's own `disable_adapter` also freezes the adapters' weights, which FSDP2 cannot follow.
+    """
     from peft.tuners.lora import LoraLayer
 
     layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
@@ -147,8 +177,9 @@ def lora_off(model: nn.Module) -> Iterator[None]:
 
 def untied_state(model: nn.Module) -> dict[str, Tensor]:
     """Return the state dict with each tied weight under its first name only."""
-    names = dict(model.named_parameters(remove_duplicate=False)).keys()
-    repeats = names - dict(model.named_parameters()).keys()
+    all_names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    first_names = {name for name, _ in model.named_parameters()}
+    repeats = all_names - first_names
     return {name: tensor for name, tensor in model.state_dict().items() if name not in repeats}
 
 
@@ -159,23 +190,35 @@ def stored_dtype(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> t
     """
     if not tensor.is_floating_point():
         return tensor.dtype
-    exact = any(re.search(pattern, name) for pattern in model._keep_in_fp32_modules_strict or ())
-    return torch.float32 if exact else dtype
+    fp32_patterns = model._keep_in_fp32_modules_strict or ()
+    if any(re.search(pattern, name) for pattern in fp32_patterns):
+        return torch.float32
+    return dtype
 
 
 def copy_processor(base: Path, folder: Path) -> None:
-    """Copy the processor's settings. vLLM wants them beside a model that can see, even to serve only text."""
+    """Copy the processor's configs. vLLM needs them beside a vision model, even to serve only text."""
     for file in base.glob("*processor_config.json"):
         shutil.copyfile(file, folder / file.name)
 
 
 def complete_export(folder: Path, base: Path, dtype: torch.dtype, *, scalar: bool) -> None:
-    """Turn saved weights into a model folder that stands alone. An adapter is merged, and kept too."""
+    """Turn a folder of saved weights into a model that stands alone. An adapter is merged, and kept too.
+
+    Args:
+        folder: Where the trained weights, or the adapter, have been saved.
+        base: The model that training started from. Its tokenizer and generation config are copied.
+        dtype: The type of the exported weights.
+        scalar: Whether the model has a scalar head. It then gets no generation config.
+    """
     if (folder / ADAPTER_CONFIG).exists():
         _merge_adapter(folder, base, dtype, scalar=scalar)
     _declare_dtype(folder / "config.json", dtype)
+
     AutoTokenizer.from_pretrained(base).save_pretrained(folder)
     copy_processor(base, folder)
+
+    # What was saved is the blank generation config that `load_model` gives a model.
     (folder / "generation_config.json").unlink(missing_ok=True)
     if not scalar and (base / "generation_config.json").exists():
         shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")
@@ -190,21 +233,30 @@ def _merge_adapter(folder: Path, base: Path, dtype: torch.dtype, *, scalar: bool
     adapter.mkdir()
     for file in files:
         file.rename(adapter / file.name)
+
     # The sum is taken in fp32, so that the result is rounded only once.
-    model = (load_scalar_model if scalar else load_model)(base, torch.float32)
+    load = load_scalar_model if scalar else load_model
+    model = load(base, torch.float32)
     adapted: Any = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     merged = adapted.merge_and_unload()
+
     for name, tensor in [*merged.named_parameters(), *merged.named_buffers()]:
         tensor.data = tensor.data.to(stored_dtype(merged, name, tensor, dtype))
     merged.save_pretrained(folder)
 
 
 def _declare_dtype(config_file: Path, dtype: torch.dtype) -> None:
-    """Name the saved weights' type, which loaders go by. transformers names that of the live model."""
+    """Write the saved weights' type into config.json, since loaders go by it.
+
+    transformers writes the type of the model in memory, which may be fp32 while the export is bf16.
+    """
+    dtype_name = str(dtype).removeprefix("torch.")
 
     def corrected(section: dict[str, Any]) -> dict[str, Any]:
-        # A model made of several has a section for each.
-        return section | {"dtype": str(dtype).removeprefix("torch.")} if "dtype" in section else section
+        if "dtype" in section:
+            section["dtype"] = dtype_name
+        return section
 
+    # The hook sees every nested section, and a multimodal model has a type in each.
     config = json.loads(config_file.read_text(), object_hook=corrected)
     config_file.write_text(json.dumps(config, indent=2) + "\n")

@@ -1,8 +1,9 @@
-"""A model's sizes, read from its config.json. Nothing here imports torch.
+"""Read a model's sizes from its config.json, for estimates of its memory. Nothing here imports torch.
 
 Only matrices are counted. Norms and biases are about a thousandth of a model.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,25 @@ from rlvr.models.fetch import ModelFiles
 
 KNOWN_FAMILIES = frozenset(
     {
-        *("llama", "mistral", "mixtral", "phi3", "granite", "cohere", "gemma2", "gemma3_text", "gpt_oss"),
-        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
-        *("gpt2", "lfm2", "deepseek_v3"),
+        "cohere",
+        "deepseek_v3",
+        "gemma2",
+        "gemma3_text",
+        "gpt2",
+        "gpt_oss",
+        "granite",
+        "lfm2",
+        "llama",
+        "mistral",
+        "mixtral",
+        "phi3",
+        "qwen2",
+        "qwen2_moe",
+        "qwen3",
+        "qwen3_5_moe_text",
+        "qwen3_5_text",
+        "qwen3_moe",
+        "qwen3_next",
     }
 )
 """The families whose count of parameters is tested. Any other is read as if it were like these."""
@@ -26,11 +43,11 @@ FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6}
 """In these families, every so many layers one has no sliding window."""
 
 Matrices = dict[str, tuple[int, int]]
-"""The inputs and the outputs of linear layers, by the names that LoRA would target."""
+"""The input and output features of linear layers, by the names that LoRA would target."""
 
 
 class UnknownShapeError(Exception):
-    """The config lacks a size. The message is that of its usual key."""
+    """A model's config lacks a size that is needed. The message is the usual key of that size."""
 
 
 @dataclass(frozen=True)
@@ -38,20 +55,20 @@ class Layer:
     """One decoder layer: attention or a recurrence, and then an MLP, experts or both."""
 
     matrices: Matrices
-    """All but the routed experts'."""
+    """Every linear layer but those of the routed experts."""
     query_width: int = 0
-    """Of all the heads together; 0 in a recurrent layer."""
+    """The width of the queries of all the heads together. It is 0 in a recurrent layer."""
     key_width: int = 0
-    """The same for the keys, and for the values."""
+    """The width of the keys of all the heads together, and also that of the values."""
     cached: int = 0
-    """The numbers that a server caches for each token."""
+    """The numbers that the KV cache holds for each token."""
     window: int | None = None
     """How many tokens a layer with a sliding window sees."""
     recurrent_width: int = 0
     state: int = 0
     """The numbers in a recurrent layer's state, which does not grow with the sequence."""
     mlp_width: int = 0
-    """Of the MLP or the shared expert that every token passes."""
+    """The inner width of the MLP, or of the shared expert, that every token passes."""
     experts: int = 0
     active_experts: int = 0
     expert_width: int = 0
@@ -59,13 +76,15 @@ class Layer:
 
 @dataclass(frozen=True)
 class Shape:
-    """What a model's memory follows from."""
+    """The sizes of a language model, from which its parameters and its memory are estimated."""
 
     family: str
+    """The config's `model_type`."""
     width: int
+    """The hidden size."""
     heads: int
     key_heads: int
-    """Those whose cache tensor parallelism can deal out."""
+    """The KV heads, over which tensor parallelism can split the cache. A latent cache counts as one."""
     vocabulary: int
     tied: bool
     """Whether the output head is the embedding."""
@@ -80,9 +99,7 @@ class Shape:
             family=text.get("model_type", ""),
             width=_width(text),
             heads=_heads(text),
-            key_heads=1
-            if text.get("kv_lora_rank")
-            else _size(text, "num_key_value_heads", default=_heads(text)),
+            key_heads=_key_heads(text),
             vocabulary=_size(text, "vocab_size"),
             tied=text.get("tie_word_embeddings", config.get("tie_word_embeddings", True)),
             layers=tuple(_layer(text, number) for number in range(depth)),
@@ -107,12 +124,14 @@ class Shape:
         """Count the parameters of one layer."""
         dense = sum(inputs * outputs for inputs, outputs in layer.matrices.values())
         router = self.width * layer.experts
-        return dense + router + 3 * self.width * layer.expert_width * layer.experts
+        one_expert = 3 * self.width * layer.expert_width  # Its gate, up and down projections.
+        return dense + router + one_expert * layer.experts
 
     def parameters(self, *, head: bool = True) -> int:
         """Count the parameters. A critic or a reward model has no output `head` over the vocabulary."""
         embeddings = 2 if head and not self.tied else 1
-        return sum(map(self.layer_parameters, self.layers)) + embeddings * self.embedding
+        in_layers = sum(self.layer_parameters(layer) for layer in self.layers)
+        return in_layers + embeddings * self.embedding
 
 
 def count_parameters(model: dict[str, Any]) -> int:
@@ -143,8 +162,15 @@ def _heads(config: dict[str, Any]) -> int:
     return _size(config, "num_attention_heads", "n_head", "n_heads", "encoder_attention_heads")
 
 
+def _key_heads(config: dict[str, Any]) -> int:
+    """Return the number of heads in the KV cache."""
+    if config.get("kv_lora_rank"):  # All the heads of latent attention share one compressed cache.
+        return 1
+    return _size(config, "num_key_value_heads", default=_heads(config))
+
+
 def _layer(config: dict[str, Any], number: int) -> Layer:
-    """Describe the layer at a depth, counted from 0."""
+    """Describe the layer at a depth, counted from 0. Its token mixer and its MLP each give some fields."""
     kind = _kind(config, number)
     if kind == "linear_attention" and "linear_num_value_heads" in config:
         mixer = _delta_net(config)
@@ -156,24 +182,28 @@ def _layer(config: dict[str, Any], number: int) -> Layer:
         mixer = _latent_attention(config)
     else:
         mixer = _attention(config, sliding=kind == "sliding_attention")
+
     mlp = _mlp(config, number)
     matrices = mixer.pop("matrices") | mlp.pop("matrices")
     return Layer(matrices, **mixer, **mlp)
 
 
 def _kind(config: dict[str, Any], number: int) -> str:
-    """Name a layer as `layer_types` does. Older configs say it in other ways."""
+    """Return a layer's type as `layer_types` would name it. Older configs give it in other ways."""
     kinds = config.get("layer_types") or config.get("layers_block_type")
     if kinds:
         return kinds[number % len(kinds)]
-    if config.get("full_attn_idxs") is not None:
+
+    if config.get("full_attn_idxs") is not None:  # LFM2
         return "full_attention" if number in config["full_attn_idxs"] else "conv"
-    if config.get("full_attention_interval"):
-        return "linear_attention" if (number + 1) % config["full_attention_interval"] else "full_attention"
+
+    if config.get("full_attention_interval"):  # Qwen3-Next
+        is_full = (number + 1) % config["full_attention_interval"] == 0
+        return "full_attention" if is_full else "linear_attention"
+
     if config.get("sliding_window") and config.get("use_sliding_window", True):
-        period = config.get("sliding_window_pattern") or FULL_ATTENTION_EVERY.get(
-            config.get("model_type", "")
-        )
+        family = config.get("model_type", "")
+        period = config.get("sliding_window_pattern") or FULL_ATTENTION_EVERY.get(family)
         is_full = isinstance(period, int) and (number + 1) % period == 0
         return "full_attention" if is_full else "sliding_attention"
     return "full_attention"
@@ -183,9 +213,9 @@ def _attention(config: dict[str, Any], *, sliding: bool) -> dict[str, Any]:
     """Describe attention with grouped queries."""
     width = _width(config)
     heads = _heads(config)
-    head = _size(config, "head_dim", default=width // heads)
-    queries = heads * head
-    keys = _size(config, "num_key_value_heads", default=heads) * head
+    head_dim = _size(config, "head_dim", default=width // heads)
+    queries = heads * head_dim
+    keys = _size(config, "num_key_value_heads", default=heads) * head_dim
     gates = queries if config.get("model_type") in GATED_ATTENTION_FAMILIES else 0
     return {
         "matrices": {
@@ -206,29 +236,30 @@ def _latent_attention(config: dict[str, Any]) -> dict[str, Any]:
     width = _width(config)
     heads = _heads(config)
     latent = _size(config, "kv_lora_rank")
-    rotary = _size(config, "qk_rope_head_dim")
-    plain = _size(config, "qk_nope_head_dim")
-    value = _size(config, "v_head_dim")
-    queries = heads * (plain + rotary)
+    rope_dim = _size(config, "qk_rope_head_dim")
+    nope_dim = _size(config, "qk_nope_head_dim")
+    value_dim = _size(config, "v_head_dim")
+    queries = heads * (nope_dim + rope_dim)
+
     matrices = {
-        "kv_a_proj_with_mqa": (width, latent + rotary),
-        "kv_b_proj": (latent, heads * (plain + value)),
-        "o_proj": (heads * value, width),
+        "kv_a_proj_with_mqa": (width, latent + rope_dim),
+        "kv_b_proj": (latent, heads * (nope_dim + value_dim)),
+        "o_proj": (heads * value_dim, width),
     }
     query_rank = _size(config, "q_lora_rank", default=0)
     if query_rank:
         matrices |= {"q_a_proj": (width, query_rank), "q_b_proj": (query_rank, queries)}
     else:
         matrices |= {"q_proj": (width, queries)}
-    return {"matrices": matrices, "query_width": queries, "key_width": queries, "cached": latent + rotary}
+    return {"matrices": matrices, "query_width": queries, "key_width": queries, "cached": latent + rope_dim}
 
 
 def _delta_net(config: dict[str, Any]) -> dict[str, Any]:
     """Describe the gated delta rule of Qwen3-Next and Qwen3.5."""
     width = _width(config)
     value_heads = _size(config, "linear_num_value_heads")
-    key_head = _size(config, "linear_key_head_dim")
-    keys = _size(config, "linear_num_key_heads") * key_head
+    key_head_dim = _size(config, "linear_key_head_dim")
+    keys = _size(config, "linear_num_key_heads") * key_head_dim
     values = value_heads * _size(config, "linear_value_head_dim")
     matrices = {
         "in_proj_qkv": (width, 2 * keys + values),
@@ -237,15 +268,15 @@ def _delta_net(config: dict[str, Any]) -> dict[str, Any]:
         "in_proj_b": (width, value_heads),
         "out_proj": (values, width),
     }
-    return {"matrices": matrices, "recurrent_width": values, "state": values * key_head}
+    return {"matrices": matrices, "recurrent_width": values, "state": values * key_head_dim}
 
 
 def _short_convolution(config: dict[str, Any]) -> dict[str, Any]:
     """Describe LFM2's gated convolution."""
     width = _width(config)
     matrices = {"in_proj": (width, 3 * width), "out_proj": (width, width)}
-    taps = _size(config, "conv_L_cache", default=3)
-    return {"matrices": matrices, "recurrent_width": width, "state": width * taps}
+    kernel_size = _size(config, "conv_L_cache", default=3)
+    return {"matrices": matrices, "recurrent_width": width, "state": width * kernel_size}
 
 
 def _mamba(config: dict[str, Any]) -> dict[str, Any]:
@@ -261,13 +292,9 @@ def _mlp(config: dict[str, Any], number: int) -> dict[str, Any]:
     """Describe a layer's MLP, or its experts and the MLP that they share."""
     width = _width(config)
     experts = _size(config, "num_experts", "num_local_experts", "n_routed_experts", default=0)
-    dense_anyway = (
-        number < _size(config, "first_k_dense_replace", "num_dense_layers", default=0)
-        or number in (config.get("mlp_only_layers") or [])
-        or (number + 1) % _size(config, "decoder_sparse_step", default=1)
-    )
+
     routed = {}
-    if experts and not dense_anyway:
+    if experts and not _stays_dense(config, number):
         expert_width = _size(config, "moe_intermediate_size", "intermediate_size")
         active = _size(config, "num_experts_per_tok", "experts_per_token", default=1)
         routed = {"experts": experts, "active_experts": active, "expert_width": expert_width}
@@ -275,10 +302,23 @@ def _mlp(config: dict[str, Any], number: int) -> dict[str, Any]:
         inner = _size(config, "shared_expert_intermediate_size", "shared_intermediate_size", default=shared)
     else:
         inner = _dense_width(config)
-    matrices = {"up_proj": (width, inner), "down_proj": (inner, width)} if inner else {}
-    if inner and config.get("model_type") not in UNGATED_FAMILIES:
-        matrices["gate_proj"] = (width, inner)
+
+    matrices = {}
+    if inner:  # It is 0 where the experts have no shared MLP beside them.
+        matrices["up_proj"] = (width, inner)
+        matrices["down_proj"] = (inner, width)
+        if config.get("model_type") not in UNGATED_FAMILIES:
+            matrices["gate_proj"] = (width, inner)
     return {"matrices": matrices, "mlp_width": inner} | routed
+
+
+def _stays_dense(config: dict[str, Any], number: int) -> bool:
+    """Tell whether a layer of a mixture of experts has a plain MLP in place of experts."""
+    if number < _size(config, "first_k_dense_replace", "num_dense_layers", default=0):
+        return True
+    if number in (config.get("mlp_only_layers") or []):
+        return True
+    return (number + 1) % _size(config, "decoder_sparse_step", default=1) != 0
 
 
 def _dense_width(config: dict[str, Any]) -> int:
@@ -286,7 +326,8 @@ def _dense_width(config: dict[str, Any]) -> int:
     keys = ("block_ff_dim", "n_inner", "intermediate_size", "hidden_dim", "ffn_dim")
     inner = _size(config, *keys, default=4 * _width(config))
     if config.get("block_auto_adjust_ff_dim"):  # LFM2 gives the width that an MLP without a gate would have.
-        step = _size(config, "block_multiple_of", default=256)
-        inner = int(2 * inner // 3 * (config.get("block_ffn_dim_multiplier") or 1))
-        return -(-inner // step) * step
+        multiplier = config.get("block_ffn_dim_multiplier") or 1
+        multiple_of = _size(config, "block_multiple_of", default=256)
+        gated = int(2 * inner // 3 * multiplier)
+        return math.ceil(gated / multiple_of) * multiple_of
     return inner

@@ -34,7 +34,8 @@ def test_a_library_that_runs_out_of_memory_restarts_the_rank_with_a_smaller_budg
 
 def test_other_errors_are_told_apart():
     clean = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
-    assert is_out_of_memory(clean) and not is_library_out_of_memory(clean)
+    assert is_out_of_memory(clean)
+    assert not is_library_out_of_memory(clean)
     assert is_out_of_memory(RuntimeError("unable to mmap 8 bytes from file: Cannot allocate memory (12)"))
     assert not is_out_of_memory(RuntimeError("CUDA error: an illegal memory access was encountered"))
 

@@ -18,7 +18,8 @@ def push(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
 
     def commit(name, number):
-        repository, revision = tmp_path / "hub" / f"models--lab--{name}", str(number) * 40
+        repository = tmp_path / "hub" / f"models--lab--{name}"
+        revision = str(number) * 40
         folder = save_model(repository / "snapshots" / revision, seed=number)
         if name == "scorer":
             config = AutoConfig.from_pretrained(folder, num_labels=1)
@@ -37,17 +38,17 @@ def test_a_run_keeps_the_commits_that_it_started_with(push, tmp_path):
 
     push("policy", 1)
     push("scorer", 1)
-    unbroken, _ = run("unbroken", 4), run("resumed", 2)
+    unbroken = run("unbroken", 4)
+    run("resumed", 2)
+
     push("policy", 2)
     push("scorer", 2)
     assert_same_run(run("resumed", 4), unbroken)
 
     changed = run("resumed", 5, "run.allow_changes=true", revision="main")
     identity = json.loads((changed / "run.json").read_text())
-    assert (identity["revision"], identity["reward_models"]) == (
-        "1" * 40,
-        {"reward": {"lab/scorer": "2" * 40}},
-    )
+    assert identity["revision"] == "1" * 40
+    assert identity["reward_models"] == {"reward": {"lab/scorer": "2" * 40}}
 
 
 def test_a_sites_folder_without_an_owner_is_only_a_publishers_model(push, tmp_path):

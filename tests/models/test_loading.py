@@ -50,6 +50,7 @@ def tensors_of(model):
 
 
 def plain(folder, dtype=torch.float32, kind=AutoModelForCausalLM):
+    """Return the tensors of a model as transformers alone loads it."""
     return tensors_of(kind.from_pretrained(folder, dtype=dtype))
 
 
@@ -69,16 +70,20 @@ def models(tiny, tmp_path_factory):
     for family, keys in CONVERTED.items():
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **COMMON | keys))
         model.bfloat16().save_pretrained(root / family, max_shard_size="30KB")
+
     for name, factor in {"tied and stored twice": 1, "tied only in its config": 2}.items():
 
         def add_head(tensors, factor=factor):
             tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * factor
 
         edited(tiny(), root / name, add_head)
+
     config = make_model().config
     config.num_labels = 1
     AutoModelForSequenceClassification.from_config(config).save_pretrained(root / "reward model")
-    return {folder.name: folder for folder in root.iterdir()} | {"tied": tiny(), "rwkv": tiny("rwkv")}
+
+    folders = {folder.name: folder for folder in root.iterdir()}
+    return folders | {"tied": tiny(), "rwkv": tiny("rwkv")}
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"rwkv"}))
@@ -134,11 +139,11 @@ def check_shards(models):
     with mock.patch.object(StoredTensor, "read", counted):
         make_policy(models["qwen3_moe"])
     index = json.loads((models["qwen3_moe"] / "model.safetensors.index.json").read_text())
-    stored = index["metadata"]["total_size"]
-    own = torch.tensor(sum(sizes))
-    assert own < 0.37 * stored
-    dist.all_reduce(own)
-    assert own == stored
+    stored_bytes = index["metadata"]["total_size"]
+    read_bytes = torch.tensor(sum(sizes))
+    assert read_bytes < 0.37 * stored_bytes  # About a third on each of the three ranks.
+    dist.all_reduce(read_bytes)
+    assert read_bytes == stored_bytes
 
     # A failed probe leaves the ranks in step, and a model that cannot be read in parts still loads.
     with mock.patch("rlvr.training.scorer.TreeAttention.__call__", side_effect=NotImplementedError):
@@ -156,10 +161,14 @@ def test_three_ranks_read_each_byte_once_and_hold_the_same_weights(models):
 
 def test_a_checkpoint_that_does_not_fit_its_model_is_refused(tiny, tmp_path):
     name = "model.norm.weight"
+    lacking = edited(tiny(), tmp_path / "lacking", lambda tensors: tensors.pop(name))
     with pytest.raises(RunError, match=f"lacks weights such as {name}"):
-        make_policy(edited(tiny(), tmp_path / "lacking", lambda tensors: tensors.pop(name)))
+        make_policy(lacking)
+
+    misshapen = edited(tiny(), tmp_path / "shape", lambda tensors: tensors.update({name: torch.ones(3)}))
     with pytest.raises(RunError, match="cannot load"):
-        make_policy(edited(tiny(), tmp_path / "shape", lambda tensors: tensors.update({name: torch.ones(3)})))
+        make_policy(misshapen)
+
     file = edited(tiny(), tmp_path / "cut", lambda _: None) / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(RunError, match="Download it again"):
