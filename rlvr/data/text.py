@@ -1,91 +1,106 @@
 """Read a text file in pieces, whatever its compression, encoding and line ends."""
 
-import codecs
 import gzip
 import io
 import logging
-import re
 import zlib
 from collections.abc import Iterator
+from functools import partial
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import IO, Any
+
+import charset_normalizer
 
 from rlvr.errors import RunError
 
 log = logging.getLogger(__name__)
 
 MAX_ROW = 2**27
-"""Characters in one row."""
+"""The most characters in one row."""
 PIECE = 2**20
+"""The most characters that are read at a time."""
 
-_UNDECODED, _DECODED = re.compile("[\udc80-\udcff]"), re.compile("[^\0-\x7f\udc80-\udcff]")
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+"""UTF-16 and UTF-32 need a byte-order mark. Without that rule, some UTF-8 files would pass for UTF-16."""
+SEARCHED_BYTES = 2**30
+"""How far a file is searched for a byte that is not ASCII. A small gzip file can unpack almost endlessly."""
+BLOCK_BYTES = 2**16
+
+GZIP_MAGIC = b"\x1f\x8b"
 
 
 def open_bytes(path: Path) -> IO[bytes] | Any:
     """Open a file, and unpack it if it is gzipped."""
     with path.open("rb") as file:
-        packed = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if packed else path.open("rb")
+        is_gzipped = file.read(2) == GZIP_MAGIC
+    return gzip.open(path) if is_gzipped else path.open("rb")
 
 
 def too_long(place: str) -> RunError:
-    """Return the refusal of a row that is over the limit."""
+    """Return the error for a row that is over the limit."""
     return RunError(
         f"{place}: the row has over {MAX_ROW:,} characters. Shorten it, or close its quote or bracket."
     )
 
 
 def read_pieces(path: Path) -> Iterator[str]:
-    r"""Yield the lines, each ending in `\n`. A long one comes in several pieces.
-
-    Text that is not UTF-8 is read as Windows-1252. Text that is both is refused.
-    """
-    line, first_of = 1, dict[str, int]()
+    r"""Yield the lines of a text file, with `\n` for any line end. A long line comes in several pieces."""
+    line = 1
     try:
-        with open_bytes(path) as raw:
-            encoding = _encoding(raw.read(4))
-            raw.seek(0)
-            file = io.TextIOWrapper(raw, encoding, "surrogateescape" if "8" in encoding else "strict")
-            while piece := file.readline(PIECE):
+        encoding = _encoding(path)
+        with io.TextIOWrapper(open_bytes(path), encoding) as file:
+            for piece in iter(partial(file.readline, PIECE), ""):
                 if "\0" in piece:
                     raise RunError(
-                        f"{path}, line {line}: this is not text. Save it as JSONL, CSV or parquet."
+                        f"{path}, line {line}: this is not text, or is UTF-16 without a byte-order mark. "
+                        "Save it as JSONL or CSV in UTF-8, or as parquet."
                     )
-                if not piece.isascii():
-                    piece = _repair(piece.removeprefix("\ufeff"), path, line, first_of)
-                yield piece
-                line += piece.endswith("\n")
-    except UnicodeError as error:
+                # Files that were joined with `cat` have a byte-order mark where each of them starts.
+                yield piece.removeprefix("\ufeff")
+                if piece.endswith("\n"):
+                    line += 1
+    except UnicodeDecodeError as error:
+        # The decoder works some lines ahead of those that have been yielded.
+        line += error.object.count(b"\n", 0, error.start)
         raise RunError(
-            f"{path}, line {line}: the encoding is unknown or broken. Save it as UTF-8."
+            f"{path}, line {line}: this is broken, or in another encoding than the text before it. "
+            "Save the whole file as UTF-8."
         ) from error
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise RunError(f"{path}, line {line}: the gzip data is broken ({error}). Copy it again.") from error
+        raise RunError(f"{path}: the gzip data is broken ({error}). Copy it again.") from error
 
 
-def _encoding(start: bytes) -> str:
-    """Tell the encoding by its byte-order mark, or by the zero bytes of UTF-16."""
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    zeros = [byte == 0 for byte in start]
-    return {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(tuple(zeros), "utf-8")
+def _encoding(path: Path) -> str:
+    """Return the one of `ENCODINGS` that a file is in."""
+    # With `chunk_size=0` the library asks only whether the bytes are valid, and not whether the text looks
+    # like prose. Formulas, emoji and code do not, and valid UTF-8 would then lose to Windows-1252.
+    match = charset_normalizer.from_bytes(
+        _sample(path), cp_isolation=ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise RunError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    if match.encoding == "cp1252":
+        log.warning(f"{path} is not UTF-8, so it is read as Windows-1252.")
+    return match.encoding
 
 
-def _repair(piece: str, path: Path, line: int, first_of: dict[str, int]) -> str:
-    """Read bytes that are not UTF-8 as Windows-1252. `first_of` has the first line in each encoding."""
-    if _DECODED.search(piece):
-        first_of.setdefault("UTF-8", line)
-    if not (legacy := _UNDECODED.search(piece)) and "Windows" not in first_of:
-        return piece
-    if legacy and "Windows" not in first_of and "UTF-8" not in first_of:
-        log.warning(f"{path}, line {line}: this is not UTF-8, so the file is read as Windows-1252.")
-    first_of.setdefault("Windows", line)
-    if "UTF-8" in first_of:
-        raise RunError(
-            f"{path}, line {first_of['Windows']}: this is not UTF-8, though line {first_of['UTF-8']} is. "
-            "Save the whole file in one encoding."
-        )
-    return piece.encode(errors="surrogateescape").decode("cp1252")
+def _sample(path: Path) -> bytearray:
+    """Return a file's first stretch of bytes that are not ASCII, such as a byte-order mark or an accent.
+
+    Given the whole file, the library would hold it in memory several times over, and would take a UTF-8 file
+    with one broken byte for Windows-1252.
+    """
+    sample = bytearray()
+    with open_bytes(path) as file:
+        blocks = islice(iter(partial(file.read, BLOCK_BYTES), b""), SEARCHED_BYTES // BLOCK_BYTES)
+        for block in dropwhile(bytes.isascii, blocks):
+            # At a multiple of four bytes, and after two ASCII bytes, no encoding is inside a character.
+            for start in range(0, len(block), 4):
+                word = block[start : start + 4]
+                if not sample and word.isascii():
+                    continue
+                sample += word
+                if word[-2:].isascii() or len(sample) > MAX_ROW:
+                    return sample
+    return sample

@@ -60,7 +60,7 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("form", TEXTS)
 def test_the_same_tasks_however_a_file_is_saved(tmp_path, form, encoding):
     for text in (TEXTS[form], TEXTS[form].replace("\n", "\r\n"), TEXTS[form].rstrip()):
@@ -102,7 +102,7 @@ def test_any_cells_come_back(tmp_path_factory, pairs, delimiter):
         ('{"text": "a", "answer": 1}', "line 1: the row has no prompt"),
         ('{"question": "a", "answer": "so\\n#### "}', "line 1: there is no reference"),
         ('{"question": "\\ud83d", "answer": 1}', "line 1: the prompt has half of a character"),
-        (JSONL.encode() + JSONL.encode("cp1252"), "line 5: this is not UTF-8, though line 1 is"),
+        (JSONL.encode() + JSONL.encode("cp1252"), "line 5: this is broken, or in another encoding"),
         ("question,answer\na,1\nCost?,1,080\n", "line 3: the row has 3 cell"),
         ("question,answer\na,1\nTotal\n", "line 3: the row has 1 cell"),
         ('question,answer\n"a,1\nb,2\n', "line 2: a quote is not closed"),
