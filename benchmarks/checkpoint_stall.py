@@ -25,8 +25,8 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from benchmarks.instant import InstantEngine, peak_gib
-from benchmarks.paced import BILLION, UPDATE_SECONDS
-from benchmarks.workloads import random_model
+from benchmarks.paced import UPDATE_SECONDS
+from benchmarks.workloads import BILLION, random_model
 from rlvr.launch import launch
 from rlvr.tracking.reading import records
 from rlvr.training.learner import Learner

@@ -131,7 +131,6 @@ async def over_http(chat: ChatFormat, seconds: int = 30, reload_every: int = 10)
 async def with_agents(chat: ChatFormat, steps: int, prompts: int, staleness: int) -> dict[str, Any]:
     """Run the loop's rollouts with the template's agent and reward, and a reload after each step."""
     tasks = [Task(QUESTION.replace("{}", str(number)), number) for number in range(1000)]
-    config = RolloutConfig(prompts_per_step=prompts, max_staleness=staleness)
     async with serving(chat) as (gateway, load):
         reward = {"_target_": "templates.rl.rlvr.grpo.reward.correct_number"}
         collector = Collector(gateway, make_agent, Grader(RewardConfig(reward=reward)))
@@ -139,9 +138,12 @@ async def with_agents(chat: ChatFormat, steps: int, prompts: int, staleness: int
         async def collect(tasks: Mapping[int, Task], progress: Progress) -> list[Group]:
             return await collector.collect(tasks, GROUP_SIZE, Sampling(1), 0, progress)
 
-        pipeline = Pipeline((stream := TaskStream(tasks, 0)).take, collect, config, steps)
+        stream = TaskStream(tasks, 0)
+        pipeline = Pipeline(collect, staleness, steps)
         calls, memory, start = 0, {}, time.perf_counter()
         for step in range(1, steps + 1):
+            while pipeline.has_room(step - 1):
+                pipeline.start(stream.take(prompts))
             groups = await pipeline.next(step - 1, lambda *_: None)
             calls += sum(len(episode.calls) for group in groups for episode in group.episodes)
             stream.consume(group.draw for group in groups)

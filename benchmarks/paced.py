@@ -28,7 +28,6 @@ from rlvr.types import Metrics
 ENGINES, SECONDS_PER_TOKEN, MEDIAN_TOKENS, MOST_TOKENS = 4, 0.02, 500, 2048
 UPDATE_SECONDS = SECONDS_PER_TOKEN * MOST_TOKENS
 COUNTDOWN, STOP = 10_000, 2
-BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 15, "num_attention_heads": 32}
 
 
 class LongTailed(StandIn):
@@ -47,8 +46,8 @@ def update(*_: object) -> Metrics:
     return {"loss": 0.0, "logprob_gap": 0.0}
 
 
-def run(sizes: dict[str, int], *overrides: str) -> tuple[list[dict[str, Any]], dict[str, list[float]]]:
-    """Launch the grpo template. Return its metrics, and the seconds of each phase."""
+def run(*overrides: str) -> list[dict[str, Any]]:
+    """Launch the grpo template, and return its metrics."""
 
     async def start(engine: StandIn, _: object) -> Server:
         return Server(engine, engine.heartbeat, "")
@@ -73,18 +72,15 @@ def run(sizes: dict[str, int], *overrides: str) -> tuple[list[dict[str, Any]], d
             mock.patch("rlvr.runtime.rollout_worker.make_engine", make_engine),
             mock.patch("rlvr.training.update.Updater.update", update),
         ):
-            settings.append(f"model.name={random_model(folder / 'model', **sizes)}")
+            settings.append(f"model.name={random_model(folder / 'model')}")
             if launch("templates.rl.rlvr.grpo", [*settings, *overrides]):
                 raise SystemExit(1)
-        phases: dict[str, list[float]] = {}
-        for line in records(folder / "run/logs/timeline.jsonl"):
-            phases.setdefault(line["phase"], []).append(line["seconds"])
-        return list(records(folder / "run/metrics.jsonl")), phases
+        return list(records(folder / "run/metrics.jsonl"))
 
 
 def overlap(staleness: int) -> Metrics:
     """Measure three steps. They follow one to warm up, and with staleness the pipeline stays full."""
-    lines, _ = run({}, f"rollout.max_staleness={staleness}", f"train.steps={4 + staleness}")
+    lines = run(f"rollout.max_staleness={staleness}", f"train.steps={4 + staleness}")
     steps, seconds = lines[1:4], statistics.fmean(line["seconds"] for line in lines[1:4])
     rollout = (
         0 if staleness else statistics.fmean(s["response_length_max"] for s in steps) * SECONDS_PER_TOKEN
@@ -96,20 +92,11 @@ def overlap(staleness: int) -> Metrics:
     }
 
 
-def stalls(*overrides: str) -> dict[str, list[float]]:
-    """Return how long the run waits for each publication and checkpoint. It waits for all of the last."""
-    _, phases = run(BILLION, "precision=bf16", "train.steps=2", "checkpoint.every=1", *overrides)
-    return {phase: phases[phase] for phase in ("sync", "checkpoint")}
-
-
 def main() -> None:
     """Print a line of JSON for each part."""
     parts = {
         "synchronous": partial(overlap, 0),
         "stale": partial(overlap, 2),
-        "stalls": partial(stalls, "rollout.max_staleness=0"),
-        "stalls_stale": partial(stalls, "rollout.max_staleness=2"),
-        "stalls_lora": partial(stalls, "train.lora.rank=16"),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=list(parts), action="append", help="default: all")

@@ -29,7 +29,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from benchmarks.workloads import MODEL, gsm8k_file, random_model
+from benchmarks.workloads import BILLION, MODEL, gsm8k_file, random_model
 from rlvr.engines.vllm_client import VllmClient
 from rlvr.engines.weights import Weights
 from rlvr.launch import launch
@@ -37,7 +37,6 @@ from rlvr.tracking.reading import records
 from rlvr.training.update import Updater
 from rlvr.training.weight_sync.staging import StagedWeights
 
-BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 15, "num_attention_heads": 32}
 SMALL = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 4}
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 """The matrices that vLLM joins in a Llama."""
@@ -77,7 +76,10 @@ def train(run: Path, model: Path | str, *overrides: str, precision: str = "bf16"
         "checkpoint.every=0",
     ]
     # The last checkpoint's tensors and final/ would only take time and memory.
-    with mock.patch("rlvr.training.trainer.Trainer.save"), mock.patch("rlvr.runtime.core.Run.export"):
+    with (
+        mock.patch("rlvr.training.trainer.Trainer.save"),
+        mock.patch("rlvr.runtime.stage.TrainingStage._export"),
+    ):
         if launch("templates.rl.rlvr.grpo", [*settings, *overrides]):
             raise SystemExit(1)
 

@@ -13,6 +13,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 8
 SHORT_PROMPT_TOKENS = range(64, 92)
 LONG_PROMPT_TOKENS = 1021
+BILLION = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 15, "num_attention_heads": 32}
+"""The sizes that give `random_model` a billion parameters."""
 
 
 @dataclass(frozen=True)

@@ -3,24 +3,44 @@
 The names exported here are public. Every submodule is internal and may change.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from rlvr.types import Call, Episode, Score, Task, Turn
+from rlvr.types import Call, Episode, Group, Score, Task, Turn
 
 if TYPE_CHECKING:
     from rlvr.rewards.sandbox.sandbox import Sandbox
     from rlvr.rewards.sandbox.workspace import Workspace
+    from rlvr.runtime.batch import Batch
+    from rlvr.runtime.verbs import Run
 
-__all__ = ["Call", "Episode", "Sandbox", "Score", "Task", "Turn", "Workspace", "main"]
+__all__ = [
+    "Batch",
+    "Call",
+    "Episode",
+    "Group",
+    "Run",
+    "Sandbox",
+    "Score",
+    "Task",
+    "Turn",
+    "Workspace",
+    "main",
+]
+
+_IMPORTED_ON_USE = {
+    "Batch": "rlvr.runtime.batch",
+    "Run": "rlvr.runtime.verbs",
+    "Sandbox": "rlvr.rewards.sandbox.sandbox",
+    "Workspace": "rlvr.rewards.sandbox.workspace",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Import the sandbox only for those who name it."""
-    if name not in ("Sandbox", "Workspace"):
+    """Import the larger names only for those who use them, so that a reward's process starts quickly."""
+    if name not in _IMPORTED_ON_USE:
         raise AttributeError(f"module 'rlvr' has no attribute {name!r}")
-    from rlvr.rewards.sandbox import sandbox
-
-    return getattr(sandbox, name)
+    return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)
 
 
 def main(template: str | None) -> None:

@@ -4,32 +4,57 @@ import inspect
 import logging
 import math
 import statistics
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rlvr.algorithms import estimators, learned, step_credit
-from rlvr.algorithms.batch_group import BatchGroup, Spans
+from rlvr.algorithms.batch_group import BatchGroup, Spans, Trajectory
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.errors import RunError, first_line
 from rlvr.tokens import TokenArray
 from rlvr.types import LIMITS, Group, Role, Sample, arrays_of
 from rlvr.utils.settings import checked_arguments, load_target
 
-_BY_GROUP = [estimators.grpo, estimators.centered, estimators.rloo, estimators.positive, estimators.signed]
-_BY_TOKEN = [estimators.reinforce, estimators.remax, step_credit.gigpo, step_credit.didpo]
-_BY_TOKEN += [learned.gae, learned.prime]
-ESTIMATORS: dict[str, Callable[..., Any]] = {f.__name__: f for f in [*_BY_GROUP, *_BY_TOKEN]}
+log = logging.getLogger(__name__)
+
+PER_EPISODE: dict[str, Callable[..., Any]] = {
+    "grpo": estimators.grpo,
+    "centered": estimators.centered,
+    "rloo": estimators.rloo,
+    "positive": estimators.positive,
+    "signed": estimators.signed,
+}
+"""These map a group's rewards to an advantage for each episode, as a user's own estimator does."""
+PER_TOKEN: dict[str, Callable[..., Any]] = {
+    "reinforce": estimators.reinforce,
+    "remax": estimators.remax,
+    "gigpo": step_credit.gigpo,
+    "didpo": step_credit.didpo,
+    "gae": learned.gae,
+    "prime": learned.prime,
+}
+"""These write into the rows of a `BatchGroup`. They get `spans` and `multiplier` if they name them."""
+ESTIMATORS = PER_EPISODE | PER_TOKEN
+
 KEY = "algorithm.estimator"
 SILENT_STEPS = 10
-
-log = logging.getLogger(__name__)
+"""After so many first steps without a call by any of `train.agents`, their names are taken to be wrong."""
+BALANCED_ACCURACY = (0.2, 0.8)
+"""The groups that PRIME keeps."""
 
 
 class Advantages:
-    """Making one checks the estimator. `max_new_tokens` is where the overlong penalty is full."""
+    """Chooses the groups to train on, and estimates their advantages. Making one checks the estimator.
+
+    Args:
+        config: The algorithm.
+        template: The package in which an import path that starts with a dot is found.
+        max_new_tokens: The length at which the overlong penalty is full.
+        agents: The agents whose calls are trained, or None for all.
+    """
 
     def __init__(
         self,
@@ -38,14 +63,24 @@ class Advantages:
         max_new_tokens: int = 0,
         agents: Collection[str] | None = None,
     ) -> None:
-        self._config, self._limit, self._agents = config, max_new_tokens, agents
-        self._patience, arguments = SILENT_STEPS, dict(config.estimator)
-        if (name := arguments.pop("_target_")) in ESTIMATORS:
-            self._takes = inspect.signature(function := ESTIMATORS[name]).parameters
-            free = partial(function, *[None] * (1 + len(self._takes.keys() & {"spans", "multiplier"})))
-            self._estimator = partial(function, **checked_arguments(KEY, name, free, arguments))
+        self._config = config
+        self._max_new_tokens = max_new_tokens
+        self._agents = agents
+        self._silent_steps = 0
+        self._agents_have_called = agents is None
+
+        arguments = dict(config.estimator)
+        name = arguments.pop("_target_")
+        self._is_per_token = name in PER_TOKEN
+        self._extras: list[str] = []
+        if name in ESTIMATORS:
+            function = ESTIMATORS[name]
+            self._extras = [key for key in ("spans", "multiplier") if key in _parameters(function)]
+            # With the run's own arguments bound, the parameters that are left are config keys.
+            only_keys = partial(function, None, *[None for _ in self._extras])
+            self._estimator = partial(function, **checked_arguments(KEY, name, only_keys, arguments))
         elif "." in name:
-            self._estimator, self._takes = load_target(KEY, config.estimator, template, "rewards"), ()
+            self._estimator = load_target(KEY, config.estimator, template, "rewards")
         else:
             known = ", ".join(ESTIMATORS)
             raise RunError(f"{KEY}: there is no estimator {name!r}. Give an import path, or one of: {known}.")
@@ -53,114 +88,185 @@ class Advantages:
     def has_spread(self, group: Group) -> bool:
         """Tell whether dynamic sampling keeps a group."""
         scores = [episode.score for episode in group.episodes if episode.score and episode.calls]
-        if self._config.spread_in == "balance":
-            cut = any(episode.outcome in LIMITS for episode in group.episodes)
-            return (
-                bool(scores) and not cut and 0.2 <= statistics.fmean(bool(s.correct) for s in scores) <= 0.8
-            )
-        return len({s.correct if self._config.spread_in == "accuracy" else s.reward for s in scores}) > 1
+        if self._config.spread_in == "accuracy":
+            return len({score.correct for score in scores}) > 1
+        if self._config.spread_in == "reward":
+            return len({score.reward for score in scores}) > 1
+
+        if not scores or any(episode.outcome in LIMITS for episode in group.episodes):
+            return False
+        low, high = BALANCED_ACCURACY
+        return low <= statistics.fmean(bool(score.correct) for score in scores) <= high
 
     def choose(self, groups: Sequence[Group], wanted: int) -> list[BatchGroup]:
-        """Return at most so many groups to train on, with their rewards shaped."""
-        config = self._config
-        speakers = {call.agent for group in groups for episode in group.episodes for call in episode.calls}
-        if self._agents is not None and self._patience and speakers.isdisjoint(self._agents):
-            self._patience -= 1
-            message = f"No agent in train.agents made a call; these did: {', '.join(sorted(speakers))}."
-            if not self._patience:
-                raise RunError(f"{message} Check the names, or warm the model up until it reaches them.")
-            log.warning(message)
-        else:
-            self._patience = 0  # The names are right.
-        if config.sampling_rounds > 1:
-            others = [group for group in groups if config.fill_up and not self.has_spread(group)]
-            others.sort(key=lambda group: len({e.score.correct for e in group.episodes if e.score}) < 2)
-            groups = [*filter(self.has_spread, groups), *others][:wanted]
-        cohorts = [cohort for group in groups if (cohort := BatchGroup.of(group, self._agents)).trajectories]
-        for trajectory in (t for cohort in cohorts for t in cohort.trajectories if config.overlong_tokens):
-            over = max(len(row.rewards) for row in trajectory.rows) - self._limit + config.overlong_tokens
-            trajectory.add(
-                trajectory.rows[-1], -config.overlong_penalty * max(0, over) / config.overlong_tokens
-            )
-        if config.keep_share < 1:
-            cohorts.sort(key=lambda c: statistics.stdev(c.rewards) if c.rewards[1:] else 0, reverse=True)
-            del cohorts[self._kept(len(cohorts)) :]
-        return cohorts
+        """Return the groups to train on, with their rewards shaped. Dynamic sampling keeps `wanted` many."""
+        self._check_agents(groups)
+        if self._config.sampling_rounds > 1:
+            groups = self._with_spread_first(groups)[:wanted]
+
+        candidates = [BatchGroup.of(group, self._agents) for group in groups]
+        chosen = [group for group in candidates if group.trajectories]
+        if self._config.overlong_tokens:
+            for trajectory in _trajectories(chosen):
+                self._penalize_length(trajectory)
+        if self._config.keep_share < 1:
+            chosen.sort(key=_reward_deviation, reverse=True)
+            del chosen[self._kept(len(chosen)) :]
+        return chosen
+
+    def estimate(
+        self, groups: Sequence[BatchGroup], spans: Spans | None = None, multiplier: float | None = None
+    ) -> None:
+        """Set the advantages of every row.
+
+        Args:
+            groups: What `choose` returned.
+            spans: Finds tokens in a reply's text, for DiDPO.
+            multiplier: The price of cost, in PPO-Lagrangian.
+        """
+        offered = {"spans": spans, "multiplier": multiplier}
+        for group in groups:
+            if self._is_per_token:
+                self._estimator(group, *[offered[key] for key in self._extras])
+            else:
+                self._estimate_per_episode(group)
+
+        if self._config.whiten:
+            masked = LIMITS if self._config.mask_truncated else ()
+            in_loss = [each for each in _trajectories(groups) if each.episode.outcome not in masked]
+            _whiten([row.advantages for trajectory in in_loss for row in trajectory.rows])
+
+    def no_signal_share(self, groups: Sequence[BatchGroup], wanted: int) -> float:
+        """Return the share of a batch of `wanted` groups that is missing, or has no token with an advantage.
+
+        The groups that an algorithm drops by design are no part of the batch.
+        """
+        full_batch = self._kept(wanted)
+        with_signal = sum(any(row.advantages.any() for row in group.rows) for group in groups)
+        return (full_batch - with_signal) / full_batch
+
+    def _check_agents(self, groups: Sequence[Group]) -> None:
+        """Warn while none of `train.agents` has made a call, and at last stop the run."""
+        if self._agents_have_called:
+            return
+        episodes = [episode for group in groups for episode in group.episodes]
+        callers = {call.agent for episode in episodes for call in episode.calls}
+        if not callers.isdisjoint(self._agents or ()):
+            self._agents_have_called = True
+            return
+
+        self._silent_steps += 1
+        message = f"No agent in train.agents made a call; these did: {', '.join(sorted(callers))}."
+        if self._silent_steps >= SILENT_STEPS:
+            raise RunError(f"{message} Check the names, or warm the model up until it reaches them.")
+        log.warning(message)
+
+    def _with_spread_first(self, groups: Sequence[Group]) -> list[Group]:
+        """Return the groups that have a spread, and with `algorithm.fill_up` the others behind them."""
+        with_spread = [group for group in groups if self.has_spread(group)]
+        if not self._config.fill_up:
+            return with_spread
+
+        def is_unanimous(group: Group) -> bool:
+            return len({episode.score.correct for episode in group.episodes if episode.score}) < 2
+
+        others = [group for group in groups if not self.has_spread(group)]
+        return with_spread + sorted(others, key=is_unanimous)  # One that is only unbalanced still teaches.
+
+    def _penalize_length(self, trajectory: Trajectory) -> None:
+        """Apply DAPO's penalty, which grows from 0 over the last `overlong_tokens` before the limit."""
+        buffer = self._config.overlong_tokens
+        longest_reply = max(row.length for row in trajectory.rows)
+        tokens_in_buffer = max(0, longest_reply - self._max_new_tokens + buffer)
+        trajectory.add(trajectory.rows[-1], -self._config.overlong_penalty * tokens_in_buffer / buffer)
 
     def _kept(self, groups: int) -> int:
         """Return how many of so many groups `algorithm.keep_share` leaves."""
-        return max(1, math.floor(self._config.keep_share * groups + 1e-9))
+        return max(1, math.floor(self._config.keep_share * groups + 1e-9))  # 0.29 * 100 is just under 29.
 
-    def no_signal_share(self, cohorts: Sequence[BatchGroup], wanted: int) -> float:
-        """Return the share of a full batch whose groups are missing, or have no token with an advantage.
-
-        This comes after `assign`. The groups that an algorithm drops by design are no part of the batch.
-        """
-        full_batch = self._kept(wanted)
-        with_signal = sum(any(row.advantages.any() for row in cohort.rows) for cohort in cohorts)
-        return (full_batch - with_signal) / full_batch
-
-    def assign(
-        self, cohorts: Sequence[BatchGroup], spans: Spans | None = None, multiplier: float | None = None
-    ) -> list[Sample]:
-        """Set the advantages, and return the calls that count in the loss."""
-        for cohort in cohorts:
-            self._estimate(cohort, {"spans": spans, "multiplier": multiplier})
-        masked = LIMITS if self._config.mask_truncated else ()
-        if self._config.whiten:
-            trajectories = [t for c in cohorts for t in c.trajectories if t.episode.outcome not in masked]
-            _whiten([row.advantages for trajectory in trajectories for row in trajectory.rows])
-        for trajectory in (t for cohort in cohorts for t in cohort.trajectories):
-            values = np.concatenate([row.advantages for row in trajectory.rows])
-            trajectory.episode.advantage = float(values.mean() if np.ptp(values) else values[0])
-        return samples_of(cohorts, masked)
-
-    def _estimate(self, cohort: BatchGroup, offered: dict[str, Any]) -> None:
-        """Set the advantages of one group's tokens."""
-        if "group" in self._takes or "cohort" in self._takes:
-            self._estimator(cohort, *(value for name, value in offered.items() if name in self._takes))
-            return
+    def _estimate_per_episode(self, group: BatchGroup) -> None:
+        """Give all of each episode's tokens the one advantage that the estimator returns for it."""
         try:
-            for trajectory, value in zip(cohort.trajectories, self._estimator(cohort.rewards), strict=True):
-                if not math.isfinite(value):
-                    raise ValueError(f"it gave {value}")
+            advantages = self._estimator(group.rewards)
+            for trajectory, advantage in zip(group.trajectories, advantages, strict=True):
+                if not math.isfinite(advantage):
+                    raise ValueError(f"it gave {advantage}")
                 for row in trajectory.rows:
-                    row.advantages[:] = value
+                    row.advantages[:] = advantage
         except Exception as error:
             raise RunError(
-                f"{KEY} failed on the rewards {cohort.rewards} ({first_line(error)}). "
+                f"{KEY} failed on the rewards {group.rewards} ({first_line(error)}). "
                 "It must return a finite number for each, even if they are equal or there is only one."
             ) from error
 
 
 def samples_of(
-    cohorts: Sequence[BatchGroup], masked: Collection[str] = (), role: Role = "policy"
+    groups: Sequence[BatchGroup], masked: Collection[str] = (), role: Role = "policy"
 ) -> list[Sample]:
-    """Return what a model learns from each row, but for those of episodes with a `masked` outcome."""
+    """Return what one model learns from each row.
+
+    Args:
+        groups: The batch.
+        masked: Episodes with one of these outcomes are left out.
+        role: A critic gets its returns in place of advantages, and its old values in place of logprobs.
+    """
     samples = []
-    for number, cohort in enumerate(cohorts):
-        for trajectory in (t for t in cohort.trajectories if t.episode.outcome not in masked):
+    for number, group in enumerate(groups):
+        for trajectory in group.trajectories:
+            if trajectory.episode.outcome in masked:
+                continue
             for row in trajectory.rows:
                 call = arrays_of(row.call)
-                targets = TokenArray.of(row.targets.get(role, row.advantages))
-                before = TokenArray.of(row.values[role]) if role in row.values else call.logprobs
-                samples.append(
-                    Sample(call.prompt_ids, call.sampled_ids, before, targets, number, trajectory.place)
+                sample = Sample(
+                    call.prompt_ids,
+                    call.sampled_ids,
+                    logprobs=TokenArray.of(row.values.get(role, row.logprobs)),
+                    advantages=TokenArray.of(row.targets.get(role, row.advantages)),
+                    group=number,
+                    episode=trajectory.place,
                 )
+                samples.append(sample)
     return samples
 
 
-def penalize(cohorts: Sequence[BatchGroup], penalties: Sequence[np.ndarray]) -> None:
-    """Move a penalty from each token's reward to its cost. They come in the order of `samples_of`."""
-    rows = [(t, row) for cohort in cohorts for t in cohort.trajectories for row in t.rows]
+def penalize(groups: Sequence[BatchGroup], penalties: Sequence[np.ndarray]) -> None:
+    """Take a penalty from each token's reward, and add it to its cost. `penalties` has one array a row."""
+    rows = [(trajectory, row) for trajectory in _trajectories(groups) for row in trajectory.rows]
     for (trajectory, row), penalty in zip(rows, penalties, strict=True):
         trajectory.add(row, -penalty)
         row.costs += penalty
 
 
+def note_mean_advantages(groups: Sequence[BatchGroup]) -> None:
+    """Set each episode's `advantage`, which the records keep."""
+    for trajectory in _trajectories(groups):
+        values = np.concatenate([row.advantages for row in trajectory.rows])
+        # The mean of equal values can differ from them by rounding.
+        trajectory.episode.advantage = float(values.mean() if np.ptp(values) else values[0])
+
+
+def _trajectories(groups: Sequence[BatchGroup]) -> Iterator[Trajectory]:
+    """Yield the episodes of all the groups."""
+    for group in groups:
+        yield from group.trajectories
+
+
+def _parameters(function: Callable[..., Any]) -> Collection[str]:
+    """Return the names of a function's parameters."""
+    return inspect.signature(function).parameters.keys()
+
+
+def _reward_deviation(group: BatchGroup) -> float:
+    """Return the standard deviation of a group's rewards."""
+    return statistics.stdev(group.rewards) if len(group.rewards) > 1 else 0
+
+
 def _whiten(parts: list[np.ndarray]) -> None:
-    """Standardise all the values in place. Equal ones give 0."""
-    values = np.concatenate(parts or [np.zeros(1)])
-    mean, scale = values.mean(), 1 / math.sqrt(values.var(ddof=1) + 1e-8) if np.ptp(values) else 0
+    """Standardise all the values together, in place. Equal ones give 0."""
+    if not parts:
+        return
+    values = np.concatenate(parts)
+    mean = values.mean()
+    scale = 1 / math.sqrt(values.var(ddof=1) + 1e-8) if np.ptp(values) else 0
     for part in parts:
         part[:] = (part - mean) * scale

@@ -1,4 +1,4 @@
-"""The estimators that draw on a second model's opinion of each token, and the Lagrange multiplier."""
+"""The estimators that draw on a second model's value for each token, and the Lagrange multiplier."""
 
 import math
 from collections.abc import Sequence
@@ -14,67 +14,103 @@ from rlvr.types import Role
 
 LARGEST_SIGNAL = 50
 """Safe RLHF's bound on a token's reward and cost."""
+LARGEST_LOG_CHANGE = 50
+"""It keeps the multiplier's `exp` from overflowing, and the multiplier from becoming 0 for good."""
 
 
-def gae(cohort: BatchGroup, multiplier: float | None, gamma: Discount = 1.0, lam: Discount = 1.0) -> None:
-    """Estimate over an episode's sampled tokens: a call's last is followed by the next call's first."""
+def gae(group: BatchGroup, multiplier: float | None, gamma: Discount = 1.0, lam: Discount = 1.0) -> None:
+    """Set advantages by generalized advantage estimation, and give the critics their returns.
+
+    It runs over an episode's sampled tokens: a call's last is followed by the next call's first.
+
+    Args:
+        group: Its rows have the critics' values.
+        multiplier: The price of cost in PPO-Lagrangian, and otherwise None.
+        gamma: The discount from one token to the next.
+        lam: GAE's lambda.
+    """
 
     def estimate(role: Role, rows: list[Row], signal: list[np.ndarray]) -> np.ndarray:
-        values, rewards = np.concatenate([row.values[role] for row in rows]), np.concatenate(signal)
-        rewards = rewards if multiplier is None else rewards.clip(-LARGEST_SIGNAL, LARGEST_SIGNAL)
-        advantages = discounted(rewards + gamma * np.append(values[1:], 0) - values, gamma * lam)
-        for row, targets in zip(rows, _split(advantages + values, rows), strict=True):
-            row.targets[role] = targets
+        values = np.concatenate([row.values[role] for row in rows])
+        rewards = np.concatenate(signal)
+        if multiplier is not None:
+            rewards = rewards.clip(-LARGEST_SIGNAL, LARGEST_SIGNAL)
+        next_values = np.append(values[1:], 0)
+        advantages = discounted(rewards + gamma * next_values - values, gamma * lam)
+        for row, returns in zip(rows, _by_row(advantages + values, rows), strict=True):
+            row.targets[role] = returns
         return advantages
 
-    for rows in (trajectory.rows for trajectory in cohort.trajectories):
+    for trajectory in group.trajectories:
+        rows = trajectory.rows
         advantages = estimate("critic", rows, [row.rewards for row in rows])
         if multiplier is not None:
-            harm = estimate("cost_critic", rows, [row.costs for row in rows])
-            advantages = (advantages - multiplier * harm) / (1 + multiplier)
-        for row, part in zip(rows, _split(advantages, rows), strict=True):
+            cost_advantages = estimate("cost_critic", rows, [row.costs for row in rows])
+            advantages = (advantages - multiplier * cost_advantages) / (1 + multiplier)
+        for row, part in zip(rows, _by_row(advantages, rows), strict=True):
             row.advantages[:] = part
 
 
-def label_outcomes(cohorts: Sequence[BatchGroup]) -> None:
-    """Give the process reward model its targets."""
-    for trajectory in (t for cohort in cohorts for t in cohort.trajectories):
-        right = trajectory.episode.score and trajectory.episode.score.correct
-        for row in trajectory.rows:
-            row.targets["process"] = np.full(len(row.rewards), 1.0 if right else -1.0)
+def explained_variance(groups: Sequence[BatchGroup], role: Role) -> float:
+    """Return the share of the returns' variance that a critic's values had predicted."""
+    rows = [row for group in groups for row in group.rows]
+    returns = np.concatenate([row.targets[role] for row in rows])
+    values = np.concatenate([row.values[role] for row in rows])
+    if returns.var() <= 1e-12:
+        return 0.0
+    return float(1 - (returns - values).var() / returns.var())
 
 
-def scale_process_rewards(cohorts: Sequence[BatchGroup], beta: float) -> None:
-    """Turn log-ratios into rewards: none on an episode's last token, and no return above 1 in the step."""
-    largest = 0.0
-    for rows in (t.rows for cohort in cohorts for t in cohort.trajectories):
-        rows[-1].values["process"][-1] = 0
-        returns = np.concatenate([row.values["process"] for row in rows])[::-1].cumsum()
-        largest = max(largest, beta * float(np.abs(returns).max()))
-    for row in (row for cohort in cohorts for row in cohort.rows):
-        row.values["process"] *= beta / (largest + 1e-6)
+def label_outcomes(groups: Sequence[BatchGroup]) -> None:
+    """Give PRIME's process reward model its targets: 1 on a right episode's tokens, and -1 on the others."""
+    for group in groups:
+        for trajectory in group.trajectories:
+            score = trajectory.episode.score
+            label = 1.0 if score and score.correct else -1.0
+            for row in trajectory.rows:
+                row.targets["process"] = np.full(row.length, label)
 
 
-def prime(cohort: BatchGroup, outcome_weight: float = 5.0, process_weight: float = 5.0) -> None:
+def scale_process_rewards(groups: Sequence[BatchGroup], beta: float) -> None:
+    """Turn log-ratios into PRIME's rewards: none on an episode's last token, and no return above 1."""
+    largest_return = 0.0
+    for group in groups:
+        for trajectory in group.trajectories:
+            trajectory.rows[-1].values["process"][-1] = 0
+            returns = _process_rewards(trajectory.rows)[::-1].cumsum()
+            largest_return = max(largest_return, beta * float(np.abs(returns).max()))
+    for group in groups:
+        for row in group.rows:
+            row.values["process"] *= beta / (largest_return + 1e-6)
+
+
+def prime(group: BatchGroup, outcome_weight: float = 5.0, process_weight: float = 5.0) -> None:
     """Add the returns of the process rewards to the outcome, each with a leave-one-out baseline."""
-    if (size := len(cohort.trajectories)) < 2:
+    size = len(group.trajectories)
+    if size < 2:
         return
-    process = [np.concatenate([row.values["process"] for row in t.rows]) for t in cohort.trajectories]
-    means = sum(rewards.mean() for rewards in process)
-    for trajectory, rewards, outcome in zip(cohort.trajectories, process, rloo(cohort.rewards), strict=True):
-        returns = ((size * rewards - means) / (size - 1))[::-1].cumsum()[::-1]
-        for row, part in zip(trajectory.rows, _split(returns, trajectory.rows), strict=True):
+    process = [_process_rewards(trajectory.rows) for trajectory in group.trajectories]
+    sum_of_means = sum(rewards.mean() for rewards in process)
+    for trajectory, rewards, outcome in zip(group.trajectories, process, rloo(group.rewards), strict=True):
+        less_baseline = (size * rewards - sum_of_means) / (size - 1)
+        returns = less_baseline[::-1].cumsum()[::-1]
+        for row, part in zip(trajectory.rows, _by_row(returns, trajectory.rows), strict=True):
             row.advantages[:] = process_weight * part + outcome_weight * outcome
 
 
-def _split(values: np.ndarray, rows: Sequence[Row]) -> list[np.ndarray]:
+def _process_rewards(rows: Sequence[Row]) -> np.ndarray:
+    """Return the process rewards of all of an episode's tokens."""
+    return np.concatenate([row.values["process"] for row in rows])
+
+
+def _by_row(values: np.ndarray, rows: Sequence[Row]) -> list[np.ndarray]:
     """Divide an episode's values among its rows."""
-    return np.split(values, np.cumsum([len(row.rewards) for row in rows[:-1]], dtype=int))
+    return np.split(values, np.cumsum([row.length for row in rows[:-1]], dtype=int))
 
 
 @dataclass(frozen=True)
 class Multiplier:
-    """The price of cost, and the last episodes' costs."""
+    """PPO-Lagrangian's price of cost, with the costs of the last episodes."""
 
     value: float
     costs: list[float]
@@ -83,6 +119,8 @@ class Multiplier:
         """Return the multiplier for a step whose episodes had these costs."""
         if not costs:
             return self
-        costs = (self.costs + costs)[-config.window :]
-        rise = config.lr * self.value * (fmean(costs) - limit)
-        return Multiplier(min(self.value * math.exp(min(max(rise, -50), 50)), config.max), costs)
+        recent = (self.costs + costs)[-config.window :]
+        # This is gradient ascent on the logarithm, which keeps the multiplier positive.
+        log_change = config.lr * self.value * (fmean(recent) - limit)
+        log_change = min(max(log_change, -LARGEST_LOG_CHANGE), LARGEST_LOG_CHANGE)
+        return Multiplier(min(self.value * math.exp(log_change), config.max), recent)

@@ -13,6 +13,7 @@ from typing import Any
 from rlvr.cluster.environment import prepare_node
 from rlvr.errors import BudgetError, RunError, explained, first_line
 from rlvr.launch.claim import claim
+from rlvr.loops.finding import find_loop
 from rlvr.runs.checkpoints import seed_random
 from rlvr.runs.directory import RunDirectory
 from rlvr.runs.status import Status
@@ -22,13 +23,15 @@ from rlvr.tracking.terminal import logging_to
 
 log = logging.getLogger(__name__)
 
-Work = Callable[[], Coroutine[Any, Any, None]]
+Work = Callable[[], Coroutine[Any, Any, bool | None]]
+"""Runs a stage of training, and returns whether the whole run has ended. Or it runs an evaluation."""
 
 
 def run_here(plan: Plan) -> None:
     """Run in this process. Bad input is refused before the run directory is touched."""
     if "SLURM_JOB_ID" in os.environ:  # an interactive allocation
         prepare_node()
+    # In a list, so that no variable here keeps the first stage's trainer alive during the second.
     prepared = [prepare(plan)]
     with explained(plan.directory.path), claim(plan) as unfinished:
         if unfinished:
@@ -38,23 +41,23 @@ def run_here(plan: Plan) -> None:
 
 def prepare(plan: Plan) -> Work:
     """Make the evaluation, or the stage that the run has reached. This is where torch is first imported."""
-    from rlvr.runtime import stage as loop
-    from rlvr.runtime import standalone_eval as assessment
+    from rlvr.runtime.stage import TrainingStage
+    from rlvr.runtime.standalone_eval import StandaloneEval
 
-    seed_random(plan.config.seed)
     if plan.config.eval.only:
-        return assessment.StandaloneEval(plan).run
-    if plan.config.supervised:
-        return partial(loop.train, loop.SupervisedRun(plan), loop.supervise)
-    return partial(loop.train, loop.ReinforcedRun(plan.current_stage()), loop.reinforce)
+        seed_random(plan.config.seed)
+        return StandaloneEval(plan).run
+    loop = find_loop(plan.template, plan.config)
+    seed_random(plan.config.seed)
+    return partial(TrainingStage(plan.current_stage()).train, loop)
 
 
 def drive(plan: Plan, work: Work) -> None:
     """Run to the end. Each stage starts from a checkpoint, as do sharded ranks that ran out of memory."""
     while True:
         try:
-            asyncio.run(work())
-            if plan.config.eval.only or plan.checkpoints.steps()[-1] == plan.config.train.steps:
+            ended = asyncio.run(work())
+            if ended or plan.config.eval.only:
                 return
         except BudgetError as error:
             log.warning(
@@ -71,7 +74,8 @@ def drive(plan: Plan, work: Work) -> None:
 def reported(directory: RunDirectory, status: Status) -> Iterator[None]:
     """Keep the run's log and its status, and upload its records."""
     replace(status, state="running", detail="").write(directory.own)
-    state, detail = "finished", ""
+    state = "finished"
+    detail = ""
     try:
         with explained(directory.path), logging_to(directory.own / "logs" / "run.log"), followed(directory):
             yield
@@ -79,7 +83,8 @@ def reported(directory: RunDirectory, status: Status) -> Iterator[None]:
         state = "stopped"
         raise
     except BaseException as error:
-        state, detail = "failed", str(error) if isinstance(error, RunError) else first_line(error)
+        state = "failed"
+        detail = str(error) if isinstance(error, RunError) else first_line(error)
         raise
     finally:
         replace(Status.read(directory), state=state, detail=detail).write(directory.own)

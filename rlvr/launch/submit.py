@@ -21,6 +21,7 @@ from rlvr.launch.claim import claim
 from rlvr.launch.estimate import Estimate, Presets
 from rlvr.launch.head_job import HeadJob
 from rlvr.launch.jobs import Jobs, next_job_folder
+from rlvr.loops.finding import find_loop
 from rlvr.models.shape import UnknownShapeError
 from rlvr.rewards.grader import Grader
 from rlvr.runs.checkpoints import saved_steps
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 def submit(config: Config, template: Template, lane: str | None = None) -> None:
     """Pin a run's code, data and model, and queue it. Jobs that share a `lane` run one after another."""
+    _check_loop(config, template)
     # Making the plan downloads the models, so first see that SLURM would accept the jobs at all.
     Jobs.describe(config, template, directory_of(config, template), lane).check()
     plan = Plan.make(config, template)
@@ -58,6 +60,12 @@ def submit(config: Config, template: Template, lane: str | None = None) -> None:
         f"  tail -F {shlex.quote(job.log)}\n"
         f"  {rlvr} stop {path}"
     )
+
+
+def _check_loop(config: Config, template: Template) -> None:
+    """Refuse a `loop.py` that cannot run, now and not after hours in the queue."""
+    if not config.eval.only:
+        find_loop(template, config)
 
 
 def _write_job_folder(config: Config, template: Template, plan: Plan) -> Path:
@@ -104,6 +112,7 @@ def dry_run(config: Config, template: Template, presets: Presets, lane: str | No
 
     No weights or data are downloaded, and no run is made.
     """
+    _check_loop(config, template)
     grader = Functions.load(config, template).grader
     if _reads_from_hub(config):
         log.info("Not checked: the data on the hub, which a real launch downloads.")

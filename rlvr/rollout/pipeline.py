@@ -1,7 +1,7 @@
 """Rollouts that run ahead of the update.
 
-Each step's tasks are drawn in order and trained on together, however long they take. So overlap favours no
-kind of episode, and changes only which weights sampled it.
+Each rollout's tasks are trained on together and in the order in which they were started, however long they
+take. So overlap favours no kind of episode, and changes only which weights sampled it.
 """
 
 import asyncio
@@ -14,72 +14,91 @@ from typing import Any
 import numpy as np
 
 from rlvr.errors import RunError
-from rlvr.rollout.config import RolloutConfig
 from rlvr.types import Group, Progress, Task, arrays_of
 
 log = logging.getLogger(__name__)
 
-Take = Callable[[int], dict[int, Task]]
 Collect = Callable[[Mapping[int, Task], Progress], Coroutine[Any, Any, list[Group]]]
+"""Rolls out tasks, which are given by their draws."""
 
 
 @dataclass
-class _Batch:
-    """One step's rollout, under way."""
+class _Rollout:
+    """A rollout that is under way."""
 
     tasks: dict[int, Task]
     groups: asyncio.Task[list[Group]]
 
 
 class Pipeline:
-    """Keeps `max_staleness` batches under way behind the one that is asked for. With 0, none."""
+    """A queue of rollouts in the background: the current step's, and up to `max_staleness` later steps'."""
 
-    def __init__(self, take: Take, collect: Collect, config: RolloutConfig, steps: int) -> None:
-        self._take, self._collect, self._config, self._steps = take, collect, config, steps
-        self._batches: deque[_Batch] = deque()
-        self._progress: Progress = lambda *_: None
+    def __init__(self, collect: Collect, max_staleness: int, last_step: int) -> None:
+        self._collect = collect
+        self._max_staleness = max_staleness
+        self._last_step = last_step
+        self._rollouts: deque[_Rollout] = deque()
+        self._progress: Progress | None = None
+        """The progress bar, while the oldest rollout is waited for."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no rollout has been started that `next` has not returned."""
+        return not self._rollouts
+
+    def has_room(self, version: int) -> bool:
+        """Tell whether one more rollout, started after `version` steps, would be trained on in time."""
+        if not self._max_staleness:
+            return False
+        steps_left = self._last_step - version
+        return len(self._rollouts) < min(self._max_staleness + 1, steps_left)
+
+    def start(self, tasks: dict[int, Task]) -> None:
+        """Start a rollout behind the others."""
+
+        def progress(done: int, total: int) -> None:
+            if self._progress and self._rollouts and self._rollouts[0].tasks is tasks:
+                self._progress(done, total)
+
+        self._rollouts.append(_Rollout(tasks, asyncio.create_task(self._collect(tasks, progress))))
 
     async def next(self, version: int, progress: Progress) -> list[Group]:
-        """Return the groups to train `version` on. The engine must have that version by now."""
-        while len(self._batches) < min(self._config.max_staleness + 1, self._steps - version):
-            self._start(self._take(self._config.prompts_per_step))
-        self._progress, batch = progress, self._batches[0]
+        """Return the oldest rollout's groups, to train `version` on. The engine must have that version."""
+        rollout = self._rollouts[0]
+        self._progress = progress
         try:
-            groups = dict(zip(batch.tasks, await batch.groups, strict=True))
+            groups = dict(zip(rollout.tasks, await rollout.groups, strict=True))
         finally:
-            self._progress = lambda *_: None
-        self._batches.popleft()
-        if old := self._too_old(groups, version):
-            log.warning(f"{len(old)} groups are older than rollout.max_staleness, and are played again.")
-            groups |= zip(old, await self._collect(old, progress), strict=True)
+            self._progress = None
+        self._rollouts.popleft()
+
+        # A replica that was slow to get new weights, or a loop that waited long, can break the bound.
+        too_old = self._too_old(groups, version)
+        if too_old:
+            log.warning(f"{len(too_old)} groups are older than rollout.max_staleness, and are sampled again.")
+            groups |= zip(too_old, await self._collect(too_old, progress), strict=True)
             if self._too_old(groups, version):
                 raise RunError(f"The engine does not sample from version {version}. Start the run again.")
         return list(groups.values())
 
     async def close(self) -> None:
-        """Abandon the batches under way. Their tasks were never consumed, so a resume draws them again."""
-        for batch in self._batches:
-            batch.groups.cancel()
-        await asyncio.gather(*(batch.groups for batch in self._batches), return_exceptions=True)
-
-    def _start(self, tasks: dict[int, Task]) -> None:
-        """Start a batch, which shows its progress while it is waited for."""
-
-        def progress(done: int, total: int) -> None:
-            if self._batches[0].tasks is tasks:
-                self._progress(done, total)
-
-        self._batches.append(_Batch(tasks, asyncio.create_task(self._collect(tasks, progress))))
+        """Abandon the rollouts under way. Their tasks were never trained on, so a resume draws them again."""
+        for rollout in self._rollouts:
+            rollout.groups.cancel()
+        await asyncio.gather(*(rollout.groups for rollout in self._rollouts), return_exceptions=True)
 
     def _too_old(self, groups: Mapping[int, Group], version: int) -> dict[int, Task]:
         """Return the tasks whose groups have a token from before the bound."""
-        oldest = version - self._config.max_staleness
+        oldest_allowed = version - self._max_staleness
         return {
-            draw: group.task for draw, group in groups.items() if oldest_version([group], version) < oldest
+            draw: group.task
+            for draw, group in groups.items()
+            if oldest_version([group], version) < oldest_allowed
         }
 
 
 def oldest_version(groups: Iterable[Group], newest: int) -> int:
     """Return the oldest weights that sampled any token of these groups, or `newest` if there is none."""
-    calls = (call for group in groups for episode in group.episodes for call in episode.calls)
-    return min((int(np.min(arrays_of(call).versions)) for call in calls), default=newest)
+    episodes = [episode for group in groups for episode in group.episodes]
+    versions = [int(np.min(arrays_of(call).versions)) for episode in episodes for call in episode.calls]
+    return min(versions, default=newest)

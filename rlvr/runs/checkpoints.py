@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,30 @@ class DriverState:
 
     step: int
     tasks: dict[str, Any]
-    """Which draws of the task stream were consumed."""
-    records: dict[str, int]
-    """The length in bytes of each file that steps append to."""
+    """Which draws of the task stream were trained on."""
     random: list[Any]
-    merit: float | None
+    """The state of the global generators."""
+    records: dict[str, int] = field(default_factory=dict)
+    """The length in bytes of each file that steps append to."""
+    eval_score: float | None = None
     """What `checkpoint.keep_best` ranks these very weights by, if they were evaluated. Higher is better."""
     multiplier: dict[str, Any] | None = None
     """PPO-Lagrangian's, with the last costs."""
+    loop: dict[str, Any] = field(default_factory=dict)
+    """The loop's `run.state`."""
+
+    def to_json(self) -> str:
+        """Return the text of `state.json`, which calls the evaluation's score `merit`."""
+        stored = dict(vars(self))
+        stored["merit"] = stored.pop("eval_score")
+        return json.dumps(stored)
+
+    @classmethod
+    def from_json(cls, text: str) -> "DriverState":
+        """Undo `to_json`."""
+        stored = dict(json.loads(text))
+        # Without the lengths, a resume would cut the records back to nothing.
+        return cls(records=stored.pop("records"), eval_score=stored.pop("merit"), **stored)
 
 
 def seed_random(seed: int) -> None:
@@ -64,7 +80,8 @@ class Checkpoints:
     """The folders `step-N`, each with `state.json` and `trainer/`."""
 
     def __init__(self, folder: Path, config: CheckpointConfig) -> None:
-        self._folder, self._config = folder, config
+        self._folder = folder
+        self._config = config
 
     def path(self, step: int) -> Path:
         """Return the folder of a step's checkpoint."""
@@ -77,19 +94,20 @@ class Checkpoints:
     def read(self, step: int) -> DriverState:
         """Read the driver's part of a checkpoint."""
         try:
-            return DriverState(**json.loads((self.path(step) / "state.json").read_text()))
-        except (OSError, ValueError, TypeError) as error:
+            return DriverState.from_json((self.path(step) / "state.json").read_text())
+        except (OSError, ValueError, TypeError, KeyError) as error:
             raise damaged(self.path(step), error) from error
 
     def latest(self) -> DriverState | None:
         """Read the newest checkpoint, if there is one."""
-        return self.read(steps[-1]) if (steps := self.steps()) else None
+        steps = self.steps()
+        return self.read(steps[-1]) if steps else None
 
-    def is_due(self, step: int, merit: float | None) -> bool:
+    def is_due(self, step: int, eval_score: float | None) -> bool:
         """Tell whether a step is to be saved: by the period, or because it beats one of the best."""
         if self._config.every and step % self._config.every == 0:
             return True
-        return merit is not None and step in self._best({step: merit})
+        return eval_score is not None and step in self._best({step: eval_score})
 
     async def save(self, step: int, write: Callable[[Path], Awaitable[DriverState]]) -> None:
         """Write a checkpoint. Older checkpoints go only once this one is whole.
@@ -98,17 +116,18 @@ class Checkpoints:
         """
         with atomic_folder(self.path(step)) as folder:
             state = await write(folder / "trainer")
-            (folder / "state.json").write_text(json.dumps(asdict(state)))
+            (folder / "state.json").write_text(state.to_json())
         steps = self.steps()
-        for old in set(steps[: -self._config.keep_last]) - set(self._best({})):
+        older = set(steps[: -self._config.keep_last])
+        for old in older - set(self._best({})):
             await asyncio.to_thread(remove_folder, self.path(old))
 
     def amend(self, state: DriverState) -> None:
-        """Replace the driver's part of a checkpoint whose step was evaluated after it was saved."""
-        write_text(self.path(state.step) / "state.json", json.dumps(asdict(state)))
+        """Replace the driver's part of a checkpoint, whose evaluation or `run.state` came later."""
+        write_text(self.path(state.step) / "state.json", state.to_json())
 
     def _best(self, others: dict[int, float]) -> list[int]:
         """Return the best of the saved steps and `others`. In a tie the earlier step wins."""
-        known = {step: self.read(step).merit for step in self.steps()} | others
-        ranked = sorted((-merit, step) for step, merit in known.items() if merit is not None)
+        known = {step: self.read(step).eval_score for step in self.steps()} | others
+        ranked = sorted((-score, step) for step, score in known.items() if score is not None)
         return [step for _, step in ranked[: self._config.keep_best]]

@@ -1,10 +1,11 @@
-"""All that plays and grades episodes: the policy's engine, the gateway, the agent, the reward, the judge."""
+"""All that runs and grades episodes: the policy's engine, the gateway, the agent, the reward, the judge."""
 
 import asyncio
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from rlvr.config.functions import Functions
+from rlvr.engines.base import Engine
 from rlvr.models.chat import ChatFormat
 from rlvr.models.hardware import Hardware
 from rlvr.rollout.collector import Collector
@@ -17,29 +18,48 @@ from rlvr.utils.concurrency import LooseThreads, all_of
 
 
 class RolloutWorker:
-    """Making them starts nothing. Without a `chat`, the policy is the endpoint `eval.url`."""
+    """Owns the parts that a rollout needs, in training and in `rlvr eval`. Making one starts nothing.
+
+    Args:
+        chat: The policy's chat format. Without one, the policy is the endpoint `eval.url`.
+    """
 
     def __init__(self, plan: Plan, hardware: Hardware, chat: ChatFormat | None) -> None:
-        config, functions = plan.config, Functions.load(plan.config, plan.template)
-        self._grader, self._children, self._engine = functions.grader, make_children(plan), None
+        config = plan.config
+        functions = Functions.load(config, plan.template)
         self._config = config
-        for model in self._grader.tools.models:
-            model.keep_to(plan.reward_models[model.key])
+        self._grader = functions.grader
+        self._children = make_children(plan)
+
+        for reward_model in self._grader.tools.models:
+            reward_model.keep_to(plan.reward_models[reward_model.key])
+
+        self._engine: Engine | None = None
         if chat:
-            longest = chat.max_prompt_tokens + max(chat.max_new_tokens, config.eval.longest_reply)
-            longest = min(longest, chat.context)
-            for_reward_models = self._grader.tools.gpu_share(config.compute.ranks_per_node, longest)
-            self._engine = make_engine(plan, hardware, self._children, longest, for_reward_models)
+            longest_reply = max(chat.max_new_tokens, config.eval.longest_reply)
+            max_length = min(chat.max_prompt_tokens + longest_reply, chat.context)
+            for_reward_models = self._grader.tools.gpu_share(config.compute.ranks_per_node, max_length)
+            self._engine = make_engine(plan, hardware, self._children, max_length, for_reward_models)
             self._backend = Sampler(self._engine, chat, functions.parser)
         else:
             self._backend = Endpoint(config.model.name, config.eval, config.rollout.max_new_tokens)
-        self._judge = self._grader.tools.judge_client.judge = make_judge(plan, hardware, self._children)
-        self.engines = [engine for engine in (self._engine, self._judge and self._judge.engine) if engine]
+
+        self._judge = make_judge(plan, hardware, self._children)
+        self._grader.tools.judge_client.judge = self._judge
+
+        self.engines: list[Engine] = []
+        """The policy's engine, and then the judge's."""
+        if self._engine:
+            self.engines.append(self._engine)
+        if self._judge:
+            self.engines.append(self._judge.engine)
+
         self.gateway = Gateway(self._backend, config.rollout)
         self.collector = Collector(self.gateway, functions.agent, self._grader)
 
     async def start(self, stack: AsyncExitStack) -> None:
         """Start all but the servers, which start with their first weights. `stack` closes everything."""
+        # A user's function that hangs in a thread must not keep the run from ending.
         asyncio.get_running_loop().set_default_executor(LooseThreads())
         stack.push_async_callback(self._children.close)
         stack.push_async_callback(self._backend.close)
@@ -49,11 +69,13 @@ class RolloutWorker:
         stack.push_async_callback(self.gateway.close)
 
     async def load(self, weights: Path, version: int) -> set[Path]:
-        """Have the servers wake, the policy's with new weights. Return the weights that are still needed."""
+        """Wake the servers, the policy's with new weights. Return the folders that are still needed."""
         if self._engine:
             await self._engine.load(weights, version)
         await self.wake_judge()  # Not at the same time: a server that starts measures the GPU's free memory.
-        return {weights} | (self._engine.weights_in_use() if self._engine else set())
+        if not self._engine:
+            return {weights}
+        return {weights} | self._engine.weights_in_use()
 
     async def wake_judge(self) -> None:
         """Start or wake the judge, if the run serves one."""

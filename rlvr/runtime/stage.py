@@ -1,72 +1,314 @@
-"""The one loop."""
+"""Start the parts of a training run, run the user's loop on them, and save whatever way it ends.
+
+The invariant: `_finished` describes the last finished step. It changes all at once, together with the step's
+weights, and it is all that a checkpoint keeps of the driver. So a step is saved whole or not at all.
+"""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from functools import partial
-from typing import TypeVar
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
+from typing import Any
 
-from rlvr.errors import RunError
-from rlvr.runtime.core import Run
-from rlvr.runtime.reinforcement import ReinforcedRun
-from rlvr.runtime.supervised import SupervisedRun
-from rlvr.tracking.metrics import rollout_metrics, speed_metrics
+import torch
+
+from rlvr.config.functions import make_advantages
+from rlvr.errors import LoopError
+from rlvr.models.chat import ChatFormat
+from rlvr.rollout.evaluation import evaluations
+from rlvr.runs.checkpoints import DriverState, random_state, set_random_state
+from rlvr.runtime.checkpoint_saver import CheckpointSaver
+from rlvr.runtime.demonstrations import Demonstrations
+from rlvr.runtime.evaluator import Evaluator
+from rlvr.runtime.factories import choose_hardware, make_terminal, make_trainer
+from rlvr.runtime.interrupts import Interrupts
+from rlvr.runtime.loop_state import copy_state
+from rlvr.runtime.mining import mine
+from rlvr.runtime.plan import Plan
+from rlvr.runtime.rollout_worker import RolloutWorker
+from rlvr.runtime.rollouts import Rollouts
+from rlvr.runtime.step_log import StepLog
+from rlvr.runtime.task_draws import TaskDraws
+from rlvr.runtime.training_step import TrainingStep
+from rlvr.runtime.updates import Updates
+from rlvr.runtime.usage import Usage
+from rlvr.runtime.verbs import Run
+from rlvr.tracking.metrics import rollout_metrics
+from rlvr.tracking.recorder import Recorder
+from rlvr.tracking.records import Records
 from rlvr.types import Metrics
+from rlvr.utils.concurrency import rare_garbage_collection, unless_failed
+from rlvr.utils.files import atomic_folder
 
-R = TypeVar("R", bound=Run)
+log = logging.getLogger(__name__)
 
 
-async def train(run: R, step: Callable[[R, Metrics], Awaitable[None]]) -> None:
-    """Train to the end of the stage. A run that is interrupted, or stops for a known reason, saves first."""
-    async with run.started():
+class TrainingStage:
+    """One stage of a run, or the whole of a run without `stages`.
+
+    Making one does the last checks of the input, and loads no weights. `train` does the rest.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.config = plan.config
+        self._hardware = choose_hardware(plan)
+        self._chat = ChatFormat(plan.model, plan.config.rollout)
+        self._demonstrations = Demonstrations(plan, self._chat)
+        self._advantages = make_advantages(plan.config, plan.template)
+        self._interrupts = Interrupts()
+
+        if plan.config.supervised:
+            self.splits = plan.splits.without_long_prompts(
+                self._demonstrations.fits, self._demonstrations.max_tokens, "train.max_tokens"
+            )
+            self._worker = None
+        else:
+            self.splits = plan.splits.without_long_prompts(self._chat.fits, self._chat.max_prompt_tokens)
+            self._worker = RolloutWorker(plan, self._hardware, self._chat)
+        self._eval_sets = evaluations(plan.config.eval, self.splits, plan.config.rollout.temperature)
+
+    @property
+    def step(self) -> int:
+        """The number of finished steps."""
+        return self._finished.step
+
+    async def train(self, loop: Callable[[Run], Awaitable[None]]) -> bool:
+        """Run a loop from the newest checkpoint on, and return whether the whole run has ended."""
+        async with self._started():
+            try:
+                await loop(Run(self))
+                self.log.write()
+            except (Exception, asyncio.CancelledError) as error:
+                await self._save_after(error)
+                raise
+            return await self._finish()
+
+    # What the verbs of `Run` come to
+
+    async def prepare_for_step(self) -> None:
+        """Do what the loop has left undone after the last step."""
+        self._interrupts.raise_if_requested()  # in case the loop has caught the first cancellation
+        if self.step > self._first_step:
+            self.usage.warn()
+        self.log.write()
+        await self._save_if_due()
+
+    @contextmanager
+    def new_step(self) -> Iterator[TrainingStep]:
+        """Enclose a training step, and count it if the block ends without an error."""
+        step = TrainingStep(
+            self.step,
+            self._new_log(self.step + 1),
+            draws=self.draws,
+            rollouts=self.rollouts,
+            updates=self.updates,
+            saver=self._saver,
+            interrupts=self._interrupts,
+            terminal=self._terminal,
+        )
+        step.log.start_clock()
+        with step.stop_hold:
+            try:
+                yield step
+            finally:
+                step.end_update_phase()
+            self._count(step)
+
+    async def sync_weights(self) -> None:
+        """Send the weights to the engines, unless they have them or the run has none."""
+        if self.rollouts and self.rollouts.version != self.step:
+            with self._terminal.phase("sync"):
+                await self.rollouts.sync_weights(self.step)
+        self.log.stop_clock()
+
+    async def evaluate(self) -> Metrics:
+        """Evaluate the current weights, if that is due and has not been done."""
+        self.usage.note("evaluate")
+        if not self._evaluator.is_due(self.step) or self._finished.eval_score is not None:
+            return {}
+        if self.rollouts:
+            self.rollouts.check_version(self.step, "evaluate")
+
+        self.log.stop_clock()
+        metrics, score = await self._evaluator.evaluate(self.step)
+        self.log.add(metrics)
+        self._finished = replace(self._finished, eval_score=score, random=random_state())
+
+        if self.step == self._first_step:  # A checkpoint that was resumed keeps the result.
+            self.log.write()
+            await self._saver.save_now(self._finished)
+        return metrics
+
+    async def checkpoint(self) -> None:
+        """Write the step's metrics, and start saving it if that is due."""
+        self._finished = replace(self._finished, loop=copy_state(self.loop_state), random=random_state())
+        self.log.write()
+        await self._save_if_due()
+
+    def _count(self, step: TrainingStep) -> None:
+        """Make a step that has reached its end the last finished one. Nothing here awaits."""
+        if not step.updated:
+            raise LoopError(
+                "a training step ended without `await run.update(batch)`. "
+                "If its groups are of no use, roll out again within the step."
+            )
+        loop_state = copy_state(self.loop_state)  # It can fail, so it comes first.
+
+        self.draws.finish_step()
+        self.updates.finish_step()
+        self._finished = DriverState(
+            step=self.step + 1,
+            tasks=self.draws.state(),
+            random=random_state(),
+            multiplier=self.updates.multiplier_state(),
+            loop=loop_state,
+        )
+
+        self.usage.note(*step.updated)
+        self.log = step.log
+        if step.groups:
+            self.log.add(rollout_metrics(step.groups, self.step - 1) | {"groups": len(step.groups)})
+            self._records.add_groups("train", self.step, step.groups)
+
+    async def _save_if_due(self) -> None:
+        """Consider the last finished step for a checkpoint, once for each result of its evaluation."""
+        considered = (self.step, self._finished.eval_score)
+        if considered != self._last_considered:
+            self._last_considered = considered
+            await self._saver.save_if_due(self._finished)
+
+    def _new_log(self, step: int) -> StepLog:
+        """Make the empty line of metrics for a step."""
+        worker = self._worker
+        if not worker:
+            return StepLog(step, self._records, self._terminal)
+        return StepLog(step, self._records, self._terminal, lambda: worker.gateway.idle_seconds)
+
+    # The start and the end
+
+    @asynccontextmanager
+    async def _started(self) -> AsyncIterator[None]:
+        """Go back to the newest checkpoint and start the parts. Close them in the reverse order."""
+        saved = self.plan.checkpoints.latest()
+        self._make_parts(saved)
+        eval_tasks = sum(len(evaluation.tasks) for evaluation in self._eval_sets)
+        log.info(
+            f"Training {self.plan.model.name} on {self._hardware}, with {len(self.splits.train)} tasks "
+            f"and {eval_tasks} for evaluation.\nRun directory: {self.plan.directory.path}"
+        )
+        if self.config.supervised:
+            epochs = self.config.train.steps * self.config.train.batch_size / len(self.splits.train)
+            log.info(f"train.steps={self.config.train.steps} is {epochs:.3g} epochs.")
+
+        async with AsyncExitStack() as stack:
+            in_job = self.config.compute.scheduler == "slurm"
+            stack.enter_context(rare_garbage_collection())
+            stack.enter_context(self._interrupts.installed(self.plan.directory.stop_request, in_job=in_job))
+            stack.enter_context(self._terminal.bars)
+            stack.callback(self._records.close)
+            stack.push_async_callback(self._trainer.close)
+            stack.push_async_callback(self._saver.close)
+            await self._load(stack, resumed=saved is not None)
+
+            # Mining has changed the tasks by now, and it and the loading may have drawn random numbers.
+            self.draws = TaskDraws(self.splits, self.config.seed, saved.tasks if saved else None)
+            if saved:
+                set_random_state(saved.random)
+            yield
+
+    def _make_parts(self, saved: DriverState | None) -> None:
+        """Make the parts, which start nothing yet. The records are cut back to the checkpoint."""
+        plan = self.plan
+        self._finished = saved or DriverState(step=0, tasks={}, random=[])
+        self._first_step = self.step
+        self._last_considered = (self.step, self._finished.eval_score)
+        self.loop_state: dict[str, Any] = copy_state(self._finished.loop)
+        self.usage = Usage(self.config, has_evaluation=bool(self._eval_sets))
+
+        records = Records(plan.directory.own, self._finished.records, self.config.tracking.store_rate)
+        self._records = Recorder(records)
+        engines = self._worker.engines if self._worker else []
+        self._terminal = make_terminal(plan, self._hardware, engines, lambda: self.step)
+        self.log = self._new_log(self.step)
+        """The metrics of the last finished step."""
+
+        self._trainer = make_trainer(plan, self._hardware)
+        self.rollouts = (
+            Rollouts(plan, self._worker, self._trainer, self._interrupts) if self._worker else None
+        )
+        self.updates = Updates(
+            self.config,
+            self._trainer,
+            self._advantages,
+            self._chat,
+            self._demonstrations,
+            in_fp32=self._hardware.dtype == torch.float32,
+            multiplier=self._finished.multiplier,
+        )
+        self._evaluator = Evaluator(
+            self.config,
+            self._eval_sets,
+            rollouts=self.rollouts,
+            demonstrations=self._demonstrations,
+            trainer=self._trainer,
+            records=self._records,
+            terminal=self._terminal,
+        )
+        self._saver = CheckpointSaver(
+            plan.checkpoints, self._trainer, self._records, self._interrupts, self._terminal
+        )
+
+    async def _load(self, stack: AsyncExitStack, *, resumed: bool) -> None:
+        """Load the weights, start the engines on them, and mine if the stage asks for that."""
+        if self.rollouts:
+            await self.rollouts.start(stack)
+        with self._terminal.phase("load"):
+            await self._trainer.start(self.plan.checkpoints.path(self.step) / "trainer" if resumed else None)
+            await self.sync_weights()
+        if self._worker:
+            mining = mine(self.plan, self.splits, self._worker.collector, self._terminal)
+            self.splits = await unless_failed(self._trainer.lost, mining)
+
+    async def _save_after(self, error: BaseException) -> None:
+        """Keep the finished steps of a loop that was stopped or has failed."""
         try:
-            if before := await run.evaluate():
-                run.records.add_metrics(run.step, before)
-                await run.checkpoint(always=True)  # A resumed step keeps the result.
-            while run.step < run.plan.last_step:
-                metrics = {}
-                try:
-                    await step(run, metrics)
-                    run.terminal.show_step(run.step, metrics)
-                    metrics |= await run.evaluate()
-                finally:
-                    if metrics:  # The update is in the weights, so its line is written whatever came after.
-                        run.records.add_metrics(run.step, metrics)
-                await run.checkpoint()
-        except asyncio.CancelledError:
-            await run.checkpoint(always=True)
-            raise
-        except RunError:
-            with suppress(RunError):  # The trainer may be what failed, and the first error is the cause.
-                await run.checkpoint(always=True)
-            raise
-        await run.checkpoint(always=True)
-        await run.records.flush()
-        if run.step == run.config.train.steps:
-            await run.export()
+            self.log.write()  # That step is in the weights, whatever came after it.
+            if self.updates.safe_to_save:
+                await self._saver.save_now(self._finished)
+        except Exception as second_error:
+            if isinstance(error, asyncio.CancelledError):
+                raise
+            # The trainer may be what failed, and the first error is the cause.
+            log.debug("The finished steps could not be saved:", exc_info=second_error)
 
+    async def _finish(self) -> bool:
+        """Save after the loop has returned. If that ends the whole run, export the model and return True."""
+        if not self.updates.safe_to_save:
+            raise LoopError("`train` returned in the middle of an update. Do not catch that step's error.")
+        if self.step == 0:
+            raise LoopError("`train` returned before its first step. Write `while not run.done:` in it.")
+        if self.step > self._first_step:
+            self.usage.warn()
+        await self._saver.save_now(self._finished)
+        await self._records.flush()
 
-async def reinforce(run: ReinforcedRun, metrics: Metrics) -> None:
-    """Roll out, update, and hand the new weights to the engine."""
-    start, idle = time.perf_counter(), run.players.gateway.idle_seconds
-    groups = await run.rollout()  # With staleness, later steps' rollouts go on from here.
-    await run.staged()
-    with run.interrupts.held():
-        metrics |= await run.learn(groups) | rollout_metrics(groups, run.step - 1)
-        run.records.add_groups("train", run.step, groups)
-        metrics |= run.terminal.seconds("rollout", "update") | {"seconds": time.perf_counter() - start}
-    await run.sync_weights()
-    metrics |= run.terminal.seconds("sync")
-    metrics |= speed_metrics(metrics, time.perf_counter() - start, run.players.gateway.idle_seconds - idle)
+        if self.step < self.plan.last_step:
+            log.info(f"The loop has ended the run at step {self.step} of {self.config.train.steps}.")
+        elif self.step < self.config.train.steps:
+            return False  # The next stage follows.
+        await self._export()
+        return True
 
-
-async def supervise(run: SupervisedRun, metrics: Metrics) -> None:
-    """Learn from the next demonstrations or preferences."""
-    start, tasks = time.perf_counter(), run.tasks.take(run.config.train.batch_size)
-    samples = run.samples(tasks.values())
-    await run.staged()
-    with run.interrupts.held():
-        metrics |= await run.update(partial(run.trainer.update, "policy", samples), tasks) | {
-            "seconds": time.perf_counter() - start
-        }
+    async def _export(self) -> None:
+        """Write `final/`."""
+        dtype = torch.bfloat16 if self.config.checkpoint.final_precision == "bf16" else torch.float32
+        with self._interrupts.held(), self._terminal.phase("export"):
+            if self.rollouts:
+                await self.rollouts.sleep()  # Sharded weights are gathered on the GPUs.
+            with atomic_folder(self.plan.directory.own / "final") as folder:
+                await self._trainer.export(folder, dtype)
+                if self.plan.model.chat_template:
+                    self._chat.tokenizer.save_pretrained(folder)
+            log.info(f"Done. The model is in {self.plan.directory.final}")

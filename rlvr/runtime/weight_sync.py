@@ -39,13 +39,13 @@ class WeightSync:
     way go on with the last version while the next is written, and new ones wait for it.
     """
 
-    def __init__(self, plan: Plan, trainer: Trainer, players: RolloutWorker, interrupts: Interrupts) -> None:
+    def __init__(self, plan: Plan, trainer: Trainer, worker: RolloutWorker, interrupts: Interrupts) -> None:
         self._plan = plan
         self._config = plan.config
         self._trainer = trainer
-        self._players = players
+        self._worker = worker
         self._interrupts = interrupts
-        self._colocated = any(engine.colocated for engine in players.engines)
+        self._colocated = any(engine.colocated for engine in worker.engines)
         """Whether any engine needs the trainer's GPUs. The judge's may, where the policy's does not."""
 
         self._delivery: asyncio.Task[None] | None = None
@@ -60,6 +60,8 @@ class WeightSync:
         """Each node's shared memory, once the trainer has made its buffers."""
         self._on_disk: Weights | None = None
         """The newest version that the trainer has written for vLLM."""
+        self._colocated_weights: Weights | None = None
+        """What the colocated servers were last woken with."""
         self._told_of_dense = False
         self._why_not_memory, self._why_not_differences = _fallback_reasons(plan.config)
         # Every value of an adapter changes in a step, and it is small.
@@ -69,7 +71,7 @@ class WeightSync:
         """Send the trainer's weights on their way, as this version."""
         first = self._delivery is None
         await self.delivered()
-        engine = self._players.engines[0]
+        engine = self._worker.engines[0]
         if isinstance(engine, Pool):
             await self._publish_to_vllm(engine, version)
         elif (
@@ -79,13 +81,25 @@ class WeightSync:
             and not self._lora_rank
         ):
             await engine.copy(await self._trainer.weights(), version)
-            await self._players.wake_judge()
+            await self._worker.wake_judge()
         else:
             await self._publish_folder(version)
 
         overlaps = self._config.rollout.max_staleness and not self._colocated and not first
         if self._delivery and not overlaps:
             await self._delivery
+
+    async def wake(self) -> None:
+        """Give the GPUs back to the engines, with the version that they had before they slept."""
+        if not self._colocated:
+            return
+        with self._interrupts.held():
+            await self._offload_trainer()
+        engine = self._worker.engines[0]
+        if isinstance(engine, Pool) and self._colocated_weights:
+            await self._wake_colocated(engine, self._colocated_weights)
+        else:
+            await self._worker.wake_judge()
 
     async def delivered(self) -> None:
         """Wait until no call can start on older weights than the last that were published."""
@@ -111,7 +125,7 @@ class WeightSync:
         """Have the engines load a folder, once it is written."""
         with writing:
             await self._trainer.published()
-        await self._delete_all_but(await self._players.load(path, version))
+        await self._delete_all_but(await self._worker.load(path, version))
 
     async def _publish_to_vllm(self, pool: Pool, version: int) -> None:
         """Stage the weights on the host, from where colocated servers read them and files are written."""
@@ -169,8 +183,9 @@ class WeightSync:
 
     async def _wake_colocated(self, pool: Pool, weights: Weights) -> None:
         """Wake the servers on the trainer's GPUs: the policy's with new weights, and then the judge."""
+        self._colocated_weights = weights
         await unless_failed(self._trainer.lost, pool.update_colocated(weights))  # Its memory goes with it.
-        await self._players.wake_judge()  # Not at the same time: a server that starts measures free memory.
+        await self._worker.wake_judge()  # Not at the same time: a server that starts measures free memory.
 
     async def _deliver_from_disk(self, pool: Pool, version: int) -> None:
         """Send all servers to a version, once it is written."""

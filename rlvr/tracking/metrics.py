@@ -9,63 +9,80 @@ import numpy as np
 from rlvr.rollout.pipeline import oldest_version
 from rlvr.types import Episode, Group, Metrics, arrays_of
 
+AGENT_OUTCOMES = ("malformed", "no_calls", "turn_limit", "token_limit", "time_limit")
+"""The ends that only an agent of several turns meets."""
+SNIPPET_GROUP_SIZES = {"2": (2, 2), "3-4": (3, 4), "5-8": (5, 8), "9+": (9, math.inf)}
+
 
 def rollout_metrics(groups: Sequence[Group], version: int) -> Metrics:
-    """Sum up a rollout that the weights of `version` are about to be trained on."""
+    """Sum up a step's rollouts. `version` is the number of steps that were finished before it."""
     episodes = [episode for group in groups for episode in group.episodes]
-    rewards = [episode.score.reward for episode in episodes if episode.score]
+    scores = [episode.score for episode in episodes if episode.score]
     calls = [arrays_of(call) for episode in episodes for call in episode.calls]
-    lengths = [
-        sum(len(arrays_of(call).sampled_ids) for call in episode.calls)
-        for episode in episodes
-        if episode.calls
-    ]
+    lengths = [_sampled_tokens(episode) for episode in episodes if episode.calls]
     tokens = sum(lengths)
     logprob_sum = math.fsum(np.asarray(call.logprobs).sum(dtype=np.float64) for call in calls)
     age_sum = sum(version * len(call.versions) - int(np.asarray(call.versions).sum()) for call in calls)
-    return (
-        {
-            "reward": fmean(rewards or [0]),
-            "pass_rate": fmean([bool(episode.score.correct) for episode in episodes if episode.score] or [0]),
-            "entropy": -logprob_sum / max(1, tokens),
-            "episodes": len(episodes),
-            "prompt_length": fmean([len(call.prompt_ids) for call in calls] or [0]),
-            "response_length": fmean(lengths or [0]),
-            "response_length_max": max(lengths, default=0),
-            "truncated_share": fmean(episode.outcome == "truncated" for episode in episodes),
-            "sampled_tokens": tokens,
-            "staleness": age_sum / max(1, tokens),
-            "staleness_max": version - oldest_version(groups, version),
-            "prompts_too_long": sum(any(e.outcome == "prompt_too_long" for e in g.episodes) for g in groups),
-            "unscored_episodes": len(episodes) - len(rewards),
-            "failed_episodes": sum(episode.outcome == "failed" for episode in episodes),
-            "turns": len(calls) / max(1, len(lengths)),
-        }
-        | part_means("reward", episodes)
-        | _outcomes(episodes)
-        | _snippets(groups, tokens)
-    )
+
+    metrics = {
+        "reward": _mean([score.reward for score in scores]),
+        "pass_rate": _mean([bool(score.correct) for score in scores]),
+        "entropy": -logprob_sum / max(1, tokens),
+        "episodes": len(episodes),
+        "prompt_length": _mean([len(call.prompt_ids) for call in calls]),
+        "response_length": _mean(lengths),
+        "response_length_max": max(lengths, default=0),
+        "truncated_share": fmean(episode.outcome == "truncated" for episode in episodes),
+        "sampled_tokens": tokens,
+        "staleness": age_sum / max(1, tokens),
+        "staleness_max": version - oldest_version(groups, version),
+        "prompts_too_long": sum(map(_has_too_long_prompt, groups)),
+        "unscored_episodes": len(episodes) - len(scores),
+        "failed_episodes": sum(episode.outcome == "failed" for episode in episodes),
+        "turns": len(calls) / max(1, len(lengths)),
+    }
+    return metrics | part_means("reward", episodes) | _outcomes(episodes) | _snippets(groups, tokens)
+
+
+def _mean(values: Sequence[float]) -> float:
+    """Return the mean, or 0 for no values."""
+    return fmean(values) if values else 0.0
+
+
+def _sampled_tokens(episode: Episode) -> int:
+    """Return the length of all of an episode's replies."""
+    return sum(len(arrays_of(call).sampled_ids) for call in episode.calls)
+
+
+def _has_too_long_prompt(group: Group) -> bool:
+    """Tell whether any of a group's episodes ended at `rollout.max_prompt_tokens`."""
+    return any(episode.outcome == "prompt_too_long" for episode in group.episodes)
 
 
 def _outcomes(episodes: Sequence[Episode]) -> Metrics:
-    """Return the share of each end that only agents meet, if any episode of the step met one."""
-    ends = ("malformed", "no_calls", "turn_limit", "token_limit", "time_limit")
-    shares = {f"outcome/{end}": fmean(episode.outcome == end for episode in episodes) for end in ends}
-    return shares if any(shares.values()) or any(episode.calls[1:] for episode in episodes) else {}
+    """Return the share of each of `AGENT_OUTCOMES`, unless they would only be zeros of a single-turn run."""
+    shares = {
+        f"outcome/{end}": fmean(episode.outcome == end for episode in episodes) for end in AGENT_OUTCOMES
+    }
+    has_several_turns = any(len(episode.calls) > 1 for episode in episodes)
+    return shares if has_several_turns or any(shares.values()) else {}
 
 
 def _snippets(groups: Sequence[Group], tokens: int) -> Metrics:
     """Sum up DiDPO's groups of similar code."""
-    if not (snippets := [snippet for group in groups for snippet in group.snippets]):
+    snippets = [snippet for group in groups for snippet in group.snippets]
+    if not snippets:
         return {}
-    sizes = {"2": (2, 2), "3-4": (3, 4), "5-8": (5, 8), "9+": (9, math.inf)}
-    mass = {
-        name: sum(s["rows"] for s in snippets if low <= s["rows"] <= high)
-        for name, (low, high) in sizes.items()
+    sizes = [snippet["rows"] for snippet in snippets]
+    rows_by_size = {
+        name: sum(size for size in sizes if low <= size <= high)
+        for name, (low, high) in SNIPPET_GROUP_SIZES.items()
     }
-    return {f"didpo/share_in_size_{name}": rows / sum(mass.values()) for name, rows in mass.items()} | {
+    total = sum(rows_by_size.values())
+    shares = {f"didpo/share_in_size_{name}": rows / total for name, rows in rows_by_size.items()}
+    return shares | {
         "didpo/groups": len(snippets) / len(groups),
-        "didpo/group_size": fmean(snippet["rows"] for snippet in snippets),
+        "didpo/group_size": fmean(sizes),
         "didpo/lines": fmean(snippet["lines"] for snippet in snippets),
         "didpo/token_share": sum(snippet["tokens"] for snippet in snippets) / tokens,
     }
@@ -75,7 +92,7 @@ def speed_metrics(metrics: Metrics, seconds: float, engine_idle: float) -> Metri
     """Sum up how a step's time was used."""
     return {
         "seconds": seconds,
-        "tokens_per_second": metrics["sampled_tokens"] / seconds,
+        "tokens_per_second": metrics.get("sampled_tokens", 0) / seconds,
         "engine_idle_seconds": engine_idle,
         "trainer_idle_seconds": metrics["rollout_seconds"],
     }
@@ -83,11 +100,9 @@ def speed_metrics(metrics: Metrics, seconds: float, engine_idle: float) -> Metri
 
 def for_set(name: str, metrics: Metrics) -> Metrics:
     """Rename an evaluation's metrics for a named set: `eval_accuracy` becomes `eval/NAME/accuracy`."""
-    return (
-        {key.replace("eval_", f"eval/{name}/", 1): value for key, value in metrics.items()}
-        if name
-        else metrics
-    )
+    if not name:
+        return metrics
+    return {key.replace("eval_", f"eval/{name}/", 1): value for key, value in metrics.items()}
 
 
 def part_means(prefix: str, episodes: Sequence[Episode]) -> Metrics:

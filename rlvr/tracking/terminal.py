@@ -14,14 +14,31 @@ from rlvr import types
 log = logging.getLogger(__name__)
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+RL_FIGURES = {
+    "reward": "reward {:.3f}",
+    "reward/cost": "cost {:.3f}",
+    "multiplier": "multiplier {:.3f}",
+    "loss": "loss {:+.4f}",
+    "logprob_gap": "gap {:.1e}",
+}
+"""The metrics in a step's line, each with its form."""
+SUPERVISED_FIGURES = {"loss": "loss {:.4f}", "accuracy": "accuracy {:.1%}"}
+
 
 class _ConsoleHandler(logging.Handler):
     """Prints messages above the progress bars, as text and never as control codes."""
 
     def emit(self, record: logging.LogRecord) -> None:
         """Print one message."""
-        text = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in record.getMessage())
+        text = "".join(map(_printable, record.getMessage()))
         console.print(text, style="yellow" if record.levelno >= logging.WARNING else None)
+
+
+def _printable(character: str) -> str:
+    """Return a character as it is, or its escape if a terminal would act on it."""
+    if character.isprintable() or character == "\n":
+        return character
+    return repr(character)[1:-1]
 
 
 class _FileHandler(logging.FileHandler):
@@ -66,7 +83,8 @@ class Terminal:
         self.bars = Progress(
             *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
         )
-        self._steps, self._ended = steps, ended
+        self._steps = steps
+        self._ended = ended
         self._run_bar = self.bars.add_task("run", total=steps, completed=first_step, visible=bool(steps))
         self._seconds: types.Metrics = {}
         self._advised = False
@@ -74,7 +92,8 @@ class Terminal:
     @contextmanager
     def phase(self, name: str) -> Iterator[types.Progress]:
         """Show and time one phase."""
-        bar, start = self.bars.add_task(name, total=None), time.perf_counter()
+        bar = self.bars.add_task(name, total=None)
+        start = time.perf_counter()
 
         def progress(done: int, total: int) -> None:
             with suppress(KeyError):  # A thread may report after the phase has been abandoned.
@@ -83,68 +102,90 @@ class Terminal:
         try:
             yield progress
         finally:
-            self._seconds[name] = time.perf_counter() - start
+            seconds = time.perf_counter() - start
+            self._seconds[name] = self._seconds.get(name, 0.0) + seconds
             self.bars.remove_task(bar)
-            self._ended(name, self._seconds[name])
+            self._ended(name, seconds)
 
     def seconds(self, *phases: str) -> types.Metrics:
-        """Return how long the phases last took."""
-        return {f"{name}_seconds": self._seconds[name] for name in phases}
+        """Return the time that the phases have taken since they were last asked for."""
+        return {f"{name}_seconds": self._seconds.pop(name, 0.0) for name in phases}
 
-    def show_step(self, step: int, metrics: types.Metrics) -> None:
-        """Print a training step, and anything about it that needs the user's eye."""
+    def show_step(self, step: int, metrics: types.Metrics, own: types.Metrics | None = None) -> None:
+        """Print a training step, and anything about it that needs the user's eye.
+
+        Args:
+            step: Its number.
+            metrics: The library's. A loop decides which there are, as by updating only a critic.
+            own: What the loop has logged.
+        """
         self.bars.update(self._run_bar, completed=step)
-        start = f"step {step:{len(str(self._steps))}}/{self._steps}"
-        if "reward" not in metrics:
-            log.info(
-                f"{start}  loss {metrics['loss']:.4f}{_accuracy(metrics, '')}  {metrics['seconds']:.1f} s"
-            )
-            return
-        extras = {"cost": "reward/cost", "multiplier": "multiplier"}
-        cost = "".join(f"{name} {metrics[key]:.3f}  " for name, key in extras.items() if key in metrics)
-        phases = ", ".join(
-            f"{name} {metrics[f'{name}_seconds']:.1f}" for name in ("rollout", "update", "sync")
-        )
-        log.info(
-            f"{start}  reward {metrics['reward']:.3f}  {cost}"
-            f"loss {metrics['loss']:+.4f}  gap {metrics['logprob_gap']:.1e}  "
-            f"{metrics['seconds']:.1f} s ({phases})"
-            + ("  no signal" if metrics["no_signal_share"] == 1 else "")
-        )
-        if too_long := metrics["prompts_too_long"]:
+        is_rl = "rollout_seconds" in metrics
+        has_no_signal = metrics.get("no_signal_share") == 1
+
+        parts = [f"step {step:{len(str(self._steps))}}/{self._steps}"]
+        for key, form in (RL_FIGURES if is_rl else SUPERVISED_FIGURES).items():
+            if key in metrics:
+                parts.append(form.format(metrics[key]))
+        parts += [f"{name} {value:.4g}" for name, value in (own or {}).items()]
+        parts.append(_times(metrics) if is_rl else f"{metrics['seconds']:.1f} s")
+        if has_no_signal:
+            parts.append("no signal")
+        log.info("  ".join(parts))
+
+        too_long = metrics.get("prompts_too_long")
+        if too_long:
             log.warning(
                 f"{too_long} prompts grew past rollout.max_prompt_tokens, which ended their episodes."
             )
-        if metrics["no_signal_share"] == 1 and not self._advised:
+        if has_no_signal and "pass_rate" in metrics and not self._advised:
             self._advised = True
             log.warning(
                 "No group had any spread in reward, so this step taught nothing. " + no_signal_advice(metrics)
             )
 
     def show_eval(self, step: int, metrics: types.Metrics, name: str = "") -> None:
-        """Print an evaluation."""
-        start = f"eval{f' of {name}' * bool(name)}{f' at step {step}' * bool(self._steps)}"
-        if "eval_loss" in metrics:
-            right = _accuracy(metrics, "eval_")
-            log.info(f"{start}: loss {metrics['eval_loss']:.4f}{right}  {metrics['eval_seconds']:.1f} s")
-            return
-        unscored, cut = metrics["eval_unscored_episodes"], metrics["eval_truncated_share"]
-        chosen = "  ".join(f"{key[5:]} {value:.1%}" for key, value in metrics.items() if "@" in key)
-        log.info(
-            f"{start}: accuracy {metrics['eval_accuracy']:.1%} "
-            f"({metrics['eval_accuracy_low']:.1%} to {metrics['eval_accuracy_high']:.1%}) "
-            f"on {metrics['eval_episodes']} episodes"
-            + f" ({unscored} more got no score)" * bool(unscored)
-            + f", {cut:.0%} cut off" * bool(cut)
-            + f", reward {metrics['eval_reward']:.3f}" * (metrics["eval_reward"] != metrics["eval_accuracy"])
-            + f"  {metrics['eval_seconds']:.1f} s"
-            + f"\n  {chosen}" * bool(chosen)
-        )
+        """Print an evaluation. `name` is that of its set, unless it is the main one."""
+        title = f"eval of {name}" if name else "eval"
+        if self._steps:  # An evaluation without training has no step.
+            title += f" at step {step}"
+        result = _eval_loss(metrics) if "eval_loss" in metrics else _eval_accuracy(metrics)
+        text = f"{title}: {result}  {metrics['eval_seconds']:.1f} s"
+
+        at_k = [f"{key.removeprefix('eval_')} {value:.1%}" for key, value in metrics.items() if "@" in key]
+        if at_k:
+            text += "\n  " + "  ".join(at_k)
+        log.info(text)
 
 
-def _accuracy(metrics: types.Metrics, prefix: str) -> str:
-    """Show how many preferences a model has right, if it learns from any."""
-    return f"  accuracy {metrics[name]:.1%}" if (name := f"{prefix}accuracy") in metrics else ""
+def _times(metrics: types.Metrics) -> str:
+    """Show the seconds of an RL step, and of its phases."""
+    phases = [f"{name} {metrics[f'{name}_seconds']:.1f}" for name in ("rollout", "update", "sync")]
+    return f"{metrics['seconds']:.1f} s ({', '.join(phases)})"
+
+
+def _eval_loss(metrics: types.Metrics) -> str:
+    """Show a supervised evaluation. With preferences, it has the share that the model gets right."""
+    text = f"loss {metrics['eval_loss']:.4f}"
+    if "eval_accuracy" in metrics:
+        text += f"  accuracy {metrics['eval_accuracy']:.1%}"
+    return text
+
+
+def _eval_accuracy(metrics: types.Metrics) -> str:
+    """Show an evaluation by rollouts."""
+    text = (
+        f"accuracy {metrics['eval_accuracy']:.1%} "
+        f"({metrics['eval_accuracy_low']:.1%} to {metrics['eval_accuracy_high']:.1%}) "
+        f"on {metrics['eval_episodes']} episodes"
+    )
+    if metrics["eval_unscored_episodes"]:
+        text += f" ({metrics['eval_unscored_episodes']} more got no score)"
+    if metrics["eval_truncated_share"]:
+        text += f", {metrics['eval_truncated_share']:.0%} cut off"
+    if metrics["eval_reward"] != metrics["eval_accuracy"]:
+        text += f", reward {metrics['eval_reward']:.3f}"
+    return text
 
 
 def no_signal_advice(metrics: types.Metrics) -> str:

@@ -56,6 +56,10 @@ class Trainer(ABC):
         """Return the log-probabilities of each sample's tokens, or a critic's values."""
         return await self._ask("scores", role, samples)
 
+    async def reference_scores(self, samples: list[Sample]) -> list[np.ndarray]:
+        """Return the reference's log-probabilities of each sample's tokens."""
+        return await self._ask("reference_scores", samples)
+
     async def divergences(self, role: Role, samples: list[Sample], kind: KlEstimator) -> list[np.ndarray]:
         """Return the KL from the reference of each sample's tokens."""
         return await self._ask("divergences", role, samples, kind)

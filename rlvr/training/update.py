@@ -119,6 +119,12 @@ class Updater:
         scored = self.passes.score(self.learner.scorer, samples)
         return _on_host([scored[sample] for sample in samples])
 
+    def reference_scores(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        """Return the reference's log-probabilities of each sample's tokens."""
+        with self.learner.reference() as reference:
+            scored = self.passes.score(reference, samples)
+        return _on_host([scored[sample] for sample in samples])
+
     def divergences(self, samples: Sequence[Sample], kind: KlEstimator) -> list[np.ndarray]:
         """Return the KL from the reference of each sample's tokens."""
         return _on_host(self._divergences(samples, kind))

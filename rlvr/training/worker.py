@@ -86,6 +86,10 @@ class Worker:
         """Score samples."""
         return self._ready(role).scores(samples)
 
+    def reference_scores(self, samples: list[Sample]) -> list[np.ndarray]:
+        """Return the reference's log-probabilities of each sample's tokens."""
+        return self._ready("policy").reference_scores(samples)
+
     def divergences(self, role: Role, samples: list[Sample], kind: KlEstimator) -> list[np.ndarray]:
         """Compare a model with the reference."""
         return self._ready(role).divergences(samples, kind)

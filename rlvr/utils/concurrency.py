@@ -132,6 +132,7 @@ async def unless_failed(
             behind. Left out, it is waited for.
     """
     task = asyncio.create_task(work)
+    task.add_done_callback(_mark_as_seen)
     try:
         await asyncio.wait([task, failure], return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -144,6 +145,12 @@ async def unless_failed(
     if task.cancelled():
         raise failure.result()
     return task.result()
+
+
+def _mark_as_seen(task: asyncio.Task[Any]) -> None:
+    """Keep asyncio from printing the traceback of a task that failed while its caller was being cancelled."""
+    if not task.cancelled():
+        task.exception()
 
 
 @contextmanager

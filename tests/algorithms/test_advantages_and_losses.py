@@ -14,6 +14,7 @@ from rlvr.algorithms.losses import kl_divergence, mismatch_weights, token_weight
 from rlvr.config.template import Template
 from rlvr.rewards.base import as_score
 from rlvr.types import Group
+from tests.algorithms.estimating import estimated_samples
 from tests.launching import GRPO
 from tests.tiny import sample
 
@@ -29,7 +30,7 @@ def groups(*episodes):
 
 def assign_advantages(batch, config, **options):
     advantages = Advantages(config, **options)
-    return advantages.assign(advantages.choose(batch, 2))
+    return estimated_samples(advantages, advantages.choose(batch, 2))
 
 
 def preset(name, **changes):
@@ -74,8 +75,9 @@ def test_kl_in_the_reward_reaches_earlier_tokens_across_a_tools_turn():
     (group,) = batch = groups([episode(1, 2)])
     group.episodes[0].calls += episode(0, 2).calls
     advantages = Advantages(preset("reinforce_pp", whiten=False))
-    penalize(cohorts := advantages.choose(batch, 1), [np.array([0.1, 0.2]), np.array([0.3, 0.0])])
-    assert [a for s in advantages.assign(cohorts) for a in s.advantages] == pytest.approx([0.4, 0.5, 0.7, 1])
+    penalize(chosen := advantages.choose(batch, 1), [np.array([0.1, 0.2]), np.array([0.3, 0.0])])
+    samples = estimated_samples(advantages, chosen)
+    assert [a for s in samples for a in s.advantages] == pytest.approx([0.4, 0.5, 0.7, 1])
 
 
 def test_remax_subtracts_the_greedy_reward_and_does_not_train_on_it():

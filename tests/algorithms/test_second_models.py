@@ -12,6 +12,7 @@ from rlvr.algorithms.learned import Multiplier, label_outcomes, scale_process_re
 from rlvr.algorithms.objective import Known, ValueObjective
 from rlvr.algorithms.preferences import Dpo, Kto, Outcomes, Ranking
 from rlvr.types import Call, Episode, Group, Sample, Score, Task, Turn
+from tests.algorithms.estimating import estimated_samples
 
 
 def episode(reward, *lengths, cost=0.0, turns=(), outcome="finished"):
@@ -22,11 +23,11 @@ def episode(reward, *lengths, cost=0.0, turns=(), outcome="finished"):
 
 def prepared(episodes, values, **keys):
     advantages = Advantages(AlgorithmConfig(**keys))
-    cohorts = advantages.choose([Group(Task("q"), episodes)], 1)
+    chosen = advantages.choose([Group(Task("q"), episodes)], 1)
     for role, by_row in values.items():
-        for row, own in zip(cohorts[0].rows, by_row, strict=True):
+        for row, own in zip(chosen[0].rows, by_row, strict=True):
             row.values[role] = np.array(own, float)
-    return advantages, cohorts
+    return advantages, chosen
 
 
 def flat(samples):
@@ -36,26 +37,26 @@ def flat(samples):
 def test_gae_steps_over_what_a_tool_said():
     # Rewards 0, 0.25 | 0.75; deltas -0.5 + 0.9 * 0.4, 0.25 - 0.4 + 0.9 * 0.2, 0.75 - 0.2; decay 0.45.
     keys = {"estimator": {"_target_": "gae", "gamma": 0.9, "lam": 0.5}}
-    advantages, cohorts = prepared([episode(1, 2, 1, turns=[0.25])], {"critic": [[0.5, 0.4], [0.2]]}, **keys)
-    assert flat(advantages.assign(cohorts)) == pytest.approx([-0.015125, 0.2775, 0.55])
-    lessons = samples_of(cohorts, role="critic")
+    advantages, chosen = prepared([episode(1, 2, 1, turns=[0.25])], {"critic": [[0.5, 0.4], [0.2]]}, **keys)
+    assert flat(estimated_samples(advantages, chosen)) == pytest.approx([-0.015125, 0.2775, 0.55])
+    lessons = samples_of(chosen, role="critic")
     assert flat(lessons) == pytest.approx([0.484875, 0.6775, 0.75])
     assert [sample.logprobs for sample in lessons] == [[0.5, 0.4], [0.2]]
 
 
 def test_a_critics_targets_are_taken_before_whitening():
-    advantages, cohorts = prepared([episode(1, 2)], {"critic": [[0.5, 0.25]]}, estimator="gae", whiten=True)
-    assert flat(advantages.assign(cohorts)) == pytest.approx([-(0.5**0.5), 0.5**0.5])
-    assert flat(samples_of(cohorts, role="critic")) == [1, 1]
+    advantages, chosen = prepared([episode(1, 2)], {"critic": [[0.5, 0.25]]}, estimator="gae", whiten=True)
+    assert flat(estimated_samples(advantages, chosen)) == pytest.approx([-(0.5**0.5), 0.5**0.5])
+    assert flat(samples_of(chosen, role="critic")) == [1, 1]
 
 
 def test_the_lagrangian_prices_costs_and_the_kl_counts_against_both():
     values = {"critic": [[0.5, 0]], "cost_critic": [[0, 1]]}
-    advantages, cohorts = prepared([episode(1, 2, cost=70)], values, estimator="gae", cost_limit=0.0)
-    penalize(cohorts, [np.array([0.1, 0.2])])  # Rewards -0.1, 0.8; costs 0.1, 50 after the clamp.
+    advantages, chosen = prepared([episode(1, 2, cost=70)], values, estimator="gae", cost_limit=0.0)
+    penalize(chosen, [np.array([0.1, 0.2])])  # Rewards -0.1, 0.8; costs 0.1, 50 after the clamp.
     expected = [(0.2 - 3 * 50.1) / 4, (0.8 - 3 * 49) / 4]
-    assert flat(advantages.assign(cohorts, multiplier=3)) == pytest.approx(expected)
-    assert flat(samples_of(cohorts, role="cost_critic")) == pytest.approx([50.1, 50])
+    assert flat(estimated_samples(advantages, chosen, multiplier=3)) == pytest.approx(expected)
+    assert flat(samples_of(chosen, role="cost_critic")) == pytest.approx([50.1, 50])
 
 
 def test_the_multiplier_follows_the_last_costs_up_to_its_cap():
@@ -68,14 +69,14 @@ def test_the_multiplier_follows_the_last_costs_up_to_its_cap():
 
 def test_prime():
     values = {"process": [[2, 2], [7], [-1, 7]]}  # They become 0.5, 0.5 | 0 and -0.25, 0.
-    advantages, cohorts = prepared([episode(1, 2, 1), episode(0, 2)], values, estimator="prime")
-    label_outcomes(cohorts)
-    assert flat(samples_of(cohorts, role="process")) == [1, 1, 1, -1, -1]
-    scale_process_rewards(cohorts, 0.05)
+    advantages, chosen = prepared([episode(1, 2, 1), episode(0, 2)], values, estimator="prime")
+    label_outcomes(chosen)
+    assert flat(samples_of(chosen, role="process")) == [1, 1, 1, -1, -1]
+    scale_process_rewards(chosen, 0.05)
     means = 1 / 3 - 1 / 8
     returns = [2 - 3 * means, 1 - 2 * means, -means, -0.5 - 2 * means, -means]
     expected = [5 * value + 5 * outcome for value, outcome in zip(returns, [1, 1, 1, -1, -1], strict=True)]
-    assert flat(advantages.assign(cohorts)) == pytest.approx(expected, rel=1e-4)
+    assert flat(estimated_samples(advantages, chosen)) == pytest.approx(expected, rel=1e-4)
 
 
 def test_prime_prefers_balanced_groups_and_fills_up():

@@ -10,6 +10,7 @@ from rlvr.algorithms.advantages import Advantages
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.algorithms.edits import roots_of
 from rlvr.types import Group
+from tests.algorithms.estimating import estimated_samples
 from tests.rollout.playing import chat_of
 from tests.tiny import EOS
 
@@ -38,7 +39,7 @@ def credit(chat, episodes, **estimator):
     """Estimate the advantages of one group. Return its samples, and the group."""
     advantages = Advantages(AlgorithmConfig(estimator=estimator))
     group = Group(Task("?"), episodes)
-    samples = advantages.assign(advantages.choose([group], 1), chat.spans)
+    samples = estimated_samples(advantages, advantages.choose([group], 1), chat.spans)
     return samples, group
 
 
@@ -65,7 +66,7 @@ def test_groups_that_an_algorithm_drops_by_design_are_no_lack_of_signal(chat, ke
     advantages = Advantages(AlgorithmConfig(spread_in="reward", **keys))
     groups = [Group(Task("?"), [episode(chat, ("a", reward)) for reward in (0, top)]) for top in spreads]
     chosen = advantages.choose(groups, 4)
-    advantages.assign(chosen)
+    estimated_samples(advantages, chosen)
     assert advantages.no_signal_share(chosen, 4) == expected
 
 
@@ -74,7 +75,7 @@ def test_advantages_that_cancel_out_within_an_episode_are_a_signal(chat):
     early = episode(chat, ("a", 1, "next"), ("b", 0, "end"))
     late = episode(chat, ("c", 0, "next"), ("d", 1, "end"))
     chosen = advantages.choose([Group(Task("?"), [early, late])], 1)
-    advantages.assign(chosen)
+    estimated_samples(advantages, chosen)
     assert early.advantage == late.advantage == 0
     assert advantages.no_signal_share(chosen, 1) == 0
 

@@ -22,6 +22,7 @@ from rlvr.rollout.sampler import Sampler
 from rlvr.rollout.session import Sampling
 from rlvr.training.update import Updater
 from rlvr.utils.concurrency import LooseThreads
+from tests.algorithms.estimating import estimated_samples
 from tests.tiny import EOS, make_model, make_policy, make_tokenizer, own_logprobs
 
 ODD = "\N{REPLACEMENT CHARACTER}"
@@ -110,7 +111,7 @@ def roll_out(
 
 def samples_from(groups, agents=None):
     advantages = Advantages(AlgorithmConfig(estimator="positive"), agents=agents)
-    return advantages.assign(advantages.choose(groups, len(groups)))
+    return estimated_samples(advantages, advantages.choose(groups, len(groups)))
 
 
 def assert_exact(folder, groups, engine):

@@ -4,7 +4,6 @@ import pytest
 
 from rlvr.data.stream import TaskStream
 from rlvr.errors import RunError
-from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.pipeline import Pipeline
 from rlvr.types import Call, Episode, Group, Task
 
@@ -25,11 +24,11 @@ def run(staleness, steps, lag=lambda attempt: 0):
     async def main():
         nonlocal version
         stream = TaskStream([Task(str(i)) for i in range(5)], 0)
-        pipeline = Pipeline(
-            stream.take, collect, RolloutConfig(prompts_per_step=2, max_staleness=staleness), steps
-        )
+        pipeline = Pipeline(collect, staleness, steps)
         history = []
         for version in range(steps):
+            while pipeline.has_room(version):
+                pipeline.start(stream.take(2))
             groups = await pipeline.next(version, lambda *_: None)
             history.append(([group.draw for group in groups], min(groups[0].episodes[0].calls[0].versions)))
             await asyncio.sleep(0)
@@ -39,7 +38,7 @@ def run(staleness, steps, lag=lambda attempt: 0):
     return asyncio.run(main()), played
 
 
-@pytest.mark.parametrize(("staleness", "versions"), [(0, [0, 1, 2, 3, 4]), (2, [0, 0, 0, 1, 2])])
+@pytest.mark.parametrize(("staleness", "versions"), [(1, [0, 0, 1, 2, 3]), (2, [0, 0, 0, 1, 2])])
 def test_batches_run_ahead_by_the_bound_and_not_past_the_end(staleness, versions):
     history, played = run(staleness, 5)
     assert played == [[2 * step, 2 * step + 1] for step in range(5)]

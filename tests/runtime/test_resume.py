@@ -277,15 +277,15 @@ def test_out_of_memory_for_good_saves_the_steps_before_it(tiny, tmp_path, monkey
 def test_an_error_saves_only_if_no_model_has_learned_from_the_step(
     tiny, tmp_path, monkeypatch, algorithm, saved
 ):
-    assign = Advantages.assign
+    estimate = Advantages.estimate
     steps = itertools.count(1)
 
     def fail_in_step_4(*arguments):  # By now, PRIME's reward model has had its update.
         if next(steps) == 4:
             raise RunError("The estimator failed.")
-        return assign(*arguments)
+        return estimate(*arguments)
 
-    monkeypatch.setattr(Advantages, "assign", fail_in_step_4)
+    monkeypatch.setattr(Advantages, "estimate", fail_in_step_4)
     options = [f"algorithm={algorithm}", "algorithm.sampling_rounds=1", "eval.limit=0"]
     assert launch(GRPO, arguments(tiny(), tmp_path, *options, "checkpoint.keep_last=2")) == 1
     assert checkpoints(tmp_path) == saved

@@ -1,0 +1,1 @@
+"""The default loops, for templates without a `loop.py` of their own."""

@@ -1,0 +1,138 @@
+"""One training step while it is under way: what it has rolled out, and which models it has updated."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from typing import Literal
+
+import numpy as np
+
+from rlvr.algorithms.config import KlEstimator
+from rlvr.runtime.batch import Batch
+from rlvr.runtime.checkpoint_saver import CheckpointSaver
+from rlvr.runtime.interrupts import Interrupts
+from rlvr.runtime.rollouts import Rollouts
+from rlvr.runtime.step_log import StepLog
+from rlvr.runtime.task_draws import TaskDraws
+from rlvr.runtime.updates import Updates
+from rlvr.tracking.terminal import Terminal
+from rlvr.types import Group, Metrics, Progress, Role, Task
+
+
+class TrainingStep:
+    """Hands the GPUs back and forth between the engines and the trainer, as the loop's verbs need them.
+
+    From the trainer's first work to the end of the step, a request to stop is held back. The rollout has been
+    paid for by then, and weights from the middle of a step could not be saved.
+
+    Args:
+        version: The number of steps that were finished before this one.
+    """
+
+    def __init__(
+        self,
+        version: int,
+        log: StepLog,
+        *,
+        draws: TaskDraws,
+        rollouts: Rollouts | None,
+        updates: Updates,
+        saver: CheckpointSaver,
+        interrupts: Interrupts,
+        terminal: Terminal,
+    ) -> None:
+        self._version = version
+        self._draws = draws
+        self._rollouts = rollouts
+        self._updates = updates
+        self._saver = saver
+        self._interrupts = interrupts
+        self._terminal = terminal
+
+        self.log = log
+        self.groups: list[Group] = []
+        """All that the step has rolled out, whether it is trained on or not."""
+        self.updated: set[Role] = set()
+
+        self.stop_hold = ExitStack()
+        """Closing it lets a stop through that has been held back."""
+        self._update_phase = ExitStack()
+        self._update_progress: Progress | None = None
+        """The update phase's progress bar, for as long as the trainer has the GPUs."""
+
+    async def rollout(self, tasks: Sequence[Task]) -> list[Group]:
+        """Roll tasks out, and wait for their groups."""
+        numbered = self._draws.number(tasks)
+        async with self._engines_turn() as (rollouts, progress):
+            groups = await rollouts.collect(numbered, progress)
+        self.groups += groups
+        return groups
+
+    def prefetch(self, tasks: Sequence[Task]) -> None:
+        """Start a rollout in the background."""
+        assert self._rollouts
+        numbered = self._draws.number(tasks)
+        self._draws.defer(numbered)
+        self._rollouts.pipeline.start(numbered)
+
+    async def prefetched(self) -> list[Group]:
+        """Wait for the oldest rollout in the background."""
+        async with self._engines_turn() as (rollouts, progress):
+            groups = await rollouts.next_prefetched(self._version, progress)
+        self._draws.end_oldest_deferral()
+        self.groups += groups
+        return groups
+
+    async def forward(self, batch: Batch, model: Role | Literal["reference"]) -> np.ndarray:
+        """Return a model's output for each token."""
+        await self._trainers_turn()
+        return await self._updates.forward(batch, model)
+
+    async def kl(self, batch: Batch, estimator: KlEstimator) -> np.ndarray:
+        """Return the policy's KL from the reference for each token, and log the mean."""
+        await self._trainers_turn()
+        divergences = await self._updates.kl(batch, estimator)
+        if divergences.size:
+            self.log.add({"kl": float(divergences.mean())})
+        return divergences
+
+    async def update(self, batch: Batch, role: Role) -> Metrics:
+        """Train one model, and log its metrics."""
+        progress = await self._trainers_turn()
+        if role == "policy":
+            again = "policy" in self.updated
+            metrics = await self._updates.update_policy(batch, self._version, progress, again=again)
+            self.log.add(metrics)
+        else:
+            metrics = await self._updates.update_other(batch, role, self._version, progress)
+            self.log.add({f"{role}/{name}": value for name, value in metrics.items()})
+        self.updated.add(role)
+        return metrics
+
+    def end_update_phase(self) -> None:
+        """Stop the clock of the trainer's turn, if it is running."""
+        self._update_progress = None
+        self._update_phase.close()
+
+    async def _trainers_turn(self) -> Progress:
+        """Give the trainer the GPUs, unless it has them, and return the progress bar of its phase."""
+        if self._update_progress:
+            return self._update_progress
+
+        await self._saver.wait_until_staged()
+        self.stop_hold.enter_context(self._interrupts.held())
+        progress = self._update_phase.enter_context(self._terminal.phase("update"))
+        self._update_progress = progress
+        if self._rollouts:
+            await self._rollouts.sleep()
+        return progress
+
+    @asynccontextmanager
+    async def _engines_turn(self) -> AsyncIterator[tuple[Rollouts, Progress]]:
+        """Enclose the wait for a rollout. If the trainer has had the GPUs, the engines get them back."""
+        assert self._rollouts
+        self.end_update_phase()
+        if not self.updated:
+            self.stop_hold.close()  # Nothing has changed, so a stop need not wait for another rollout.
+        with self._terminal.phase("rollout") as progress:
+            await self._rollouts.wake()
+            yield self._rollouts, progress

@@ -1,0 +1,209 @@
+"""The learning side of a run: from groups to batches, and from batches to the trainer's updates."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, Literal
+
+import numpy as np
+
+from rlvr.algorithms.advantages import Advantages, note_mean_advantages, samples_of
+from rlvr.algorithms.batch_group import BatchGroup
+from rlvr.algorithms.config import KlEstimator
+from rlvr.algorithms.learned import Multiplier, explained_variance, label_outcomes
+from rlvr.config.schema import Config
+from rlvr.errors import GapError, LoopError, RunError
+from rlvr.models.chat import ChatFormat
+from rlvr.rollout.pipeline import oldest_version
+from rlvr.runtime.batch import Batch, groups_of, offered_groups
+from rlvr.runtime.demonstrations import Demonstrations
+from rlvr.training.gap import explainable_gap
+from rlvr.training.trainer import Trainer
+from rlvr.types import LIMITS, Group, Metrics, Progress, Role, Sample, Task
+
+log = logging.getLogger(__name__)
+
+PRECISION_FLAGS = frozenset({"dtype", "quantization", "kv_cache_dtype"})
+"""With any of these, vLLM may round more coarsely than the trainer does."""
+OTHER_MODELS_METRICS = ("accuracy", "clip_share", "grad_norm", "loss")
+
+
+class Updates:
+    """Makes batches, has the trainer work on them, and knows whether its weights may be saved.
+
+    Args:
+        demonstrations: Tokenizes the data's replies, in a supervised run.
+        in_fp32: Whether the trainer computes in fp32.
+        multiplier: The state of PPO-Lagrangian's multiplier, from a checkpoint.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        trainer: Trainer,
+        advantages: Advantages,
+        chat: ChatFormat,
+        demonstrations: Demonstrations,
+        *,
+        in_fp32: bool,
+        multiplier: dict[str, Any] | None,
+    ) -> None:
+        self._config = config
+        self._algorithm = config.algorithm
+        self._trainer = trainer
+        self._chat = chat
+        self._demonstrations = demonstrations
+        self._in_fp32 = in_fp32
+        self._masked_outcomes = LIMITS if config.algorithm.mask_truncated else ()
+
+        self.advantages = advantages
+        self.safe_to_save = True
+        """False from a step's first optimizer step until its end."""
+
+        self._multiplier = Multiplier(config.algorithm.multiplier.start, [])
+        if multiplier:
+            self._multiplier = Multiplier(**multiplier)
+        self._next_multiplier = self._multiplier  # It takes over only if the step finishes.
+
+    def batch_of(self, groups: Sequence[Group]) -> Batch:
+        """Filter groups and shape their rewards, as the algorithm says."""
+        wanted = self._config.rollout.prompts_per_step
+        rounds = self._algorithm.sampling_rounds
+        if rounds > 1 and not self._algorithm.fill_up:
+            found = sum(map(self.advantages.has_spread, groups))
+            if found < wanted:
+                log.warning(
+                    f"Only {found} of {wanted} groups had a spread after algorithm.sampling_rounds={rounds}."
+                )
+        return Batch(self.advantages.choose(groups, wanted), len(groups), self._algorithm, self._estimate)
+
+    def batch_of_demonstrations(self, tasks: Sequence[Task]) -> Batch:
+        """Tokenize the replies in the data."""
+        groups, labels = self._demonstrations.groups(tasks)
+        batch = Batch(groups, len(groups), self._algorithm, estimate=None)
+        batch.advantages = labels
+        return batch
+
+    async def forward(self, batch: Batch, model: Role | Literal["reference"]) -> np.ndarray:
+        """Return a model's output for each token of a batch."""
+        samples = samples_of(groups_of(batch))
+        if not samples:
+            return np.zeros(0)
+        if model == "reference":
+            return np.concatenate(await self._trainer.reference_scores(samples))
+        if model == "process":  # PRIME's implicit reward is the log-ratio to the reference.
+            return np.concatenate(await self._trainer.divergences(model, samples, "k1"))
+        return np.concatenate(await self._trainer.scores(model, samples))
+
+    async def kl(self, batch: Batch, estimator: KlEstimator) -> np.ndarray:
+        """Return the policy's KL from the reference for each token of a batch."""
+        samples = samples_of(groups_of(batch))
+        if not samples:
+            return np.zeros(0)
+        return np.concatenate(await self._trainer.divergences("policy", samples, estimator))
+
+    async def update_policy(self, batch: Batch, version: int, progress: Progress, *, again: bool) -> Metrics:
+        """Train the policy on a batch's advantages.
+
+        Args:
+            batch: What to train on.
+            version: The number of finished steps.
+            progress: The progress bar.
+            again: Whether this step has already updated the policy.
+        """
+        if not np.isfinite(batch.advantages).all():
+            raise LoopError("batch.advantages has NaN or infinity. Look for a division by 0 in the loop.")
+        groups = groups_of(batch)
+        if self._config.supervised:
+            return await self._update("policy", samples_of(groups), version, progress)
+
+        staleness = version - oldest_version(batch.groups, version)
+        if staleness > self._config.rollout.max_staleness:
+            raise LoopError(
+                f"run.update was given episodes with a staleness of {staleness}, over "
+                f"rollout.max_staleness={self._config.rollout.max_staleness}. Raise that, or roll out anew."
+            )
+        note_mean_advantages(groups)
+        samples = samples_of(groups, self._masked_outcomes)
+        metrics = await self._update("policy", samples, version, progress, self._max_gap(staleness + again))
+
+        full_batch = offered_groups(batch)
+        if self._algorithm.sampling_rounds > 1:  # Dynamic sampling's surplus is no part of the batch.
+            full_batch = min(full_batch, self._config.rollout.prompts_per_step)
+        metrics["no_signal_share"] = self.advantages.no_signal_share(groups, full_batch)
+        metrics["trained_groups"] = len(groups)
+        if self._algorithm.cost_limit is not None:
+            metrics["multiplier"] = self._next_multiplier.value
+        return metrics
+
+    async def update_other(self, batch: Batch, role: Role, version: int, progress: Progress) -> Metrics:
+        """Train a critic on a batch's returns, or PRIME's process reward model on its outcomes."""
+        groups = groups_of(batch)
+        if not groups:
+            return {}
+        if role == "process":
+            label_outcomes(groups)
+        elif role not in groups[0].rows[0].targets:
+            raise LoopError(f"the {role} has no returns to learn. First `await batch.estimate_advantages()`.")
+
+        everything = await self._update(
+            role, samples_of(groups, self._masked_outcomes, role), version, progress
+        )
+        metrics = {name: everything[name] for name in OTHER_MODELS_METRICS if name in everything}
+        if role != "process":
+            metrics["explained_variance"] = explained_variance(groups, role)
+        return metrics
+
+    def finish_step(self) -> None:
+        """Note that every model has had its part of a step."""
+        self._multiplier = self._next_multiplier
+        self.safe_to_save = True
+
+    def multiplier_state(self) -> dict[str, Any] | None:
+        """Return PPO-Lagrangian's multiplier as a checkpoint keeps it, if the algorithm has one."""
+        if self._algorithm.cost_limit is None:
+            return None
+        return asdict(self._multiplier)
+
+    def _estimate(self, groups: list[BatchGroup]) -> None:
+        """Set the advantages. With a limit on cost, the multiplier first moves by these episodes' costs."""
+        price_of_cost = None
+        if self._algorithm.cost_limit is not None:
+            scores = [trajectory.episode.score for group in groups for trajectory in group.trajectories]
+            costs = [score.parts["cost"] for score in scores if score]
+            self._next_multiplier = self._multiplier.after(
+                costs, self._algorithm.cost_limit, self._algorithm.multiplier
+            )
+            price_of_cost = self._next_multiplier.value
+        self.advantages.estimate(groups, self._chat.spans, price_of_cost)
+
+    async def _update(
+        self, role: Role, samples: list[Sample], version: int, progress: Progress, max_gap: float = math.inf
+    ) -> Metrics:
+        """Have the trainer update a model, and keep track of whether a failure has changed any weight."""
+        was_safe = self.safe_to_save
+        self.safe_to_save = False
+        if was_safe:
+            log.debug(f"Update {version + 1} starts.")
+        try:
+            return await self._trainer.update(role, samples, version + 1, progress, max_gap)
+        except GapError:  # The gap is checked before the first optimizer step.
+            self.safe_to_save = was_safe
+            raise
+        except RunError:  # Known failures come before some optimizer step, which may be the only one.
+            optimizer_steps = self._config.train.mini_batches * self._config.train.epochs
+            self.safe_to_save = was_safe and optimizer_steps == 1
+            raise
+
+    def _max_gap(self, staleness: int) -> float:
+        """Return the `logprob_gap` above which tokens of this age cannot be from the trainer's model."""
+        rollout = self._config.rollout
+        if rollout.max_logprob_gap:
+            return rollout.max_logprob_gap
+        server_flags = rollout.vllm.args | rollout.replica.args
+        return explainable_gap(
+            in_fp32=self._in_fp32 and PRECISION_FLAGS.isdisjoint(server_flags),
+            temperature=rollout.temperature,
+            staleness=staleness,
+        )

@@ -1,0 +1,313 @@
+"""Loops of one's own, in whole runs: stopping, saving and resuming stay right whatever they do."""
+
+import asyncio
+import random
+import signal
+from collections import Counter, defaultdict
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from rlvr import Task
+from rlvr.errors import LoopError
+from rlvr.launch import launch
+from rlvr.loops import reinforcement
+from rlvr.loops.finding import Loop
+from rlvr.runs.directory import RunDirectory
+from rlvr.runtime.loop_state import copy_state
+from rlvr.tracking.report.page import build_page
+from tests.launching import GRPO, arguments, assert_same_run, few_tasks, groups, metrics
+
+
+@pytest.fixture
+def run_loop(tiny, tmp_path, monkeypatch):
+    """Return a function that launches a loop on ten tasks, checks the exit status, and returns the run."""
+    options, brake = few_tasks(tmp_path)
+    brake.unlink()
+
+    def run(train, *overrides, name="run", status=0):
+        monkeypatch.setattr("rlvr.launch.driver.find_loop", lambda *_: Loop(train, Path(__file__)))
+        assert launch(GRPO, arguments(tiny(), tmp_path / name, *options, *overrides)) == status
+        return tmp_path / name
+
+    return run
+
+
+def steps_of(step):
+    """Return a loop that does nothing but take steps and sync."""
+
+    async def train(run):
+        while not run.done:
+            async with run.training_step():
+                await step(run)
+            await run.sync_weights()
+
+    return train
+
+
+async def learn(run, rolled_out):
+    batch = run.batch(rolled_out)
+    await batch.estimate_advantages()
+    return await run.update(batch)
+
+
+def saved(run):
+    return sorted(int(path.name.removeprefix("step-")) for path in run.glob("checkpoints/step-*"))
+
+
+def refused(message):
+    return pytest.raises(LoopError, match=message)
+
+
+def test_each_verb_out_of_order_says_so_and_harms_nothing(run_loop):
+    async def train(run):
+        for verb in (lambda: run.take(1), lambda: run.prefetch([])):
+            with refused("Call it inside `async with"):
+                verb()
+        with refused("run.rollout is part of a step"):
+            await run.rollout([Task("q")])
+
+        async with run.training_step():
+            for verb in (run.sync_weights, run.evaluate, run.checkpoint, run.training_step().__aenter__):
+                with refused("needs a finished step"):
+                    await verb()
+            with refused("past rollout.max_staleness=0"):
+                run.prefetch([Task("q")])
+            with refused("nothing to wait for"):
+                await run.prefetched()
+            with refused("a list of rlvr.Task"):
+                await run.rollout(["q"])
+            with refused("a weight for each of the 10"):
+                run.take(2, weights=[1, 2])
+            with refused("not all 0"):
+                run.take(2, weights=np.zeros(10))
+            with refused("such as sft"):
+                run.demonstrations([])
+
+            under_way = asyncio.create_task(run.rollout(run.take(2)))
+            await asyncio.sleep(0)
+            with refused("while run.rollout was under way"):
+                await run.rollout([Task("q")])
+            first = await under_way
+
+            with refused("takes a batch, not a list"):
+                await run.update(first)
+            batch = run.batch(first)
+            with refused("no advantages yet"):
+                await run.update(batch)
+            with refused("no model 'critic'. It has: policy"):
+                await run.forward(batch, model="critic")
+            with refused("Set algorithm.kl_coef above 0"):
+                await run.kl(batch)
+            with refused("uses no values"):
+                batch.set_values(batch.logprobs)
+            with refused("a value for each token"):
+                batch.advantages = batch.rewards
+            with refused("one number for each name"):
+                run.log({"mine": batch.logprobs})
+            await batch.estimate_advantages()
+            with refused("comes too late"):
+                batch.penalize(batch.logprobs)
+            await run.update(batch)
+            with refused("after the policy's update"):
+                await run.rollout([Task("q")])
+
+        with refused("ended without `await run.update"):
+            async with run.training_step():
+                with refused("Put `await run.sync_weights"):
+                    await run.rollout([Task("q")])
+        await run.sync_weights()
+
+        async with run.training_step():
+            with refused("staleness of 1, over rollout.max_staleness=0"):
+                await run.update(batch)
+            broken = run.batch(first)
+            broken.advantages = np.full(len(broken.logprobs), np.nan)
+            with refused("NaN"):
+                await run.update(broken)
+            await learn(run, await run.rollout(run.take(2)))
+        with refused("all 2 steps are done"):
+            await run.training_step().__aenter__()
+
+    assert_same_run(
+        run_loop(train, "train.steps=2"), run_loop(reinforcement.train, "train.steps=2", name="plain")
+    )
+
+
+def test_a_batchs_arrays_line_up_with_its_calls_and_with_transformers(run_loop, tiny):
+    async def step(run):
+        batch = run.batch(await run.rollout(run.take(2)))
+        assert [list(ids) for ids in batch.by_call(batch.token_ids)] == [c.sampled_ids for c in batch.calls]
+        assert list(batch.rewards) == [episode.score.reward for episode in batch.episodes]
+
+        call, start = batch.calls[-1], AutoModelForCausalLM.from_pretrained(tiny())
+        logits = start(torch.tensor([call.prompt_ids + call.sampled_ids])).logits[
+            0, len(call.prompt_ids) - 1 :
+        ]
+        expected = logits.log_softmax(-1)[range(len(call.sampled_ids)), call.sampled_ids].tolist()
+        policy, reference = await run.forward(batch), await run.forward(batch, model="reference")
+        assert batch.by_call(reference)[-1] == pytest.approx(expected, abs=1e-5)
+        assert policy == pytest.approx(batch.logprobs, abs=1e-5)
+        assert await run.kl(batch, estimator="k1") == pytest.approx(policy - reference, abs=1e-6)
+        assert (np.abs(policy - reference).max() > 1e-3) == (run.step == 1)
+
+        batch.advantages = np.zeros(len(policy))
+        for place, view in enumerate(batch.by_episode(batch.advantages)):
+            view += place
+        batch.logprobs -= 0.01
+        assert (await run.update(batch))["logprob_gap"] == pytest.approx(0.01, abs=1e-4)
+
+    run = run_loop(steps_of(step), "train.steps=2", "algorithm.kl_coef=0.1")
+    assert [episode["advantage"] for group in groups(run)[:2] for episode in group["episodes"]] == [*range(8)]
+
+
+async def curriculum(run):
+    """It draws by weights that it keeps, makes a task of its own, and uses the global random state."""
+    seen = run.state.setdefault("seen", {})
+    tasks = run.take(2, weights=[1 / (1 + seen.get(task.id, 0)) ** 4 for task in run.tasks])
+    tasks += [Task(f"{random.random():.2f}", "made"), *run.take(1)]
+    for task in tasks:
+        seen[task.id] = seen.get(task.id, 0) + 1
+    await learn(run, await run.rollout(tasks))
+    run.log({"seen": len(seen)})
+
+
+@pytest.mark.parametrize("when", ["in the rollout", "after the update", "by a bug"])
+def test_a_loop_with_a_memory_resumes_to_the_bit(run_loop, when):
+    async def stopping(run):
+        if run.step == 2 and when == "in the rollout":
+            signal.raise_signal(signal.SIGTERM)
+        if run.step == 2 and when == "by a bug":
+            run.state["seen"].clear()
+            raise KeyError("mine")
+        await curriculum(run)
+        if run.step == 2:
+            signal.raise_signal(signal.SIGTERM)
+            await asyncio.sleep(0.1)
+
+    with pytest.raises(KeyError) if when == "by a bug" else nullcontext():
+        run_loop(steps_of(stopping), "checkpoint.every=0", status=130)
+    resumed = run_loop(steps_of(curriculum), "checkpoint.every=0", "checkpoint.keep_last=2")
+    assert saved(resumed) == [3 if when == "after the update" else 2, 4]
+    assert_same_run(resumed, run_loop(steps_of(curriculum), name="whole"))
+    draws = [group["draw"] for group in groups(resumed)]
+    assert len(set(draws)) == 16 and [draw for draw in draws if draw >= 0] == [0, 1, 2, 3]
+
+
+def test_weights_decide_which_tasks_come(run_loop):
+    async def step(run):
+        weights = np.array([3, 1] + [0] * 8)
+        assert {task.id for task in run.take(2, weights=weights)} == {task.id for task in run.tasks[:2]}
+        counts = Counter(task.id for task in run.take(4000, weights=weights))
+        assert counts[run.tasks[0].id] == pytest.approx(3000, abs=150) and len(counts) == 2
+
+        tasks = run.take(1)
+        once, twice = await run.rollout(tasks), await run.rollout(tasks)
+        assert list(run.batch(once).token_ids) != list(run.batch(twice).token_ids)
+        await learn(run, once + twice)
+
+    (line,) = metrics(run_loop(steps_of(step), "train.steps=1"))
+    assert line["groups"] == line["trained_groups"] == 2
+
+
+def test_rewritten_tasks_that_were_prefetched_are_each_trained_once_through_a_stop(run_loop):
+    stops = [2]
+
+    async def step(run):
+        while run.can_prefetch:
+            run.prefetch([replace(task, prompt=f"Hint: {task.prompt}") for task in run.take(2)])
+        if run.step in stops:
+            raise asyncio.CancelledError(stops.pop())
+        await learn(run, await run.prefetched())
+
+    options = ["rollout.max_staleness=2", "train.steps=5"]
+    run_loop(steps_of(step), *options, status=130)
+    run = run_loop(steps_of(step), *options)
+    assert sorted(group["task"]["prompt"] for group in groups(run)) == [f"Hint: q{n}" for n in range(10)]
+
+
+def test_a_loop_that_never_saves_or_swallows_a_stop_is_saved_and_stopped(run_loop):
+    async def train(run):
+        while not run.done:
+            async with run.training_step():
+                await learn(run, await run.rollout(run.take(2)))
+            await run.sync_weights()
+            if run.step == 3:
+                with suppress(BaseException):
+                    signal.raise_signal(signal.SIGTERM)
+                    await asyncio.sleep(5)
+
+    assert saved(run_loop(train, "train.steps=9", "checkpoint.keep_last=5", status=130)) == [2, 3]
+
+
+def test_a_step_that_failed_after_an_update_is_neither_saved_nor_gone_on_from(run_loop, capsys):
+    async def train(run):
+        while not run.done:
+            with suppress(ZeroDivisionError):
+                async with run.training_step():
+                    await learn(run, await run.rollout(run.take(2)))
+                    run.log({"mine": 1 / (3 - run.step)})
+            await run.sync_weights()
+
+    run = run_loop(train, "checkpoint.keep_last=5", status=1)
+    assert saved(run) == [2] and "a step that failed after changing the weights" in capsys.readouterr().err
+
+
+def test_a_loop_that_returns_early_ends_the_run_with_its_model(run_loop, capsys):
+    async def train(run):
+        async with run.training_step():
+            await learn(run, await run.rollout(run.take(2)))
+
+    run = run_loop(train, "stages=[{steps:2},{steps:2}]")
+    assert saved(run) == [1] and (run / "final/model.safetensors").exists() and len(metrics(run)) == 1
+    assert "The loop has ended the run at step 1 of 4" in capsys.readouterr().out
+
+
+def test_a_critic_can_warm_up_alone_and_a_step_can_update_twice(run_loop, warnings_log):
+    async def step(run):
+        batch = run.batch(await run.rollout(run.take(2)))
+        with refused("needs values"):
+            await batch.estimate_advantages()
+        with refused("no returns to learn"):
+            await run.update(batch, model="critic")
+        batch.set_values(await run.forward(batch, model="critic"))
+        await batch.estimate_advantages()
+        await run.update(batch, model="critic")
+        if run.step == 2:
+            await run.update(batch)
+            assert (await run.update(batch))["logprob_gap"] > 1e-3
+
+    run = run_loop(steps_of(step), "algorithm=ppo", "train.steps=3", "rollout.max_staleness=1")
+    assert [("loss" in line, "critic/loss" in line) for line in metrics(run)] == [(0, 1), (0, 1), (1, 1)]
+    assert "critic/loss" in build_page([RunDirectory(run)])
+    assert warnings_log().count("has had no effect") == 2
+    assert "not called run.kl" in warnings_log() and "not called run.prefetch" in warnings_log()
+
+
+def test_a_name_of_the_librarys_cannot_be_logged_over(run_loop, capsys):
+    async def step(run):
+        await learn(run, await run.rollout(run.take(2)))
+        run.log({"reward": -1})
+
+    (line,) = metrics(run_loop(steps_of(step), status=1))
+    assert line["reward"] >= 0 and "the library logs 'reward' itself" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("state", "expected"),
+    [
+        ({"a": [1, (2, 3)]}, r"run.state\['a'\]\[1\] is a tuple"),
+        ({"a": {1: 2}}, r"run.state\['a'\] has the key 1"),
+        ({"a": np.zeros(2)}, "is a ndarray"),
+        ({"a": np.float32(1)}, "is a float32"),
+        ({"a": defaultdict(int)}, "is a defaultdict"),
+    ],
+)
+def test_a_state_that_would_come_back_changed_is_refused(state, expected):
+    with refused(expected):
+        copy_state(state)
