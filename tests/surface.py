@@ -1,4 +1,4 @@
-"""The public surface. `python -m tests.surface` records new names, and writes the config reference."""
+"""The public surface. `python -m tests.surface` records new names, and writes the two references."""
 
 import argparse
 import dataclasses
@@ -13,6 +13,7 @@ from rlvr.cli.new import templates
 from rlvr.config.schema import config_keys
 from rlvr.config.template import Template
 from rlvr.rewards.grader import BUILDERS, BUILT_IN
+from tests.reference import api_reference
 
 RECORD = Path(__file__).parent / "compatibility" / "surface.txt"
 
@@ -64,4 +65,5 @@ def config_reference():
 
 if __name__ == "__main__":
     Path("docs/config.md").write_text(config_reference())
+    Path("docs/reference.md").write_text(api_reference())
     RECORD.write_text("\n".join(sorted(surface().union(RECORD.read_text().splitlines()))) + "\n")

@@ -11,6 +11,7 @@ from rlvr.cli.main import make_parser
 from rlvr.config.schema import validate
 from rlvr.config.template import Template
 from rlvr.launch import launch
+from tests.reference import api_reference
 from tests.surface import config_reference
 
 ROOT = Path(__file__).parents[1]
@@ -32,8 +33,9 @@ def test_imports_point_down_the_table_in_the_architecture():
     assert not upward
 
 
-def test_the_config_reference_is_current():
+def test_the_references_are_current():
     assert (ROOT / "docs/config.md").read_text() == config_reference(), "Run `python -m tests.surface`."
+    assert (ROOT / "docs/reference.md").read_text() == api_reference(), "Run `python -m tests.surface`."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -58,6 +60,16 @@ def test_a_pages_links_lead_somewhere_and_its_commands_are_accepted(page, tiny, 
                     assert launch(package, [*arguments, *dry]) == 0, line
             case ["python", "-m", module, *_]:
                 assert (ROOT / f"{module.replace('.', '/')}.py").exists()
+
+
+def test_the_reading_guide_names_what_its_files_define():
+    guide = (ROOT / "docs/reading-guide.md").read_text()
+    stops = re.findall(r"(?m)^\| \[.*?\]\((.*?)\): (.*?) \|", guide)
+    assert len(stops) > 20
+    for file, names in stops:
+        code = (ROOT / "docs" / file).read_text()
+        for name in re.findall(r"\w+", names):
+            assert re.search(rf"(def|class) {name}\b", code), (file, name)
 
 
 def test_no_group_has_a_possessive_quantifier():
