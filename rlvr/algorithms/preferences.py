@@ -1,13 +1,13 @@
-"""The losses on whole answers: DPO, IPO, KTO, reward and cost models, and PRIME's reward model.
+"""The objectives on whole answers: DPO, IPO, KTO, reward and cost models, and PRIME's reward model.
 
-An answer is an episode. A pair is a group, whose episode 0 is the one that should score higher.
+An answer is an episode, and its label, 1 or -1, is in its samples' `advantages`. A pair is a group, whose
+episode 0 is the one that should score higher.
 """
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -18,100 +18,174 @@ from rlvr.algorithms.objective import Known, LogRatios, Objective, episode_of
 from rlvr.algorithms.tensors import on_device
 from rlvr.types import Sample
 
+TIE_MARGIN = 1e-4
+"""Smaller margins count as ties, so that rounding does not decide the accuracy of an untrained model."""
+
+
+def _group_of(sample: Sample) -> int:
+    """Return the key of a sample's pair."""
+    return sample.group
+
 
 class AnswerObjective(Objective):
-    """Scores an answer by the sum over its tokens, less the reference's. The loss is the mean over units."""
+    """An objective that gives each answer one score, and takes the mean loss over answers or over pairs.
+
+    Args:
+        config: The `algorithm` section.
+        pairs: Whether a unit of the loss is a pair, rather than a single answer.
+        reference: Whether an answer's score is its log-ratio to the reference. Otherwise it is the sum of the
+            model's own outputs.
+    """
 
     terms = ("loss", "accuracy", "margin")
 
     def __init__(self, config: AlgorithmConfig, *, pairs: bool, reference: bool) -> None:
         super().__init__(config)
-        self.unit, self.needs_reference = attrgetter("group") if pairs else episode_of, reference
+        self.unit = _group_of if pairs else episode_of
+        self.needs_reference = reference
 
     def weigh(self, batch: Sequence[Sample], log_ratios: LogRatios) -> dict[Sample, float]:
         """Weigh all units alike."""
-        return dict.fromkeys(batch, 1 / len(set(map(self.unit or id, batch))))
+        assert self.unit
+        units = {self.unit(sample) for sample in batch}
+        return dict.fromkeys(batch, 1 / len(units))
 
     def __call__(
         self, samples: Sequence[Sample], scores: Tensor, weights: dict[Sample, float], known: Known
     ) -> Tensor:
-        """Sum each answer up. A tie counts as half right."""
-        parts, labels = defaultdict[Hashable, list[Tensor]](list), {}
-        pieces = scores[0].split([len(sample.sampled_ids) for sample in samples])
-        for sample, values in zip(samples, pieces, strict=True):
-            parts[episode_of(sample)].append(
-                values - known.reference[sample] if self.needs_reference else values
-            )
-            labels[episode_of(sample)] = sample.advantages[0]
-        answers = [torch.cat(parts[key]) for key in sorted(labels)]
-        facts = [[len(answer) for answer in answers], [labels[key] for key in sorted(labels)]]
-        totals = torch.stack([answer.sum() for answer in answers])
-        losses, margins = self._judge(totals, *on_device(facts, scores.device, scores.dtype))
-        right = ((margins.sign() * (margins.abs() > 1e-4)).detach() + 1) / 2
-        return torch.stack([losses, right, margins]).sum(1) * weights[samples[0]]
+        """Return a micro-batch's part of the loss, of `accuracy` and of the mean `margin`."""
+        answer_scores, lengths, labels = self._score_answers(samples, scores[0], known)
+        losses, margins = self._losses_and_margins(answer_scores, lengths, labels)
+
+        # A unit counts as 1 if the model has it right, 0 if wrong, and a half if it is a tie.
+        signs = (margins.sign() * (margins.abs() > TIE_MARGIN)).detach()
+        accuracies = (signs + 1) / 2
+
+        unit_weight = weights[samples[0]]  # It is the same for all.
+        return torch.stack([losses, accuracies, margins]).sum(1) * unit_weight
+
+    def _score_answers(
+        self, samples: Sequence[Sample], outputs: Tensor, known: Known
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Sum the model's [sampled tokens] outputs over each answer, which may have several samples.
+
+        Returns:
+            The answers' scores, their numbers of tokens and their labels, each [answers].
+        """
+        parts = defaultdict[tuple[int, int], list[Tensor]](list)
+        label_of = {}
+        sample_outputs = outputs.split([len(sample.sampled_ids) for sample in samples])
+        for sample, values in zip(samples, sample_outputs, strict=True):
+            if self.needs_reference:
+                values = values - known.reference[sample]
+            parts[episode_of(sample)].append(values)
+            label_of[episode_of(sample)] = sample.advantages[0]
+
+        # Packing has ordered the samples by their tokens. This puts each pair's better answer first again.
+        episodes = sorted(parts)
+        answers = [torch.cat(parts[episode]) for episode in episodes]
+        answer_scores = torch.stack([answer.sum() for answer in answers])
+
+        rows = [[len(answer) for answer in answers], [label_of[episode] for episode in episodes]]
+        lengths, labels = on_device(rows, outputs.device, outputs.dtype)
+        return answer_scores, lengths, labels
 
     @abstractmethod
-    def _judge(self, scores: Tensor, lengths: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each unit's loss, and by how much the model has it the right way round."""
+    def _losses_and_margins(self, scores: Tensor, lengths: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each unit's loss, and by how much the model has it the right way round.
+
+        Args:
+            scores: [answers]. With pairs, the better and the worse answer alternate.
+            lengths: [answers], their numbers of sampled tokens.
+            labels: [answers], each 1 or -1.
+
+        Returns:
+            Two tensors of [units].
+        """
 
 
 class Dpo(AnswerObjective):
-    """DPO, and IPO on the means over tokens."""
+    """DPO and IPO, which raise the chosen answer's log-ratio to the reference above the rejected one's."""
 
     def __init__(self, config: AlgorithmConfig) -> None:
         super().__init__(config, pairs=True, reference=True)
 
-    def _judge(self, scores: Tensor, lengths: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Compare the log-ratios."""
-        beta, doubt = self._config.beta, self._config.label_smoothing
+    def _losses_and_margins(self, scores: Tensor, lengths: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Compare the log-ratios of each pair's answers."""
+        beta = self._config.beta
         if self._config.loss["_target_"] == "ipo":
-            lead = (scores / lengths)[::2] - (scores / lengths)[1::2]
-            return (lead - 1 / (2 * beta)).square(), beta * lead
-        lead = beta * (scores[::2] - scores[1::2])
-        return -(1 - doubt) * logsigmoid(lead) - doubt * logsigmoid(-lead), lead
+            means = scores / lengths  # As in TRL, IPO takes the mean over tokens.
+            differences = means[::2] - means[1::2]
+            losses = (differences - 1 / (2 * beta)).square()
+            return losses, beta * differences
+
+        smoothing = self._config.label_smoothing
+        margins = beta * (scores[::2] - scores[1::2])
+        losses = -(1 - smoothing) * logsigmoid(margins) - smoothing * logsigmoid(-margins)
+        return losses, margins
 
 
 class Ranking(AnswerObjective):
-    """Bradley-Terry. A cost model also learns to score unsafe answers above 0 and safe ones below."""
+    """The Bradley-Terry loss of a reward model or a cost model.
+
+    A cost model also learns to score unsafe answers above 0 and safe ones below, as in Safe RLHF.
+    """
 
     def __init__(self, config: AlgorithmConfig) -> None:
         super().__init__(config, pairs=True, reference=False)
 
-    def _judge(self, scores: Tensor, lengths: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Compare the scores."""
-        config, (higher, lower) = self._config, scores.view(-1, 2).T
-        losses = -logsigmoid(higher - lower - config.margin) + config.centering * (higher + lower).square()
+    def _losses_and_margins(self, scores: Tensor, lengths: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Compare the scores of each pair's answers."""
+        config = self._config
+        higher, lower = scores.view(-1, 2).T
+        margins = higher - lower
+
+        # Differences alone leave the scores free to drift together, which the second term penalises.
+        losses = -logsigmoid(margins - config.margin) + config.centering * (higher + lower).square()
         if config.loss["_target_"] == "cost":
             losses = losses - logsigmoid(labels * scores).view(-1, 2).sum(1)
-        return losses, higher - lower
+        return losses, margins
 
 
 class Kto(AnswerObjective):
-    """Pushes good answers above a baseline and bad ones below. That comes from the whole mini-batch."""
+    """KTO, which needs no pairs: it pushes good answers' log-ratios above a baseline, and bad ones' below."""
 
     def __init__(self, config: AlgorithmConfig) -> None:
         super().__init__(config, pairs=False, reference=True)
 
     def weigh(self, batch: Sequence[Sample], log_ratios: LogRatios) -> dict[Sample, float]:
-        """Estimate the KL, from each prompt with the answer before it."""
-        answers = list({episode_of(sample): sample for sample in batch}.values())
-        mismatched = [replace(answers[n - 1], prompt_ids=own.prompt_ids) for n, own in enumerate(answers)]
-        self._baseline = (torch.cat(log_ratios(mismatched)).sum() / len(answers)).clamp(min=0)
+        """Weigh all answers alike, and fix the baseline, which is an estimate of the KL from the reference.
+
+        The estimate is the mean log-ratio of answers under other answers' prompts. It is taken over the whole
+        mini-batch, so that it does not depend on the micro-batches.
+        """
+        last_sample_of = {episode_of(sample): sample for sample in batch}
+        answers = list(last_sample_of.values())
+
+        mismatched = []
+        for index, answer in enumerate(answers):
+            previous = answers[index - 1]  # The first prompt gets the last answer.
+            mismatched.append(replace(previous, prompt_ids=answer.prompt_ids))
+
+        mean_log_ratio = torch.cat(log_ratios(mismatched)).sum() / len(answers)
+        self._baseline = mean_log_ratio.clamp(min=0)  # A KL is never negative, though its estimate can be.
         return super().weigh(batch, log_ratios)
 
-    def _judge(self, scores: Tensor, lengths: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Compare the log-ratios with the baseline."""
+    def _losses_and_margins(self, scores: Tensor, lengths: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Compare each answer's log-ratio with the baseline."""
         config = self._config
-        lead = config.beta * labels * (scores - self._baseline)
-        return torch.where(labels > 0, config.good_weight, config.bad_weight) * (-lead).sigmoid(), lead
+        margins = config.beta * labels * (scores - self._baseline)
+        label_weights = torch.where(labels > 0, config.good_weight, config.bad_weight)
+        return label_weights * (-margins).sigmoid(), margins
 
 
 class Outcomes(AnswerObjective):
-    """PRIME's reward model: an episode's scaled log-ratio is the logit of its being right."""
+    """The loss of PRIME's reward model, whose scaled log-ratio on an episode is the logit of it being right."""
 
     def __init__(self, config: AlgorithmConfig) -> None:
         super().__init__(config, pairs=False, reference=True)
 
-    def _judge(self, scores: Tensor, lengths: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Take the cross-entropy."""
-        return -logsigmoid(lead := self._config.beta * labels * scores), lead
+    def _losses_and_margins(self, scores: Tensor, lengths: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Take the binary cross-entropy of each episode's outcome."""
+        margins = self._config.beta * labels * scores
+        return -logsigmoid(margins), margins

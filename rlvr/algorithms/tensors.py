@@ -7,6 +7,9 @@ from torch import Tensor
 
 
 def on_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Make a tensor. A plain copy to a GPU would first wait for all the work that is queued there."""
+    """Make a tensor of an array or of nested lists, on a device. On a CPU it may share the array's memory."""
     tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    # A copy from memory that is not pinned would first wait for all the work that is queued on the GPU.
+    return tensor.pin_memory().to(device, non_blocking=True)

@@ -1,61 +1,90 @@
-"""From logits to the log-probabilities of chosen tokens."""
+"""From logits to the log-probabilities of the sampled tokens.
 
+Logits are [tokens, vocabulary], the largest tensors of an update. Plain autograd would save their log-softmax
+in fp32. This saves only the logits in their own type, and computes one softmax in each pass.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 CACHED_LOGITS = 2**20
-"""A CPU works through so many at a time, which then stay in its cache."""
+"""A CPU works through so many logits at a time, which then stay in its cache."""
+MIN_ROWS_PER_PIECE = 8
 
 
-def pick(logits: Tensor, targets: Tensor, temperature: float, *, entropy: bool = False) -> Tensor:
-    """Return the targets' log-probabilities at a temperature, and with `entropy` a second row of that."""
+def logprobs_from_logits(
+    logits: Tensor, targets: Tensor, temperature: float, *, entropy: bool = False
+) -> Tensor:
+    """Return the log-probabilities of the target tokens at a temperature, in fp32.
+
+    Args:
+        logits: [tokens, vocabulary], in any floating type.
+        targets: [tokens], the ids of the sampled tokens.
+        temperature: What the logits are divided by, as they were in sampling.
+        entropy: Whether to return the entropy of each token's whole distribution too. That takes plain
+            autograd, and more memory.
+
+    Returns:
+        [tokens]; or with `entropy`, [2, tokens], whose second row has the entropies.
+    """
     targets = targets[:, None]
     if entropy:
-        logprobs = _scaled(logits, temperature).log_softmax(-1)
-        return torch.stack([logprobs.gather(-1, targets)[:, 0], -(logprobs.exp() * logprobs).sum(-1)])
+        all_logprobs = _scaled(logits, temperature).log_softmax(-1)
+        target_logprobs = all_logprobs.gather(-1, targets)[:, 0]
+        entropies = -(all_logprobs.exp() * all_logprobs).sum(-1)
+        return torch.stack([target_logprobs, entropies])
 
-    # The gradient's node comes before the values. When a checkpoint computes this again, it stops at the
-    # last tensor that is saved, and so never repeats the softmax.
-    zeros = _LogprobGradient.apply(logits, targets, temperature)
-    assert isinstance(zeros, Tensor)
+    # The gradient and the values are made apart, and the gradient's node comes first. When activation
+    # checkpointing runs this again, it stops at the last tensor that is saved, and so skips the softmax.
+    zeros_with_gradient = _LogprobGradient.apply(logits, targets, temperature)
+    assert isinstance(zeros_with_gradient, Tensor)
     with torch.no_grad():
-        parts = [_scaled(x, temperature).log_softmax(-1).gather(-1, t) for x, t in _rows(logits, targets)]
-    return zeros + torch.cat(parts)[:, 0]
+        values = [
+            _scaled(piece, temperature).log_softmax(-1).gather(-1, piece_targets)
+            for piece, piece_targets in _split_rows(logits, targets)
+        ]
+    return zeros_with_gradient + torch.cat(values)[:, 0]
 
 
 class _LogprobGradient(torch.autograd.Function):
-    """Zeros that have the gradient of the targets' log-probabilities.
-
-    It keeps the logits in their own type, and nothing else of their size.
-    """
+    """Zeros that have the gradient of the targets' log-probabilities."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """Return a zero for each row."""
+        """Return [tokens] zeros, for logits of [tokens, vocabulary] and targets of [tokens, 1]."""
         ctx.save_for_backward(logits, targets)
         ctx.temperature = temperature
         return logits.new_zeros(len(logits), dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, *outputs: Tensor) -> tuple[Tensor | None, ...]:
-        """The gradient is the target's one-hot row minus the probabilities."""
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the logits' gradient: (one_hot(target) - softmax) / temperature, times the output's."""
         logits, targets = ctx.saved_tensors
-        gradient = torch.empty_like(logits)
-        above = outputs[0][:, None] / -ctx.temperature
-        for x, target, scale, result in _rows(logits, targets, above, gradient):
-            shares = _scaled(x, ctx.temperature).softmax(-1)
-            torch.mul(shares.scatter_add_(-1, target, torch.full_like(scale, -1)), scale, out=result)
-        return gradient, None, None
+        grad_logits = torch.empty_like(logits)
+
+        # The sign is in this factor, so that the one-hot row can be subtracted from the softmax in place.
+        factors = grad_outputs[0][:, None] / -ctx.temperature  # [tokens, 1]
+        for piece, piece_targets, factor, grad_piece in _split_rows(logits, targets, factors, grad_logits):
+            probabilities = _scaled(piece, ctx.temperature).softmax(-1)
+            probabilities.scatter_add_(-1, piece_targets, torch.full_like(factor, -1))
+            torch.mul(probabilities, factor, out=grad_piece)
+        return grad_logits, None, None
 
 
 def _scaled(logits: Tensor, temperature: float) -> Tensor:
-    """Apply the temperature, in fp32."""
-    return logits.float() if temperature == 1 else logits.float() / temperature
+    """Divide logits by the temperature, in fp32."""
+    if temperature == 1:
+        return logits.float()
+    return logits.float() / temperature
 
 
-def _rows(logits: Tensor, *others: Tensor) -> Any:
-    """Split tensors alike."""
-    size = max(8, CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
-    return zip(*(tensor.split(size) for tensor in (logits, *others)), strict=True)
+def _split_rows(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Split logits, and other tensors with a row for each token, into pieces that fit a CPU's cache."""
+    rows = len(logits)  # A GPU takes them all at once.
+    if logits.is_cpu:
+        rows = max(MIN_ROWS_PER_PIECE, CACHED_LOGITS // logits.shape[1])
+    pieces = [tensor.split(rows) for tensor in (logits, *others)]
+    return zip(*pieces, strict=True)

@@ -1,4 +1,10 @@
-"""The log-probabilities of sampled tokens, by the fastest path that is right for the model."""
+"""Run a model on a micro-batch, and return the log-probability or the value of each sampled token.
+
+Two fast paths plug into the transformers model, which is not rewritten. The token tree computes a shared
+prefix once. The chunked head makes logits only where a token was sampled, and only a chunk at a time. Each is
+silently wrong for some families of models, so it is used only if it has matched the model's own forward pass
+at start-up.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -12,156 +18,234 @@ from torch.utils.checkpoint import checkpoint
 from rlvr.algorithms.tensors import on_device
 from rlvr.models.attention_hook import row_inputs
 from rlvr.models.probe import objection, probe_tokens, try_hook
+from rlvr.training.attention.flex import AttentionShape
 from rlvr.training.attention.tree import TreeAttention
-from rlvr.training.logprobs import pick
-from rlvr.training.packing import Tree, path_of
+from rlvr.training.logprobs import logprobs_from_logits
+from rlvr.training.packing import Tree, pad_rows, path_of
 from rlvr.types import Sample
 
 log = logging.getLogger(__name__)
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
+"""Tokens times vocabulary. For a vocabulary of 150,000, a GPU's chunk is about 900 tokens."""
 KEPT_CHUNKS = 4
-"""The logits of any further chunks are computed again in the backward pass."""
+"""So many chunks keep their logits for the backward pass. Any further chunk computes them again."""
+PROBE_MAGNIFICATION = 64
+"""The head is also probed on hidden states times this, since a soft cap hardly changes ordinary logits."""
 
 
 class Scorer(nn.Module):
-    """Wraps a causal model, and is the root module for FSDP2, so the chunked head runs inside it.
+    """A causal language model that takes samples, and returns the log-probabilities of their tokens.
 
-    Both fast paths are probed at the start. Without `tree`, samples are padded rows; without
-    `chunked_head`, the model computes the logits of all positions itself.
+    This is the root module for FSDP2, so the head's weights are still gathered when the chunks use them.
+
+    Args:
+        model: A transformers model.
+        temperature: The temperature at which the tokens were sampled.
+        fast: Whether to probe the fast paths, and turn on those that are right for this model.
     """
 
     def __init__(self, model: Any, temperature: float, *, fast: bool = True) -> None:
         super().__init__()
         self.model: Any = model.eval()  # Dropout would make the trainer disagree with the sampler.
         self.temperature = temperature
-        self.device: torch.device = model.device  # where it computes; its weights may wait elsewhere
+        self.device: torch.device = model.device
+        """Where the model computes. Its weights may be offloaded to the host meanwhile."""
+
         self.tree = False
+        """Whether a micro-batch is a token tree. Otherwise it is padded rows."""
         self.chunked_head = False
+        """Whether the head runs in chunks. Otherwise the model makes the logits of all positions at once."""
         self.flex = False
-        self.attention_shapes: set[tuple[tuple[int, int], ...]] = set()
+        """Whether a tree's attention may use FlexAttention. The `Learner` checks that, and sets this."""
+        self.attention_shapes: set[AttentionShape] = set()
+        """The shapes of the model's attention layers, as the tree's probe saw them."""
+
         if fast:
             with torch.no_grad():
                 self._probe_tree()
                 self._probe_head()
 
     def forward(self, samples: Sequence[Sample], *, entropy: bool = False) -> Tensor:
-        """Return the log-probabilities of all the samples' sampled tokens, one sample after another.
+        """Return the log-probabilities of the samples' sampled tokens, one sample after another.
 
-        With `entropy`, they are the first of two rows.
+        Args:
+            samples: One micro-batch.
+            entropy: Whether to return the entropy of each token's whole distribution too.
+
+        Returns:
+            [sampled tokens] in fp32; or with `entropy`, [2, sampled tokens], whose second row has those.
         """
-        inputs, index = self._places(samples)
-        sampled = np.concatenate([np.asarray(sample.sampled_ids) for sample in samples], dtype=np.int64)
-        targets = on_device(sampled, self.device)
+        inputs, indices = self._places(samples)
+        sampled_ids = np.concatenate([np.asarray(sample.sampled_ids) for sample in samples], dtype=np.int64)
+        targets = on_device(sampled_ids, self.device)
+
         if not self.chunked_head:
-            logits = self._outputs(inputs).flatten(0, 1).index_select(0, index)
-            return pick(logits, targets, self.temperature, entropy=entropy)
-        hidden = self._hidden_states(inputs).flatten(0, 1).index_select(0, index)
-        size = max(
-            1, LOGITS_PER_CHUNK[index.device.type] // self.model.get_output_embeddings().weight.shape[0]
-        )
+            logits = _select_tokens(self._model_output(inputs), indices)
+            return logprobs_from_logits(logits, targets, self.temperature, entropy=entropy)
 
-        def score(hidden: Tensor, targets: Tensor) -> Tensor:
-            return pick(self._head(hidden), targets, self.temperature, entropy=entropy)
+        hidden = _select_tokens(self._hidden_states(inputs), indices)
+        return self._chunked_logprobs(hidden, targets, entropy=entropy)
 
-        kept = 0 if entropy else KEPT_CHUNKS
-        chunks: list[Any] = [
-            score(*chunk) if number < kept else checkpoint(score, *chunk, use_reentrant=False)
-            for number, chunk in enumerate(zip(hidden.split(size), targets.split(size), strict=True))
-        ]
-        return torch.cat(chunks, -1)
+    def _chunked_logprobs(self, hidden: Tensor, targets: Tensor, *, entropy: bool) -> Tensor:
+        """Run the head in chunks, so that the memory for logits does not grow with the number of tokens.
+
+        Args:
+            hidden: [sampled tokens, hidden_size], the state before each sampled token.
+            targets: [sampled tokens], their ids.
+            entropy: As in `forward`, whose result this is.
+        """
+        vocabulary = self.model.get_output_embeddings().weight.shape[0]
+        chunk_tokens = max(1, LOGITS_PER_CHUNK[targets.device.type] // vocabulary)
+        chunks = zip(hidden.split(chunk_tokens), targets.split(chunk_tokens), strict=True)
+
+        def score(chunk_hidden: Tensor, chunk_targets: Tensor) -> Tensor:
+            logits = self._head(chunk_hidden)
+            return logprobs_from_logits(logits, chunk_targets, self.temperature, entropy=entropy)
+
+        # For the entropy, autograd saves several fp32 tensors of the logits' size, so no chunk is kept.
+        kept_chunks = 0 if entropy else KEPT_CHUNKS
+        results: list[Any] = []
+        for number, (chunk_hidden, chunk_targets) in enumerate(chunks):
+            if number < kept_chunks:
+                results.append(score(chunk_hidden, chunk_targets))
+            else:
+                results.append(checkpoint(score, chunk_hidden, chunk_targets, use_reentrant=False))
+        return torch.cat(results, -1)
 
     def _places(self, samples: Sequence[Sample]) -> tuple[dict[str, Any], Tensor]:
-        """Return the model's arguments, and the places in its output that precede the sampled tokens."""
-        inputs, paths = self._lay_out([path_of(sample) for sample in samples])
-        places = [path[len(sample.prompt_ids) - 1 :] for path, sample in zip(paths, samples, strict=True)]
-        return inputs, on_device(np.concatenate(places), self.device)
+        """Lay samples out for the model, and find the outputs that predict their sampled tokens.
 
-    def _outputs(self, inputs: dict[str, Any]) -> Tensor:
-        """Return the model's own output at every position."""
-        return self.model(**inputs).logits
+        Returns:
+            The model's arguments, and [sampled tokens] indices into its flattened output. In a tree an index
+            can repeat: a prompt's last token predicts the first token of every reply.
+        """
+        inputs, paths = self._lay_out([path_of(sample) for sample in samples])
+        # The output at one token predicts the next, so a reply's outputs start at its prompt's last token.
+        indices = [path[len(sample.prompt_ids) - 1 :] for path, sample in zip(paths, samples, strict=True)]
+        return inputs, on_device(np.concatenate(indices), self.device)
 
     def _lay_out(self, sequences: Sequence[Any]) -> tuple[dict[str, Any], list[np.ndarray]]:
         """Return the model's arguments, and where each sequence's tokens are in its flattened output."""
-        device = self.device
         if self.tree:
             tree = Tree.of(sequences)
-            attend = TreeAttention(tree, device, flex=self.flex)
-            return row_inputs(attend.tokens, attend.positions, attend), tree.paths
-        # Padding is on the right, where no real token can see it, so no mask is needed.
-        rows = np.zeros((len(sequences), max(map(len, sequences))), dtype=np.int64)
-        for row, sequence in zip(rows, sequences, strict=True):
-            row[: len(sequence)] = np.asarray(sequence)
-        paths = [np.arange(len(sequence)) + i * rows.shape[1] for i, sequence in enumerate(sequences)]
-        return {"input_ids": on_device(rows, device), "use_cache": False}, paths
+            attention = TreeAttention(tree, self.device, flex=self.flex)
+            return row_inputs(attention.tokens, attention.positions, attention), tree.paths
+
+        rows, paths = pad_rows(sequences)
+        return {"input_ids": on_device(rows, self.device), "use_cache": False}, paths
+
+    def _model_output(self, inputs: dict[str, Any]) -> Tensor:
+        """Return the model's own logits at every position, [rows, tokens, vocabulary]."""
+        return self.model(**inputs).logits
+
+    def _hidden_states(self, inputs: dict[str, Any]) -> Tensor:
+        """Return what the model feeds its head, [rows, tokens, hidden_size], without making any logits.
+
+        Catching the head's input needs no knowledge of how a family of models gets there.
+        """
+        caught = []
+
+        def catch(hidden: Tensor) -> Tensor:
+            caught.append(hidden)
+            return hidden[:, :0]  # The head gets no positions to work on.
+
+        self._run_with_head_input(inputs, catch)
+        return caught[0]
 
     def _run_with_head_input(self, inputs: dict[str, Any], replace: Callable[[Tensor], Tensor]) -> Tensor:
-        """Run the model, with `replace` applied to what it feeds its output head."""
+        """Return the model's logits, with `replace` applied to the hidden states that it feeds its head."""
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, arguments: replace(arguments[0])):
             return self.model(**inputs).logits
 
-    def _hidden_states(self, inputs: dict[str, Any]) -> Tensor:
-        """Run the model up to its output head, which gets no positions to work on."""
-        caught = []
-        self._run_with_head_input(inputs, lambda hidden: caught.append(hidden) or hidden[:, :0])
-        return caught[0]
-
     def _head(self, hidden: Tensor) -> Tensor:
-        """Turn hidden states into logits, scaled or capped as the model's config says."""
+        """Turn hidden states, [..., hidden_size], into logits, [..., vocabulary].
+
+        Some families change the logits after the head's own module, so that is repeated here.
+        """
         config = self.model.config.get_text_config()
         logits = self.model.get_output_embeddings()(hidden)
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+
+        multiplier = getattr(config, "logit_scale", None) or 1  # Cohere
+        divisor = getattr(config, "logits_scaling", None) or 1  # Granite
+        scale = multiplier / divisor
         if scale != 1:
             logits = logits * scale
-        if cap := getattr(config, "final_logit_softcapping", None):
+
+        cap = getattr(config, "final_logit_softcapping", None)  # Gemma 2
+        if cap:
             logits = (logits / cap).tanh() * cap
         return logits
 
     def _probe_tree(self) -> None:
-        """Turn the tree on if two branches and a second root give the logits that each gives alone."""
-        trunk, left, right, other = probe_tokens(self.model, 6, 5, 4, 7)
-        sequences = [trunk + left, trunk + right, other]
-        expected = torch.cat([self._outputs(self._lay_out([sequence])[0])[0] for sequence in sequences])
+        """Turn the tree on if two branches and a second root give the outputs that each gives alone.
 
-        def compute() -> Tensor:
+        They do not with recurrent layers, for example, which carry one branch's state into the next.
+        """
+        trunk, left, right, other_root = probe_tokens(self.model, 6, 5, 4, 7)
+        sequences = [trunk + left, trunk + right, other_root]
+
+        # `self.tree` is still off, so these are plain rows.
+        outputs_alone = []
+        for sequence in sequences:
+            inputs, _ = self._lay_out([sequence])
+            outputs_alone.append(self._model_output(inputs)[0])
+
+        def outputs_in_tree() -> Tensor:
             inputs, paths = self._lay_out(sequences)
-            self.attention_shapes = inputs["attend"].shapes
-            return self._outputs(inputs)[0, np.concatenate(paths)]
+            self.attention_shapes = inputs["attend"].shapes  # The forward pass fills this set.
+            return self._model_output(inputs)[0, np.concatenate(paths)]
 
         self.tree = True
-        if reason := try_hook(self.model, expected, compute):
+        reason = try_hook(self.model, torch.cat(outputs_alone), outputs_in_tree)
+        if reason:
             self.tree = False
             log.warning(
                 f"Training on plain rows, which is slower: this model cannot share prompts ({reason})."
             )
 
     def _probe_head(self) -> None:
-        """Turn the chunked head on if it matches the model's, also where logits are large enough to cap."""
+        """Turn the chunked head on if `_head` gives the model's own logits, both ordinary and large ones."""
         inputs, _ = self._lay_out(probe_tokens(self.model, 4))
-        reason = objection(
-            self.model, self.model(**inputs).logits, lambda: self._head(self._hidden_states(inputs))
-        ) or objection(
-            self.model,
-            self._run_with_head_input(inputs, lambda hidden: hidden * 64),
-            lambda: self._head(self._hidden_states(inputs) * 64),
-        )
+
+        def magnify(hidden: Tensor) -> Tensor:
+            return hidden * PROBE_MAGNIFICATION
+
+        expected = self.model(**inputs).logits
+        reason = objection(self.model, expected, lambda: self._head(self._hidden_states(inputs)))
+        if not reason:
+            expected = self._run_with_head_input(inputs, magnify)
+            reason = objection(self.model, expected, lambda: self._head(magnify(self._hidden_states(inputs))))
+
         self.chunked_head = reason is None
         if reason:
             log.warning(f"The output head runs on all positions at once, which takes more memory ({reason}).")
 
 
 class ValueScorer(Scorer):
-    """Wraps a sequence classifier, whose head then scores the state before each sampled token."""
+    """A sequence classifier with one label, such as a critic, that returns a value for each sampled token."""
 
     def forward(self, samples: Sequence[Sample], *, entropy: bool = False) -> Tensor:
-        """Return the values, one sample after another."""
-        inputs, index = self._places(samples)
-        return self.model.score(self._outputs(inputs).flatten(0, 1).index_select(0, index))[:, 0].float()
+        """Return the value of the state before each sampled token, as [sampled tokens] in fp32.
 
-    def _outputs(self, inputs: dict[str, Any]) -> Tensor:
-        """Return what the head reads."""
+        Values have no distribution, so `entropy` is ignored.
+        """
+        inputs, indices = self._places(samples)
+        hidden = _select_tokens(self._model_output(inputs), indices)
+        return self.model.score(hidden)[:, 0].float()
+
+    def _model_output(self, inputs: dict[str, Any]) -> Tensor:
+        """Return the last hidden states, [rows, tokens, hidden_size].
+
+        The classifier's own output would be only the score of each row's last token.
+        """
         return self.model.base_model(**inputs).last_hidden_state
 
     def _probe_head(self) -> None:
-        """One number for each token needs no chunks."""
+        """Leave the chunked head off: one number for each token needs no chunks."""
+
+
+def _select_tokens(output: Tensor, indices: Tensor) -> Tensor:
+    """Take [indices, dim] from a model's output of [rows, tokens, dim], by index into its flattened rows."""
+    return output.flatten(0, 1).index_select(0, indices)

@@ -1,13 +1,13 @@
-"""One step's update.
+"""One step's update of one model: its mini-batches, their gradients and the optimizer steps.
 
-Mini-batches and loss weights are fixed first, from all samples. Only then is work without signal
-skipped and the rest packed and shared out, so none of those three can change the gradient.
+Mini-batches and loss weights are fixed first, from all the samples. Only then are samples without signal
+skipped, and the rest packed and dealt out to the ranks. So none of those three can change the gradient.
 """
 
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
@@ -20,104 +20,83 @@ from rlvr.algorithms.objective import Known, Objective, PolicyObjective, ValueOb
 from rlvr.algorithms.preferences import Dpo, Kto, Outcomes, Ranking
 from rlvr.algorithms.tensors import on_device
 from rlvr.errors import RunError
-from rlvr.training.gap import refuse_gap
+from rlvr.training.gap import check_gap
 from rlvr.training.learner import Learner
 from rlvr.training.packing import path_length
-from rlvr.training.passes import FILLER, Passes, by_sample
+from rlvr.training.passes import DUMMY_SAMPLE, Passes, ignore_progress, split_by_sample
 from rlvr.training.spec import TrainerSpec
 from rlvr.types import Metrics, Progress, Sample
 
 log = logging.getLogger(__name__)
 
 MAX_NON_FINITE = 5
+"""The run stops when so many optimizer steps in a row have had a loss or gradient that is not finite."""
 GAP_SAMPLES = 256
-"""Compared at a time, so that no copy of a whole step's log-probabilities is made."""
+"""The `logprob_gap` takes so many samples at a time, so that a step's log-probabilities are never copied."""
 TOKEN_COUNTS = ("trained_tokens", "tokens_saved_by_packing")
-
-
-def split_mini_batches(samples: Sequence[Sample], number: int) -> list[list[Sample]]:
-    """Deal whole groups into at most `number` mini-batches."""
-    places = {group: place % number for place, group in enumerate(sorted({s.group for s in samples}))}
-    batches = defaultdict(list)
-    for sample in samples:
-        batches[places[sample.group]].append(sample)
-    return [batches[place] for place in sorted(batches)]
-
-
-def _on_host(values: list[Tensor]) -> list[np.ndarray]:
-    """Fetch tensors from the device, all at once."""
-    parts = torch.cat(values).cpu().double().split([len(part) for part in values]) if values else []
-    return [part.numpy() for part in parts]
-
-
-def make_objective(spec: TrainerSpec) -> Objective:
-    """Return the loss of a role."""
-    config = spec.algorithm
-    if spec.role != "policy":
-        return ValueObjective(config) if spec.scalar else Outcomes(config)
-    if config.source == "preferences":
-        return (Ranking if spec.scalar else Kto if config.form == "labels" else Dpo)(config)
-    return PolicyObjective(config, spec.template, spec.max_episode_tokens)
+"""The metrics that are summed over an update's optimizer steps. The others are averaged."""
 
 
 class Updater:
-    """Updates one model, whatever its role."""
+    """Trains and scores with one model, whatever its role. Every rank calls it with the same samples."""
 
     def __init__(self, learner: Learner) -> None:
-        self.learner, self.passes, self._non_finite = learner, Passes(learner), 0
-        self.train, self._objective = learner.spec.train, make_objective(learner.spec)
+        self.learner = learner
+        self.passes = Passes(learner)
+        self._config = learner.spec.train
+        self._objective = make_objective(learner.spec)
+        self._non_finite_in_a_row = 0
 
     def update(
         self,
         samples: Sequence[Sample],
         step: int,
-        progress: Progress = lambda *_: None,
+        progress: Progress = ignore_progress,
         max_gap: float = math.inf,
     ) -> Metrics:
-        """Take the optimizer steps of one rollout, and return their mean metrics.
+        """Take one optimizer step for each mini-batch of each epoch.
 
-        If the `logprob_gap` is over `max_gap`, a `RunError` is raised before any weight has changed.
+        Args:
+            samples: All the samples of the step, with their advantages.
+            step: The step's number, counted from 1, which sets the learning rate.
+            progress: Told how far the update is, before each micro-batch.
+            max_gap: The largest `logprob_gap` to train on.
+
+        Returns:
+            The metrics. The terms of the loss and `grad_norm` are means over the optimizer steps.
+
+        Raises:
+            GapError: The `logprob_gap` is over `max_gap`. No weight has changed.
         """
-        batches = split_mini_batches(samples, self.train.mini_batches) * self.train.epochs
-        known = self._known(samples)
+        mini_batches = split_mini_batches(samples, self._config.mini_batches) * self._config.epochs
+        lr = self._config.lr_at(step)
+        summary = {"lr": lr}
+
+        known = Known(reference=self._reference_logprobs(samples))
         if self._objective.needs_old:
-            known.old = self.passes.score(self.learner.scorer, self._scored_first(samples, batches))
-        on_every_rank = set(known.old)
-        lr = self.train.lr_at(step)
-        summary = {"lr": lr} | ({"logprob_gap": 0.0} if self._objective.needs_old else {})
+            known.old = self.passes.score(self.learner.scorer, self._to_score_first(samples, mini_batches))
+            summary["logprob_gap"] = 0.0
+        on_every_rank = set(known.old)  # What `_backward` adds later is only on the rank that computed it.
 
-        def check_gap() -> None:
-            summary["logprob_gap"] = self._gap(known, on_every_rank)
-            refuse_gap(summary["logprob_gap"], max_gap)
+        step_metrics = []
+        for number, mini_batch in enumerate(mini_batches):
+            mini_batch_progress = _part_of(progress, number, len(mini_batches))
+            terms, token_counts = self._accumulate_gradients(mini_batch, known, mini_batch_progress)
 
-        steps = []
-        for number, batch in enumerate(batches):
+            # Only now are all the old log-probabilities known, and still no weight has changed.
+            if number == 0 and self._objective.needs_old:
+                summary["logprob_gap"] = self._logprob_gap(known.old, on_every_rank)
+                check_gap(summary["logprob_gap"], max_gap)
 
-            def overall(done: int, total: int, number: int = number) -> None:
-                progress(number * total + done, len(batches) * total)
+            grad_norm = self._optimizer_step(lr, loss=terms[0])
+            step_metrics.append(self._name_terms(terms) | {"grad_norm": grad_norm} | token_counts)
 
-            # After the first mini-batch's passes, every token has its log-probability under the old weights.
-            before_step = check_gap if number == 0 and self._objective.needs_old else lambda: None
-            steps.append(self._optimize(batch, known, lr, overall, before_step))
-
-        applied = [metrics for metrics in steps if not math.isnan(metrics["grad_norm"])]
-        means = {name: fmean(metrics[name] for metrics in applied) for name in applied[0]} if applied else {}
-        summary["skipped_updates"] = len(steps) - len(applied)
-        summary |= {name: sum(metrics[name] for metrics in steps) for name in TOKEN_COUNTS}
-        return {"loss": 0.0} | means | summary
-
-    def _scored_first(self, samples: Sequence[Sample], batches: list[list[Sample]]) -> list[Sample]:
-        """Return the samples that need a pass of their own under the old weights."""
-        with_signal = self._objective.with_signal
-        if samples and not with_signal(samples):
-            return [min(samples, key=path_length)]  # Nothing is trained, but `logprob_gap` is still measured.
-        # The first mini-batch sees the old weights anyway.
-        return with_signal(list(dict.fromkeys(sample for batch in batches[1:] for sample in batch)))
+        return _combine_metrics(step_metrics, summary)
 
     def scores(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        """Return the log-probabilities of each sample's tokens, or their values."""
-        scored = self.passes.score(self.learner.scorer, samples)
-        return _on_host([scored[sample] for sample in samples])
+        """Return each sample's [sampled tokens] log-probabilities, or a critic's values."""
+        scores = self.passes.score(self.learner.scorer, samples)
+        return _to_numpy([scores[sample] for sample in samples])
 
     def reference_scores(self, samples: Sequence[Sample]) -> list[np.ndarray]:
         """Return the reference's log-probabilities of each sample's tokens."""
@@ -126,89 +105,197 @@ class Updater:
         return _on_host([scored[sample] for sample in samples])
 
     def divergences(self, samples: Sequence[Sample], kind: KlEstimator) -> list[np.ndarray]:
-        """Return the KL from the reference of each sample's tokens."""
-        return _on_host(self._divergences(samples, kind))
+        """Return each sample's [sampled tokens] estimates of the KL divergence from the reference."""
+        return _to_numpy(self._kl_from_reference(samples, kind))
 
     def assess(self, samples: Sequence[Sample]) -> Metrics:
-        """Return the terms of the loss, and change nothing."""
-        weights, known = self._objective.weigh(samples, self._divergences), self._known(samples)
+        """Return the terms of the loss on samples, taken as one mini-batch, without training on them."""
+        weights = self._objective.weigh(samples, self._kl_from_reference)
+        known = Known(reference=self._reference_logprobs(samples))
         known.old = self.passes.score(self.learner.scorer, samples)
-        terms = self._objective(samples, torch.cat([known.old[s] for s in samples])[None], weights, known)
-        return dict(zip(self._objective.terms, terms.tolist(), strict=True))
 
-    def _known(self, samples: Sequence[Sample]) -> Known:
-        """Ask the reference, if the loss needs it."""
+        scores = torch.cat([known.old[sample] for sample in samples])[None]  # [1, sampled tokens]
+        return self._name_terms(self._objective(samples, scores, weights, known))
+
+    def _to_score_first(self, samples: Sequence[Sample], mini_batches: list[list[Sample]]) -> list[Sample]:
+        """Return the samples whose old log-probabilities need a forward pass of their own."""
+        if samples and not self._objective.with_signal(samples):
+            # Nothing will be trained on, but the cheapest sample still measures the `logprob_gap`.
+            return [min(samples, key=path_length)]
+
+        # The first mini-batch runs under the old weights anyway. So with only one, no pass is added.
+        later = [sample for mini_batch in mini_batches[1:] for sample in mini_batch]
+        without_repeats = list(dict.fromkeys(later))  # Each epoch has the same samples.
+        return self._objective.with_signal(without_repeats)
+
+    def _reference_logprobs(self, samples: Sequence[Sample]) -> dict[Sample, Tensor]:
+        """Return the samples' log-probabilities under the reference, or nothing if the loss needs none."""
         if not self._objective.needs_reference:
-            return Known()
+            return {}
         with self.learner.reference() as reference:
-            return Known(reference=self.passes.score(reference, samples))
+            return self.passes.score(reference, samples)
 
-    def _divergences(self, samples: Sequence[Sample], kind: KlEstimator = "k1") -> list[Tensor]:
-        """Compare the model with the reference."""
-        own = self.passes.score(self.learner.scorer, samples)
+    def _kl_from_reference(self, samples: Sequence[Sample], kind: KlEstimator = "k1") -> list[Tensor]:
+        """Return each sample's per-token KL estimates, without a gradient. k1 is the plain log-ratio."""
+        logprobs = self.passes.score(self.learner.scorer, samples)
         with self.learner.reference() as reference:
-            frozen = self.passes.score(reference, samples)
-        return [kl_divergence(own[sample], frozen[sample], kind) for sample in samples]
+            reference_logprobs = self.passes.score(reference, samples)
+        return [kl_divergence(logprobs[sample], reference_logprobs[sample], kind) for sample in samples]
 
-    def _optimize(
-        self,
-        batch: list[Sample],
-        known: Known,
-        lr: float,
-        progress: Progress,
-        before_step: Callable[[], None],
-    ) -> Metrics:
-        """Take one optimizer step. `before_step` may still refuse it, by raising."""
-        weights, terms = self._objective.weigh(batch, self._divergences), self._objective.terms
-        live = self._objective.with_signal(batch)
+    def _accumulate_gradients(
+        self, mini_batch: list[Sample], known: Known, progress: Progress
+    ) -> tuple[Tensor, Metrics]:
+        """Run the forward and backward passes of one mini-batch.
+
+        Returns:
+            The loss and the objective's other terms, [terms], summed over the ranks; and the `TOKEN_COUNTS`.
+        """
+        # The weights come first, so that skipped samples still count in the loss's denominator.
+        weights = self._objective.weigh(mini_batch, self._kl_from_reference)
+        samples = self._objective.with_signal(mini_batch)
 
         def accumulate() -> Tensor:
-            totals = torch.zeros(len(terms), device=self.learner.hardware.device)
-            for samples in self.passes.micro_batches(live, self._objective.unit, progress):
-                totals += self._backward(samples, weights, known)
-            return self.learner.ranks.total(totals)
+            # The sum stays on the device, since reading it would wait for the GPU in every micro-batch.
+            terms = torch.zeros(len(self._objective.terms), device=self.learner.hardware.device)
+            for micro_batch in self.passes.micro_batches(samples, self._objective.unit, progress):
+                terms += self._backward(micro_batch, weights, known)
+            return self.learner.ranks.all_reduce(terms)
 
-        totals = self.passes.within_memory(accumulate, live)
-        before_step()
-        norm = self.learner.step(lr, totals[0])
-        self._non_finite = self._non_finite + 1 if math.isnan(norm) else 0
-        if self._non_finite >= MAX_NON_FINITE:
+        terms = self.passes.retry_out_of_memory(accumulate, samples)
+
+        packed_tokens = self.passes.packed_tokens
+        unpacked_tokens = sum(map(path_length, samples))
+        token_counts: Metrics = {
+            "trained_tokens": packed_tokens,
+            "tokens_saved_by_packing": unpacked_tokens - packed_tokens,
+        }
+        return terms, token_counts
+
+    def _backward(self, samples: list[Sample], weights: dict[Sample, float], known: Known) -> Tensor:
+        """Add one micro-batch to the gradient, and return its part of each of the objective's [terms]."""
+        with self.learner.hardware.autocast():
+            scores = self.learner.scorer(samples or [DUMMY_SAMPLE], entropy=self._objective.needs_entropy)
+            scores = torch.atleast_2d(scores)  # [1, sampled tokens], or [2, sampled tokens] with entropies
+
+        if not samples:
+            # This rank has no work in this round, but the others wait for it in FSDP2's backward pass too.
+            (scores.sum() * 0).backward()
+            return scores.new_zeros(len(self._objective.terms))
+
+        # A sample that was not scored first is in the first mini-batch, so these are its old values.
+        for sample, logprobs in split_by_sample(samples, scores[0].detach()).items():
+            known.old.setdefault(sample, logprobs)
+
+        terms = self._objective(samples, scores, weights, known)
+        # FSDP2 averages gradients over the ranks, but the weights are made for a sum.
+        loss = terms[0] * self.learner.ranks.size
+        loss.backward()
+        return terms.detach()
+
+    def _optimizer_step(self, lr: float, loss: Tensor) -> float:
+        """Apply the accumulated gradient and return its norm, or skip one that is not finite and return NaN.
+
+        A mini-batch without any signal takes its step too, so that skipping its samples changes nothing.
+        """
+        grad_norm = self.learner.step(lr, loss)
+        if not math.isnan(grad_norm):
+            self._non_finite_in_a_row = 0
+            return grad_norm
+
+        self._non_finite_in_a_row += 1
+        if self._non_finite_in_a_row >= MAX_NON_FINITE:
             section = "train" if self.learner.spec.role == "policy" else "algorithm.critic"
             raise RunError(
                 f"The loss or gradient was not finite {MAX_NON_FINITE} times in a row; none was applied. "
                 f"Lower {section}.lr, or set precision=fp32."
             )
-        if self._non_finite:
-            log.warning("The loss or gradient was not finite, so this update was skipped.")
-        metrics = dict(zip(terms, totals.tolist(), strict=True)) | {"grad_norm": norm}
-        saved = sum(map(path_length, live)) - self.passes.packed_tokens
-        return metrics | dict(zip(TOKEN_COUNTS, (self.passes.packed_tokens, saved), strict=True))
+        log.warning("The loss or gradient was not finite, so this update was skipped.")
+        return grad_norm
 
-    def _backward(self, samples: list[Sample], weights: dict[Sample, float], known: Known) -> Tensor:
-        """Add one micro-batch to the gradient, and return its part of each term."""
-        entropy = self._objective.needs_entropy
-        with self.learner.hardware.autocast():
-            scores = torch.atleast_2d(self.learner.scorer(samples or [FILLER], entropy=entropy))
-        if not samples:
-            (scores.sum() * 0).backward()
-            return scores.new_zeros(len(self._objective.terms))
-        for sample, values in by_sample(samples, scores[0].detach()).items():
-            known.old.setdefault(sample, values)
-        terms = self._objective(samples, scores, weights, known)
-        (terms[0] * self.learner.ranks.size).backward()  # FSDP2 averages over ranks; the weights want a sum.
-        return terms.detach()
+    def _logprob_gap(self, old_logprobs: dict[Sample, Tensor], on_every_rank: set[Sample]) -> float:
+        """Return the mean absolute difference between the sampler's and the trainer's log-probabilities.
 
-    def _gap(self, known: Known, on_every_rank: set[Sample]) -> float:
-        """Return the mean absolute difference between sampler and trainer, over the tokens computed."""
+        Args:
+            old_logprobs: The trainer's, for the samples that this rank has them for.
+            on_every_rank: The samples that all ranks have. Only rank 0 counts them, so that they count once.
+        """
         ranks = self.learner.ranks
         device = self.learner.hardware.device
-        own = [sample for sample in known.old if ranks.rank == 0 or sample not in on_every_rank]
+        samples = [sample for sample in old_logprobs if ranks.rank == 0 or sample not in on_every_rank]
+
         totals = torch.zeros(2, dtype=torch.float64, device=device)  # the sum, and the number of tokens
-        for start in range(0, len(own), GAP_SAMPLES):
-            chunk = own[start : start + GAP_SAMPLES]
+        for start in range(0, len(samples), GAP_SAMPLES):
+            chunk = samples[start : start + GAP_SAMPLES]
             sampler = np.concatenate([np.asarray(sample.logprobs) for sample in chunk], dtype=np.float32)
-            trainer = torch.cat([known.old[sample] for sample in chunk])
+            trainer = torch.cat([old_logprobs[sample] for sample in chunk])
             totals[0] += (trainer - on_device(sampler, device)).abs().sum()
             totals[1] += len(sampler)
-        difference, tokens = ranks.total(totals).tolist()
+
+        difference, tokens = ranks.all_reduce(totals).tolist()
         return difference / max(1, tokens)
+
+    def _name_terms(self, terms: Tensor) -> Metrics:
+        """Turn the objective's [terms] into metrics."""
+        return dict(zip(self._objective.terms, terms.tolist(), strict=True))
+
+
+def make_objective(spec: TrainerSpec) -> Objective:
+    """Return the objective on which the model that `spec` describes is trained."""
+    config = spec.algorithm
+    if spec.role != "policy":
+        if spec.scalar:
+            return ValueObjective(config)  # a critic
+        return Outcomes(config)  # PRIME's process reward model
+
+    if config.source != "preferences":
+        return PolicyObjective(config, spec.template, spec.max_episode_tokens)
+    if spec.scalar:
+        return Ranking(config)  # a reward or cost model
+    if config.form == "labels":
+        return Kto(config)
+    return Dpo(config)
+
+
+def split_mini_batches(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
+    """Deal whole groups, in turn, into `count` mini-batches; or into fewer, if there are fewer groups."""
+    groups = sorted({sample.group for sample in samples})
+    mini_batch_of = {group: place % count for place, group in enumerate(groups)}
+
+    mini_batches = defaultdict(list)
+    for sample in samples:
+        mini_batches[mini_batch_of[sample.group]].append(sample)
+    return [mini_batches[number] for number in sorted(mini_batches)]
+
+
+def _part_of(progress: Progress, part: int, parts: int) -> Progress:
+    """Return a callback for one of some equal parts of a job, which reports the progress of the whole."""
+
+    def report(done: int, total: int) -> None:
+        progress(part * total + done, parts * total)
+
+    return report
+
+
+def _combine_metrics(step_metrics: list[Metrics], summary: Metrics) -> Metrics:
+    """Combine the metrics of an update's optimizer steps with the `summary` of the update as a whole."""
+    combined = {"loss": 0.0}  # An update without any applied step still reports a loss.
+
+    applied = [metrics for metrics in step_metrics if not math.isnan(metrics["grad_norm"])]
+    if applied:
+        for name in applied[0]:
+            combined[name] = fmean(metrics[name] for metrics in applied)
+
+    combined |= summary
+    combined["skipped_updates"] = len(step_metrics) - len(applied)
+    for name in TOKEN_COUNTS:
+        combined[name] = sum(metrics[name] for metrics in step_metrics)
+    return combined
+
+
+def _to_numpy(tensors: list[Tensor]) -> list[np.ndarray]:
+    """Fetch one-dimensional tensors from the device in a single copy, as arrays of float64."""
+    if not tensors:
+        return []
+    joined = torch.cat(tensors).cpu().double()
+    lengths = [len(tensor) for tensor in tensors]
+    return [part.numpy() for part in joined.split(lengths)]

@@ -1,4 +1,8 @@
-"""Tree attention on a GPU, as one FlexAttention kernel that skips the tiles in which nothing is seen."""
+"""Tree attention on a GPU, as one FlexAttention kernel that skips the tiles in which nothing is seen.
+
+The kernel is compiled on the user's machine, where that may fail. So it is used only after `flex_works` has
+compared it with attention in blocks.
+"""
 
 import logging
 import random
@@ -15,23 +19,26 @@ from torch.nn.functional import pad
 from rlvr.algorithms.tensors import on_device
 from rlvr.errors import first_line
 from rlvr.models.hardware import Hardware, compiled
-from rlvr.training.attention.blocks import Blocks
+from rlvr.training.attention.blocks import BlockAttention
 from rlvr.training.packing import Tree
 
 log = logging.getLogger(__name__)
 
 TILE = 128
-NARROWEST_HEAD = 16
+"""The mask is cut into squares of so many queries and keys. This is the default block size of `BlockMask`."""
+MIN_HEAD_DIM = 16
 """Triton multiplies no narrower matrices."""
 KERNEL_OPTIONS = {"IS_DIVISIBLE": True}
 """Compiled for any length, the kernel checks bounds in its inner loop unless it is promised whole tiles."""
+TOLERANCE = 0.03
+"""The relative error that the start-up check allows. It may run in bf16."""
 
-Shape = tuple[tuple[int, int], ...]
-"""The heads and the width of the queries, the keys and the values."""
+AttentionShape = tuple[tuple[int, int], ...]
+"""The number of heads and the size of each, for a layer's queries, keys and values."""
 
 
-class Flex:
-    """Attention over one tree, which is padded to whole tiles."""
+class FlexAttention:
+    """Attention over one tree, which is padded to whole tiles. It cannot apply a sliding window."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
         self._length = len(tree.ends)
@@ -39,28 +46,24 @@ class Flex:
         padded_length = self._length + self._padding
 
         # Each token of the padding is a root without descendants: it sees itself, and no other sees it.
-        ends = np.concatenate([tree.ends, np.arange(self._length, padded_length) + 1])
+        padding_ends = np.arange(self._length, padded_length) + 1
+        ends = np.concatenate([tree.ends, padding_ends])
         ends_on_device = on_device(ends, device, torch.int32)
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key <= query) & (query < ends_on_device[key])
 
-        # The kernel applies `sees` only in partial tiles. Both tables are [tile of queries, tile of keys].
-        key_ends = ends.reshape(-1, TILE)
-        first_query = np.arange(0, padded_length, TILE)[:, None]
-        first_key = first_query.T
-        full = (first_query > first_key) & (key_ends.min(1) >= first_query + TILE)
-        partial = (first_query >= first_key) & (key_ends.max(1) > first_query) & ~full
-
+        # torch's `create_block_mask` would find the tiles by calling `sees` on every pair of tokens.
+        partial_tiles, full_tiles = _classify_tiles(ends)
         self.mask = BlockMask.from_kv_blocks(
-            *_listed(partial, device),
-            *_listed(full, device),
+            *_counts_and_indices(partial_tiles, device),
+            *_counts_and_indices(full_tiles, device),
             mask_mod=sees,
             seq_lengths=(padded_length, padded_length),
         )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Attend for one layer. The operands and the result are [heads, tokens, width]."""
+        """Compute one layer's attention. The arguments and the result are those of `TreeAttention`."""
         output = _kernel()(
             self._padded(query),
             self._padded(key),
@@ -70,11 +73,12 @@ class Flex:
             enable_gqa=True,
             kernel_options=KERNEL_OPTIONS,
         )
-        # Cut token by token, so that the gradient too arrives in the kernel's layout.
-        return output.squeeze(0).transpose(0, 1)[: self._length].transpose(0, 1)
+        # The padding is cut off token by token, so that the gradient too arrives in the kernel's layout.
+        by_token = output.squeeze(0).transpose(0, 1)  # [padded tokens, heads, value_dim]
+        return by_token[: self._length].transpose(0, 1)
 
     def _padded(self, operand: Tensor) -> Tensor:
-        """Turn [heads, tokens, width] into [1, heads, padded tokens, width], stored token by token.
+        """Turn [heads, tokens, dim] into [1, heads, padded tokens, dim], stored token by token.
 
         The output gets the same layout, which is the one that the layer's next projection reads. So it
         is neither copied nor kept twice for the backward pass.
@@ -83,26 +87,55 @@ class Flex:
         return by_token[None].transpose(1, 2)
 
 
-def _listed(chosen: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Give a table of tiles as `BlockMask` takes it: each row's count, and its columns, the chosen first."""
-    counts = on_device(chosen.sum(1), device, torch.int32)
-    columns = on_device(np.argsort(~chosen, 1, kind="stable"), device, torch.int32)
-    return counts[None, None], columns[None, None]
+def _classify_tiles(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Find the tiles in which some queries see some keys, and those in which all see all.
+
+    The kernel evaluates the mask only in the first kind, and skips the tiles that are of neither.
+
+    Args:
+        ends: [padded tokens], as in `Tree`.
+
+    Returns:
+        The partial tiles and the full ones, each as booleans of [tiles of queries, tiles of keys].
+    """
+    key_ends = ends.reshape(-1, TILE)  # [tiles of keys, TILE]
+    first_query = np.arange(0, len(ends), TILE)[:, None]  # [tiles of queries, 1]
+    first_key = first_query.T  # [1, tiles of keys]
+
+    # All the keys come before the first query, and the descendants of each reach to the last query.
+    full = (first_query > first_key) & (key_ends.min(1) >= first_query + TILE)
+    # The keys do not come after the queries, and the descendants of at least one reach the first query.
+    seen = (first_query >= first_key) & (key_ends.max(1) > first_query)
+    return seen & ~full, full
+
+
+def _counts_and_indices(tiles: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Turn booleans of [tiles of queries, tiles of keys] into the form that `BlockMask` takes.
+
+    Returns:
+        Each row's number of chosen tiles, [1, 1, tiles of queries], and its columns with the chosen first,
+        [1, 1, tiles of queries, tiles of keys]. The leading ones stand for any batch entry and any head.
+    """
+    counts = on_device(tiles.sum(1), device, torch.int32)
+    indices = on_device(np.argsort(~tiles, 1, kind="stable"), device, torch.int32)
+    return counts[None, None], indices[None, None]
 
 
 @cache
 def _kernel() -> Callable[..., Any]:
-    """Compile once."""
+    """Return the compiled kernel. Uncompiled, `flex_attention` would make the whole matrix of scores."""
     return compiled(flex_attention)
 
 
-def flex_works(shapes: Iterable[Shape], hardware: Hardware) -> bool:
-    """Compile the kernel for a model's shapes, and tell whether both passes agree with `Blocks`."""
+def flex_works(shapes: Iterable[AttentionShape], hardware: Hardware) -> bool:
+    """Compile the kernel for a model's shapes, and tell whether both passes agree with `BlockAttention`."""
+    # Two branches and a second root, over several tiles and not ending on the border of one.
     tokens = random.Random(0).sample(range(1000), 700)
     tree = Tree.of([tokens[:400], tokens[:300] + tokens[400:600], tokens[600:]])
+
     try:
         for shape in shapes:
-            if min(width for _, width in shape) < NARROWEST_HEAD:
+            if min(head_dim for _, head_dim in shape) < MIN_HEAD_DIM:
                 log.debug("Attention runs in blocks: the heads are too narrow for FlexAttention.")
                 return False
             _compare_with_blocks(tree, shape, hardware)
@@ -112,23 +145,30 @@ def flex_works(shapes: Iterable[Shape], hardware: Hardware) -> bool:
     return True
 
 
-def _compare_with_blocks(tree: Tree, shape: Shape, hardware: Hardware) -> None:
+def _compare_with_blocks(tree: Tree, shape: AttentionShape, hardware: Hardware) -> None:
     """Raise an error unless the outputs, with and without gradients, and the gradients are close."""
-    generator = torch.Generator().manual_seed(0)
-    operands = [torch.randn(heads, len(tree.ends), width, generator=generator) for heads, width in shape]
-    operands = [operand.to(hardware.device, hardware.dtype).requires_grad_() for operand in operands]
+    generator = torch.Generator().manual_seed(0)  # The run's own random state stays untouched.
+    operands = []
+    for heads, head_dim in shape:
+        operand = torch.randn(heads, len(tree.ends), head_dim, generator=generator)
+        operands.append(operand.to(hardware.device, hardware.dtype).requires_grad_())
     query, key, value = operands
-    scale = query.shape[-1] ** -0.5  # The scale is compiled in, and this is nearly every model's.
+    # The scale is compiled in. With nearly every model's, the first update need not compile again.
+    scale = query.shape[-1] ** -0.5
 
-    flex = Flex(tree, hardware.device)
+    flex = FlexAttention(tree, hardware.device)
     with hardware.autocast():
-        expected = Blocks(tree, hardware.device)(query, key, value, scale, None)
+        expected_output = BlockAttention(tree, hardware.device)(query, key, value, scale, None)
         output = flex(query, key, value, scale)
-        with torch.no_grad():  # Scoring has a kernel of its own.
-            scored = flex(query, key, value, scale)
+        with torch.no_grad():  # Without gradients, torch compiles another kernel.
+            no_grad_output = flex(query, key, value, scale)
 
     gradients = torch.autograd.grad(output.square().sum(), operands)
-    expected_gradients = torch.autograd.grad(expected.square().sum(), operands)
-    pairs = [(output, expected), (scored, expected), *zip(gradients, expected_gradients, strict=True)]
-    if not all((ours - theirs).norm() <= 0.03 * theirs.norm() for ours, theirs in pairs):
-        raise ValueError("its results differ")
+    expected_gradients = torch.autograd.grad(expected_output.square().sum(), operands)
+
+    pairs = [(output, expected_output), (no_grad_output, expected_output)]
+    pairs += zip(gradients, expected_gradients, strict=True)
+    for actual, expected in pairs:
+        close = (actual - expected).norm() <= TOLERANCE * expected.norm()
+        if not close:  # NaN is not close either.
+            raise ValueError("its results differ")

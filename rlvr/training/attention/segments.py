@@ -1,7 +1,10 @@
-"""Tree attention on a CPU, without masks or copies.
+"""Tree attention on a CPU, without masks and without gathering keys.
 
-A segment is a run of tokens with the same descendants. Those follow it directly, so one causal call of
-torch's flash kernel serves all the queries that see it. The calls are merged by their log-sum-exps.
+A segment is an unbranched run of tokens. The queries that see it are its own tokens and their descendants,
+which follow it directly. So one causal call of torch's flash kernel, on plain slices, serves them all.
+
+A query gets a partial result from each segment on its path. Those are merged by their log-sum-exps, as flash
+attention merges its own tiles, which gives exactly the softmax over the whole path.
 """
 
 from itertools import pairwise
@@ -13,79 +16,121 @@ from torch import Tensor
 
 from rlvr.training.packing import Tree
 
-LONGEST = 256
-"""The kernel computes a whole tile of keys even where half of it is in the future."""
+MAX_SEGMENT_TOKENS = 256
+"""Longer runs are cut, since the kernel computes a whole tile of keys even where half of it is masked."""
 
+# The public `scaled_dot_product_attention` does not return the log-sum-exps, so its kernels are called.
 _ATEN: Any = torch.ops.aten
 
 
-class Segments:
-    """Computes in fp32, for which a CPU's attention takes half the time of bf16."""
+class SegmentAttention:
+    """Attention over one tree, a segment of keys at a time. It cannot apply a sliding window."""
 
     def __init__(self, tree: Tree) -> None:
-        borders = [0, *(np.flatnonzero(np.diff(tree.ends)) + 1).tolist(), len(tree.ends)]
-        self.segments = [
-            (slice(start, int(tree.ends[start])), slice(start, min(start + LONGEST, stop)))
-            for first, stop in pairwise(borders)
-            for start in range(first, stop, LONGEST)
-        ]
+        # Neighbours have the same end exactly when the second is the first one's only child.
+        run_starts = np.flatnonzero(np.diff(tree.ends)) + 1
+        borders = [0, *run_starts.tolist(), len(tree.ends)]
+
+        self._segments: list[tuple[slice, slice]] = []
+        """For each segment, the range of the queries that see it, and its own range."""
+        for run_start, run_stop in pairwise(borders):
+            for start in range(run_start, run_stop, MAX_SEGMENT_TOKENS):
+                # Both start at the same token, so the kernel's causal mask is the right one.
+                queries = slice(start, int(tree.ends[start]))
+                keys = slice(start, min(start + MAX_SEGMENT_TOKENS, run_stop))
+                self._segments.append((queries, keys))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Attend for one layer."""
-        with torch.autocast("cpu", enabled=False):
-            output = _Merged.apply(query, key, value, self.segments, scale)
+        """Compute one layer's attention. The arguments and the result are those of `TreeAttention`."""
+        with torch.autocast("cpu", enabled=False):  # On a CPU, attention in fp32 takes half the time of bf16.
+            output = _MergedSegments.apply(query, key, value, self._segments, scale)
         assert isinstance(output, Tensor)
         return output
 
 
-class _Merged(torch.autograd.Function):
-    """Given the merged output and sums, each segment's backward pass is its exact part of the gradient."""
+class _MergedSegments(torch.autograd.Function):
+    """Flash attention on each segment, with the partial results merged."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
-        """Merge each segment's result into that of its ancestors."""
-        ctx.segments, ctx.scale = rest
-        q, k, v = _operands(query, key, value)
-        output = q.new_zeros(1, q.shape[2], q.shape[1], q.shape[3]).transpose(1, 2)
-        sums = q.new_full((1, q.shape[2], q.shape[1]), -torch.inf).transpose(1, 2)
-        for queries, keys in ctx.segments:
-            part, its_sums = _ATEN._scaled_dot_product_flash_attention_for_cpu(
-                q[:, :, queries], k[:, :, keys], v[:, :, keys], is_causal=True, scale=ctx.scale
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: list[tuple[slice, slice]], scale: float
+    ) -> Tensor:
+        """Return the merged output, [heads, tokens, head_dim]."""
+        q, k, v = _kernel_operands(query, key, value)
+
+        # The running result over the segments so far, stored token by token as the kernel's own results are.
+        _, heads, tokens, head_dim = q.shape
+        output = q.new_zeros(1, tokens, heads, head_dim).transpose(1, 2)  # [1, heads, tokens, head_dim]
+        logsumexp = q.new_full((1, tokens, heads), -torch.inf).transpose(1, 2)  # [1, heads, tokens]
+
+        for queries, keys in segments:
+            segment_output, segment_logsumexp = _ATEN._scaled_dot_product_flash_attention_for_cpu(
+                q[:, :, queries], k[:, :, keys], v[:, :, keys], is_causal=True, scale=scale
             )
-            so_far = sums[:, :, queries]
-            output[:, :, queries].lerp_(part, (its_sums - so_far).sigmoid_()[..., None])
-            torch.logaddexp(so_far, its_sums, out=so_far)
+            # The segment's share of the softmax so far is exp(new) / (exp(old) + exp(new)).
+            logsumexp_so_far = logsumexp[:, :, queries]
+            share = (segment_logsumexp - logsumexp_so_far).sigmoid_()
+            output[:, :, queries].lerp_(segment_output, share[..., None])
+            torch.logaddexp(logsumexp_so_far, segment_logsumexp, out=logsumexp_so_far)
+
         result = output[0].to(query.dtype)
-        ctx.save_for_backward(query, key, value, result, sums)
+        # The inputs are saved as they came, since the kernel's operands can be several times as large.
+        ctx.save_for_backward(query, key, value, result, logsumexp)
+        ctx.segments = segments
+        ctx.scale = scale
         return result
 
     @staticmethod
-    def backward(ctx: Any, *outputs: Tensor) -> tuple[Tensor | None, ...]:
-        """A key is in one segment, and a query sums its gradient over all that it sees."""
-        query, key, value, output, sums = ctx.saved_tensors
-        (q, k, v), above, output = (
-            _operands(query, key, value),
-            outputs[0].float()[None],
-            output.float()[None],
-        )
-        to_query, to_key, to_value = torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of the queries, the keys and the values.
+
+        The kernel is given the merged output and log-sum-exps, rather than the segment's own. It then works
+        with the probabilities of the whole softmax, and returns that segment's exact part of the gradient.
+        """
+        query, key, value, output, logsumexp = ctx.saved_tensors
+        q, k, v = _kernel_operands(query, key, value)
+        grad_output = grad_outputs[0].float()[None]
+        output = output.float()[None]
+
+        # A query sums its gradient over all the segments that it sees. A key is in only one.
+        grad_q = torch.zeros_like(q)
+        grad_k = torch.empty_like(k)
+        grad_v = torch.empty_like(v)
         for queries, keys in ctx.segments:
-            inputs = above[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys]
-            part, to_key[:, :, keys], to_value[:, :, keys] = (
+            segment_grad_q, grad_k[:, :, keys], grad_v[:, :, keys] = (
                 _ATEN._scaled_dot_product_flash_attention_for_cpu_backward(
-                    *inputs, output[:, :, queries], sums[:, :, queries], 0.0, True, scale=ctx.scale
+                    grad_output[:, :, queries],
+                    q[:, :, queries],
+                    k[:, :, keys],
+                    v[:, :, keys],
+                    output[:, :, queries],
+                    logsumexp[:, :, queries],
+                    dropout_p=0.0,
+                    is_causal=True,
+                    scale=ctx.scale,
                 )
             )
-            to_query[:, :, queries] += part
-        shared = (x[0].unflatten(0, (len(key), -1)).sum(1).to(key.dtype) for x in (to_key, to_value))
-        return to_query[0].to(query.dtype), *shared, None, None
+            grad_q[:, :, queries] += segment_grad_q
+
+        grad_query = grad_q[0].to(query.dtype)
+        grad_key = _sum_repeated_heads(grad_k[0], len(key)).to(key.dtype)
+        grad_value = _sum_repeated_heads(grad_v[0], len(value)).to(value.dtype)
+        return grad_query, grad_key, grad_value, None, None
 
 
-def _operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Give each query head its own keys and values: the backward kernel has a thread for each of those."""
-    key, value = (x.float().repeat_interleave(len(query) // len(x), 0) for x in (key, value))
-    return (
-        (query.float() if query.stride(-1) == 1 else query.float().contiguous())[None],
-        key[None],
-        value[None],
-    )
+def _kernel_operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the operands as the kernel takes them: in fp32, and each [1, heads, tokens, head_dim]."""
+    # The backward kernel has one thread for each key head, so every query head gets a key head of its own.
+    heads_per_key = len(query) // len(key)
+    k = key.float().repeat_interleave(heads_per_key, 0)
+    v = value.float().repeat_interleave(heads_per_key, 0)
+
+    q = query.float()
+    if query.stride(-1) != 1:  # The kernel takes the last dimension to be contiguous.
+        q = q.contiguous()
+    return q[None], k[None], v[None]
+
+
+def _sum_repeated_heads(gradient: Tensor, kv_heads: int) -> Tensor:
+    """Turn the gradient of repeated keys or values, [heads, tokens, dim], into [kv_heads, tokens, dim]."""
+    return gradient.unflatten(0, (kv_heads, -1)).sum(1)

@@ -1,4 +1,4 @@
-"""Choose the kernel for each layer."""
+"""Choose the fastest attention kernel that can serve each layer."""
 
 from functools import cached_property
 
@@ -6,38 +6,70 @@ import torch
 from torch import Tensor
 
 from rlvr.algorithms.tensors import on_device
-from rlvr.training.attention.blocks import Blocks
-from rlvr.training.attention.flex import TILE, Flex
-from rlvr.training.attention.segments import Segments
+from rlvr.training.attention.blocks import BlockAttention
+from rlvr.training.attention.flex import TILE, AttentionShape, FlexAttention
+from rlvr.training.attention.segments import SegmentAttention
 from rlvr.training.packing import Tree
 
 
 class TreeAttention:
-    """Has each token attend to itself and its ancestors. With every kernel, memory is linear in length."""
+    """The attention of one forward pass over one tree, which every layer calls through transformers' hook.
+
+    What a kernel works out from the tree is made once, and serves all the layers.
+
+    Args:
+        tree: The tokens of the forward pass.
+        device: Where the model computes.
+        flex: Whether FlexAttention has passed its check for this model; see `flex_works`.
+    """
 
     def __init__(self, tree: Tree, device: torch.device, *, flex: bool = False) -> None:
-        self._tree, self._device, self._depth = tree, device, int(tree.positions.max()) + 1
-        self.tokens, self.positions = on_device(tree.tokens, device), on_device(tree.positions, device)
-        self._flex = Flex(tree, device) if flex and len(tree.tokens) > 2 * TILE else None
-        self.shapes: set[tuple[tuple[int, int], ...]] = set()
-        """The heads and widths of the operands so far."""
+        self._tree = tree
+        self._device = device
+        self._longest_path = int(tree.positions.max()) + 1
+
+        self.tokens = on_device(tree.tokens, device)
+        """[tokens]: the model's `input_ids`."""
+        self.positions = on_device(tree.positions, device)
+        """[tokens]: the model's `position_ids`."""
+        self.shapes: set[AttentionShape] = set()
+        """The shapes that the layers have used so far, for which FlexAttention is checked at start-up."""
+
+        self._flex = None
+        if flex and len(tree.tokens) > 2 * TILE:
+            self._flex = FlexAttention(tree, device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        """Attend for one layer."""
-        self.shapes.add(tuple((len(x), x.shape[-1]) for x in (query, key, value)))
-        if window is None or window >= self._depth:
-            if self._flex:
-                return self._flex(query, key, value, scale)
-            if query.is_cpu and key.shape == value.shape:
-                return self._segments(query, key, value, scale)
+        """Compute one layer's attention.
+
+        Args:
+            query: [heads, tokens, head_dim]
+            key: [kv_heads, tokens, head_dim]
+            value: [kv_heads, tokens, value_dim]
+            scale: The factor of the scores, before the softmax.
+            window: The size of the layer's sliding window, or None if it has none.
+
+        Returns:
+            [heads, tokens, value_dim]
+        """
+        shape = tuple((len(operand), operand.shape[-1]) for operand in (query, key, value))
+        self.shapes.add(shape)
+
+        # Only blocks can apply a window. But one that spans the longest path hides nothing.
+        sees_all_ancestors = window is None or window >= self._longest_path
+        if sees_all_ancestors and self._flex:
+            return self._flex(query, key, value, scale)
+        # The CPU's flash kernel takes only keys and values of one size.
+        if sees_all_ancestors and query.is_cpu and key.shape == value.shape:
+            return self._segments(query, key, value, scale)
         return self._blocks(query, key, value, scale, window)
 
     @cached_property
-    def _segments(self) -> Segments:
-        """The CPU's kernel."""
-        return Segments(self._tree)
+    def _segments(self) -> SegmentAttention:
+        """The CPU's kernel, prepared when a layer first needs it."""
+        return SegmentAttention(self._tree)
 
     @cached_property
-    def _blocks(self) -> Blocks:
-        """The general kernel."""
-        return Blocks(self._tree, self._device)
+    def _blocks(self) -> BlockAttention:
+        """The general kernel, prepared when a layer first needs it."""
+        return BlockAttention(self._tree, self._device)
