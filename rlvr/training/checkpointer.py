@@ -37,14 +37,22 @@ class Checkpointer:
         self._staged: StagedCheckpoint | None = None
         """The last checkpoint, for as long as it may be reading the live tensors or the offload's buffers."""
         self._reads_live_tensors = False
-        self._stepped_since = True
-        self._waited = 0.0
+        self._stepped_since_checkpoint = True
+        self._waited_seconds = 0.0
 
     def stage(self, state: dict[str, Any], folder: Path, *, on_gpu: bool) -> Callable[[], None]:
-        """Start writing the state. The result waits for the writing to end, and raises its error.
+        """Start writing a checkpoint, and return at once.
 
         Offloaded state is written from the offload's buffers. State on a GPU is first copied into those, if
         the host has room for them. Otherwise the live tensors are written.
+
+        Args:
+            state: Nested dicts of the live tensors.
+            folder: Where to write.
+            on_gpu: Whether the state is on a GPU when it is not offloaded.
+
+        Returns:
+            A function that waits for the writing to end, and raises its error.
         """
         self.release()
         offload = self._offload
@@ -54,14 +62,14 @@ class Checkpointer:
             copies = offload.copy_trained()
         self._staged = StagedCheckpoint(state, copies, folder, self._ranks.background_group)
         self._reads_live_tensors = not copies and not offload.offloaded
-        self._stepped_since = False
+        self._stepped_since_checkpoint = False
         return self._staged.wait
 
     def before_step(self) -> None:
         """Return once the optimizer can change the live tensors without changing a checkpoint."""
-        if self._stepped_since:
+        if self._stepped_since_checkpoint:
             return
-        self._stepped_since = True
+        self._stepped_since_checkpoint = True
         if self._reads_live_tensors:
             self.release()
         # Ranks differ in free memory and in speed, and one that waits for its disk has not hung.
@@ -77,8 +85,8 @@ class Checkpointer:
 
     def take_wait(self) -> float:
         """Return the seconds that steps and offloads have waited for checkpoints since the last call."""
-        seconds = self._waited
-        self._waited = 0.0
+        seconds = self._waited_seconds
+        self._waited_seconds = 0.0
         return seconds
 
     def _spare_bytes(self) -> int:
@@ -90,7 +98,7 @@ class Checkpointer:
         """Count the block's time as a wait."""
         start = time.perf_counter()
         yield
-        self._waited += time.perf_counter() - start
+        self._waited_seconds += time.perf_counter() - start
 
 
 class StagedCheckpoint:
@@ -114,8 +122,9 @@ class StagedCheckpoint:
                 for name, tensor in plan.take_tensors().items()
             }
         self._borrowed = set(self._unwritten)
-        """The unwritten tensors whose memory is not this object's own."""
-        self._in_hand: str | None = None
+        """The unwritten tensors that have not been copied, and so must not change yet."""
+        self._being_written: str | None = None
+        """The tensor that the writer is reading, for which a copy would come too late."""
         self._changed = threading.Condition()
         self._done = _WRITER.submit(self._write, plan, folder, group)
 
@@ -130,7 +139,7 @@ class StagedCheckpoint:
         for name in reversed(names):  # The writer works from the front.
             with self._changed:
                 tensor = self._unwritten.get(name)
-                if tensor is None or name not in self._borrowed or name == self._in_hand:
+                if tensor is None or name not in self._borrowed or name == self._being_written:
                     continue
             if tensor.nbytes > spare_bytes:
                 continue
@@ -147,7 +156,7 @@ class StagedCheckpoint:
     def _substitute(self, name: str, copy: Tensor) -> None:
         """Write a copy in place of a tensor, unless the writer has reached that while it was being copied."""
         with self._changed:
-            if name in self._unwritten and name != self._in_hand:
+            if name in self._unwritten and name != self._being_written:
                 self._unwritten[name] = copy
                 self._borrowed.discard(name)
 
@@ -159,7 +168,7 @@ class StagedCheckpoint:
             self.keep_only([])
 
     def keep_only(self, names: Iterable[str]) -> None:
-        """Let go of the other tensors. Those that all ranks have alike are written by just one."""
+        """Let go of all but the named tensors. One that all ranks have alike is written by just one."""
         with self._changed:
             self._unwritten = {name: self._unwritten[name] for name in names}
             self._borrowed &= self._unwritten.keys()
@@ -167,9 +176,9 @@ class StagedCheckpoint:
 
     @contextmanager
     def lend(self, name: str) -> Iterator[Tensor]:
-        """Give the writer a tensor, and let go of it afterwards."""
+        """Give the writer a tensor for the block, and let go of it afterwards."""
         with self._changed:
-            self._in_hand = name
+            self._being_written = name
             tensor = self._unwritten[name]
         yield tensor
         with self._changed:

@@ -50,6 +50,8 @@ class TrainConfig(Section):
         """Return the learning rate of a step, counted from 1. No step gets 0."""
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
-        done = (step - 1 - self.warmup_steps) / max(1, self.steps - self.warmup_steps)
-        shapes = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-        return self.lr * shapes[self.schedule]
+
+        decay_steps = max(1, self.steps - self.warmup_steps)
+        done = (step - 1 - self.warmup_steps) / decay_steps
+        factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.lr * factors[self.schedule]

@@ -17,37 +17,49 @@ from rlvr.errors import RunError, first_line
 log = logging.getLogger(__name__)
 
 ALIGNMENT = 256
+"""Every buffer starts at a multiple of so many bytes."""
 OWN_CGROUPS = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")
 
 
 def available_bytes() -> int:
     """Return the memory that this process can still take. A SLURM job's limit is not the node's."""
-    return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]))
+    on_node = psutil.virtual_memory().available
+    return max(0, min([on_node, *_room_in_cgroups()]))
 
 
 def _room_in_cgroups() -> Iterator[int]:
     """Yield what is left under the limit of each control group around this process, in either version."""
-    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
-    for line in lines:
+    if not OWN_CGROUPS.exists():
+        return
+    for line in OWN_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         own = Path(path.lstrip("/"))
+        # SLURM may put the limit on the job, some levels above the step that this process is in.
         for group in (own, *own.parents):
             with suppress(OSError, ValueError, KeyError):  # This level is hidden, or its limit is "max".
                 if not controllers:  # version 2
-                    yield _room(CGROUPS / group, "memory.max", "memory.current", "")
-                elif "memory" in controllers.split(","):
+                    yield _room(CGROUPS / group, "memory.max", "memory.current", stat_prefix="")
+                elif "memory" in controllers.split(","):  # version 1
                     folder = CGROUPS / "memory" / group
-                    yield _room(folder, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+                    yield _room(folder, "memory.limit_in_bytes", "memory.usage_in_bytes", stat_prefix="total_")
 
 
-def _room(group: Path, limit_file: str, usage_file: str, prefix: str) -> int:
-    """Return what is left under one control group's limit. Cached files count as used, but give way."""
+def _room(group: Path, limit_file: str, usage_file: str, stat_prefix: str) -> int:
+    """Return the bytes that are left under one control group's limit."""
     limit = int((group / limit_file).read_text())
     usage = int((group / usage_file).read_text())
-    counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-    cached = int(counts[f"{prefix}active_file"]) + int(counts[f"{prefix}inactive_file"])
+
+    # Cached files count as used, but the kernel drops them when the memory is needed.
+    lines = (group / "memory.stat").read_text().splitlines()
+    stats = dict(line.split() for line in lines)
+    cached = int(stats[f"{stat_prefix}active_file"]) + int(stats[f"{stat_prefix}inactive_file"])
     return limit - usage + cached
+
+
+def round_up(size: int, multiple: int) -> int:
+    """Return the smallest multiple of `multiple` that is at least `size`."""
+    return (size + multiple - 1) // multiple * multiple
 
 
 class HostBuffers:
@@ -58,18 +70,20 @@ class HostBuffers:
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        sizes = [tensor.nbytes + -tensor.nbytes % ALIGNMENT for tensor in tensors]
-        block = _allocate(max(sum(sizes), ALIGNMENT))
+        sizes = [round_up(tensor.nbytes, ALIGNMENT) for tensor in tensors]
+        block = _allocate(max(sum(sizes), ALIGNMENT))  # A mapping cannot be empty.
+
         self.buffers: list[Tensor] = []
         offset = 0
         for tensor, size in zip(tensors, sizes, strict=True):
             # Each has a storage of its own, since `torch.save` writes a view's whole storage.
             if size:
                 flat = torch.frombuffer(block, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
-            else:
+            else:  # torch.frombuffer refuses an empty tensor.
                 flat = torch.empty(0, dtype=tensor.dtype)
             self.buffers.append(flat.view(tensor.shape))
             offset += size
+
         if any(tensor.is_cuda for tensor in tensors):
             pin(torch.frombuffer(block, dtype=torch.uint8), self)
 
@@ -97,9 +111,8 @@ def pin(block: Tensor, owner: object) -> None:
     runtime: Any = torch.cuda.cudart()
     error = int(runtime.cudaHostRegister(block.data_ptr(), block.nbytes, 0))
     if error:
-        with suppress(
-            RuntimeError, AssertionError
-        ):  # CUDA reports the failure once more, at the next kernel.
+        # CUDA reports the failure once more, at the next kernel. This one takes that in place of a real one.
+        with suppress(RuntimeError, AssertionError):
             torch.ones(1, device="cuda")
         log.warning(
             f"Cannot pin {block.nbytes / 2**30:.1f} GiB of host memory (CUDA error {error}), "

@@ -1,4 +1,8 @@
-"""A trained model with its optimizer and its frozen reference, and their way to and from the disk."""
+"""One trained model with its optimizer and its frozen reference: loading, stepping, offloading and saving.
+
+Trained weights and the optimizer's state are fp32, since RL-sized updates round away in bf16. Frozen weights
+are kept in the compute type.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlvr.errors import RunError
@@ -35,10 +39,14 @@ from rlvr.training.storage import load_state
 
 
 class Learner:
-    """Trainable weights and optimizer state are fp32; frozen weights are kept in the compute type.
+    """The state of one trained model on this rank.
 
-    A model beside the `policy` shares its reference. With several ranks, every rank must call the same
-    methods in the same order.
+    With several ranks, every rank must call the same methods in the same order.
+
+    Args:
+        spec: What the model is built from.
+        hardware: This rank's device, and the type to compute in.
+        policy: For a model beside the policy, such as a critic: the policy, whose reference it shares.
     """
 
     def __init__(self, spec: TrainerSpec, hardware: Hardware, policy: "Learner | None" = None) -> None:
@@ -47,51 +55,83 @@ class Learner:
         self.ranks = Ranks(hardware, cpu_offload=spec.train.cpu_offload)
         self._policy = policy
         lora = spec.train.lora
+        on_gpu = hardware.device.type == "cuda"
 
+        # Every rank must start a new adapter or head from the same random values.
         torch.manual_seed(spec.seed)
         scorer = self._load(hardware.dtype if lora.rank else torch.float32)
-        self.adapter = add_lora(scorer.model, lora, scalar=spec.scalar).eval() if lora.rank else None
-        for layer in decoder_layers(scorer.model):
-            if spec.train.compile:
-                layer.forward = compiled(layer.forward)
-            if spec.train.gradient_checkpointing:  # transformers' own switch needs dropout on.
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        self.adapter = None
+        """With LoRA, peft's wrapper around `scorer.model`."""
+        if lora.rank:
+            self.adapter = add_lora(scorer.model, lora, scalar=spec.scalar).eval()
+        self._wrap_layers(scorer)
         self.scorer = self.ranks.place(scorer)
+        scorers = [self.scorer]
 
+        # With LoRA, the model without its adapters is the reference, so no copy is needed.
         self._reference = None
         if spec.algorithm.needs_reference and not lora.rank and not policy:
-            # Where log-ratios are the signal, both models must round alike. FSDP2 sees to that itself.
-            signal = not spec.algorithm.kl_coef or "process" in spec.algorithm.other_roles
-            reference = self._load(torch.float32 if signal and not self.ranks.sharded else hardware.dtype)
-            self._reference = self.ranks.place(reference.requires_grad_(False))
-        scorers = [each for each in (self.scorer, self._reference) if each is not None]
-        on_gpu = hardware.device.type == "cuda"
+            self._reference = self._load_reference()
+            scorers.append(self._reference)
+
         flex = on_gpu and scorer.tree and flex_works(scorer.attention_shapes, hardware)
         for each in scorers:
             each.flex = flex
 
-        self.weights = {name: w for name, w in self.scorer.model.named_parameters() if w.requires_grad}
+        self.weights = _trained_weights(self.scorer.model)
+        """The parameters that are trained, by name. With several ranks, they are sharded."""
         self.optimizer = self._make_optimizer()
-        self.state_on_gpu = on_gpu and not spec.train.cpu_offload
-        self._offload = Offload(scorers, self.optimizer, hardware.device)
 
+        self.state_on_gpu = on_gpu and not spec.train.cpu_offload
+        """Whether the weights and the optimizer's state are on a GPU, unless `offload` has moved them."""
+        self._offload = Offload(scorers, self.optimizer, hardware.device)
         self.checkpointer = Checkpointer(self.ranks, self._offload)
 
     def _load(self, dtype: torch.dtype) -> Scorer:
         """Read this rank's part of the starting model, and probe its fast paths. `Ranks.place` comes next."""
         spec = self.spec
         deferred = DeferredWeights()
-        model = (load_scalar_model if spec.scalar else load_model)(spec.model, dtype, deferred)
+        if spec.scalar:
+            model = load_scalar_model(spec.model, dtype, deferred)
+            scorer_class = ValueScorer
+        else:
+            model = load_model(spec.model, dtype, deferred)
+            scorer_class = Scorer
         with self.ranks.reading(model, deferred):
-            return (ValueScorer if spec.scalar else Scorer)(model, spec.temperature)
+            return scorer_class(model, spec.temperature)
+
+    def _load_reference(self) -> Scorer:
+        """Load a frozen copy of the starting model."""
+        algorithm = self.spec.algorithm
+        # Where log-ratios are the signal, as in DPO and PRIME, both models must round alike. Autocast keeps
+        # some of the policy's weights in fp32, whereas FSDP2 casts those of both models to the compute type.
+        log_ratios_are_signal = not algorithm.kl_coef or "process" in algorithm.other_roles
+        dtype = self.hardware.dtype
+        if log_ratios_are_signal and not self.ranks.sharded:
+            dtype = torch.float32
+
+        reference = self._load(dtype)
+        reference.requires_grad_(False)
+        return self.ranks.place(reference)
+
+    def _wrap_layers(self, scorer: Scorer) -> None:
+        """Apply `train.compile` and `train.gradient_checkpointing` to each decoder layer."""
+        train = self.spec.train
+        for layer in decoder_layers(scorer.model):
+            if train.compile:
+                layer.forward = compiled(layer.forward)
+            if train.gradient_checkpointing:
+                # transformers' own switch acts only in training mode, which would turn dropout on.
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def _make_optimizer(self) -> torch.optim.AdamW:
-        """Make AdamW with its state, so that there is always a state to save or to fill."""
+        """Make AdamW, with its state in place."""
         train = self.spec.train
-        first, second = train.betas
+        beta1, beta2 = train.betas
         optimizer = torch.optim.AdamW(
-            self.weights.values(), train.lr, (first, second), weight_decay=train.weight_decay, fused=True
+            self.weights.values(), train.lr, (beta1, beta2), weight_decay=train.weight_decay, fused=True
         )
+        # torch would make the state in the first step. Before that, there would be none to save or to fill.
         for weight in self.weights.values():
             optimizer.state[weight] = {
                 "step": torch.zeros((), device=weight.device),
@@ -102,7 +142,7 @@ class Learner:
 
     @contextmanager
     def reference(self) -> Iterator[Scorer]:
-        """Lend the starting model: a frozen copy, or the policy without its adapters."""
+        """Give the reference model for the block: a frozen copy, or the policy with its adapters off."""
         if self._policy:
             with self._policy.reference() as shared:
                 yield shared
@@ -113,57 +153,96 @@ class Learner:
                 yield self.scorer
 
     def step(self, lr: float, loss: Tensor) -> float:
-        """Clip and apply the gradients, unless they or the loss are not finite. Return their norm, or NaN."""
-        for weight in self.weights.values():
-            if weight.grad is None:  # Skipped work is a gradient of zero, under which Adam still moves.
-                weight.grad = torch.zeros_like(weight)
-        shards = [local(weight.grad) for weight in self.weights.values() if weight.grad is not None]
-        squares = torch.nn.utils.get_total_norm(shards).square().to(self.hardware.device)
-        norm = self.ranks.total(squares).sqrt().item()
-        finite = math.isfinite(norm + loss.item())
-        limit = self.spec.train.max_grad_norm
-        if finite:
-            if limit is not None and norm > limit:
-                for shard in shards:
-                    shard.mul_(limit / (norm + 1e-6))
-            self.optimizer.param_groups[0]["lr"] = lr
-            self.checkpointer.before_step()
-            self.optimizer.step()
+        """Clip the accumulated gradient, take an optimizer step, and clear the gradient.
+
+        Args:
+            lr: The learning rate.
+            loss: The mini-batch's loss, summed over the ranks, so that all of them decide alike.
+
+        Returns:
+            The gradient's norm before clipping. If that or the loss is not finite, no step is taken, and the
+            result is NaN.
+        """
+        gradients = self._local_gradients()
+        squared_norm = torch.nn.utils.get_total_norm(gradients).square().to(self.hardware.device)
+        grad_norm = self.ranks.all_reduce(squared_norm).sqrt().item()
+        if not math.isfinite(grad_norm + loss.item()):
+            self.optimizer.zero_grad()
+            return math.nan
+
+        max_norm = self.spec.train.max_grad_norm
+        if max_norm is not None and grad_norm > max_norm:
+            for gradient in gradients:
+                gradient.mul_(max_norm / (grad_norm + 1e-6))  # as in torch's `clip_grad_norm_`
+
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.checkpointer.before_step()
+        self.optimizer.step()
         self.optimizer.zero_grad()
-        return norm if finite else math.nan
+        return grad_norm
+
+    def _local_gradients(self) -> list[Tensor]:
+        """Return this rank's part of each trained weight's gradient."""
+        gradients = []
+        for weight in self.weights.values():
+            if weight.grad is None:
+                # Skipped work is a gradient of zero, under which Adam still moves. With None, it would not.
+                weight.grad = torch.zeros_like(weight)
+            gradients.append(local(weight.grad))
+        return gradients
 
     def offload(self) -> None:
         """Move all the state to pinned host memory, and hand the GPU's memory back."""
         if self.state_on_gpu and not self._offload.offloaded:
-            self.checkpointer.release()  # It reads the buffers, or the GPU memory that is to be freed.
+            # A checkpoint may be reading the buffers that this overwrites, or the GPU memory that it frees.
+            self.checkpointer.release()
             self._offload.to_host()
         torch.cuda.empty_cache()
 
     def onload(self) -> None:
-        """Bring the state back."""
+        """Bring the state back to the GPU, if it is offloaded."""
         self._offload.to_device()
 
     def export(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Write a whole Hugging Face model folder, with weights of this type. An adapter stays in fp32."""
         self._offload.drop_idle_buffers()  # Rank 0 needs the room.
-        self.snapshot(torch.float32 if self.adapter else dtype, copy=False)(folder)
+        write = self.snapshot(torch.float32 if self.adapter else dtype, copy=False)
+        write(folder)
+        del write  # It holds the gathered weights.
         if self.ranks.rank == 0:
             complete_export(folder, self.spec.model, dtype, scalar=self.spec.scalar)
 
     def snapshot(self, dtype: torch.dtype, *, copy: bool = True) -> Callable[[Path], None]:
-        """Gather the weights on rank 0's host. The result saves them as transformers or peft would."""
+        """Gather the model's weights, or with LoRA the adapter's, in rank 0's host memory.
+
+        Args:
+            dtype: The type to store them in.
+            copy: Whether the snapshot must outlast an update. Otherwise it may share the weights' memory.
+
+        Returns:
+            A function that saves them to a folder, as transformers or peft would. On other ranks it does
+            nothing.
+        """
         model = self.adapter or self.scorer.model
         state = {}
         for name, tensor in untied_state(model).items():
-            if self.adapter is None or "lora_" in name or "modules_to_save" in name:
-                cast = tensor.to(stored_dtype(self.scorer.model, name, tensor, dtype))
-                gathered = whole(cast.to(self.hardware.device) if self.ranks.sharded else cast)
-                if self.ranks.rank == 0:
-                    state[name] = gathered.to("cpu", copy=copy and cast is tensor)
-        if self.ranks.rank:
-            return lambda _: None
-        options = {"save_embedding_layers": False} if self.adapter else {}
-        return partial(model.save_pretrained, state_dict=state, **options)
+            in_adapter = "lora_" in name or "modules_to_save" in name
+            if self.adapter is not None and not in_adapter:
+                continue
+
+            cast = tensor.to(stored_dtype(self.scorer.model, name, tensor, dtype))
+            is_live = cast is tensor  # A cast to another type has made a copy already.
+            if self.ranks.sharded:
+                cast = cast.to(self.hardware.device)  # An offloaded shard is gathered on its mesh's device.
+            gathered = whole(cast)
+            if self.ranks.rank == 0:
+                state[name] = gathered.to("cpu", copy=copy and is_live)
+
+        if self.ranks.rank != 0:
+            return lambda folder: None
+        if self.adapter:
+            return partial(model.save_pretrained, state_dict=state, save_embedding_layers=False)
+        return partial(model.save_pretrained, state_dict=state)
 
     def _state(self) -> dict[str, Any]:
         """Return the live tensors of a checkpoint. Their names do not depend on the number of ranks."""
@@ -175,15 +254,16 @@ class Learner:
 
     def save(self, folder: Path) -> None:
         """Write a distributed checkpoint, and wait for it."""
-        self.stage_checkpoint(folder)()
+        wait = self.stage_checkpoint(folder)
+        wait()
 
     def stage_checkpoint(self, folder: Path) -> Callable[[], None]:
-        """Start writing the state as it is now. Training may go on; the result waits for the write."""
+        """Start writing the present state while training goes on. Return a function that waits for that."""
         return self.checkpointer.stage(self._state(), folder, on_gpu=self.state_on_gpu)
 
     def restore(self, folder: Path) -> None:
         """Load a checkpoint that any number of ranks wrote."""
-        self.checkpointer.release()
+        self.checkpointer.release()  # A checkpoint may still be reading the tensors that this overwrites.
         state = self._state()
         state["model"] = {name: weight.detach() for name, weight in self.weights.items()}
         load_state(state, folder)
@@ -191,13 +271,30 @@ class Learner:
 
 
 def publish_checkpoint(base: Path, saved: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
-    """Write a checkpoint's weights as an engine loads them. Its optimizer state is not read."""
+    """Write a checkpoint's weights as an engine loads them. Its optimizer state is not read.
+
+    Args:
+        base: The model from which the checkpoint's run started.
+        saved: The checkpoint.
+        folder: Where to write the model, or with LoRA the adapter.
+        dtype: The type to load the model in.
+    """
     if not saved.folder.is_dir():
         raise RunError(
             f"{saved.folder.parent} is gone. Raise its run's checkpoint.keep_last, or give another."
         )
     model = load_model(base, dtype)
     adapter = add_lora(model, saved.lora) if saved.lora.rank else None
-    weights = {name: w.detach() for name, w in model.named_parameters() if w.requires_grad}
+
+    weights = {name: weight.detach() for name, weight in _trained_weights(model).items()}
     load_state({"model": weights}, saved.folder)
-    (adapter or model).save_pretrained(folder, **{"save_embedding_layers": False} if adapter else {})
+
+    if adapter:
+        adapter.save_pretrained(folder, save_embedding_layers=False)
+    else:
+        model.save_pretrained(folder)
+
+
+def _trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters that are not frozen, by name."""
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

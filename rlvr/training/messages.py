@@ -24,7 +24,7 @@ class _Broadcast:
         self._size = 0
 
     def write(self, data: Any) -> None:
-        """Queue a frame or an array's memory."""
+        """Queue one of pickle's frames, or an array's memory, without copying it."""
         buffer = pickle.PickleBuffer(data).raw()  # Flat bytes, whatever the array's shape and type.
         self._buffers.append(buffer)
         self._size += len(buffer)
@@ -43,6 +43,7 @@ def _send_buffers(receiver: socket.socket, buffers: list[memoryview]) -> None:
     """Send buffers in one system call, and then whatever a signal or the kernel's limit left over."""
     sent = receiver.sendmsg(buffers) if buffers else 0
     for buffer in buffers:
+        # `sent` counts from the start of this buffer.
         if sent < len(buffer):
             receiver.sendall(buffer[sent:])
         sent = max(0, sent - len(buffer))

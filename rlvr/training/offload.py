@@ -29,7 +29,9 @@ class Offload:
     @property
     def bytes_to_allocate(self) -> int:
         """The host memory that `copy_trained` would add."""
-        return 0 if self._trained_buffers else sum(local(tensor).nbytes for tensor in self._trained())
+        if self._trained_buffers:
+            return 0
+        return sum(local(tensor).nbytes for tensor in self._trained())
 
     def to_host(self) -> None:
         """Move everything to the host. This overwrites the buffers that `copy_trained` has lent."""
@@ -39,7 +41,9 @@ class Offload:
         if self._frozen_buffers is None:  # Frozen weights never change, so they are copied only once.
             self._frozen_buffers = HostBuffers([local(tensor) for tensor in frozen])
             self._queue_copies(frozen, self._frozen_buffers)
-        copies = self.copy_trained() | dict(zip(frozen, self._frozen_buffers.buffers, strict=True))
+        frozen_copies = dict(zip(frozen, self._frozen_buffers.buffers, strict=True))
+
+        copies = self.copy_trained() | frozen_copies  # That waits for the frozen weights' copies too.
         self._replace(copies, torch.device("cpu"))
         self.offloaded = True
 
@@ -72,9 +76,11 @@ class Offload:
 
     def _trained(self) -> list[Tensor]:
         """List each trained weight, and its state in the optimizer."""
-        return [
-            tensor for weight, state in self._optimizer.state.items() for tensor in (weight, *state.values())
-        ]
+        tensors = []
+        for weight, state in self._optimizer.state.items():
+            tensors.append(weight)
+            tensors.extend(state.values())
+        return tensors
 
     def _frozen(self) -> list[Tensor]:
         """List the other weights: the reference's, and the base under adapters."""
@@ -92,12 +98,13 @@ class Offload:
             torch.cuda.synchronize(self._device)
 
     def _replace(self, copies: dict[Tensor, Tensor], device: torch.device) -> None:
-        """Have every tensor use its finished copy. The models' buffers are small, and simply move."""
+        """Point every tensor at its finished copy on `device`."""
 
         def moved(tensor: Tensor) -> Tensor:
-            if tensor not in copies:
+            if tensor not in copies:  # A module's buffer, such as rotary frequencies. Those are small.
                 return tensor.to(device)
             if isinstance(tensor, DTensor):  # `from_local` would send the copy back to the mesh's device.
+                # torch's stubs lack this constructor's arguments.
                 return DTensor(copies[tensor], tensor._spec, requires_grad=False)  # pyright: ignore[reportCallIssue]
             return copies[tensor]
 

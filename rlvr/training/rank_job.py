@@ -1,6 +1,8 @@
-"""One backprop rank: a job that joins the others, calls the driver, and does what it says.
+"""One backprop rank: a job that connects to the driver, joins the other ranks, and serves messages.
 
-The rank opens with the run's secret. All that follows, in both directions, is `messages`.
+The rank opens the connection with the run's secret. All that follows, in both directions, is `messages`. The
+driver sends `(method of Worker, *arguments)`. The rank sends `(kind, value)`, where the kind is `result`,
+`error`, `alive`, `warning`, `store`, or that of a `Worker`'s notice.
 """
 
 import hashlib
@@ -9,7 +11,6 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -27,35 +28,35 @@ from rlvr.models.hardware import Hardware
 from rlvr.training.messages import receive, send
 from rlvr.training.ranks import DISK_TIMEOUT
 from rlvr.training.spec import TrainerSpec
-from rlvr.training.worker import Worker
+from rlvr.training.worker import Notify, Worker
 from rlvr.utils.concurrency import rare_garbage_collection
 
-Tell = Callable[[str, Any], None]
-
-COMPUTING = ("update", "scores", "divergences", "assess")
+FROM_EVERY_RANK = ("result", "error", "alive")
+"""The kinds that every rank sends. Any other would be the same from all, so only rank 0 sends it."""
+COMPUTING = ("update", "scores", "reference_scores", "divergences", "assess")
 """The messages in which ranks meet at every layer, so that a long wait in a collective is a hang."""
 TIMED_OUT = ("Timed out waiting", "collective operation timeout")
 """How gloo and NCCL say that a collective took too long."""
 
 
 def hang_message(rank: int, seconds: float) -> str:
-    """Say that a rank gave up on a collective."""
+    """Return the error text for a rank that gave up waiting in a collective."""
     return (
         f"Backprop rank {rank} waited {seconds:.0f} s for the other ranks in an update. "
         "Check their nodes and the network between them, or raise compute.hang_seconds."
     )
 
 
-class _Relay(logging.Handler):
+class _WarningRelay(logging.Handler):
     """Passes rank 0's warnings to the driver, which shows them."""
 
-    def __init__(self, tell: Tell) -> None:
+    def __init__(self, notify: Notify) -> None:
         super().__init__(logging.WARNING)
-        self._tell = tell
+        self._notify = notify
 
     def emit(self, record: logging.LogRecord) -> None:
         """Send one warning."""
-        self._tell("warning", record.getMessage())
+        self._notify("warning", record.getMessage())
 
 
 @dataclass(frozen=True)
@@ -66,50 +67,86 @@ class RankJob:
     hardware: Hardware
     rank: int
     ranks: int
+    """The number of ranks, on all nodes."""
     ranks_per_node: int
     driver: tuple[str, int]
+    """The host and the port on which the driver listens."""
     folder: Path
-    """Holds the run's secret."""
+    """The private folder that holds the run's secret."""
     hang_seconds: float
+    """How long a collective may take while the ranks compute."""
+
+    @property
+    def _on_one_node(self) -> bool:
+        """Whether all ranks share a node, so that nothing needs to be open to the network."""
+        return self.ranks == self.ranks_per_node
 
     def __call__(self) -> None:
-        """Serve until the driver hangs up. A known problem is reported; any other ends the process."""
+        """Serve until the driver hangs up. Any error ends the process, and a known one is reported first."""
         prefer_expandable_segments()
         secret = (self.folder / "secret").read_bytes()
         with socket.create_connection(self.driver) as driver, driver.makefile("rb") as incoming:
             driver.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             driver.sendall(secret)
-            turn = threading.Lock()
 
-            def tell(kind: str, value: Any) -> None:
-                if self.rank == 0 or kind in ("result", "error", "alive"):
-                    with turn:
-                        send((kind, value), [driver])
-
-            threading.Thread(target=self._beat, args=[tell], daemon=True).start()
+            notify = self._make_notify(driver)
+            threading.Thread(target=self._send_heartbeats, args=[notify], daemon=True).start()
             if self.rank == 0:
-                logging.getLogger("rlvr").addHandler(_Relay(tell))
+                logging.getLogger("rlvr").addHandler(_WarningRelay(notify))
+
             try:
-                hardware = self._take_hardware()
-                self._join(self._find_store(incoming, tell, secret))
-                worker = Worker(self.spec, hardware, tell)
-                with rare_garbage_collection():
-                    while self._serve_one(worker, incoming, tell):
-                        pass
+                self._serve(incoming, notify, secret)
             except Exception as error:
-                if isinstance(error, RunError) or is_disk_full(error):
-                    tell("error", error if isinstance(error, RunError) else disk_full(full_path(error)))
+                if isinstance(error, RunError):
+                    notify("error", error)
+                elif is_disk_full(error):
+                    notify("error", disk_full(full_path(error)))
                 raise
 
-    def _serve_one(self, worker: Worker, incoming: BinaryIO, tell: Tell) -> bool:
-        """Carry out the driver's next message, whose samples are freed on return. False means no more."""
+    def _make_notify(self, driver: socket.socket) -> Notify:
+        """Return the function with which all of this process's threads send to the driver."""
+        lock = threading.Lock()  # Or two threads' messages would be mixed in the stream.
+
+        def notify(kind: str, value: Any) -> None:
+            if self.rank == 0 or kind in FROM_EVERY_RANK:
+                with lock:
+                    send((kind, value), [driver])
+
+        return notify
+
+    def _send_heartbeats(self, notify: Notify) -> None:
+        """Show that this process runs, until the driver hangs up."""
+        with suppress(OSError):
+            while True:
+                notify("alive", self.rank)
+                time.sleep(INTERVAL)
+
+    def _serve(self, incoming: BinaryIO, notify: Notify, secret: bytes) -> None:
+        """Join the other ranks, and carry out messages until there are no more."""
+        hardware = self._take_hardware()
+        store = self._connect_store(incoming, notify, secret)
+        self._join_process_group(store)
+
+        worker = Worker(self.spec, hardware, notify)
+        with rare_garbage_collection():
+            connected = True
+            while connected:
+                connected = self._serve_one(worker, incoming, notify)
+
+    def _serve_one(self, worker: Worker, incoming: BinaryIO, notify: Notify) -> bool:
+        """Carry out the driver's next message. Return False if the driver has hung up.
+
+        This is a method of its own, so that a step's samples are freed before the next message is awaited.
+        """
         try:
             message, *arguments = receive(incoming)
         except EOFError:
             return False
+
         computing = message in COMPUTING
         if self.ranks > 1:
             _set_timeout(timedelta(seconds=self.hang_seconds) if computing else DISK_TIMEOUT)
+
         try:
             result = worker.handle(message, *arguments)
         except RunError as error:
@@ -120,40 +157,35 @@ class RankJob:
             if computing and any(text in str(error) for text in TIMED_OUT):
                 raise LostError(hang_message(self.rank, self.hang_seconds)) from error
             raise
-        # Every rank has the same result, which can be large, so only one sends it.
-        tell("result", (self.rank, result if self.rank == 0 else None))
+
+        # Every rank has the same result, which can be large, so the others only say that they are done.
+        notify("result", (self.rank, result if self.rank == 0 else None))
         return True
 
-    def _beat(self, tell: Tell) -> None:
-        """Show that this process runs, until the driver hangs up."""
-        with suppress(OSError):
-            while True:
-                tell("alive", self.rank)
-                time.sleep(INTERVAL)
-
     def _take_hardware(self) -> Hardware:
-        """Take this rank's GPU or its share of the cores."""
+        """Take this rank's GPU, if there are GPUs, and its share of the node's cores."""
         hardware = self.hardware
         if hardware.device.type == "cuda":
-            hardware = Hardware(torch.device("cuda", self.rank % self.ranks_per_node), hardware.dtype)
+            local_rank = self.rank % self.ranks_per_node
+            hardware = Hardware(torch.device("cuda", local_rank), hardware.dtype)
             hardware.check()
             torch.cuda.set_device(hardware.device)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // self.ranks_per_node))
         return hardware
 
-    def _find_store(self, incoming: BinaryIO, tell: Tell, secret: bytes) -> Store:
-        """Host or call the store in which the ranks exchange addresses. The driver passes its port on.
+    def _connect_store(self, incoming: BinaryIO, notify: Notify, secret: bytes) -> Store:
+        """Host or connect to the store in which the ranks exchange addresses. The driver passes its port on.
 
-        A file would need locks that work across nodes, which many shared disks lack.
+        A file store would need locks that work across nodes, which many shared disks lack.
         """
         if self.ranks == 1:
             return HashStore()
-        host = self.driver[0]
+
+        host, _ = self.driver
         if self.rank == 0:
             # Left to itself, torch would listen on every interface even when all ranks share a node.
-            one_node = self.ranks == self.ranks_per_node
-            listener = socket.create_server(("127.0.0.1" if one_node else "0.0.0.0", 0))
+            listener = socket.create_server(("127.0.0.1" if self._on_one_node else "0.0.0.0", 0))
             port = listener.getsockname()[1]
             store = TCPStore(
                 host,
@@ -163,18 +195,21 @@ class RankJob:
                 wait_for_workers=False,
                 master_listen_fd=listener.detach(),
             )
-            tell("store", port)
-            receive(incoming)  # Every rank gets every message.
+            notify("store", port)
+            receive(incoming)  # Every rank gets every message, so the port comes back here too.
         else:
-            store = TCPStore(host, receive(incoming), timeout=DISK_TIMEOUT)
-        # The store admits anyone, so it gets no secret. The prefix keeps out the keys of a stray job.
+            port = receive(incoming)
+            store = TCPStore(host, port, timeout=DISK_TIMEOUT)
+
+        # The store admits anyone, so it gets only a hash of the secret. That keeps out a stray job's keys.
         return PrefixStore(hashlib.sha256(secret).hexdigest(), store)
 
-    def _join(self, store: Store) -> None:
-        """Join the process group."""
-        if self.ranks == self.ranks_per_node:  # On a single node, keep the collectives off the network.
+    def _join_process_group(self, store: Store) -> None:
+        """Make the default process group with the other ranks."""
+        if self._on_one_node:
             loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-            os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+            os.environ["GLOO_SOCKET_IFNAME"] = loopback
+            os.environ["NCCL_SOCKET_IFNAME"] = loopback
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if self.hardware.device.type == "cuda" else "gloo",
             store=store,

@@ -1,4 +1,10 @@
-"""The trainer as one process for each GPU, on any number of nodes."""
+"""The driver's side of a trainer that has one process for each GPU, on any number of nodes.
+
+Every rank gets every message. Threads do the pickling in both directions, so the event loop goes on serving
+episodes. Nothing from a connection is unpickled before it has given the run's secret.
+
+If one rank ends, the trainer is lost, since the others would wait for it for ever.
+"""
 
 import asyncio
 import logging
@@ -21,17 +27,14 @@ from rlvr.utils.concurrency import unless_failed
 
 log = logging.getLogger(__name__)
 
-TICK = 0.5
+WATCH_SECONDS = 0.5
+"""How often the ranks are checked."""
 IMPORT_SECONDS = 60.0
+"""The extra time that a rank has for its first heartbeat, which comes only after its imports."""
 
 
 class RankTrainer(Trainer):
-    """The first message starts the ranks, which then call in; `close` kills them.
-
-    Every rank gets every message. Threads do the pickling in both directions, so the event loop goes on
-    serving episodes. Nothing from a connection is unpickled before it has given the secret. One rank's end
-    is the trainer's: the others would wait for it for ever.
-    """
+    """A trainer whose workers are `RankJob`s. The first message starts them, and `close` kills them."""
 
     def __init__(self, spec: TrainerSpec, hardware: Hardware, nodes: Nodes) -> None:
         super().__init__()
@@ -39,15 +42,21 @@ class RankTrainer(Trainer):
         self._hardware = hardware
         self._nodes = nodes
         self._loop = asyncio.get_running_loop()
+
         self._jobs: list[Job] = []
+        """The ranks' processes, by rank."""
         self._admitted: asyncio.Queue[socket.socket] = asyncio.Queue()
-        self._ranks: list[socket.socket] = []
+        self._connections: list[socket.socket] = []
+        """The ranks' sockets, in the order in which they connected."""
         self._results: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
         self._tasks: list[asyncio.Task[Any]] = []
         self._exchange: asyncio.Task[Any] | None = None
         """The last message, from its sending to the last rank's result."""
-        self._silent = dict.fromkeys(range(nodes.compute.ranks), -IMPORT_SECONDS)
-        """In ticks of our own, so that a stall of this process cannot make a rank look dead."""
+        self._silent_seconds = dict.fromkeys(range(nodes.compute.ranks), -IMPORT_SECONDS)
+        """The time since each rank's last heartbeat.
+
+        `_watch` adds it up, and reads no clock. So a stall of this process cannot make a rank look dead.
+        """
 
     async def close(self) -> None:
         """Kill the ranks."""
@@ -58,7 +67,7 @@ class RankTrainer(Trainer):
             task.cancel()
         for job in self._jobs:
             job.kill()
-        for connection in self._ranks:
+        for connection in self._connections:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)  # Unlike `close`, this wakes the threads that use it.
 
@@ -68,27 +77,33 @@ class RankTrainer(Trainer):
         If the caller is cancelled, as by a stop during an evaluation, the ranks still finish its message.
         They can then take the next, which saves the run.
         """
-
-        async def exchange() -> Any:
-            if not self._jobs:
-                await self._start_ranks()
-            await self._broadcast((message, *arguments))
-            results = dict([await self._results.get() for _ in self._ranks])
-            if isinstance(results[0], RunError):
-                raise results[0]
-            return results[0]
-
         if self._exchange and not self._exchange.done():
             await asyncio.shield(asyncio.gather(self._exchange, return_exceptions=True))
         if self.lost.done():
             raise self.lost.result()
-        self._exchange = asyncio.create_task(unless_failed(self.lost, exchange()))
+
+        exchange = unless_failed(self.lost, self._send_and_collect(message, *arguments))
+        self._exchange = asyncio.create_task(exchange)
         return await asyncio.shield(self._exchange)
+
+    async def _send_and_collect(self, message: str, *arguments: Any) -> Any:
+        """Broadcast a message, and take one result from each rank."""
+        if not self._jobs:
+            await self._start_ranks()
+        await self._broadcast((message, *arguments))
+
+        results = {}
+        for _ in self._connections:
+            rank, result = await self._results.get()
+            results[rank] = result
+        if isinstance(results[0], RunError):  # A single rank returns its error, and lives on.
+            raise results[0]
+        return results[0]
 
     async def _broadcast(self, value: Any) -> None:
         """Send a value to every rank, from a thread."""
         try:
-            await asyncio.to_thread(send, value, self._ranks)
+            await asyncio.to_thread(send, value, self._connections)
         except OSError as error:
             # Most likely a rank has ended, and `_watch` is about to say so with its log.
             await asyncio.sleep(self._nodes.compute.hang_seconds)
@@ -98,42 +113,48 @@ class RankTrainer(Trainer):
             raise
 
     async def _start_ranks(self) -> None:
-        """Listen on a free port until every rank has called, and tell them where they meet each other."""
+        """Start the ranks, listen on a free port until all have connected, and tell them where they meet."""
         compute = self._nodes.compute
         folder, secret = self._nodes.private_folder("trainer")
         one_node = compute.nodes == 1
         listener = socket.create_server(("127.0.0.1" if one_node else "0.0.0.0", 0))
-        address = ("127.0.0.1" if one_node else socket.gethostname(), listener.getsockname()[1])
+        host = "127.0.0.1" if one_node else socket.gethostname()
+        port = listener.getsockname()[1]
+
         accepting = asyncio.create_task(self._accept(listener, secret.encode()))
         try:
             for rank in range(compute.ranks):
                 job = RankJob(
-                    self._spec,
-                    self._hardware,
-                    rank,
-                    compute.ranks,
-                    compute.ranks_per_node,
-                    address,
-                    folder,
-                    compute.hang_seconds,
+                    spec=self._spec,
+                    hardware=self._hardware,
+                    rank=rank,
+                    ranks=compute.ranks,
+                    ranks_per_node=compute.ranks_per_node,
+                    driver=(host, port),
+                    folder=folder,
+                    hang_seconds=compute.hang_seconds,
                 )
-                self._jobs.append(self._nodes.start("trainer", job, rank // compute.ranks_per_node))
+                node = rank // compute.ranks_per_node
+                self._jobs.append(self._nodes.start("trainer", job, node))
             self._tasks.append(asyncio.create_task(self._watch()))
             for _ in self._jobs:
-                self._ranks.append(await self._admitted.get())
+                self._connections.append(await self._admitted.get())
         finally:
             accepting.cancel()
             await asyncio.wait([accepting])
             listener.close()
+
         if compute.ranks > 1:
-            await self._broadcast(await self._outcome("store"))
+            store_port = await self._outcome("store")
+            await self._broadcast(store_port)
 
     async def _accept(self, listener: socket.socket, secret: bytes) -> None:
-        """Take calls until cancelled."""
+        """Accept connections until cancelled."""
         listener.setblocking(False)
         while True:
             with suppress(ConnectionError):  # The caller has hung up already.
                 connection, _ = await self._loop.sock_accept(listener)
+                # Each has a task of its own, so that a caller who says nothing holds up no rank.
                 self._tasks.append(asyncio.create_task(self._admit(connection, secret)))
 
     async def _admit(self, connection: socket.socket, secret: bytes) -> None:
@@ -146,10 +167,11 @@ class RankTrainer(Trainer):
                     if not part:
                         break
                     given += part
-        finally:
+        finally:  # A silent caller's socket is closed too, when this task is cancelled.
             is_rank = secrets.compare_digest(given, secret)
             if not is_rank:
                 connection.close()
+
         if is_rank:
             connection.setblocking(True)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -160,6 +182,7 @@ class RankTrainer(Trainer):
         """In a thread, pass a rank's messages to the event loop, until either of them ends."""
         with connection, connection.makefile("rb") as incoming, suppress(EOFError, OSError, RuntimeError):
             while True:
+                # No variable holds the message, which may be large, while the next one is awaited.
                 self._loop.call_soon_threadsafe(self._dispatch, *receive(incoming))
 
     def _dispatch(self, kind: str, value: Any) -> None:
@@ -167,34 +190,38 @@ class RankTrainer(Trainer):
         if kind == "result":
             self._results.put_nowait(value)
         elif kind == "alive":
-            self._silent[value] = 0
+            self._silent_seconds[value] = 0
         elif kind == "warning":
             log.warning(value)
         elif kind == "error":
             self._lose(value)
         else:
-            self._hear(kind, value)
+            self._on_notice(kind, value)
 
     async def _watch(self) -> None:
-        """Notice the first rank that ends or freezes."""
-        limit = self._nodes.compute.hang_seconds
+        """Declare the trainer lost as soon as a rank ends or freezes."""
         while not self.lost.done():
-            await asyncio.sleep(TICK)
+            await asyncio.sleep(WATCH_SECONDS)
             for rank, job in enumerate(self._jobs):
-                self._silent[rank] += TICK
-                if not job.running:
-                    reason = _why_ended(rank, job.log, limit)
-                elif self._silent[rank] > limit:
-                    reason = (
-                        f"Backprop rank {rank} has been silent for {limit:.0f} s. "
-                        "Check its node, or raise compute.hang_seconds."
-                    )
-                else:
-                    continue
-                self._lose(LostError(f"{reason}\n{log_tail(job.log)}"))
+                self._silent_seconds[rank] += WATCH_SECONDS
+                reason = self._failure(rank, job)
+                if reason:
+                    self._lose(LostError(f"{reason}\n{log_tail(job.log)}"))
+
+    def _failure(self, rank: int, job: Job) -> str | None:
+        """Return what has gone wrong with a rank, or None if it is alive."""
+        limit = self._nodes.compute.hang_seconds
+        if not job.running:
+            return _why_ended(rank, job.log, limit)
+        if self._silent_seconds[rank] > limit:
+            return (
+                f"Backprop rank {rank} has been silent for {limit:.0f} s. "
+                "Check its node, or raise compute.hang_seconds."
+            )
+        return None
 
     def _lose(self, reason: Exception) -> None:
-        """Record why the trainer is gone; the first reason is the cause."""
+        """Record why the trainer is gone. The first reason is the cause, and later ones only follow from it."""
         if not self.lost.done():
             self.lost.set_result(reason)
 

@@ -10,16 +10,19 @@ from rlvr.types import Role
 
 @dataclass(frozen=True)
 class TrainerSpec:
-    """The policy's settings, from which those of the other roles follow."""
+    """The settings of one trained model. The driver sends the policy's, and `of` derives the others."""
 
     model: Path
+    """The folder of the starting weights."""
     train: TrainConfig
     algorithm: AlgorithmConfig
     temperature: float = 1.0
+    """The temperature of sampling, at which the trainer computes log-probabilities too."""
     seed: int = 0
     max_episode_tokens: int = 1
     """What the aggregation `constant` divides by."""
     template: str = ""
+    """The template's package, in which a user's own loss is found."""
     starts: dict[Role, Path] = field(default_factory=dict)
     """The folders of the other models that do not start as the policy does."""
     role: Role = "policy"
@@ -30,7 +33,7 @@ class TrainerSpec:
         return self.algorithm.is_scalar(self.role)
 
     def of(self, role: Role) -> "TrainerSpec":
-        """Return the settings of another model."""
+        """Return the settings of a model beside the policy, which `algorithm.critic` configures."""
         critic = self.algorithm.critic
         lr = self.train.lr if critic.lr is None else critic.lr
         train = self.train.model_copy(update={"lr": lr, "max_grad_norm": critic.max_grad_norm})

@@ -1,4 +1,8 @@
-"""Tensors to and from torch's distributed checkpoints."""
+"""Write and read torch's distributed checkpoints, which any number of ranks can load.
+
+The format is torch's own. The classes here add two things: a writer that lets go of each tensor as soon as it
+is written, so that training can go on meanwhile, and a reader that notices a damaged file.
+"""
 
 import os
 import warnings
@@ -21,23 +25,25 @@ from rlvr.models.hardware import is_out_of_memory
 
 
 class _CheckingReader(filesystem.FileSystemReader):
-    """torch stores each tensor as a zip archive, but does not look at its checksums."""
+    """A reader that tests checksums. torch stores each tensor as a zip archive, but ignores those."""
 
     def _slice_file(self, file: Any, sinfo: Any) -> IO[bytes]:
         """Return a tensor's part of a file, if it is as it was written."""
         file.seek(sinfo.offset)
-        with ZipFile(data := BytesIO(file.read(sinfo.length))) as archive:
-            if archive.testzip():
+        data = BytesIO(file.read(sinfo.length))
+        with ZipFile(data) as archive:
+            damaged_member = archive.testzip()
+            if damaged_member:
                 raise BadZipFile(f"a tensor in {sinfo.relative_path} has changed")
         data.seek(0)
         return data
 
 
 class TensorSource(Protocol):
-    """Has this rank's part of each of a checkpoint's tensors, by its dotted name."""
+    """Holds this rank's part of each of a checkpoint's tensors, by its dotted name."""
 
     def keep_only(self, names: Iterable[str]) -> None:
-        """Hear which tensors this rank is to write, in their order."""
+        """Take note of the tensors that this rank will write, in their order."""
 
     def lend(self, name: str) -> AbstractContextManager[Tensor]:
         """Give a tensor for the time that it takes to write it."""
@@ -52,7 +58,7 @@ class _Writer(filesystem.FileSystemWriter):
         self._source = source
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        """Write this rank's tensors."""
+        """Write this rank's tensors into one file. Return a finished future of where each is."""
         self._source.keep_only([item.index.fqn for item in plan.items])
         name = f"{plan.storage_data.prefix}0{filesystem.DEFAULT_SUFFIX}"
         try:
@@ -96,16 +102,16 @@ class CheckpointPlan(DefaultSavePlanner):
         return tensors
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        """Take only the role; the state is known already."""
+        """Note only whether this rank coordinates. The state was taken when the plan was made."""
         self.is_coordinator = is_coordinator
 
     def create_local_plan(self) -> Any:
-        """Return what was noted."""
+        """Return the plan that was made at the start."""
         return self._local_plan
 
     def write(self, folder: Path, source: TensorSource, group: Any) -> None:
         """Write this rank's part. Every rank of the group must call this; None stands for a single rank."""
-        with _own_errors():
+        with _unwrapped_errors():
             # The public `save` only adds a warning about a single rank, which a thread cannot safely filter.
             state_dict_saver._save_state_dict(
                 {}, _Writer(folder, source), group, no_dist=group is None, planner=self
@@ -113,23 +119,30 @@ class CheckpointPlan(DefaultSavePlanner):
 
 
 def load_state(state: dict[str, Any], folder: Path) -> None:
-    """Fill the tensors, from a folder of a checkpoint that any number of ranks wrote."""
+    """Fill nested dicts of tensors in place, from a checkpoint that any number of ranks wrote."""
     try:
-        with _own_errors(), warnings.catch_warnings():
+        with _unwrapped_errors(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             state_dict_loader.load(state, storage_reader=_CheckingReader(folder))
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        checkpoint = next((path for path in folder.parents if path.name.startswith("step-")), folder)
-        raise damaged(checkpoint, error) from error
+        raise damaged(_enclosing_checkpoint(folder), error) from error
+
+
+def _enclosing_checkpoint(folder: Path) -> Path:
+    """Return the `step-N` folder, by which users know a checkpoint. A model's part lies inside it."""
+    for parent in folder.parents:
+        if parent.name.startswith("step-"):
+            return parent
+    return folder
 
 
 @contextmanager
-def _own_errors() -> Iterator[None]:
+def _unwrapped_errors() -> Iterator[None]:
     """Raise a rank's own error, not torch's wrapper, which `except Exception` would miss."""
     try:
         yield
     except api.CheckpointException as error:
-        failure = next(iter(error.failures.values()))[0]
+        failure, _stack = next(iter(error.failures.values()))
         raise failure from failure.__context__

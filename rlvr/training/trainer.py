@@ -1,4 +1,8 @@
-"""The driver's handle on the trainer, which works elsewhere so that the gateway is never blocked."""
+"""The driver's handle on the trainer.
+
+The driver's event loop serves the gateway, so it must never compute. Each method here is therefore a message
+to a `Worker`, which runs in a thread (`ThreadTrainer`) or in each rank's process (`RankTrainer`).
+"""
 
 import asyncio
 import math
@@ -23,104 +27,109 @@ from rlvr.utils.torch_thread import TorchThread
 
 
 class Trainer(ABC):
-    """Sends one message at a time to a `Worker`. `start` comes first, and `close` last."""
+    """Sends one message at a time to the workers. `start` comes first, and `close` last."""
 
     def __init__(self) -> None:
         self.lost: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         """Gets the reason as soon as the trainer is gone, even while no message is under way."""
-        self._progress: Progress = lambda *_: None
         self.finished_updates = 0
-        """Of any of its models."""
+        """How many updates have finished, of any of the trainer's models."""
         self.mid_update = False
-        """Whether an update has begun and not finished."""
-        self._turn = asyncio.Lock()
+        """Whether an update has begun and not finished. It may have changed the weights in part."""
+
+        self._progress: Progress = lambda *_: None
+        self._message_lock = asyncio.Lock()
         self._outcomes: defaultdict[str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
-        """How the worker's background jobs ended, by the kind of job."""
+        """The results or errors of the worker's background jobs, by the kind of job."""
 
     async def start(self, checkpoint: Path | None) -> None:
-        """Load the starting model, and the checkpoint if there is one."""
-        await self._ask("start", checkpoint)
+        """Load the starting models, and the checkpoint if there is one."""
+        await self._call("start", checkpoint)
 
     async def update(
         self, role: Role, samples: list[Sample], step: int, progress: Progress, max_gap: float = math.inf
     ) -> Metrics:
-        """Train a model on one rollout, unless its `logprob_gap` is over `max_gap`."""
+        """Train one model on a step's samples, and return the metrics. See `Updater.update`."""
         self._progress = progress
         self.mid_update = True
-        metrics = await self._ask("update", role, samples, step, max_gap)
+        metrics = await self._call("update", role, samples, step, max_gap)
         self.mid_update = False
         self.finished_updates += 1
         return metrics
 
     async def scores(self, role: Role, samples: list[Sample]) -> list[np.ndarray]:
-        """Return the log-probabilities of each sample's tokens, or a critic's values."""
-        return await self._ask("scores", role, samples)
+        """Return each sample's [sampled tokens] log-probabilities, or a critic's values."""
+        return await self._call("scores", role, samples)
 
     async def reference_scores(self, samples: list[Sample]) -> list[np.ndarray]:
-        """Return the reference's log-probabilities of each sample's tokens."""
-        return await self._ask("reference_scores", samples)
+        """Return each sample's [sampled tokens] log-probabilities under the reference."""
+        return await self._call("reference_scores", samples)
 
     async def divergences(self, role: Role, samples: list[Sample], kind: KlEstimator) -> list[np.ndarray]:
-        """Return the KL from the reference of each sample's tokens."""
-        return await self._ask("divergences", role, samples, kind)
+        """Return each sample's [sampled tokens] estimates of the KL divergence from the reference."""
+        return await self._call("divergences", role, samples, kind)
 
     async def assess(self, samples: list[Sample]) -> Metrics:
         """Return the terms of the policy's loss, without training."""
-        return await self._ask("assess", samples)
+        return await self._call("assess", samples)
 
     async def publish(self, folder: Path) -> None:
-        """Start writing the weights for the engines. Training may go on at once."""
-        await self._ask("publish", folder)
+        """Start writing the policy's weights to a folder, for the engines. Training may go on at once."""
+        await self._call("publish", folder)
 
     async def published(self) -> None:
-        """Wait until those weights are written."""
+        """Wait until the weights of the last `publish` are written."""
         await self._outcome("written")
 
     async def prepare_staging(self, blank: Path, ranks_per_node: int | None) -> list[str]:
         """Make host buffers for the weights, and return each node's address. See `Worker.prepare_staging`."""
-        return await self._ask("prepare_staging", blank, ranks_per_node)
+        return await self._call("prepare_staging", blank, ranks_per_node)
 
     async def stage(self, version: int) -> None:
-        """Copy the weights into those buffers."""
-        await self._ask("stage", version)
+        """Copy the policy's weights into the buffers of `prepare_staging`, as this version."""
+        await self._call("stage", version)
 
     async def write_staged(self, folder: Path, *, differences: bool) -> None:
         """Start writing the staged version to the disk. Training may go on at once, but not `stage`."""
-        await self._ask("write_staged", folder, differences)
+        await self._call("write_staged", folder, differences)
 
     async def staged_written(self) -> Written:
-        """Wait until that version is written."""
+        """Wait until the version of the last `write_staged` is written, and return where it is."""
         return await self._outcome("written")
 
     async def offload(self) -> None:
-        """Move the state to host memory, until the next update."""
-        await self._ask("offload")
+        """Move the state to host memory, until a message needs it on the GPU."""
+        await self._call("offload")
 
     async def save(self, folder: Path) -> None:
-        """Write the trainer's part of a checkpoint. Other messages wait only until it is staged."""
-        await self._ask("save", folder)
+        """Write the trainer's part of a checkpoint. Other messages wait only until the writing has begun."""
+        await self._call("save", folder)
         await self._outcome("saved")
 
     async def export(self, folder: Path, dtype: torch.dtype) -> None:
-        """Write a Hugging Face model folder."""
-        await self._ask("export", folder, dtype)
+        """Write the policy as a Hugging Face model folder."""
+        await self._call("export", folder, dtype)
 
     async def idle(self) -> None:
         """Wait until the messages sent so far have been carried out."""
-        async with self._turn:
+        async with self._message_lock:
             pass
 
     @abstractmethod
     async def close(self) -> None:
         """End the trainer."""
 
-    async def _ask(self, message: str, *arguments: Any) -> Any:
-        """Send a message when its turn comes."""
-        async with self._turn:
+    @abstractmethod
+    async def _send(self, message: str, *arguments: Any) -> Any:
+        """Run the `Worker`'s method named `message`, and return its result."""
+
+    async def _call(self, message: str, *arguments: Any) -> Any:
+        """Send a message once the earlier ones are done, and return its result."""
+        async with self._message_lock:
             return await self._send(message, *arguments)
 
-    def _hear(self, kind: str, value: Any) -> None:
-        """Take what the worker tells."""
+    def _on_notice(self, kind: str, value: Any) -> None:
+        """Take what the worker sends of its own accord: an update's progress, or the end of a job."""
         if kind == "progress":
             self._progress(*value)
         else:
@@ -133,30 +142,27 @@ class Trainer(ABC):
             raise outcome
         return outcome
 
-    @abstractmethod
-    async def _send(self, message: str, *arguments: Any) -> Any:
-        """Have a message carried out, and return its result."""
-
 
 class ThreadTrainer(Trainer):
-    """A single worker, in a thread of the driver."""
+    """A trainer with a single worker, in a thread of the driver."""
 
     def __init__(self, spec: TrainerSpec, hardware: Hardware) -> None:
         super().__init__()
         loop = asyncio.get_running_loop()
 
-        def tell(kind: str, value: Any) -> None:
-            with suppress(RuntimeError):  # The run has ended.
-                loop.call_soon_threadsafe(self._hear, kind, value)
+        def notify(kind: str, value: Any) -> None:
+            with suppress(RuntimeError):  # The run has ended, and its event loop is closed.
+                loop.call_soon_threadsafe(self._on_notice, kind, value)
 
-        self._worker, self._thread = Worker(spec, hardware, tell), TorchThread("trainer")
+        self._worker = Worker(spec, hardware, notify)
+        self._thread = TorchThread("trainer")
 
     async def weights(self) -> dict[str, Tensor]:
-        """Borrow the trained weights, until the next update."""
-        return await self._ask("weights")
+        """Return the policy's trained weights themselves, not copies. The next update changes them."""
+        return await self._call("weights")
 
     async def close(self) -> None:
-        """Wait for the work in hand, and end the threads."""
+        """Wait for the work under way, and end the threads."""
         self._thread.close()
         self._worker.close()
 

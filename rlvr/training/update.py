@@ -99,10 +99,10 @@ class Updater:
         return _to_numpy([scores[sample] for sample in samples])
 
     def reference_scores(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        """Return the reference's log-probabilities of each sample's tokens."""
+        """Return each sample's [sampled tokens] log-probabilities under the reference."""
         with self.learner.reference() as reference:
-            scored = self.passes.score(reference, samples)
-        return _on_host([scored[sample] for sample in samples])
+            scores = self.passes.score(reference, samples)
+        return _to_numpy([scores[sample] for sample in samples])
 
     def divergences(self, samples: Sequence[Sample], kind: KlEstimator) -> list[np.ndarray]:
         """Return each sample's [sampled tokens] estimates of the KL divergence from the reference."""

@@ -23,23 +23,34 @@ from rlvr.types import Metrics, Role, Sample
 
 log = logging.getLogger(__name__)
 
+Notify = Callable[[str, Any], None]
+"""Sends the driver a notice, as its kind and its value. Any thread may call it."""
+
 
 class Worker:
-    """Each public method but `handle` and `close` is a message.
+    """Holds one rank's models, and carries out the driver's messages.
 
-    The state comes back to the GPU when a message needs it. What is no message's result goes to the driver
-    through `tell`.
+    Each public method but `handle` and `close` is a message. Offloaded state comes back to the GPU when a
+    message needs it.
+
+    Args:
+        spec: What the policy is built from. The other models' settings follow from it.
+        hardware: This rank's device, and the type to compute in.
+        notify: Carries what is not a message's result: an update's progress, and the end of a background job.
     """
 
-    def __init__(self, spec: TrainerSpec, hardware: Hardware, tell: Callable[[str, Any], None]) -> None:
-        self._spec, self._hardware, self._tell = spec, hardware, tell
-        self.writer = ThreadPoolExecutor(1, "publish")
-        self.checkpoint_writer = ThreadPoolExecutor(1, "checkpoint")
+    def __init__(self, spec: TrainerSpec, hardware: Hardware, notify: Notify) -> None:
+        self._spec = spec
+        self._hardware = hardware
+        self._notify = notify
+        # They are two threads, so that the engines' weights never wait behind a checkpoint.
+        self._weights_thread = ThreadPoolExecutor(1, "publish")
+        self._checkpoint_thread = ThreadPoolExecutor(1, "checkpoint")
         self._staged: StagedWeights | None = None
-        self._versions: VersionWriter | None = None
+        self._version_writer: VersionWriter | None = None
 
     def handle(self, message: str, *arguments: Any) -> Any:
-        """Carry out a message."""
+        """Run the method named `message`. If memory runs out, say what the user can do about it."""
         try:
             return getattr(self, message)(*arguments)
         except (RuntimeError, MemoryError) as error:
@@ -52,9 +63,9 @@ class Worker:
 
     def close(self) -> None:
         """Wait for the background jobs, and free the staged weights."""
-        self.writer.shutdown()
-        self.checkpoint_writer.shutdown()
-        self._versions = None
+        self._weights_thread.shutdown()
+        self._checkpoint_thread.shutdown()
+        self._version_writer = None
         if self._staged:
             self._staged.close()
         self._staged = None
@@ -65,52 +76,65 @@ class Worker:
         self._policy = Learner(self._spec, self._hardware)
         self._updaters: dict[Role, Updater] = {"policy": Updater(self._policy)}
         for role in self._spec.algorithm.other_roles:
-            self._updaters[role] = Updater(Learner(self._spec.of(role), self._hardware, self._policy))
+            learner = Learner(self._spec.of(role), self._hardware, self._policy)
+            self._updaters[role] = Updater(learner)
+
         if not checkpoint:
             return
         for role, updater in self._updaters.items():
-            if role == "policy" or _part(checkpoint, role).is_dir():
-                updater.learner.restore(_part(checkpoint, role))
+            folder = _role_folder(checkpoint, role)
+            if role == "policy" or folder.is_dir():
+                updater.learner.restore(folder)
             else:
                 log.warning(f"The checkpoint was made without a {role} model, which therefore starts anew.")
 
     def update(self, role: Role, samples: list[Sample], step: int, max_gap: float = math.inf) -> Metrics:
-        """Train on one rollout."""
-        metrics = self._ready(role).update(samples, step, lambda *done: self._tell("progress", done), max_gap)
+        """Train one model on a step's samples, and return the metrics. See `Updater.update`."""
+
+        def progress(done: int, total: int) -> None:
+            self._notify("progress", (done, total))
+
+        metrics = self._onloaded(role).update(samples, step, progress, max_gap)
         if role == "policy":
             waits = [updater.learner.checkpointer.take_wait() for updater in self._updaters.values()]
             metrics["checkpoint_wait_seconds"] = sum(waits)
         return metrics
 
     def scores(self, role: Role, samples: list[Sample]) -> list[np.ndarray]:
-        """Score samples."""
-        return self._ready(role).scores(samples)
+        """Return each sample's [sampled tokens] log-probabilities, or a critic's values."""
+        return self._onloaded(role).scores(samples)
 
     def reference_scores(self, samples: list[Sample]) -> list[np.ndarray]:
-        """Return the reference's log-probabilities of each sample's tokens."""
-        return self._ready("policy").reference_scores(samples)
+        """Return each sample's [sampled tokens] log-probabilities under the reference."""
+        return self._onloaded("policy").reference_scores(samples)
 
     def divergences(self, role: Role, samples: list[Sample], kind: KlEstimator) -> list[np.ndarray]:
-        """Compare a model with the reference."""
-        return self._ready(role).divergences(samples, kind)
+        """Return each sample's [sampled tokens] estimates of the KL divergence from the reference."""
+        return self._onloaded(role).divergences(samples, kind)
 
     def assess(self, samples: list[Sample]) -> Metrics:
-        """Compute the policy's loss."""
-        return self._ready("policy").assess(samples)
+        """Return the terms of the policy's loss, without training."""
+        return self._onloaded("policy").assess(samples)
 
     def publish(self, folder: Path) -> None:
         """Copy the weights for the engines. A thread writes them while other messages are served."""
-        save = self._policy.snapshot(self._hardware.dtype)
-        self._write_in_background(lambda: save(folder), folder)
+        write = self._policy.snapshot(self._hardware.dtype)
+        self._write_weights_in_background(lambda: write(folder), folder)
 
     def prepare_staging(self, blank: Path, ranks_per_node: int | None) -> list[str]:
-        """Make the host buffers for `stage`, and write the model's config into the folder `blank`.
+        """Make the host buffers for `stage`.
 
-        With `ranks_per_node`, the first rank of each node has a buffer that servers can map, and the result
-        is their addresses, by node. Without it, only rank 0 has one, for `write_staged`.
+        Args:
+            blank: A folder that gets the model's config, and no weights.
+            ranks_per_node: If given, the first rank of each node has a buffer that servers can map. If None,
+                only rank 0 has one, for `write_staged`.
+
+        Returns:
+            The addresses of the buffers that servers can map, by node.
         """
         ranks = self._policy.ranks
-        holds = ranks.rank % (ranks_per_node or ranks.size) == 0
+        ranks_per_buffer = ranks_per_node or ranks.size
+        holds = ranks.rank % ranks_per_buffer == 0
         try:
             self._staged = StagedWeights(self._policy, holds=holds, shared=bool(ranks_per_node))
         except OSError as error:
@@ -118,9 +142,11 @@ class Worker:
                 f"The trainer got no host memory for the weights ({first_line(error)}). "
                 "Raise compute.memory_gb_per_gpu, or set rollout.vllm.weight_sync=disk."
             ) from error
+
         if ranks.rank == 0:
             self._staged.save_config(blank)
-        return [address for address in ranks.gather(self._staged.address) if address]
+        addresses = ranks.all_gather(self._staged.address)
+        return [address for address in addresses if address]
 
     def stage(self, version: int) -> None:
         """Copy the weights into the host buffers. Nothing may be reading those."""
@@ -130,59 +156,68 @@ class Worker:
     def write_staged(self, folder: Path, differences: bool) -> None:
         """Write the staged version into `folder`, in a thread, while other messages are served."""
         assert self._staged
-        if self._policy.ranks.rank == 0:
-            self._versions = self._versions or VersionWriter(self._staged, folder, differences=differences)
-            self._write_in_background(self._versions.write, folder)
+        if self._policy.ranks.rank != 0:
+            return
+        if self._version_writer is None:
+            self._version_writer = VersionWriter(self._staged, folder, differences=differences)
+        self._write_weights_in_background(self._version_writer.write, folder)
 
-    def _write_in_background(self, write: Callable[[], Any], folder: Path) -> None:
-        """Start writing weights. The driver is told the result, or the error."""
+    def _write_weights_in_background(self, write: Callable[[], Any], folder: Path) -> None:
+        """Start writing weights. The driver is notified of the result, or of the error."""
 
         def job() -> None:
             try:
-                self._tell("written", write())
+                self._notify("written", write())
             except BaseException as error:  # A panic in safetensors is no Exception.
-                reason = f"Cannot write the weights to {folder} ({first_line(error)}). Check the disk."
-                self._tell("written", disk_full(folder) if is_disk_full(error) else RunError(reason))
+                self._notify("written", _write_error(f"the weights to {folder}", folder, error))
 
-        self.writer.submit(job)
+        self._weights_thread.submit(job)
 
     def weights(self) -> dict[str, Tensor]:
-        """Lend the trained weights, which hold until the next update."""
+        """Return the policy's trained weights themselves, not copies. The next update changes them."""
         return self._policy.weights
 
     def offload(self) -> None:
-        """Leave the GPU to the engines."""
+        """Move every model's state to host memory, so that colocated engines can have the GPU."""
         for updater in self._updaters.values():
             updater.learner.offload()
 
     def save(self, folder: Path) -> None:
-        """Stage the trainer's part of a checkpoint. A thread writes it while other messages are served."""
-        writes = [
-            updater.learner.stage_checkpoint(_part(folder, role)) for role, updater in self._updaters.items()
+        """Start the trainer's part of a checkpoint. It is written while other messages are served."""
+        waits = [
+            updater.learner.stage_checkpoint(_role_folder(folder, role))
+            for role, updater in self._updaters.items()
         ]
 
-        def write_all() -> None:
+        def wait_for_all() -> None:
             try:
-                for write in writes:
-                    write()
-                self._tell("saved", None)
-            except BaseException as error:
-                reason = f"Cannot write the checkpoint {folder} ({first_line(error)}). Check the disk."
-                self._tell("saved", disk_full(folder) if is_disk_full(error) else RunError(reason))
+                for wait in waits:
+                    wait()
+                self._notify("saved", None)
+            except BaseException as error:  # Whatever it is, the driver must not wait for ever.
+                self._notify("saved", _write_error(f"the checkpoint {folder}", folder, error))
 
-        self.checkpoint_writer.submit(write_all)
+        self._checkpoint_thread.submit(wait_for_all)
 
     def export(self, folder: Path, dtype: torch.dtype) -> None:
-        """Write a Hugging Face model folder."""
+        """Write the policy as a Hugging Face model folder."""
         self._policy.export(folder, dtype)
 
-    def _ready(self, role: Role) -> Updater:
-        """Bring a model to the GPU, and the policy, which has the reference."""
-        self._policy.onload()
-        self._updaters[role].learner.onload()
-        return self._updaters[role]
+    def _onloaded(self, role: Role) -> Updater:
+        """Bring a model to the GPU, and return its updater."""
+        self._policy.onload()  # Every model uses the policy's reference.
+        updater = self._updaters[role]
+        updater.learner.onload()
+        return updater
 
 
-def _part(checkpoint: Path, role: Role) -> Path:
-    """Return a role's folder in the trainer's part of a checkpoint."""
+def _role_folder(checkpoint: Path, role: Role) -> Path:
+    """Return a model's folder in the trainer's part of a checkpoint."""
     return checkpoint if role == "policy" else checkpoint / role
+
+
+def _write_error(what: str, folder: Path, error: BaseException) -> RunError:
+    """Return the user's error for a failure to write `what`, which belongs in `folder`."""
+    if is_disk_full(error):
+        return disk_full(folder)
+    return RunError(f"Cannot write {what} ({first_line(error)}). Check the disk.")

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from rlvr.training import scorer as scorer_module
-from rlvr.training.packing import Tree, pack, path_of, share_out
+from rlvr.training.micro_batches import split_into_rounds, split_micro_batches
+from rlvr.training.packing import Tree, path_of
 from rlvr.training.scorer import Scorer
 from rlvr.training.update import Updater
 from tests.tiny import (
@@ -69,7 +70,8 @@ def test_no_loss_depends_on_micro_batches_or_packing(tiny, loss):
         if not tree:
             policy.scorer.model.set_attn_implementation("sdpa")
             policy.scorer.tree = False
-        policy.optimizer, seen = torch.optim.SGD(policy.weights.values()), []
+        policy.optimizer = torch.optim.SGD(policy.weights.values())
+        seen = []
         policy.optimizer.register_step_pre_hook(
             lambda *_: seen.append(torch.cat([w.grad.flatten() for w in policy.weights.values()]))
         )
@@ -82,7 +84,8 @@ def test_no_loss_depends_on_micro_batches_or_packing(tiny, loss):
 
 
 def test_the_entropy_bonus_has_the_gradient_of_the_whole_distributions_entropy(tiny):
-    updater, model = Updater(make_policy(tiny(), {"entropy_coef": 0.5}, max_grad_norm=None)), make_model()
+    updater = Updater(make_policy(tiny(), {"entropy_coef": 0.5}, max_grad_norm=None))
+    model = make_model()
     logits = model(input_ids=torch.tensor([[4, 5, 6]])).logits[0, 1:]
     (-0.5 * torch.distributions.Categorical(logits=logits).entropy().mean()).backward()
     expected = torch.cat([weight.grad.flatten() for weight in model.parameters()])
@@ -124,7 +127,8 @@ def test_identical_completions_with_opposite_rewards_cancel(tiny):
 
 
 def test_a_prompt_is_computed_once_and_no_signal_not_at_all(tiny):
-    policy, seen = make_policy(tiny()), []
+    policy = make_policy(tiny())
+    seen = []
     policy.scorer.model.get_input_embeddings().register_forward_hook(
         lambda _, x, __: seen.append(x[0].numel())
     )
@@ -167,7 +171,7 @@ def test_a_tree_has_each_prefix_once_and_shows_only_ancestors(rows):
 
 @given(steps(), st.integers(1, 60), st.booleans())
 def test_micro_batches_keep_to_the_budget(samples, budget, tree):
-    batches = pack(samples, budget, tree=tree)
+    batches = split_micro_batches(samples, budget, tree=tree)
     assert sorted(id(s) for batch in batches for s in batch.samples) == sorted(map(id, samples))
     for batch in batches:
         paths = [path_of(s) for s in batch.samples]
@@ -176,6 +180,6 @@ def test_micro_batches_keep_to_the_budget(samples, budget, tree):
 
 
 def test_ranks_get_similar_numbers_of_tokens():
-    (batches,) = share_out(random_samples(groups=32), 100_000, 4, tree=True)
+    (batches,) = split_into_rounds(random_samples(groups=32), 100_000, 4, tree=True)
     assert len(batches) == 4
     assert batches[-1].tokens > 0.8 * batches[0].tokens

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlvr.tokens import TokenArray
-from rlvr.training.packing import Tree, path_of, share_out
+from rlvr.training.micro_batches import split_into_rounds
+from rlvr.training.packing import Tree, path_of
 from tests.tiny import sample
 
 
@@ -26,7 +27,7 @@ def episodes(count, turns, tokens=325):
 
 def cpu_seconds_to_pack(samples):
     start = time.thread_time()
-    for batches in share_out(samples, 40960, 8, tree=True):
+    for batches in split_into_rounds(samples, 40960, 8, tree=True):
         for batch in batches:
             Tree.of([path_of(s) for s in batch.samples])
     return time.thread_time() - start
@@ -38,7 +39,7 @@ def test_many_long_episodes_are_packed_in_a_moment():
 
 def test_a_conversation_stays_in_one_micro_batch_even_over_the_budget():
     samples = episodes(3, 10)
-    batches = [batch for batches in share_out(samples, 1000, 2, tree=True) for batch in batches]
+    batches = [batch for batches in split_into_rounds(samples, 1000, 2, tree=True) for batch in batches]
     assert [len({s.episode for s in batch.samples}) for batch in batches] == [1, 1, 1]
     assert [batch.tokens for batch in batches] == [len(path_of(samples[-1]))] * 3
 
@@ -61,7 +62,7 @@ def branching_calls(draw):
 @settings(deadline=None, derandomize=True)
 @given(branching_calls(), st.sampled_from([1, 8, 20, 1000]), st.sampled_from([1, 3]))
 def test_every_call_is_packed_once_and_the_count_of_tokens_is_the_trees(samples, budget, ranks):
-    batches = [batch for batches in share_out(samples, budget, ranks, tree=True) for batch in batches]
+    batches = [batch for batches in split_into_rounds(samples, budget, ranks, tree=True) for batch in batches]
     assert sorted(id(s) for batch in batches for s in batch.samples) == sorted(map(id, samples))
     for batch in batches:
         paths = [list(path_of(s)) for s in batch.samples]

@@ -54,12 +54,12 @@ def train(models, folder):
     for name, (family, samples, options) in CASES.items():
         policy = make_policy(models[family], lr=1e-4, **options)
         updater = Updater(policy)
-        first, second = gradient_of(updater, samples), gradient_of(updater, samples)
+        first_gradient, _ = gradient_of(updater, samples)
+        second_gradient, metrics = gradient_of(updater, samples)
         weights = torch.cat([whole(weight.detach()).flatten() for weight in policy.weights.values()])
-        metrics = {
-            key: value for key, value in second[1].items() if "tokens" not in key
-        }  # Ranks split trees.
-        results[name] = {"gradients": [first[0], second[0]], "metrics": metrics, "weights": weights}
+        # Ranks split trees, and so compute more tokens.
+        metrics = {key: value for key, value in metrics.items() if "tokens" not in key}
+        results[name] = {"gradients": [first_gradient, second_gradient], "metrics": metrics, "weights": weights}
         policy.save(folder / name / "checkpoint")
         policy.snapshot(torch.float32)(folder / name / "weights")
     results["types of the experts"] = types_of_the_experts(models["qwen3_moe"])
@@ -73,7 +73,8 @@ def rank_main(models, folder):
 @pytest.fixture(scope="module")
 def runs(tiny, tmp_path_factory):
     models = {family: tiny(family) for family, _, _ in CASES.values()}
-    alone, sharded = tmp_path_factory.mktemp("alone"), tmp_path_factory.mktemp("sharded")
+    alone = tmp_path_factory.mktemp("alone")
+    sharded = tmp_path_factory.mktemp("sharded")
     on_ranks(rank_main, models, sharded)
     return train(models, alone), [torch.load(sharded / f"{rank}.pt") for rank in range(2)], alone, sharded
 

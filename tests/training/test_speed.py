@@ -8,10 +8,11 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.overrides import TorchFunctionMode
 
 from rlvr.models.hardware import Hardware
-from rlvr.training.attention.blocks import Blocks
-from rlvr.training.attention.flex import Flex, flex_works
-from rlvr.training.attention.segments import Segments
-from rlvr.training.packing import Tree, share_out
+from rlvr.training.attention.blocks import BlockAttention
+from rlvr.training.attention.flex import FlexAttention, flex_works
+from rlvr.training.attention.segments import SegmentAttention
+from rlvr.training.micro_batches import split_into_rounds
+from rlvr.training.packing import Tree
 from rlvr.training.update import Updater
 from tests.tiny import CPU, assert_same, gradient_of, make_policy, random_samples, sample
 
@@ -29,15 +30,18 @@ def forest():
 
 
 def test_segments_equal_blocks_in_both_passes():
-    (tree, operands), results = forest(), []
-    for output in Segments(tree)(*operands, 0.7), Blocks(tree, CPU.device)(*operands, 0.7, None):
+    tree, operands = forest()
+    by_segments = SegmentAttention(tree)(*operands, 0.7)
+    by_blocks = BlockAttention(tree, CPU.device)(*operands, 0.7, None)
+    results = []
+    for output in (by_segments, by_blocks):
         results.append([output, *torch.autograd.grad(output.square().sum(), operands)])
     for ours, expected in zip(*results, strict=True):
         assert_same(ours, expected)
 
 
 def test_the_gpus_mask_is_the_one_that_torch_would_make():
-    mask = Flex(forest()[0], CPU.device).mask
+    mask = FlexAttention(forest()[0], CPU.device).mask
     expected = create_block_mask(mask.mask_mod, 1, 1, *mask.seq_lengths, "cpu")
     assert torch.equal(mask.to_dense(), expected.to_dense())
     assert torch.equal(mask.full_kv_num_blocks, expected.full_kv_num_blocks) and mask.full_kv_num_blocks.any()
@@ -85,7 +89,9 @@ def test_compiled_layers_give_the_same_gradient(tiny):
 def test_micro_batches_are_evened_out_unless_that_repeats_a_long_prompt():
     def sizes(prompt, reply, groups):
         samples = [sample([g] * prompt, [e] * reply, group=g) for g in range(groups) for e in range(8)]
-        return [batches[0].tokens for batches in share_out(samples, 2048, 1, tree=True)]
+        return [batches[0].tokens for batches in split_into_rounds(samples, 2048, 1, tree=True)]
 
-    assert len(short := sizes(80, 128, 4)) == 3 and max(short) < 1600
+    with_short_prompts = sizes(80, 128, 4)
+    assert len(with_short_prompts) == 3
+    assert max(with_short_prompts) < 1600
     assert sizes(1000, 31, 2) + sizes(1000, 31, 3) == [1240] * 5

@@ -1,5 +1,8 @@
+"""One update on one process: its loss, its metrics, and what it does about NaN and a lack of memory."""
+
 import math
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -9,7 +12,7 @@ from rlvr.algorithms.objective import Known, PolicyObjective
 from rlvr.errors import RunError
 from rlvr.models.hardware import Hardware
 from rlvr.training.config import TrainConfig
-from rlvr.training.logprobs import pick
+from rlvr.training.logprobs import logprobs_from_logits
 from rlvr.training.scorer import Scorer
 from rlvr.training.update import Updater
 from tests.tiny import (
@@ -60,7 +63,7 @@ def test_eos_counts_when_it_is_also_the_pad_token(fast):
 
 
 def test_temperature_comes_before_the_softmax():
-    logprob = pick(torch.tensor([[2.0, 0.0]]), torch.tensor([0]), 0.5)
+    logprob = logprobs_from_logits(torch.tensor([[2.0, 0.0]]), torch.tensor([0]), 0.5)
     assert logprob.item() == pytest.approx(-0.01815, abs=1e-5)
 
 
@@ -76,7 +79,8 @@ def test_mini_batches_epochs_kl_and_mismatch_match_a_plain_loop(tiny):
     for part in [0, 1, 0, 1]:
         losses = []
         for s in [s for s in samples if s.group % 2 == part]:
-            now, a = own_logprobs(model, s.prompt_ids, s.sampled_ids), s.advantages[0]
+            now = own_logprobs(model, s.prompt_ids, s.sampled_ids)
+            a = s.advantages[0]
             ratio = (now - old[s]).exp()
             loss = torch.max(-a * ratio, -a * ratio.clamp(0.8, 1.2))
             loss = loss.clamp(max=-3 * a) if a < 0 else loss
@@ -101,7 +105,7 @@ def test_clip_share_and_kl_are_means_over_tokens_under_any_aggregation(loss, agg
     batch = [short, long, idle]
     zeros = {each: torch.zeros(len(each.sampled_ids)) for each in batch}
     config = AlgorithmConfig(loss=loss, aggregation=aggregation, kl_coef=0.1, kl_estimator="abs")
-    objective = PolicyObjective(config, limit=100)
+    objective = PolicyObjective(config, max_episode_tokens=100)
     weights = objective.weigh(batch, None)
 
     # Two micro-batches. Three ratios are e, far past the clip, but one of those tokens has no advantage.
@@ -115,7 +119,7 @@ def test_skipping_a_whole_step_equals_computing_its_zero_gradient(tiny):
     for skip in (True, False):
         updater = Updater(make_policy(tiny()))
         if not skip:
-            updater._with_signal = list
+            updater._objective.with_signal = list
         updater.update(random_samples(), 1)
         metrics = updater.update(random_samples(groups=1), 2)
         assert metrics["logprob_gap"] > 0  # measured although nothing was trained on
@@ -125,7 +129,8 @@ def test_skipping_a_whole_step_equals_computing_its_zero_gradient(tiny):
 
 def test_lora_trains_only_adapters_and_its_reference_is_the_base(tiny, tmp_path):
     policy = make_policy(tiny(), {"kl_coef": 0.1}, lora={"rank": 4}, gradient_checkpointing=True)
-    updater, samples = Updater(policy), random_samples()
+    updater = Updater(policy)
+    samples = random_samples()
     assert updater.update(samples, 1)["kl"] == pytest.approx(0, abs=1e-9)
     assert updater.update(samples, 2)["kl"] > 1e-4
     assert all("lora_" in name for name in policy.weights)
@@ -150,10 +155,21 @@ def test_bf16_keeps_fp32_master_weights_and_nearly_the_same_gradient(tiny, devic
     assert_same(gradient.cpu(), exact, 0.1)
 
 
+@pytest.mark.parametrize("lora", [0, 4])
+def test_reference_scores_stay_those_of_the_starting_model(tiny, lora):
+    updater = Updater(make_policy(tiny(), {"kl_coef": 0.1}, lora={"rank": lora}))
+    samples = random_samples()
+    at_start = np.concatenate(updater.scores(samples))
+    updater.update(samples, 1)
+    assert np.concatenate(updater.reference_scores(samples)) == pytest.approx(at_start, abs=1e-5)
+    assert np.concatenate(updater.scores(samples)) != pytest.approx(at_start, abs=1e-5)
+
+
 def test_a_non_finite_loss_never_reaches_the_weights(tiny):
     updater = Updater(make_policy(tiny()))
     updater.update(random_samples(), 1)
-    before, poisoned = weights_of(updater.learner), [*random_samples(), sample([4], [5], math.nan, group=7)]
+    before = weights_of(updater.learner)
+    poisoned = [*random_samples(), sample([4], [5], math.nan, group=7)]
     for _ in range(4):
         assert updater.update(poisoned, 2)["skipped_updates"] == 1
     with pytest.raises(RunError, match=r"not finite.*train\.lr"):
@@ -203,7 +219,7 @@ def test_the_gradient_is_clipped(tiny):
 
 
 @pytest.mark.gpu
-def test_a_parked_trainer_leaves_the_gpu_and_goes_on_as_before(tiny, tmp_path):
+def test_an_offloaded_trainer_leaves_the_gpu_and_goes_on_as_before(tiny, tmp_path):
     policies = [
         make_policy(tiny(), {"kl_coef": 0.1}, hardware=Hardware.choose("cuda", "fp32")) for _ in range(2)
     ]

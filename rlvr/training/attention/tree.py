@@ -35,6 +35,7 @@ class TreeAttention:
         self.shapes: set[AttentionShape] = set()
         """The shapes that the layers have used so far, for which FlexAttention is checked at start-up."""
 
+        # A tree of one or two tiles has next to nothing for FlexAttention to skip.
         self._flex = None
         if flex and len(tree.tokens) > 2 * TILE:
             self._flex = FlexAttention(tree, device)

@@ -52,8 +52,9 @@ class Manifest:
     entries: list[Entry]
 
     def dumps(self) -> bytes:
-        """Encode it as JSON."""
-        return json.dumps({"version": self.version, "entries": list(map(vars, self.entries))}).encode()
+        """Encode the manifest as JSON."""
+        entries = [vars(entry) for entry in self.entries]
+        return json.dumps({"version": self.version, "entries": entries}).encode()
 
     @classmethod
     def loads(cls, data: bytes) -> "Manifest":
@@ -69,7 +70,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def checksum(tensor: Tensor) -> str:
     """Hash the bytes of a contiguous tensor on the host."""
-    return xxhash.xxh3_64_hexdigest(tensor.view(-1).view(torch.uint8).numpy().data)
+    as_bytes = tensor.view(-1).view(torch.uint8)  # numpy has no bf16.
+    return xxhash.xxh3_64_hexdigest(as_bytes.numpy().data)
 
 
 def file_checksum(path: Path) -> str:
@@ -81,6 +83,12 @@ def file_checksum(path: Path) -> str:
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Map a function that releases the GIL, as xxhash and numpy do, over several cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with ThreadPoolExecutor(min(cores, MAX_THREADS)) as threads:
+    with ThreadPoolExecutor(min(_usable_cores(), MAX_THREADS)) as threads:
         return list(threads.map(function, items))
+
+
+def _usable_cores() -> int:
+    """Count the cores that this process may use. In a SLURM job, those are fewer than the node's."""
+    if hasattr(os, "sched_getaffinity"):  # macOS lacks it.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

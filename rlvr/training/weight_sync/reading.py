@@ -50,7 +50,8 @@ def read_memory(address: str, version: int, hashed: slice = ALL) -> dict[str, Te
 def read_full_version(file: Path, version: int, hashed: slice = ALL) -> dict[str, Tensor]:
     """Map a file of tensors that has a manifest beside it. Changes to the tensors do not reach the file."""
     tensors = load_file(file)
-    _verify(tensors, Manifest.loads(file.with_name(MANIFEST_FILE).read_bytes()), version, hashed)
+    manifest = Manifest.loads(file.with_name(MANIFEST_FILE).read_bytes())
+    _verify(tensors, manifest, version, hashed)
     return tensors
 
 
@@ -61,25 +62,28 @@ def verify_difference(path: Path, expected_checksum: str) -> None:
 
 
 def apply_difference(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Change tensors in place. This is for the models that vLLM's `sparse_disk` cannot serve."""
+    """Apply a difference's file to tensors in place, for the models that `sparse_disk` cannot serve."""
     with safe_open(path, "pt") as file:
         patches = json.loads(file.metadata()["patches"])
+        # A group is the patches of one type, whose indices and values are each joined into one tensor.
         for group in {patch["group"] for patch in patches}:
             members = [patch for patch in patches if patch["group"] == group]
             counts = [patch["count"] for patch in members]
             indices = file.get_tensor(f"{group}.indices").split(counts)
             values = file.get_tensor(f"{group}.values").split(counts)
-            for patch, where, what in zip(members, indices, values, strict=True):
-                tensors[patch["name"]].view(-1)[where] = what
+            for patch, patch_indices, patch_values in zip(members, indices, values, strict=True):
+                tensors[patch["name"]].view(-1)[patch_indices] = patch_values
 
 
 def _verify(tensors: Mapping[str, Tensor], manifest: Manifest, version: int, hashed: slice) -> None:
     """Check the version, the names of all tensors, and the contents of those that are to be hashed."""
     if manifest.version != version:
         raise MismatchError(f"it found version {manifest.version} in place of {version}")
-    odd = sorted(tensors.keys() ^ {entry.name for entry in manifest.entries})
-    if odd:
-        raise MismatchError(f"{odd[0]} is {'unexpected' if odd[0] in tensors else 'missing'}")
+    unmatched = tensors.keys() ^ {entry.name for entry in manifest.entries}
+    if unmatched:
+        name = min(unmatched)
+        problem = "unexpected" if name in tensors else "missing"
+        raise MismatchError(f"{name} is {problem}")
 
     def check(entry: Entry) -> None:
         tensor = tensors[entry.name]

@@ -30,6 +30,7 @@ class SharedMemory:
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, size)
             self.buffer = mmap.mmap(descriptor, size)
+            # Opening it again is the only way to a descriptor with fewer rights.
             self._read_only = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
         finally:
             os.close(descriptor)
@@ -37,7 +38,7 @@ class SharedMemory:
         """What a borrower is told about the contents."""
         self.address = f"rlvr-weights-{secrets.token_hex(8)}"
         self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{self.address}")
+        self._listener.bind(f"\0{self.address}")  # The leading zero byte means the abstract namespace.
         self._listener.listen()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
@@ -59,7 +60,7 @@ class SharedMemory:
             with caller, suppress(OSError):  # A server may die at any moment.
                 if _peer_user(caller) == os.geteuid():
                     caller.settimeout(TIMEOUT_SECONDS)
-                    socket.send_fds(caller, [b"."], [self._read_only])
+                    socket.send_fds(caller, [b"."], [self._read_only])  # A descriptor needs a byte to go with.
                     caller.sendall(self.description)
 
 
@@ -70,7 +71,7 @@ def borrow(address: str) -> tuple[mmap.mmap, bytes]:
         lender.settimeout(TIMEOUT_SECONDS)
         if _peer_user(lender) != os.geteuid():
             raise PermissionError("the shared memory is another user's")
-        _, descriptors, _, _ = socket.recv_fds(lender, 1, 1)
+        _, descriptors, _, _ = socket.recv_fds(lender, bufsize=1, maxfds=1)
         if not descriptors:
             raise PermissionError("the trainer lends its memory only to its own user")
         try:
@@ -82,7 +83,7 @@ def borrow(address: str) -> tuple[mmap.mmap, bytes]:
 
 
 def _create_memfd() -> int:
-    """Call the C library, since a Python that was built for old systems lacks `os.memfd_create`."""
+    """Return a new memfd, from the C library: a Python built for old systems lacks `os.memfd_create`."""
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"rlvr-weights", MFD_CLOEXEC)
     if descriptor < 0:
         number = ctypes.get_errno()
@@ -93,5 +94,6 @@ def _create_memfd() -> int:
 def _peer_user(connection: socket.socket) -> int:
     """Return the user id of the process at the other end, as the kernel knows it."""
     layout = struct.Struct("iII")  # process, user, group
-    _, user, _ = layout.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
+    _, user, _ = layout.unpack(credentials)
     return user

@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlvr.models.loading import copy_processor, stored_dtype, untied_state
-from rlvr.training.host_memory import pin
+from rlvr.training.host_memory import pin, round_up
 from rlvr.training.learner import Learner
 from rlvr.training.ranks import whole
 from rlvr.training.weight_sync.manifest import (
@@ -33,7 +33,9 @@ from rlvr.training.weight_sync.manifest import (
 from rlvr.training.weight_sync.shared_memory import SharedMemory
 
 ALIGNMENT = 64
+"""Every tensor starts at a multiple of so many bytes."""
 LAYER_PREFIX = re.compile(r".*?\.\d+\.")
+"""Matches a name up to its layer's number, such as `model.layers.7.`."""
 
 
 class StagedWeights:
@@ -66,7 +68,7 @@ class StagedWeights:
 
     @torch.no_grad()
     def refresh(self, version: int) -> None:
-        """Copy the weights as they are now. No more than one layer is ever whole on the device."""
+        """Copy the present weights, as this version. No more than one layer is ever whole on the device."""
         device = self._learner.hardware.device
         if self._memory:
             self._memory.description = b""  # A server must not take half of each version.
@@ -97,6 +99,7 @@ class StagedWeights:
             self._adapter.active_peft_config.save_pretrained(folder)
             return
         config = copy.deepcopy(self._model.config)
+        # FSDP2 gives a sharded module a class of its own, which vLLM would not know.
         config.architectures = [type(self._model).__name__.removeprefix("FSDP")]
         config.dtype = dtype_name(self._dtype)
         config.save_pretrained(folder)
@@ -112,11 +115,12 @@ class StagedWeights:
     def _layers(self) -> list[dict[str, Tensor]]:
         """Group the model's tensors by layer. Those that a checkpoint fuses or splits share one."""
         if self._adapter:  # It is small enough to be one group.
-            return [{name: t for name, t in untied_state(self._adapter).items() if "lora_" in name}]
+            state = untied_state(self._adapter)
+            return [{name: tensor for name, tensor in state.items() if "lora_" in name}]
+
         layers = defaultdict[str, dict[str, Tensor]](dict)
         for name, tensor in untied_state(self._model).items():
-            prefix = LAYER_PREFIX.match(name)
-            layers[prefix[0] if prefix else name.rpartition(".")[0]][name] = tensor
+            layers[_layer_of(name)][name] = tensor
         return list(layers.values())
 
     def _as_saved(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -143,12 +147,23 @@ class StagedWeights:
             }
             for name, tensor in self._as_saved(blank).items():
                 entries.append(Entry(name, dtype_name(tensor.dtype), list(tensor.shape), size))
-                size += tensor.nbytes + -tensor.nbytes % ALIGNMENT
+                size += round_up(tensor.nbytes, ALIGNMENT)
 
         if shared:
             self._memory = SharedMemory(size)
-        buffer = self._memory.buffer if self._memory else mmap.mmap(-1, size)
+            buffer = self._memory.buffer
+        else:
+            buffer = mmap.mmap(-1, size)
         self.manifest = Manifest(-1, entries)
         self.tensors = {entry.name: entry.view(buffer) for entry in entries}
         if self._learner.hardware.device.type == "cuda":
             pin(torch.frombuffer(buffer, dtype=torch.uint8), self)
+
+
+def _layer_of(name: str) -> str:
+    """Return the name of a tensor's layer; or of its module, if it is in no layer."""
+    match = LAYER_PREFIX.match(name)
+    if match:
+        return match[0]
+    module, _, _ = name.rpartition(".")
+    return module

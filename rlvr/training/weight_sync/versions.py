@@ -24,6 +24,7 @@ MAX_DIFFERENCE_SHARE = 0.5
 MAX_CHAIN = 100
 """The most differences that a new server has to apply."""
 INTEGER_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+"""The integer type of each size in bytes."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,11 @@ class Written:
     """What a version has put on the disk: a full folder, a difference, or both."""
 
     model_bytes: int
+    """The size of a full version's tensors, whether or not one was written."""
     folder: Path | None = None
+    """The full version."""
     difference: Path | None = None
+    """The file that turns the version before into this one."""
     difference_bytes: int = 0
     difference_checksum: str = ""
     dense: bool = False
@@ -49,7 +53,13 @@ class _Change:
 
 
 class VersionWriter:
-    """Writes what is staged. For differences, it keeps its own copy of the version before."""
+    """Writes each staged version to the disk.
+
+    Args:
+        staged: The trainer's copy of the weights in host memory.
+        folder: Where the versions go.
+        differences: Whether to write differences. That takes a second copy, of the version before.
+    """
 
     def __init__(self, staged: StagedWeights, folder: Path, *, differences: bool) -> None:
         self._staged = staged
@@ -67,11 +77,11 @@ class VersionWriter:
     def write(self) -> Written:
         """Write the staged version, which must not change meanwhile."""
         version = self._staged.manifest.version
-        follows = self._previous_version == version - 1
+        follows_previous = self._previous_version == version - 1
         self._previous_version = version
         if not self._differences:
             return Written(self._model_bytes, self._write_full(version))
-        if not follows:
+        if not follows_previous:
             self._previous = {name: _bits(tensor).copy() for name, tensor in self._staged.tensors.items()}
             return Written(self._model_bytes, self._write_full(version))
 
@@ -86,39 +96,53 @@ class VersionWriter:
         # A server that is up to date reads only the difference, even if there is a full version too.
         too_long = sum(self._chain) > self._model_bytes or len(self._chain) >= MAX_CHAIN
         folder = self._write_full(version) if too_long else None
-        return Written(self._model_bytes, folder, path, size, file_checksum(path))
+        return Written(
+            self._model_bytes,
+            folder,
+            difference=path,
+            difference_bytes=size,
+            difference_checksum=file_checksum(path),
+        )
 
     def _find_changes(self) -> list[_Change] | None:
-        """Bring the copy up to date. Return what has changed, or None if too much has."""
-        budget = MAX_DIFFERENCE_SHARE * self._model_bytes
+        """Bring the copy of the version before up to date. Return what has changed, or None if too much has."""
+        bytes_left = MAX_DIFFERENCE_SHARE * self._model_bytes
         lock = threading.Lock()
 
         def compare(name: str) -> _Change | None:
-            nonlocal budget
+            nonlocal bytes_left
             tensor = self._staged.tensors[name]
             new = _bits(tensor)
             old = self._previous[name]
-            if budget >= 0:
-                differs = new != old
-                cost = np.count_nonzero(differs) * (self._index_type.itemsize + tensor.itemsize)
-                with lock:
-                    budget -= cost
-                if budget >= 0:
-                    indices = np.flatnonzero(differs)
-                    values = new[indices]
-                    old[indices] = values
-                    return _Change(
-                        name,
-                        torch.from_numpy(indices).to(self._index_type),
-                        torch.from_numpy(values).view(tensor.dtype) if len(values) else tensor.new_empty(0),
-                    )
-            old[:] = new
-            return None
+
+            # Once the difference is too large, the remaining tensors are only copied, which is faster.
+            if bytes_left < 0:
+                old[:] = new
+                return None
+
+            differs = new != old
+            cost = np.count_nonzero(differs) * (self._index_type.itemsize + tensor.itemsize)
+            with lock:
+                bytes_left -= cost
+            if bytes_left < 0:
+                old[:] = new
+                return None
+
+            indices = np.flatnonzero(differs)
+            if len(indices) == 0:
+                return None
+            values = new[indices]
+            old[indices] = values
+            return _Change(
+                name,
+                indices=torch.from_numpy(indices).to(self._index_type),
+                values=torch.from_numpy(values).view(tensor.dtype),
+            )
 
         changes = in_threads(compare, self._staged.tensors)
-        if budget < 0:
+        if bytes_left < 0:
             return None
-        return [change for change in changes if change and len(change.indices)]
+        return [change for change in changes if change]
 
     def _write_difference(self, version: int, changes: list[_Change]) -> Path:
         """Write the changes, with those of one type joined into a tensor of positions and one of values."""
