@@ -180,7 +180,7 @@ class Kto(AnswerObjective):
 
 
 class Outcomes(AnswerObjective):
-    """The loss of PRIME's reward model, whose scaled log-ratio on an episode is the logit of it being right."""
+    """The loss of PRIME's reward model: an episode's scaled log-ratio is the logit of its being right."""
 
     def __init__(self, config: AlgorithmConfig) -> None:
         super().__init__(config, pairs=False, reference=True)

@@ -42,7 +42,9 @@ def _room_in_cgroups() -> Iterator[int]:
                     yield _room(CGROUPS / group, "memory.max", "memory.current", stat_prefix="")
                 elif "memory" in controllers.split(","):  # version 1
                     folder = CGROUPS / "memory" / group
-                    yield _room(folder, "memory.limit_in_bytes", "memory.usage_in_bytes", stat_prefix="total_")
+                    yield _room(
+                        folder, "memory.limit_in_bytes", "memory.usage_in_bytes", stat_prefix="total_"
+                    )
 
 
 def _room(group: Path, limit_file: str, usage_file: str, stat_prefix: str) -> int:

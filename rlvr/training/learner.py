@@ -295,6 +295,6 @@ def publish_checkpoint(base: Path, saved: Checkpoint, folder: Path, dtype: torch
         model.save_pretrained(folder)
 
 
-def _trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+def _trained_weights(model: nn.Module) -> dict[str, Tensor]:
     """Return the parameters that are not frozen, by name."""
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

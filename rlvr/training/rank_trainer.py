@@ -221,7 +221,7 @@ class RankTrainer(Trainer):
         return None
 
     def _lose(self, reason: Exception) -> None:
-        """Record why the trainer is gone. The first reason is the cause, and later ones only follow from it."""
+        """Record why the trainer is gone. The first reason is the cause, so later ones are dropped."""
         if not self.lost.done():
             self.lost.set_result(reason)
 

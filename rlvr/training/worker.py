@@ -216,7 +216,7 @@ def _role_folder(checkpoint: Path, role: Role) -> Path:
     return checkpoint if role == "policy" else checkpoint / role
 
 
-def _write_error(what: str, folder: Path, error: BaseException) -> RunError:
+def _write_error(what: str, folder: Path, error: BaseException) -> Exception:
     """Return the user's error for a failure to write `what`, which belongs in `folder`."""
     if is_disk_full(error):
         return disk_full(folder)

@@ -31,7 +31,9 @@ def test_a_chunk_that_is_computed_again_has_torchs_gradient_for_one_softmax_each
     advantages = torch.randn(6, device=device)
 
     with Softmaxes() as softmaxes:
-        picked = checkpoint(lambda x: logprobs_from_logits(x @ head, targets, 0.7), hidden, use_reentrant=False)
+        picked = checkpoint(
+            lambda x: logprobs_from_logits(x @ head, targets, 0.7), hidden, use_reentrant=False
+        )
         [gradient] = torch.autograd.grad(picked @ advantages, hidden)
     assert softmaxes.count == 2
 

@@ -59,7 +59,11 @@ def train(models, folder):
         weights = torch.cat([whole(weight.detach()).flatten() for weight in policy.weights.values()])
         # Ranks split trees, and so compute more tokens.
         metrics = {key: value for key, value in metrics.items() if "tokens" not in key}
-        results[name] = {"gradients": [first_gradient, second_gradient], "metrics": metrics, "weights": weights}
+        results[name] = {
+            "gradients": [first_gradient, second_gradient],
+            "metrics": metrics,
+            "weights": weights,
+        }
         policy.save(folder / name / "checkpoint")
         policy.snapshot(torch.float32)(folder / name / "weights")
     results["types of the experts"] = types_of_the_experts(models["qwen3_moe"])

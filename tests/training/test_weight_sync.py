@@ -67,7 +67,8 @@ def test_a_server_is_lent_what_transformers_would_save(tiny, tmp_path, family):
 def test_a_routers_biases_are_never_rounded_and_the_processor_goes_along(tmp_path):
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("glm4_moe", **COMMON, **experts))
-    name, biases = "model.layers.1.mlp.gate.e_score_correction_bias", [20.01, 20.03, 20.05, 19.97]
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    biases = [20.01, 20.03, 20.05, 19.97]
     model.get_buffer(name).copy_(torch.tensor(biases))
     model.save_pretrained(tmp_path / "base")
     make_tokenizer().save_pretrained(tmp_path / "base")

@@ -60,7 +60,9 @@ class SharedMemory:
             with caller, suppress(OSError):  # A server may die at any moment.
                 if _peer_user(caller) == os.geteuid():
                     caller.settimeout(TIMEOUT_SECONDS)
-                    socket.send_fds(caller, [b"."], [self._read_only])  # A descriptor needs a byte to go with.
+                    socket.send_fds(
+                        caller, [b"."], [self._read_only]
+                    )  # A descriptor needs a byte to go with.
                     caller.sendall(self.description)
 
 

@@ -105,7 +105,7 @@ class VersionWriter:
         )
 
     def _find_changes(self) -> list[_Change] | None:
-        """Bring the copy of the version before up to date. Return what has changed, or None if too much has."""
+        """Update the copy of the version before. Return what has changed, or None if too much has."""
         bytes_left = MAX_DIFFERENCE_SHARE * self._model_bytes
         lock = threading.Lock()
 
