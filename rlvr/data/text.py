@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import logging
 import zlib
 from collections.abc import Iterator
@@ -21,8 +22,6 @@ MAX_ROW = 2**27
 PIECE = 2**20
 """The most characters that are read at a time."""
 
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-"""UTF-16 and UTF-32 need a byte-order mark. Without that rule, some UTF-8 files would pass for UTF-16."""
 SEARCHED_BYTES = 2**30
 """How far a file is searched for a byte that is not ASCII. A small gzip file can unpack almost endlessly."""
 BLOCK_BYTES = 2**16
@@ -53,8 +52,7 @@ def read_pieces(path: Path) -> Iterator[str]:
             for piece in iter(partial(file.readline, PIECE), ""):
                 if "\0" in piece:
                     raise RunError(
-                        f"{path}, line {line}: this is not text, or is UTF-16 without a byte-order mark. "
-                        "Save it as JSONL or CSV in UTF-8, or as parquet."
+                        f"{path}, line {line}: this is not text. Save it as JSONL, CSV or parquet."
                     )
                 # Files that were joined with `cat` have a byte-order mark where each of them starts.
                 yield piece.removeprefix("\ufeff")
@@ -72,11 +70,14 @@ def read_pieces(path: Path) -> Iterator[str]:
 
 
 def _encoding(path: Path) -> str:
-    """Return the one of `ENCODINGS` that a file is in."""
+    """Return a file's encoding: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    sample = _sample(path)
+    # Only one form of Unicode competes, since almost any bytes are valid UTF-16.
+    candidates = [json.detect_encoding(sample).removesuffix("-sig"), "cp1252"]
     # With `chunk_size=0` the library asks only whether the bytes are valid, and not whether the text looks
     # like prose. Formulas, emoji and code do not, and valid UTF-8 would then lose to Windows-1252.
     match = charset_normalizer.from_bytes(
-        _sample(path), cp_isolation=ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False
+        sample, cp_isolation=candidates, steps=1, chunk_size=0, preemptive_behaviour=False
     ).best()
     if match is None:
         raise RunError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
@@ -86,7 +87,7 @@ def _encoding(path: Path) -> str:
 
 
 def _sample(path: Path) -> bytearray:
-    """Return a file's first stretch of bytes that are not ASCII, such as a byte-order mark or an accent.
+    """Return a file's first stretch of bytes that are not plain ASCII, such as an accent or UTF-16's zeros.
 
     Given the whole file, the library would hold it in memory several times over, and would take a UTF-8 file
     with one broken byte for Windows-1252.
@@ -94,13 +95,18 @@ def _sample(path: Path) -> bytearray:
     sample = bytearray()
     with open_bytes(path) as file:
         blocks = islice(iter(partial(file.read, BLOCK_BYTES), b""), SEARCHED_BYTES // BLOCK_BYTES)
-        for block in dropwhile(bytes.isascii, blocks):
+        for block in dropwhile(_is_plain, blocks):
             # At a multiple of four bytes, and after two ASCII bytes, no encoding is inside a character.
             for start in range(0, len(block), 4):
                 word = block[start : start + 4]
-                if not sample and word.isascii():
+                if not sample and _is_plain(word):
                     continue
                 sample += word
                 if word[-2:].isascii() or len(sample) > MAX_ROW:
                     return sample
     return sample
+
+
+def _is_plain(data: bytes) -> bool:
+    """Tell whether bytes are ASCII text, which says nothing about the encoding."""
+    return data.isascii() and b"\0" not in data

@@ -60,7 +60,7 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
 @pytest.mark.parametrize("form", TEXTS)
 def test_the_same_tasks_however_a_file_is_saved(tmp_path, form, encoding):
     for text in (TEXTS[form], TEXTS[form].replace("\n", "\r\n"), TEXTS[form].rstrip()):

@@ -39,6 +39,13 @@ def test_any_text_comes_back_in_any_unicode_encoding(tmp_path_factory, text):
         assert read(folder, f"\ufeff{text}".encode(encoding)) == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("start", ["q,a\n", '{"'])
+def test_utf16_needs_no_byte_order_mark(tmp_path, encoding, start):
+    for text in [*WESTERN, *OTHERS]:
+        assert read(tmp_path, (start + text).encode(encoding)) == start + text
+
+
 @pytest.mark.parametrize("text", WESTERN)
 def test_windows_1252_is_read_with_a_warning(tmp_path, warnings_log, text):
     assert read(tmp_path, text.encode("cp1252")) == text
@@ -79,8 +86,6 @@ UNREADABLE = {
     "a stray byte": ("Café?,1\n".encode() * 5000 + b"\xe9,2\n", "line 5001: this is broken"),
     "cut UTF-8": ("Café?,1\n😀".encode()[:-1], "line 2: this is broken"),
     "cut UTF-16": ("q,a\n1,2".encode("utf-16")[:-1], "line 2: this is broken"),
-    "no mark, little-endian": (ASCII_LINE.encode("utf-16-le"), "UTF-16 without a byte-order mark"),
-    "no mark, big-endian": ("Café?,1\n".encode("utf-16-be"), "UTF-16 without a byte-order mark"),
     "Shift JIS": ("q,a\n、,1\n".encode("shift_jis"), "is not text in UTF-8, UTF-16 or Windows-1252"),
 }
 
