@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.stand_in import StandIn
-from rlvr.engines import pool_server as member
-from rlvr.engines import watchdog
+from rlvr.engines import pool_server, watchdog
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
@@ -77,7 +76,7 @@ class Servers:
 
         monkeypatch.setattr(StagedWeights, "refresh", noting)
         monkeypatch.setattr("rlvr.runtime.rollout_worker.make_engine", self.make_engine)
-        monkeypatch.setattr(member, "FIRST_DELAY", 0.01)
+        monkeypatch.setattr(pool_server, "FIRST_DELAY", 0.01)
         monkeypatch.setattr(watchdog, "TICK", 0.01)
 
     def make_engine(self, plan, *_):
@@ -145,7 +144,7 @@ def test_a_resumed_run_with_staleness_starts_a_new_chain(tiny, tmp_path, servers
     run = train(tiny(), tmp_path / "run", *options, "train.steps=2")
     before = servers.staged[2]
     (left := run / "live/weights").mkdir(parents=True)
-    (left / "patch-000000000003.safetensors").write_text("from a life that was killed")
+    (left / "patch-000000000003.safetensors").write_text("from an attempt that was killed")
     servers.loads["replica"].clear()
     train(tiny(), run, *options, "train.steps=6")
 
@@ -153,6 +152,26 @@ def test_a_resumed_run_with_staleness_starts_a_new_chain(tiny, tmp_path, servers
     servers.assert_every_load_had_the_trainers_bits()
     assert {load["full_version"] for load in servers.loads["replica"]} == {2}
     assert servers.loads["replica"][-1]["version"] >= 4
+
+
+@pytest.mark.parametrize("way", ["auto", "disk"])
+def test_a_rollout_after_a_forward_pass_wakes_the_servers_with_the_same_weights(
+    tiny, tmp_path, servers, monkeypatch, way
+):
+    async def step(run):
+        first = await run.rollout(run.take(1))
+        await run.forward(run.batch(first))
+        batch = run.batch(first + await run.rollout(run.take(1)))
+        assert {version for call in batch.calls for version in call.versions} == {run.step}
+        await batch.estimate_advantages()
+        await run.update(batch)
+
+    monkeypatch.setattr("templates.rl.rlvr.grpo.loop.step", step)
+    servers.replica_starts_at = 1  # There is none, so the colocated server must not wait for it.
+    train(tiny(), tmp_path / "run", *SPARSE, f"rollout.vllm.weight_sync={way}", "train.steps=2")
+
+    servers.assert_every_load_had_the_trainers_bits()
+    assert [load["version"] for load in servers.loads["colocated"]] == [0, 0, 1, 1, 2]
 
 
 def test_weights_are_published_while_a_checkpoint_is_written(tiny, tmp_path, servers, monkeypatch):
