@@ -65,8 +65,9 @@ def _check_and_record(plan: Plan, status: Status) -> bool:
         step = saved_steps[-1]
         changes = _check_resume(plan, step, config, identity, code)
 
+        is_last = plan.config.train.steps in (step, plan.checkpoints.read(step).ended_early_of)
         # A run that was stopped after its last checkpoint may have yet to write final/.
-        if step == plan.config.train.steps and status.state == "finished" and directory.final.exists():
+        if is_last and status.state == "finished" and directory.final.exists():
             log.info(f"{directory.path} is finished. Raise train.steps, or choose another run.dir.")
             return False
         changed_lines = "".join(f"\n  changed: {change}" for change in changes)

@@ -62,15 +62,19 @@ class Pipeline:
 
         self._rollouts.append(_Rollout(tasks, asyncio.create_task(self._collect(tasks, progress))))
 
-    async def next(self, version: int, progress: Progress) -> list[Group]:
-        """Return the oldest rollout's groups, to train `version` on. The engine must have that version."""
-        rollout = self._rollouts[0]
+    async def wait(self, progress: Progress) -> None:
+        """Wait for the oldest rollout to end. It goes on if this wait is cancelled, as by a timeout."""
         self._progress = progress
         try:
-            groups = dict(zip(rollout.tasks, await rollout.groups, strict=True))
+            await asyncio.wait([self._rollouts[0].groups])
         finally:
             self._progress = None
-        self._rollouts.popleft()
+
+    async def next(self, version: int, progress: Progress) -> list[Group]:
+        """Return the oldest rollout's groups, to train `version` on. The engine must have that version."""
+        await self.wait(progress)
+        rollout = self._rollouts.popleft()
+        groups = dict(zip(rollout.tasks, rollout.groups.result(), strict=True))
 
         # A replica that was slow to get new weights, or a loop that waited long, can break the bound.
         too_old = self._too_old(groups, version)

@@ -32,6 +32,8 @@ class DriverState:
     """PPO-Lagrangian's, with the last costs."""
     loop: dict[str, Any] = field(default_factory=dict)
     """The loop's `run.state`."""
+    ended_early_of: int | None = None
+    """The run's `train.steps`, if the loop returned at this step before it had taken them all."""
 
     def to_json(self) -> str:
         """Return the text of `state.json`, which calls the evaluation's score `merit`."""

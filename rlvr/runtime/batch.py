@@ -12,6 +12,7 @@ from rlvr.algorithms.batch_group import BatchGroup
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.algorithms.learned import scale_process_rewards
 from rlvr.errors import LoopError
+from rlvr.rewards.base import as_score
 from rlvr.types import Call, Episode, Group, arrays_of
 
 
@@ -192,6 +193,18 @@ class Batch:
                 f"batch.{verb} comes too late, since the advantages are already set. "
                 "Call it earlier, or start again from run.batch(groups)."
             )
+
+
+def complete_scores(groups: Iterable[Group]) -> None:
+    """Treat scores that the loop has set as a reward's results: a number will do, and `correct` is filled."""
+    for group in groups:
+        for episode in group.episodes:
+            try:
+                episode.score = as_score(episode.score)
+            except ValueError:
+                raise LoopError(
+                    f"an episode's score is {episode.score!r}. Give a finite number, an rlvr.Score or None."
+                ) from None
 
 
 def groups_of(batch: Batch) -> list[BatchGroup]:

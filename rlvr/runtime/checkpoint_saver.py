@@ -45,9 +45,10 @@ class CheckpointSaver:
 
     async def save_now(self, state: DriverState) -> None:
         """Save a step, and wait until it is on the disk."""
-        await self.wait_until_written()
-        await self._start_saving(state)
-        await self.wait_until_written()
+        with self._interrupts.held():  # Or a stop during the first wait would skip the save.
+            await self.wait_until_written()
+            await self._start_saving(state)
+            await self.wait_until_written()
 
     async def wait_until_staged(self) -> None:
         """Wait until an update can no longer change the checkpoint that is being written.
@@ -93,8 +94,13 @@ class CheckpointSaver:
 
         if state.step in self._checkpoints.steps():
             saved = self._checkpoints.read(state.step)
-            if state.eval_score != saved.eval_score or state.loop != saved.loop:
+            if _later_results(state) != _later_results(saved):
                 self._checkpoints.amend(await with_lengths())
             return
         self._writing = asyncio.create_task(self._checkpoints.save(state.step, write))
         await asyncio.sleep(0)  # This makes it the trainer's next message, ahead of any update.
+
+
+def _later_results(state: DriverState) -> tuple[object, ...]:
+    """Return what can change after a step's checkpoint has been written."""
+    return (state.eval_score, state.loop, state.ended_early_of)

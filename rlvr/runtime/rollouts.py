@@ -68,6 +68,10 @@ class Rollouts:
         """Return a graded training group for each task. The keys are the tasks' draws."""
         return await unless_failed(self._trainer.lost, self._collect(tasks, progress))
 
+    async def wait_for_prefetched(self, progress: Progress) -> None:
+        """Wait for the end of the oldest rollout that was started ahead."""
+        await unless_failed(self._trainer.lost, self.pipeline.wait(progress))
+
     async def next_prefetched(self, version: int, progress: Progress) -> list[Group]:
         """Return the groups of the oldest rollout that was started ahead."""
         return await unless_failed(self._trainer.lost, self.pipeline.next(version, progress))

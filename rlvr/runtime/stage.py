@@ -18,6 +18,7 @@ from rlvr.errors import LoopError
 from rlvr.models.chat import ChatFormat
 from rlvr.rollout.evaluation import evaluations
 from rlvr.runs.checkpoints import DriverState, random_state, set_random_state
+from rlvr.runtime.batch import complete_scores
 from rlvr.runtime.checkpoint_saver import CheckpointSaver
 from rlvr.runtime.demonstrations import Demonstrations
 from rlvr.runtime.evaluator import Evaluator
@@ -78,9 +79,12 @@ class TrainingStage:
         """Run a loop from the newest checkpoint on, and return whether the whole run has ended."""
         async with self._started():
             try:
-                await loop(Run(self))
+                if self._finished.ended_early_of != self.config.train.steps:  # Or only final/ is missing.
+                    await loop(Run(self))
+                self._interrupts.raise_if_requested()  # A stop that the loop has caught is still a stop.
+                self._remember_loop()
                 self.log.write()
-            except (Exception, asyncio.CancelledError) as error:
+            except (Exception, asyncio.CancelledError, SystemExit) as error:
                 await self._save_after(error)
                 raise
             return await self._finish()
@@ -90,8 +94,7 @@ class TrainingStage:
     async def prepare_for_step(self) -> None:
         """Do what the loop has left undone after the last step."""
         self._interrupts.raise_if_requested()  # in case the loop has caught the first cancellation
-        if self.step > self._first_step:
-            self.usage.warn()
+        self.usage.warn(self.step - self._first_step)
         self.log.write()
         await self._save_if_due()
 
@@ -111,7 +114,8 @@ class TrainingStage:
         step.log.start_clock()
         with step.stop_hold:
             try:
-                yield step
+                with self._undone_on_error():
+                    yield step
             finally:
                 step.end_update_phase()
             self._count(step)
@@ -143,9 +147,28 @@ class TrainingStage:
 
     async def checkpoint(self) -> None:
         """Write the step's metrics, and start saving it if that is due."""
-        self._finished = replace(self._finished, loop=copy_state(self.loop_state), random=random_state())
+        self._remember_loop()
         self.log.write()
         await self._save_if_due()
+
+    def _remember_loop(self) -> None:
+        """Add what the loop has done since the last step's end to that step's checkpoint."""
+        self._finished = replace(self._finished, loop=copy_state(self.loop_state), random=random_state())
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        """Take back what an abandoned step did to the loop's memory, since the loop may yet save that."""
+        loop_state = copy_state(self.loop_state)
+        random_before = random_state()
+        try:
+            yield
+        except BaseException as error:
+            self.loop_state.clear()
+            self.loop_state.update(loop_state)
+            # A loop that goes on after an error needs new random numbers, or it would fail the same way.
+            if isinstance(error, asyncio.CancelledError):
+                set_random_state(random_before)
+            raise
 
     def _count(self, step: TrainingStep) -> None:
         """Make a step that has reached its end the last finished one. Nothing here awaits."""
@@ -154,7 +177,8 @@ class TrainingStage:
                 "a training step ended without `await run.update(batch)`. "
                 "If its groups are of no use, roll out again within the step."
             )
-        loop_state = copy_state(self.loop_state)  # It can fail, so it comes first.
+        loop_state = copy_state(self.loop_state)  # These two can fail, so they come first.
+        complete_scores(step.groups)
 
         self.draws.finish_step()
         self.updates.finish_step()
@@ -167,6 +191,8 @@ class TrainingStage:
         )
 
         self.usage.note(*step.updated)
+        if self.updates.has_used_staleness:  # A loop may do so by replay, and never prefetch.
+            self.usage.note("prefetch")
         self.log = step.log
         if step.groups:
             self.log.add(rollout_metrics(step.groups, self.step - 1) | {"groups": len(step.groups)})
@@ -289,12 +315,15 @@ class TrainingStage:
             raise LoopError("`train` returned in the middle of an update. Do not catch that step's error.")
         if self.step == 0:
             raise LoopError("`train` returned before its first step. Write `while not run.done:` in it.")
-        if self.step > self._first_step:
-            self.usage.warn()
+        self.usage.warn(self.step - self._first_step)
+
+        has_ended_early = self.step < self.plan.last_step
+        if has_ended_early:  # The same command must then find the run finished.
+            self._finished = replace(self._finished, ended_early_of=self.config.train.steps)
         await self._saver.save_now(self._finished)
         await self._records.flush()
 
-        if self.step < self.plan.last_step:
+        if has_ended_early:
             log.info(f"The loop has ended the run at step {self.step} of {self.config.train.steps}.")
         elif self.step < self.config.train.steps:
             return False  # The next stage follows.

@@ -68,8 +68,6 @@ class TaskDraws:
 
     def number(self, tasks: Sequence[Task]) -> dict[int, Task]:
         """Return tasks by their draws. A task's second rollout gets a new draw, and so other samples."""
-        if isinstance(tasks, Task) or not all(isinstance(task, Task) for task in tasks):
-            raise LoopError("a rollout needs a list of rlvr.Task, as run.take returns it.")
         numbered = {}
         for task in tasks:
             unused = self._not_rolled_out.get(id(task))

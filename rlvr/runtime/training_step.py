@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -64,7 +65,7 @@ class TrainingStep:
         numbered = self._draws.number(tasks)
         async with self._engines_turn() as (rollouts, progress):
             groups = await rollouts.collect(numbered, progress)
-        self.groups += groups
+        self._note(groups)
         return groups
 
     def prefetch(self, tasks: Sequence[Task]) -> None:
@@ -77,9 +78,10 @@ class TrainingStep:
     async def prefetched(self) -> list[Group]:
         """Wait for the oldest rollout in the background."""
         async with self._engines_turn() as (rollouts, progress):
+            await rollouts.wait_for_prefetched(progress)
+            self._draws.end_oldest_deferral()  # It leaves the queue now, even if it has failed.
             groups = await rollouts.next_prefetched(self._version, progress)
-        self._draws.end_oldest_deferral()
-        self.groups += groups
+        self._note(groups)
         return groups
 
     async def forward(self, batch: Batch, model: Role | Literal["reference"]) -> np.ndarray:
@@ -112,6 +114,10 @@ class TrainingStep:
         """Stop the clock of the trainer's turn, if it is running."""
         self._update_progress = None
         self._update_phase.close()
+
+    def _note(self, groups: list[Group]) -> None:
+        """Keep groups for the metrics and the records, with the episodes that the loop drops too."""
+        self.groups += [replace(group, episodes=list(group.episodes)) for group in groups]
 
     async def _trainers_turn(self) -> Progress:
         """Give the trainer the GPUs, unless it has them, and return the progress bar of its phase."""

@@ -1,5 +1,6 @@
 """The learning side of a run: from groups to batches, and from batches to the trainer's updates."""
 
+import asyncio
 import logging
 import math
 from collections.abc import Sequence
@@ -60,6 +61,7 @@ class Updates:
         self.advantages = advantages
         self.safe_to_save = True
         """False from a step's first optimizer step until its end."""
+        self.has_used_staleness = False
 
         self._multiplier = Multiplier(config.algorithm.multiplier.start, [])
         if multiplier:
@@ -122,10 +124,14 @@ class Updates:
         if staleness > self._config.rollout.max_staleness:
             raise LoopError(
                 f"run.update was given episodes with a staleness of {staleness}, over "
-                f"rollout.max_staleness={self._config.rollout.max_staleness}. Raise that, or roll out anew."
+                f"rollout.max_staleness={self._config.rollout.max_staleness}. To train on groups again, "
+                "raise that and sample with run.rollout, since run.prefetch would use up the allowance."
             )
-        note_mean_advantages(groups)
-        samples = samples_of(groups, self._masked_outcomes)
+        self.has_used_staleness |= staleness > 0
+
+        # These take seconds at real size, and with staleness the gateway is serving episodes meanwhile.
+        await asyncio.to_thread(note_mean_advantages, groups)
+        samples = await asyncio.to_thread(samples_of, groups, self._masked_outcomes)
         metrics = await self._update("policy", samples, version, progress, self._max_gap(staleness + again))
 
         full_batch = offered_groups(batch)

@@ -23,6 +23,7 @@ class Usage:
             self._unused["prefetch"] = "rollout.max_staleness: the loop has not called run.prefetch"
         if has_evaluation:
             self._unused["evaluate"] = "eval: the loop has not called run.evaluate"
+        self._unused["policy"] = "train: the loop has not awaited run.update(batch) for the policy"
         for role in algorithm.other_roles:
             self._unused[role] = f"algorithm.critic: the loop has not called run.update(model={role!r})"
 
@@ -31,8 +32,9 @@ class Usage:
         for name in used:
             self._unused.pop(name, None)
 
-    def warn(self) -> None:
-        """Name the settings that have had no effect by now. This comes after the loop's first round."""
-        for warning in self._unused.values():
-            log.warning(f"So far this has had no effect: {warning}.")
-        self._unused.clear()
+    def warn(self, steps_taken: int) -> None:
+        """Name the settings that have had no effect in so many steps of this launch."""
+        for name in list(self._unused):
+            steps_needed = 2 if name == "prefetch" else 1  # A loop that replays has nothing old at first.
+            if steps_taken >= steps_needed:
+                log.warning(f"So far this has had no effect: {self._unused.pop(name)}.")

@@ -6,15 +6,15 @@ This file holds the verbs and the rules of their order. The work itself is done 
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import numpy as np
 
 from rlvr.algorithms.config import KlEstimator
 from rlvr.errors import LoopError
-from rlvr.runtime.batch import Batch
+from rlvr.runtime.batch import Batch, complete_scores
 from rlvr.types import Group, Role, Task
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from rlvr.runtime.rollouts import Rollouts
     from rlvr.runtime.stage import TrainingStage
     from rlvr.runtime.training_step import TrainingStep
+
+T = TypeVar("T", Task, Group)
 
 
 class Run:
@@ -76,7 +78,7 @@ class Run:
         """The loop's own memory, which comes back on resume and in the next stage.
 
         It may hold numbers, text, None, lists, and dicts with text for keys. It is copied at the end of
-        each training step and by `checkpoint`, so a step that is abandoned leaves no trace in it.
+        each training step, by `checkpoint` and when `train` returns. An abandoned step leaves no trace in it.
         """
         return self._stage.loop_state
 
@@ -84,6 +86,11 @@ class Run:
     def tasks(self) -> Sequence[Task]:
         """All the training tasks, in the order that the `weights` of `take` refer to."""
         return self._stage.splits.train
+
+    @property
+    def task_ids(self) -> list[str]:
+        """The `id` of each of `tasks`. For a large data set, this is much faster than going through those."""
+        return list(self._stage.splits.train.ids)
 
     @property
     def critics(self) -> list[Role]:
@@ -130,7 +137,7 @@ class Run:
             return self._stage.draws.take(number)
         return self._stage.draws.take_weighted(number, weights)
 
-    async def rollout(self, tasks: Sequence[Task]) -> list[Group]:
+    async def rollout(self, tasks: Iterable[Task]) -> list[Group]:
         """Run the agent `rollout.group_size` times on each task, and grade the episodes.
 
         Args:
@@ -141,14 +148,14 @@ class Run:
         """
         with self._in_step("rollout") as step:
             self._check_engines("rollout", step)
-            return await step.rollout(tasks)
+            return await step.rollout(_listed("rollout", tasks, Task))
 
     @property
     def can_prefetch(self) -> bool:
         """Whether one more `prefetch` stays within `rollout.max_staleness` and the end of the run."""
         return self._rollouts("can_prefetch").pipeline.has_room(self.step)
 
-    def prefetch(self, tasks: Sequence[Task]) -> None:
+    def prefetch(self, tasks: Iterable[Task]) -> None:
         """Start a rollout that goes on in the background, through updates, until `prefetched` returns it.
 
         Args:
@@ -162,7 +169,7 @@ class Run:
                 "or the last step. Call it only `while run.can_prefetch`."
             )
         self._stage.usage.note("prefetch")
-        step.prefetch(tasks)
+        step.prefetch(_listed("prefetch", tasks, Task))
 
     async def prefetched(self) -> list[Group]:
         """Wait for the oldest rollout that `prefetch` has started, and return its groups."""
@@ -175,9 +182,10 @@ class Run:
         """Tell whether a group's episodes differ in what `algorithm.spread_in` names, such as accuracy."""
         self._rollouts("has_spread")
         self._stage.usage.note("has_spread")
+        complete_scores([group])
         return self._stage.updates.advantages.has_spread(group)
 
-    def batch(self, groups: Sequence[Group]) -> Batch:
+    def batch(self, groups: Iterable[Group]) -> Batch:
         """Make groups into a batch, whose advantages have yet to be estimated.
 
         This applies the algorithm's filters and its overlong penalty. With `algorithm.sampling_rounds` above
@@ -185,18 +193,18 @@ class Run:
         Episodes without a score are left out.
         """
         self._rollouts("batch")
-        if not all(isinstance(group, Group) for group in groups):
-            raise LoopError("run.batch takes a list of groups, as `await run.rollout(tasks)` returns it.")
+        groups = _listed("batch", groups, Group)
+        complete_scores(groups)
         return self._stage.updates.batch_of(groups)
 
-    def demonstrations(self, tasks: Sequence[Task]) -> Batch:
+    def demonstrations(self, tasks: Iterable[Task]) -> Batch:
         """Make a batch of the data's own replies, in a run that learns from demonstrations or preferences.
 
         Its advantages are already set: 1 on each token, or -1 on those of a worse answer.
         """
         if not self.config.supervised:
             raise LoopError("run.demonstrations needs an algorithm that learns from the data, such as sft.")
-        return self._stage.updates.batch_of_demonstrations(tasks)
+        return self._stage.updates.batch_of_demonstrations(_listed("demonstrations", tasks, Task))
 
     async def forward(self, batch: Batch, *, model: str = "policy") -> np.ndarray:
         """Run a model on a batch, without a gradient.
@@ -360,6 +368,16 @@ class Run:
             if role == model:
                 return role
         raise LoopError(f"this algorithm has no model {model!r}. It has: {', '.join(self.models)}.")
+
+
+def _listed(verb: str, items: Iterable[T], kind: type[T]) -> list[T]:
+    """Return a verb's tasks or groups as a list, since a generator can be read only once."""
+    if isinstance(items, Iterable):
+        listed = list(items)
+        if all(isinstance(item, kind) for item in listed):
+            return listed
+    source = "run.take(number)" if kind is Task else "await run.rollout(tasks)"
+    raise LoopError(f"run.{verb} takes a list of rlvr.{kind.__name__}, as `{source}` returns it.")
 
 
 def _check_batch(verb: str, batch: object) -> None:

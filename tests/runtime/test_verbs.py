@@ -1,8 +1,10 @@
 """Loops of one's own, in whole runs: stopping, saving and resuming stay right whatever they do."""
 
 import asyncio
+import json
 import random
 import signal
+import sys
 from collections import Counter, defaultdict
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -13,11 +15,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rlvr import Task
-from rlvr.errors import LoopError
+from rlvr import Score, Task
+from rlvr.errors import LoopError, RunError
 from rlvr.launch import launch
 from rlvr.loops import reinforcement
 from rlvr.loops.finding import Loop
+from rlvr.rollout.collector import Collector
+from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.directory import RunDirectory
 from rlvr.runtime.loop_state import copy_state
 from rlvr.tracking.report.page import build_page
@@ -267,6 +271,153 @@ def test_a_loop_that_returns_early_ends_the_run_with_its_model(run_loop, capsys)
     assert saved(run) == [1] and (run / "final/model.safetensors").exists() and len(metrics(run)) == 1
     assert "The loop has ended the run at step 1 of 4" in capsys.readouterr().out
 
+    run_loop(train, "stages=[{steps:2},{steps:2}]")
+    assert "is finished. Raise train.steps" in capsys.readouterr().out
+    (run / "status.json").write_text('{"state": "stopped"}')  # as if before it could write final/
+    run_loop(train, "stages=[{steps:2},{steps:2}]")
+    assert saved(run) == [1]
+
+    run_loop(train, name="longer")
+    assert saved(run_loop(train, "train.steps=5", name="longer")) == [2]
+
+
+async def plain_step(run):
+    await learn(run, await run.rollout(run.take(2)))
+
+
+def saved_state(run):
+    return json.loads((run / f"checkpoints/step-{saved(run)[-1]:06d}/state.json").read_text())
+
+
+def test_a_loop_that_catches_a_stop_and_returns_has_not_finished(run_loop):
+    async def step(run):
+        await plain_step(run)
+        signal.raise_signal(signal.SIGTERM)
+        await asyncio.sleep(0.1)
+
+    async def train(run):
+        with suppress(asyncio.CancelledError):
+            await steps_of(step)(run)
+
+    run = run_loop(train, status=130)
+    assert saved(run) == [1] and not (run / "final").exists()
+
+
+def test_a_loop_that_exits_keeps_its_steps(run_loop, tmp_path):
+    async def step(run):
+        if run.step == 1:
+            sys.exit(3)
+        await plain_step(run)
+
+    with pytest.raises(SystemExit):
+        run_loop(steps_of(step))
+    assert saved(tmp_path / "run") == [1]
+
+
+def test_what_a_loop_notes_after_its_last_step_reaches_the_next_stage(run_loop):
+    async def train(run):
+        await steps_of(plain_step)(run)
+        run.state.setdefault("stages", []).append(run.step)
+
+    run = run_loop(train, "stages=[{steps:1},{steps:1}]", "train.steps=2")
+    assert saved_state(run)["loop"] == {"stages": [1, 2]}
+
+
+def test_a_checkpoint_in_a_finally_has_nothing_of_the_abandoned_step(run_loop):
+    async def stopping(run):
+        if run.step == 1:
+            run.state["seen"]["abandoned"] = random.random()
+            raise asyncio.CancelledError
+        await curriculum(run)
+
+    async def train(run):
+        try:
+            await steps_of(stopping)(run)
+        finally:
+            await run.checkpoint()
+
+    stopped = saved_state(run_loop(train, "train.steps=2", status=130))
+    whole = saved_state(run_loop(steps_of(curriculum), "train.steps=1", name="whole"))
+    assert stopped["loop"] == whole["loop"] and stopped["random"] == whole["random"]
+
+
+def test_a_stop_during_the_write_before_the_last_does_not_skip_the_last(run_loop, monkeypatch):
+    save = Checkpoints.save
+
+    async def slow_save(checkpoints, step, write):
+        await save(checkpoints, step, write)
+        if step == 2:
+            await has_returned.wait()
+            signal.raise_signal(signal.SIGTERM)
+            await asyncio.sleep(0.1)
+
+    async def train(run):
+        await steps_of(plain_step)(run)
+        has_returned.set()
+
+    has_returned = asyncio.Event()
+    monkeypatch.setattr(Checkpoints, "save", slow_save)
+    assert saved(run_loop(train, "train.steps=3", status=130)) == [3]
+
+
+def test_generators_scores_of_ones_own_and_dropped_episodes(run_loop):
+    async def step(run):
+        assert run.task_ids == [task.id for task in run.tasks]
+        rolled_out = await run.rollout(task for task in run.take(2))
+        for group in rolled_out:
+            for episode, score in zip(group.episodes, [0.0, Score(1.0), 0, Score(0.0)], strict=True):
+                episode.score = score
+            del group.episodes[2:]
+        batch = run.batch(filter(run.has_spread, rolled_out))
+        assert list(batch.rewards) == [0, 1, 0, 1]
+
+        wrong = replace(rolled_out[0].episodes[0], score=float("nan"))
+        with refused("score is nan"):
+            run.batch([replace(rolled_out[0], episodes=[wrong])])
+        await batch.estimate_advantages()
+        await run.update(batch)
+
+    (line,) = metrics(run_loop(steps_of(step), "train.steps=1"))
+    assert line["episodes"] == 8 and line["pass_rate"] == 0.25 and line["grad_norm"] > 0
+
+
+def test_a_loop_can_replay_the_last_steps_groups(run_loop, warnings_log):
+    last = []
+
+    async def step(run):
+        fresh = await run.rollout(run.take(2))
+        await learn(run, last + fresh)
+        last[:] = fresh
+
+    run = run_loop(steps_of(step), "train.steps=3", "rollout.max_staleness=1")
+    assert [line["trained_groups"] for line in metrics(run)] == [2, 4, 4]
+    assert "max_staleness" not in warnings_log()
+
+
+def test_a_prefetched_rollout_outlasts_a_timeout_and_leaves_the_queue_if_it_fails(run_loop, monkeypatch):
+    collect = Collector.collect
+
+    async def failing_first(collector, tasks, *arguments):
+        await asyncio.sleep(0.1)
+        if 0 in tasks:
+            raise RunError("the first rollout")
+        return await collect(collector, tasks, *arguments)
+
+    async def step(run):
+        while run.can_prefetch:
+            run.prefetch(run.take(2))
+        if run.step == 0:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(run.prefetched(), 0.01)
+            with pytest.raises(RunError, match="the first rollout"):
+                await run.prefetched()
+        await learn(run, await run.prefetched())
+
+    monkeypatch.setattr(Collector, "collect", failing_first)
+    run = run_loop(steps_of(step), "train.steps=2", "rollout.max_staleness=1")
+    assert [group["draw"] for group in groups(run)] == [2, 3, 4, 5]
+    assert saved_state(run)["tasks"]["all_below"] == 6
+
 
 def test_a_critic_can_warm_up_alone_and_a_step_can_update_twice(run_loop, warnings_log):
     async def step(run):
@@ -285,7 +436,7 @@ def test_a_critic_can_warm_up_alone_and_a_step_can_update_twice(run_loop, warnin
     run = run_loop(steps_of(step), "algorithm=ppo", "train.steps=3", "rollout.max_staleness=1")
     assert [("loss" in line, "critic/loss" in line) for line in metrics(run)] == [(0, 1), (0, 1), (1, 1)]
     assert "critic/loss" in build_page([RunDirectory(run)])
-    assert warnings_log().count("has had no effect") == 2
+    assert warnings_log().count("has had no effect") == 3 and "for the policy" in warnings_log()
     assert "not called run.kl" in warnings_log() and "not called run.prefetch" in warnings_log()
 
 
