@@ -14,7 +14,7 @@ SETTINGS = ["train.steps=12", "train.mini_batches=2", "checkpoint.every=0"]
 """With one mini-batch, the losses would all have the same gradient."""
 COLUMNS, WIDTH, HEIGHT = 5, 170, 110
 STYLE = 'font-family="sans-serif" font-size="11" fill="#667085"'
-HEADER = "| algorithm | accuracy before | after | reward in the last 3 steps | groups played |"
+HEADER = "| algorithm | accuracy before | after | reward in the last 3 steps | groups rolled out |"
 
 Lines = list[dict[str, Any]]
 

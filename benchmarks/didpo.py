@@ -117,7 +117,7 @@ def even_spans(call: Call) -> list[tuple[int, int]]:
     return [(start, start + 3) for start in range(0, len(call.text), 3)]
 
 
-def make_cohort(replies: Replies, chat: ChatFormat | None = None) -> BatchGroup:
+def make_group(replies: Replies, chat: ChatFormat | None = None) -> BatchGroup:
     """Turn replies into a group whose rewards are 0 and 1 at random."""
     episodes = []
     for place, texts in enumerate(replies):
@@ -129,12 +129,12 @@ def make_cohort(replies: Replies, chat: ChatFormat | None = None) -> BatchGroup:
     return BatchGroup.of(Group(Task("?"), episodes))
 
 
-def seconds(cohorts: Sequence[BatchGroup], spans: Spans) -> float:
+def seconds(batch_groups: Sequence[BatchGroup], spans: Spans) -> float:
     """Return the CPU time of the estimator on a step's groups."""
     gc.freeze()  # As a run does. Otherwise each collection would walk all the inputs.
     start = time.process_time()
-    for cohort in cohorts:
-        didpo(cohort, spans)
+    for group in batch_groups:
+        didpo(group, spans)
     return time.process_time() - start
 
 
@@ -142,17 +142,17 @@ def timings(case: str, groups: int, turns: int, sizes: list[int], chat: ChatForm
     """Time a step for each size of group."""
     times = {}
     for episodes in sizes:
-        cohorts = [make_cohort(CASES[case](seed, episodes, turns), chat) for seed in range(groups)]
-        times[episodes] = round(seconds(cohorts, chat.spans if chat else even_spans), 2)
+        batch_groups = [make_group(CASES[case](seed, episodes, turns), chat) for seed in range(groups)]
+        times[episodes] = round(seconds(batch_groups, chat.spans if chat else even_spans), 2)
     return {"case": case, "groups": groups, "turns": turns, "seconds_by_group_size": times}
 
 
 def local_advantages(replies: Replies, *, bounded: bool) -> np.ndarray:
     """Return what the snippets add to each token's advantage."""
-    with_snippets = make_cohort(replies)
+    with_snippets = make_group(replies)
     with patch.object(snippets, "ALWAYS_COMPARED", snippets.ALWAYS_COMPARED if bounded else 10**9):
         didpo(with_snippets, even_spans)
-    without = make_cohort(replies)
+    without = make_group(replies)
     didpo(without, even_spans, weight=0, pair_limit=1)
     pairs = zip(with_snippets.rows, without.rows, strict=True)
     return np.concatenate([a.advantages - b.advantages for a, b in pairs])

@@ -104,7 +104,7 @@ async def serving(chat: ChatFormat) -> AsyncIterator[tuple[Gateway, Callable[[in
             await load(0)
             await asyncio.sleep(3)
             yield gateway, load
-            assert all(member.client for member in pool.members), "an engine was lost"
+            assert all(server.client for server in pool.servers), "an engine was lost"
             await pool.close()
             await gateway.close()
 

@@ -164,12 +164,12 @@ def random_pairs():
 
 def gradient_of(updater, samples):
     """Run an update, and return the gradient that reached the optimizer, with the metrics."""
-    from rlvr.training.ranks import whole
+    from rlvr.training.ranks import full_tensor
 
     seen = []
 
     def catch(*_):
-        seen.append(torch.cat([whole(w.grad).flatten() for w in updater.learner.weights.values()]))
+        seen.append(torch.cat([full_tensor(w.grad).flatten() for w in updater.learner.weights.values()]))
 
     with updater.learner.optimizer.register_step_pre_hook(catch):
         metrics = updater.update(samples, 1)
@@ -178,12 +178,12 @@ def gradient_of(updater, samples):
 
 def state_of(learner):
     """Copy the whole trained weights and their optimizer state."""
-    from rlvr.training.ranks import whole
+    from rlvr.training.ranks import full_tensor
 
     tensors = {}
     for name, weight in learner.weights.items():
         for part, tensor in ({"weight": weight} | learner.optimizer.state[weight]).items():
-            tensors[name, part] = whole(tensor.detach()).to("cpu", copy=True)
+            tensors[name, part] = full_tensor(tensor.detach()).to("cpu", copy=True)
     return tensors
 
 

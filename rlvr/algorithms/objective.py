@@ -24,7 +24,7 @@ LogRatios = Callable[[list[Sample]], list[Tensor]]
 
 
 @dataclass
-class Known:
+class FixedLogprobs:
     """The log-probabilities that stay fixed throughout an update, as [sampled tokens] for each sample."""
 
     old: dict[Sample, Tensor] = field(default_factory=dict)
@@ -46,9 +46,9 @@ class Objective(ABC):
     unit: Callable[[Sample], Hashable] | None = None
     """Samples to which this gives the same key are a unit. They come in one micro-batch, side by side."""
     needs_reference = False
-    """Whether it reads `Known.reference`."""
+    """Whether it reads `FixedLogprobs.reference`."""
     needs_old = False
-    """Whether `Known.old` must be from before the first optimizer step, in every mini-batch."""
+    """Whether `FixedLogprobs.old` must be from before the first optimizer step, in every mini-batch."""
     needs_entropy = False
     """Whether it reads each token's entropy."""
 
@@ -70,7 +70,7 @@ class Objective(ABC):
 
     @abstractmethod
     def __call__(
-        self, samples: Sequence[Sample], scores: Tensor, weights: dict[Sample, float], known: Known
+        self, samples: Sequence[Sample], scores: Tensor, weights: dict[Sample, float], fixed: FixedLogprobs
     ) -> Tensor:
         """Return a micro-batch's part of each of the `terms`.
 
@@ -79,7 +79,7 @@ class Objective(ABC):
             scores: [1, sampled tokens], the model's log-probabilities or values, one sample after another.
                 With `needs_entropy`, a second row has the entropies.
             weights: The result of `weigh`.
-            known: The old and the reference's log-probabilities.
+            fixed: The old and the reference's log-probabilities.
 
         Returns:
             [terms]
@@ -143,12 +143,12 @@ class PolicyObjective(Objective):
         return [sample for sample in samples if unit_of(sample) in with_advantage]
 
     def __call__(
-        self, samples: Sequence[Sample], scores: Tensor, weights: dict[Sample, float], known: Known
+        self, samples: Sequence[Sample], scores: Tensor, weights: dict[Sample, float], fixed: FixedLogprobs
     ) -> Tensor:
         """Return a micro-batch's part of the loss, of `clip_share`, and of `kl` if that is in the loss."""
         config = self._config
         logprobs = scores[0]
-        old_logprobs = torch.cat([known.old[sample] for sample in samples])
+        old_logprobs = torch.cat([fixed.old[sample] for sample in samples])
         loss_weights, advantages, sampler_logprobs = _per_token_inputs(samples, weights, scores)
 
         loss, clipped = self._policy_loss(samples, logprobs, old_logprobs, advantages, sampler_logprobs)
@@ -156,7 +156,7 @@ class PolicyObjective(Objective):
         metrics = [clipped.sum() / self._mini_batch_tokens]
 
         if self.needs_reference:
-            reference_logprobs = torch.cat([known.reference[sample] for sample in samples])
+            reference_logprobs = torch.cat([fixed.reference[sample] for sample in samples])
             kl = kl_divergence(logprobs, reference_logprobs, config.kl_kind)
             loss = loss + config.kl_coef * kl
             metrics.append(kl.sum() / self._mini_batch_tokens)
@@ -213,7 +213,7 @@ class ValueObjective(Objective):
         return token_weights(batch, "token_mean")
 
     def __call__(
-        self, samples: Sequence[Sample], scores: Tensor, weights: dict[Sample, float], known: Known
+        self, samples: Sequence[Sample], scores: Tensor, weights: dict[Sample, float], fixed: FixedLogprobs
     ) -> Tensor:
         """Return a micro-batch's part of the loss and of `clip_share`."""
         values = scores[0]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from rlvr.algorithms.config import AlgorithmConfig
-from rlvr.algorithms.objective import Known, LogRatios, Objective, episode_of
+from rlvr.algorithms.objective import FixedLogprobs, LogRatios, Objective, episode_of
 from rlvr.algorithms.tensors import on_device
 from rlvr.types import Sample
 
@@ -51,10 +51,10 @@ class AnswerObjective(Objective):
         return dict.fromkeys(batch, 1 / len(units))
 
     def __call__(
-        self, samples: Sequence[Sample], scores: Tensor, weights: dict[Sample, float], known: Known
+        self, samples: Sequence[Sample], scores: Tensor, weights: dict[Sample, float], fixed: FixedLogprobs
     ) -> Tensor:
         """Return a micro-batch's part of the loss, of `accuracy` and of the mean `margin`."""
-        answer_scores, lengths, labels = self._score_answers(samples, scores[0], known)
+        answer_scores, lengths, labels = self._score_answers(samples, scores[0], fixed)
         losses, margins = self._losses_and_margins(answer_scores, lengths, labels)
 
         # A unit counts as 1 if the model has it right, 0 if wrong, and a half if it is a tie.
@@ -65,7 +65,7 @@ class AnswerObjective(Objective):
         return torch.stack([losses, accuracies, margins]).sum(1) * unit_weight
 
     def _score_answers(
-        self, samples: Sequence[Sample], outputs: Tensor, known: Known
+        self, samples: Sequence[Sample], outputs: Tensor, fixed: FixedLogprobs
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Sum the model's [sampled tokens] outputs over each answer, which may have several samples.
 
@@ -77,7 +77,7 @@ class AnswerObjective(Objective):
         sample_outputs = outputs.split([len(sample.sampled_ids) for sample in samples])
         for sample, values in zip(samples, sample_outputs, strict=True):
             if self.needs_reference:
-                values = values - known.reference[sample]
+                values = values - fixed.reference[sample]
             parts[episode_of(sample)].append(values)
             label_of[episode_of(sample)] = sample.advantages[0]
 

@@ -40,7 +40,7 @@ class Pool(Engine):
     def __init__(
         self, servers: Sequence[PoolServer], *, frozen: bool = False, patience: float | None = None
     ) -> None:
-        self.members = list(servers)
+        self.servers = list(servers)
         """The servers that have not been given up."""
         self._colocated = [server for server in servers if server.colocated]
         self._replicas = [server for server in servers if not server.colocated]
@@ -97,7 +97,7 @@ class Pool(Engine):
     def fail(self, error: Exception) -> None:
         """Have all calls and loads raise an error, from now on. Of several errors, the first is kept."""
         self._record_failure(error)
-        for server in self.members:
+        for server in self.servers:
             server.release_calls()
         self._changed.send()
 
@@ -118,14 +118,14 @@ class Pool(Engine):
     def weights_in_use(self) -> set[Path]:
         """Return the files that servers are loading, or that a queued one was told to start with."""
         files: set[Path] = set()
-        for server in self.members:
+        for server in self.servers:
             if server.weights_in_use:
                 files |= server.weights_in_use.files
         return files
 
     def replicas(self) -> dict[str, int]:
         """Return the name and the number of GPUs of each replica that is up."""
-        return {server.name: server.gpus for server in self.members if server.is_up and not server.colocated}
+        return {server.name: server.gpus for server in self.servers if server.is_up and not server.colocated}
 
     async def close(self) -> None:
         """Kill the servers, and fail the calls that are left."""
@@ -151,7 +151,7 @@ class Pool(Engine):
         server = self._routes.get(route)
         if server and server.takes_calls:
             return server
-        available = [server for server in self.members if server.takes_calls]
+        available = [server for server in self.servers if server.takes_calls]
         least_busy = min(available, key=lambda server: server.calls)
         self._routes[route] = least_busy
         return least_busy
@@ -165,7 +165,7 @@ class Pool(Engine):
 
         if not self._tasks:
             # A supervisor starts nothing until its own server has a target.
-            self._tasks = [asyncio.create_task(self._supervise(server)) for server in self.members]
+            self._tasks = [asyncio.create_task(self._supervise(server)) for server in self.servers]
             self._tasks.append(asyncio.create_task(self._remind()))
 
     async def _supervise(self, server: PoolServer) -> None:
@@ -176,9 +176,9 @@ class Pool(Engine):
         try:
             await server.supervise()
         except Exception as error:
-            self.members.remove(server)
-            if isinstance(error, LostError) and self.members:
-                log.warning(f"The run goes on with {len(self.members)} server(s). {error}")
+            self.servers.remove(server)
+            if isinstance(error, LostError) and self.servers:
+                log.warning(f"The run goes on with {len(self.servers)} server(s). {error}")
             else:
                 self._record_failure(error)
             self._changed.send()
@@ -197,15 +197,15 @@ class Pool(Engine):
 
     def _any_server_is_up(self) -> bool:
         """Tell whether any server is up, awake or asleep."""
-        return any(server.is_up for server in self.members)
+        return any(server.is_up for server in self.servers)
 
     def _any_server_takes_calls(self) -> bool:
         """Tell whether a call can be routed now."""
-        return any(server.takes_calls for server in self.members)
+        return any(server.takes_calls for server in self.servers)
 
     def _describe_servers(self) -> str:
         """Say what each server is waiting for, or else what state it is in."""
-        return "; ".join(f"{server.name}: {server.wait_reason or server.state}" for server in self.members)
+        return "; ".join(f"{server.name}: {server.wait_reason or server.state}" for server in self.servers)
 
     async def _until_colocated_settle(self) -> None:
         """Wait until no colocated server is on its way to or from the GPUs.

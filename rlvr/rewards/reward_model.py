@@ -68,7 +68,7 @@ class RewardModel(Reward):
         with renamed({"model.name": f"{self.key}.name"}):
             return fetch_scorer(self._name, self._revision or pinned, site=self._site, weights=weights)
 
-    def keep_to(self, files: ModelFiles) -> None:
+    def pin(self, files: ModelFiles) -> None:
         """Pin the model to the commit that the launch found, wherever its branch has gone since."""
         self._revision = files.revision
         self.files = files

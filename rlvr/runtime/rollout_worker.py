@@ -32,7 +32,7 @@ class RolloutWorker:
         self._children = make_children(plan)
 
         for reward_model in self._grader.tools.models:
-            reward_model.keep_to(plan.reward_models[reward_model.key])
+            reward_model.pin(plan.reward_models[reward_model.key])
 
         self._engine: Engine | None = None
         if chat:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rlvr.training.host_memory import available_bytes
 from rlvr.training.offload import Offload
-from rlvr.training.ranks import Ranks, local
+from rlvr.training.ranks import Ranks, local_shard
 from rlvr.training.storage import CheckpointPlan
 
 # One thread for the process, so that every rank writes its models in the same order.
@@ -118,7 +118,7 @@ class StagedCheckpoint:
         with torch.no_grad():
             # Detached, they stay what they are when an offload points the weights at other memory.
             self._unwritten = {
-                name: copies.get(tensor, local(tensor)).detach()
+                name: copies.get(tensor, local_shard(tensor)).detach()
                 for name, tensor in plan.take_tensors().items()
             }
         self._borrowed = set(self._unwritten)

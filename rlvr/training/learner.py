@@ -32,7 +32,7 @@ from rlvr.models.loading import (
 from rlvr.training.attention.flex import flex_works
 from rlvr.training.checkpointer import Checkpointer
 from rlvr.training.offload import Offload
-from rlvr.training.ranks import Ranks, local, whole
+from rlvr.training.ranks import Ranks, full_tensor, local_shard
 from rlvr.training.scorer import Scorer, ValueScorer
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.storage import load_state
@@ -188,7 +188,7 @@ class Learner:
             if weight.grad is None:
                 # Skipped work is a gradient of zero, under which Adam still moves. With None, it would not.
                 weight.grad = torch.zeros_like(weight)
-            gradients.append(local(weight.grad))
+            gradients.append(local_shard(weight.grad))
         return gradients
 
     def offload(self) -> None:
@@ -234,7 +234,7 @@ class Learner:
             is_live = cast is tensor  # A cast to another type has made a copy already.
             if self.ranks.sharded:
                 cast = cast.to(self.hardware.device)  # An offloaded shard is gathered on its mesh's device.
-            gathered = whole(cast)
+            gathered = full_tensor(cast)
             if self.ranks.rank == 0:
                 state[name] = gathered.to("cpu", copy=copy and is_live)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from rlvr.training.host_memory import HostBuffers
-from rlvr.training.ranks import local
+from rlvr.training.ranks import local_shard
 
 
 class Offload:
@@ -31,7 +31,7 @@ class Offload:
         """The host memory that `copy_trained` would add."""
         if self._trained_buffers:
             return 0
-        return sum(local(tensor).nbytes for tensor in self._trained())
+        return sum(local_shard(tensor).nbytes for tensor in self._trained())
 
     def to_host(self) -> None:
         """Move everything to the host. This overwrites the buffers that `copy_trained` has lent."""
@@ -39,7 +39,7 @@ class Offload:
             return
         frozen = self._frozen()
         if self._frozen_buffers is None:  # Frozen weights never change, so they are copied only once.
-            self._frozen_buffers = HostBuffers([local(tensor) for tensor in frozen])
+            self._frozen_buffers = HostBuffers([local_shard(tensor) for tensor in frozen])
             self._queue_copies(frozen, self._frozen_buffers)
         frozen_copies = dict(zip(frozen, self._frozen_buffers.buffers, strict=True))
 
@@ -53,7 +53,7 @@ class Offload:
         if not self.offloaded:
             return
         copies = {
-            tensor: local(tensor).to(self._device, non_blocking=True, copy=True)
+            tensor: local_shard(tensor).to(self._device, non_blocking=True, copy=True)
             for tensor in self._trained() + self._frozen()
         }
         self._wait()
@@ -64,7 +64,7 @@ class Offload:
         """Copy this rank's part of what training changes to the host. Return each tensor's buffer."""
         trained = self._trained()
         if self._trained_buffers is None:
-            self._trained_buffers = HostBuffers([local(tensor) for tensor in trained])
+            self._trained_buffers = HostBuffers([local_shard(tensor) for tensor in trained])
         self._queue_copies(trained, self._trained_buffers)
         self._wait()
         return dict(zip(trained, self._trained_buffers.buffers, strict=True))
@@ -90,7 +90,7 @@ class Offload:
     def _queue_copies(self, tensors: list[Tensor], host: HostBuffers) -> None:
         """Start copying this rank's part of each tensor into its buffer."""
         for tensor, buffer in zip(tensors, host.buffers, strict=True):
-            buffer.copy_(local(tensor), non_blocking=True)
+            buffer.copy_(local_shard(tensor), non_blocking=True)
 
     def _wait(self) -> None:
         """Wait for the queued copies."""

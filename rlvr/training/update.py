@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rlvr.algorithms.config import KlEstimator
 from rlvr.algorithms.losses import kl_divergence
-from rlvr.algorithms.objective import Known, Objective, PolicyObjective, ValueObjective
+from rlvr.algorithms.objective import FixedLogprobs, Objective, PolicyObjective, ValueObjective
 from rlvr.algorithms.preferences import Dpo, Kto, Outcomes, Ranking
 from rlvr.algorithms.tensors import on_device
 from rlvr.errors import RunError
@@ -72,20 +72,20 @@ class Updater:
         lr = self._config.lr_at(step)
         summary = {"lr": lr}
 
-        known = Known(reference=self._reference_logprobs(samples))
+        fixed = FixedLogprobs(reference=self._reference_logprobs(samples))
         if self._objective.needs_old:
-            known.old = self.passes.score(self.learner.scorer, self._to_score_first(samples, mini_batches))
+            fixed.old = self.passes.score(self.learner.scorer, self._to_score_first(samples, mini_batches))
             summary["logprob_gap"] = 0.0
-        on_every_rank = set(known.old)  # What `_backward` adds later is only on the rank that computed it.
+        on_every_rank = set(fixed.old)  # What `_backward` adds later is only on the rank that computed it.
 
         step_metrics = []
         for number, mini_batch in enumerate(mini_batches):
             mini_batch_progress = _part_of(progress, number, len(mini_batches))
-            terms, token_counts = self._accumulate_gradients(mini_batch, known, mini_batch_progress)
+            terms, token_counts = self._accumulate_gradients(mini_batch, fixed, mini_batch_progress)
 
             # Only now are all the old log-probabilities known, and still no weight has changed.
             if number == 0 and self._objective.needs_old:
-                summary["logprob_gap"] = self._logprob_gap(known.old, on_every_rank)
+                summary["logprob_gap"] = self._logprob_gap(fixed.old, on_every_rank)
                 check_gap(summary["logprob_gap"], max_gap)
 
             grad_norm = self._optimizer_step(lr, loss=terms[0])
@@ -111,11 +111,11 @@ class Updater:
     def assess(self, samples: Sequence[Sample]) -> Metrics:
         """Return the terms of the loss on samples, taken as one mini-batch, without training on them."""
         weights = self._objective.weigh(samples, self._kl_from_reference)
-        known = Known(reference=self._reference_logprobs(samples))
-        known.old = self.passes.score(self.learner.scorer, samples)
+        fixed = FixedLogprobs(reference=self._reference_logprobs(samples))
+        fixed.old = self.passes.score(self.learner.scorer, samples)
 
-        scores = torch.cat([known.old[sample] for sample in samples])[None]  # [1, sampled tokens]
-        return self._name_terms(self._objective(samples, scores, weights, known))
+        scores = torch.cat([fixed.old[sample] for sample in samples])[None]  # [1, sampled tokens]
+        return self._name_terms(self._objective(samples, scores, weights, fixed))
 
     def _to_score_first(self, samples: Sequence[Sample], mini_batches: list[list[Sample]]) -> list[Sample]:
         """Return the samples whose old log-probabilities need a forward pass of their own."""
@@ -143,7 +143,7 @@ class Updater:
         return [kl_divergence(logprobs[sample], reference_logprobs[sample], kind) for sample in samples]
 
     def _accumulate_gradients(
-        self, mini_batch: list[Sample], known: Known, progress: Progress
+        self, mini_batch: list[Sample], fixed: FixedLogprobs, progress: Progress
     ) -> tuple[Tensor, Metrics]:
         """Run the forward and backward passes of one mini-batch.
 
@@ -158,7 +158,7 @@ class Updater:
             # The sum stays on the device, since reading it would wait for the GPU in every micro-batch.
             terms = torch.zeros(len(self._objective.terms), device=self.learner.hardware.device)
             for micro_batch in self.passes.micro_batches(samples, self._objective.unit, progress):
-                terms += self._backward(micro_batch, weights, known)
+                terms += self._backward(micro_batch, weights, fixed)
             return self.learner.ranks.all_reduce(terms)
 
         terms = self.passes.retry_out_of_memory(accumulate, samples)
@@ -171,7 +171,7 @@ class Updater:
         }
         return terms, token_counts
 
-    def _backward(self, samples: list[Sample], weights: dict[Sample, float], known: Known) -> Tensor:
+    def _backward(self, samples: list[Sample], weights: dict[Sample, float], fixed: FixedLogprobs) -> Tensor:
         """Add one micro-batch to the gradient, and return its part of each of the objective's [terms]."""
         with self.learner.hardware.autocast():
             scores = self.learner.scorer(samples or [DUMMY_SAMPLE], entropy=self._objective.needs_entropy)
@@ -184,9 +184,9 @@ class Updater:
 
         # A sample that was not scored first is in the first mini-batch, so these are its old values.
         for sample, logprobs in split_by_sample(samples, scores[0].detach()).items():
-            known.old.setdefault(sample, logprobs)
+            fixed.old.setdefault(sample, logprobs)
 
-        terms = self._objective(samples, scores, weights, known)
+        terms = self._objective(samples, scores, weights, fixed)
         # FSDP2 averages gradients over the ranks, but the weights are made for a sum.
         loss = terms[0] * self.learner.ranks.size
         loss.backward()

@@ -9,7 +9,7 @@ import torch
 from rlvr.algorithms.advantages import Advantages, penalize, samples_of
 from rlvr.algorithms.config import AlgorithmConfig, MultiplierConfig
 from rlvr.algorithms.learned import Multiplier, label_outcomes, scale_process_rewards
-from rlvr.algorithms.objective import Known, ValueObjective
+from rlvr.algorithms.objective import FixedLogprobs, ValueObjective
 from rlvr.algorithms.preferences import Dpo, Kto, Outcomes, Ranking
 from rlvr.types import Call, Episode, Group, Sample, Score, Task, Turn
 from tests.algorithms.estimating import estimated_samples
@@ -96,7 +96,7 @@ def terms(objective, scores, labels, log_ratios=None, group=lambda n: 0):
         Sample([n], [n] * len(own), [0.0] * len(own), [label] * len(own), group(n), n)
         for n, (own, label) in enumerate(zip(scores, labels, strict=True))
     ]
-    known = Known(reference={sample: -torch.ones(len(sample.sampled_ids)) for sample in samples})
+    known = FixedLogprobs(reference={sample: -torch.ones(len(sample.sampled_ids)) for sample in samples})
     weights = objective.weigh(samples, log_ratios)
     backwards = torch.tensor([[value for own in scores[::-1] for value in own]])
     return objective(samples[::-1], backwards, weights, known).tolist()
@@ -156,6 +156,6 @@ def test_kto_and_its_baseline(mismatched, baseline):
 def test_the_value_loss_is_clipped():
     sample, objective = Sample([1], [2, 3], [0.0, 0.0], [1.0, 1.0], 0, 0), ValueObjective(AlgorithmConfig())
     values = torch.tensor([[0.9, -1.0]], requires_grad=True)  # The first has gone 0.4 past its clip.
-    result = objective([sample], values, objective.weigh([sample], None), Known())
+    result = objective([sample], values, objective.weigh([sample], None), FixedLogprobs())
     assert result.tolist() == pytest.approx([(0.25 + 4) / 4, 0.5])
     assert torch.autograd.grad(result[0], values)[0].tolist() == [[0, -1]]

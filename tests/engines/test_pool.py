@@ -146,7 +146,7 @@ def test_a_late_server_joins_at_the_current_weights(place, tmp_path, warnings_lo
                 await call(engine)
             assert engine.weights_in_use() == {tmp_path / "v0"}
             late.held = False
-            await until(lambda: engine.members[1].client)
+            await until(lambda: engine.servers[1].client)
             done = await asyncio.gather(call(engine), call(engine))
             assert late.server.prompts
             assert all(set(completion.versions) == {2} for completion in done)
@@ -191,7 +191,7 @@ def test_calls_outlive_their_server(place, tmp_path, warnings_log, fault, reason
         async with serving(tmp_path, first, place()) as engine:
             vars(first.server).update(fault)
             await asyncio.gather(*(call(engine, 30) for _ in range(8)))
-            await until(lambda: len(first.servers) == 2 and engine.members[0].client)
+            await until(lambda: len(first.servers) == 2 and engine.servers[0].client)
             await asyncio.gather(call(engine), call(engine))
             assert first.server.prompts
             assert not first.servers[0].running
@@ -228,11 +228,11 @@ def test_calls_move_to_a_replica_while_the_trainer_has_the_gpus(place, tmp_path)
             await engine.sleep()
             await asyncio.gather(*calls)
             near.server.kill()
-            await until(lambda: engine.members[0].state == "down")
+            await until(lambda: engine.servers[0].state == "down")
             await asyncio.sleep(0.3)
             assert len(near.servers) == 1  # It must not start on GPUs that the trainer is using.
             await engine.load(publish(tmp_path, 1), 1)
-            await until(lambda: engine.members[0].state == "steady")
+            await until(lambda: engine.servers[0].state == "steady")
             assert near.server.version == 1
 
     asyncio.run(main())
@@ -243,7 +243,7 @@ def test_replacement_backs_off_and_has_a_limit(place, tmp_path, warnings_log):
         bad = place(broken=True)
         good = place()
         async with serving(tmp_path, bad, good, max_restarts=3) as engine:
-            await until(lambda: len(engine.members) == 1)
+            await until(lambda: len(engine.servers) == 1)
             assert len(bad.times) == 4
             assert bad.times[3] - bad.times[2] >= 0.45
             await call(engine)

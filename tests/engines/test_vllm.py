@@ -60,13 +60,13 @@ async def check_logprobs(engine, reference, version):
 
 
 async def check_the_prompt_was_shared(engine):
-    lines = (await engine.members[0].client._control("/metrics", method="GET")).splitlines()
+    lines = (await engine.servers[0].client._control("/metrics", method="GET")).splitlines()
     hits = sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:prefix_cache_hits_total"))
     assert hits >= 7 * 256
 
 
 async def check_every_route_wants_the_secret(engine, url):
-    routes = json.loads(await engine.members[0].client._control("/openapi.json", method="GET"))["paths"]
+    routes = json.loads(await engine.servers[0].client._control("/openapi.json", method="GET"))["paths"]
     assert {"/collective_rpc", "/invocations", "/health"} <= routes.keys()
     async with httpx2.AsyncClient(base_url=url, trust_env=False, timeout=120) as stranger:
         for route, methods in [*routes.items(), ("/metrics", ["get"])]:
@@ -78,11 +78,11 @@ async def check_every_route_wants_the_secret(engine, url):
 async def check_a_reload_in_the_middle_of_calls(engine, folder):
     """Each token has the log-probability of the version that it carries."""
     await engine.load(folder / "v1", 1)
-    before = await engine.members[0].client.tokens_so_far(10)
+    before = await engine.servers[0].client.tokens_so_far(10)
     calls = asyncio.gather(
         *(engine.generate(Request([5, 6], 400, 1, seed, frozenset())) for seed in range(4))
     )
-    while await engine.members[0].client.tokens_so_far(10) < before + 40:  # noqa: ASYNC110
+    while await engine.servers[0].client.tokens_so_far(10) < before + 40:  # noqa: ASYNC110
         await asyncio.sleep(0.01)
     await engine.load(folder / "v2", 2)
     done = await calls
@@ -103,7 +103,7 @@ def test_one_server_through_its_life(model, tmp_path):
             stopped = await engine.generate(Request(PROMPT, 6, 0.7, 2**59, frozenset([2, first.ids[2]])))
             assert stopped.ids == first.ids[: first.ids.index(first.ids[2]) + 1]
 
-            client = engine.members[0].client
+            client = engine.servers[0].client
             assert "hello" in await client._control("/collective_rpc", {"method": "greet"})
             await check_the_server_has_the_trainers_bits_or_refuses(client, model, tmp_path / "weights")
 

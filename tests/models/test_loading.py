@@ -17,7 +17,7 @@ from rlvr.models.deferred import DeferredWeights
 from rlvr.models.loading import load_model
 from rlvr.models.stored_weights import StoredTensor
 from rlvr.training.learner import Learner
-from rlvr.training.ranks import whole
+from rlvr.training.ranks import full_tensor
 from tests.tiny import (
     COMMON,
     CPU,
@@ -43,7 +43,7 @@ def tensors_of(model):
     """Return the whole weights and the buffers, with a tied weight once, under their names without LoRA."""
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     return {
-        name.replace(".base_layer", ""): whole(tensor.detach()).cpu()
+        name.replace(".base_layer", ""): full_tensor(tensor.detach()).cpu()
         for name, tensor in tensors.items()
         if "lora_" not in name
     }
@@ -104,7 +104,7 @@ def check_every_role(models, hardware=BF16):
 
     adapted = make_policy(models["tied"], hardware=hardware, lora={"rank": 4})
     assert_identical(tensors_of(adapted.scorer.model), plain(models["tied"], torch.bfloat16))
-    assert all(whole(weight).isfinite().all() for weight in adapted.weights.values())
+    assert all(full_tensor(weight).isfinite().all() for weight in adapted.weights.values())
 
     ppo = make_policy(models["tied"], {"estimator": {"_target_": "gae"}}, hardware=hardware)
     critic = tensors_of(Learner(ppo.spec.of("critic"), hardware, ppo).scorer.model)

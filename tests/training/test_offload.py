@@ -13,7 +13,7 @@ from rlvr.models.hardware import Hardware
 from rlvr.training import host_memory
 from rlvr.training.host_memory import HostBuffers, available_bytes, pin
 from rlvr.training.offload import Offload
-from rlvr.training.ranks import Ranks, local
+from rlvr.training.ranks import Ranks, local_shard
 from rlvr.training.update import Updater
 from tests.tiny import CPU, assert_identical, make_policy, on_ranks, random_samples, save_model, state_of
 
@@ -32,7 +32,7 @@ def every_tensor(policy):
     with policy.reference() as reference:
         weights = [*policy.scorer.parameters(), *reference.parameters()]
     moments = [tensor for state in policy.optimizer.state.values() for tensor in state.values()]
-    return [local(tensor.detach()) for tensor in weights + moments]
+    return [local_shard(tensor.detach()) for tensor in weights + moments]
 
 
 def check_training_is_unchanged(folder, **train):

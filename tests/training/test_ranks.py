@@ -8,7 +8,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rlvr.training.ranks import whole
+from rlvr.training.ranks import full_tensor
 from rlvr.training.update import Updater
 from tests.tiny import (
     CPU,
@@ -56,7 +56,7 @@ def train(models, folder):
         updater = Updater(policy)
         first_gradient, _ = gradient_of(updater, samples)
         second_gradient, metrics = gradient_of(updater, samples)
-        weights = torch.cat([whole(weight.detach()).flatten() for weight in policy.weights.values()])
+        weights = torch.cat([full_tensor(weight.detach()).flatten() for weight in policy.weights.values()])
         # Ranks split trees, and so compute more tokens.
         metrics = {key: value for key, value in metrics.items() if "tokens" not in key}
         results[name] = {

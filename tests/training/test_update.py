@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlvr.algorithms.config import AlgorithmConfig
-from rlvr.algorithms.objective import Known, PolicyObjective
+from rlvr.algorithms.objective import FixedLogprobs, PolicyObjective
 from rlvr.errors import RunError
 from rlvr.models.hardware import Hardware
 from rlvr.training.config import TrainConfig
@@ -109,8 +109,8 @@ def test_clip_share_and_kl_are_means_over_tokens_under_any_aggregation(loss, agg
     weights = objective.weigh(batch, None)
 
     # Two micro-batches. Three ratios are e, far past the clip, but one of those tokens has no advantage.
-    terms = objective([short], torch.tensor([[1.0]]), weights, Known(zeros, zeros))
-    terms += objective([long, idle], torch.tensor([[1.0, 0, 0, 1]]), weights, Known(zeros, zeros))
+    terms = objective([short], torch.tensor([[1.0]]), weights, FixedLogprobs(zeros, zeros))
+    terms += objective([long, idle], torch.tensor([[1.0, 0, 0, 1]]), weights, FixedLogprobs(zeros, zeros))
     assert terms[1:].tolist() == pytest.approx([2 / 5, 3 / 5])
 
 

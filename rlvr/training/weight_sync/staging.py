@@ -20,7 +20,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rlvr.models.loading import copy_processor, stored_dtype, untied_state
 from rlvr.training.host_memory import pin, round_up
 from rlvr.training.learner import Learner
-from rlvr.training.ranks import whole
+from rlvr.training.ranks import full_tensor
 from rlvr.training.weight_sync.manifest import (
     ADAPTER_FILE,
     WEIGHTS_FILE,
@@ -76,7 +76,7 @@ class StagedWeights:
             if self._learner.ranks.sharded:
                 # Casting first halves what the ranks send.
                 layer = {
-                    name: whole(tensor.to(device).to(self._served_type(name, tensor)))
+                    name: full_tensor(tensor.to(device).to(self._served_type(name, tensor)))
                     for name, tensor in layer.items()
                 }
             if self.tensors:
