@@ -16,6 +16,8 @@ from rlvr.launch import launch
 
 GRPO = "templates.rl.rlvr.grpo"
 PRELOADED = ["tests.launching", "rlvr.runtime.stage", "transformers.models.llama.modeling_llama"]
+REST_PER_LOOK = 20
+"""For each second of CPU time that `wait_for` spends on its condition, it sleeps at least so many."""
 
 
 def varied(task, episode):
@@ -103,11 +105,19 @@ def output_of(folder):
 
 
 def wait_for(condition, seconds=120, interval=0.001):
+    """Return the condition's first true value.
+
+    A costly condition is tried less often, so that looking does not take a core from what is waited for.
+    """
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        before = time.thread_time()
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(interval)
-    return result
+        cost = time.thread_time() - before
+        time.sleep(max(interval, REST_PER_LOOK * cost))
 
 
 def metrics(folder):

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -90,9 +90,44 @@ class Cluster:
                 found.append(process)
         return found
 
+    def is_as_new(self):
+        """Tell whether no job, process or troubled node is left that another test could notice."""
+        if self.queue() or self.processes() or self.processes("slurmstepd") or self.processes("srun"):
+            return False
+        return self.run("sinfo", "-h", "-p", "low", "-o", "%t:%D").strip() == "idle:3"
+
+
+class SharedCluster:
+    """A cluster that one test after another has to itself. It boots when a test first needs it.
+
+    Nothing is repaired: after a test that leaves anything behind, the next one gets a new cluster.
+    """
+
+    def __init__(self, accounting):
+        self._accounting = accounting
+        self._cluster = None
+        self._shutdown = ExitStack()
+
+    @contextmanager
+    def borrowed(self):
+        if not self._cluster:
+            self._cluster = self._shutdown.enter_context(started(self._accounting))
+        reusable = False
+        try:
+            yield self._cluster
+            reusable = self._cluster.is_as_new()
+        finally:
+            if not reusable:
+                self.close()
+
+    def close(self):
+        self._cluster = None
+        self._shutdown.close()
+
 
 @contextmanager
 def started(accounting):
+    """Boot a cluster, with accounting ("dbd") or without ("none"). Its jobs all end with the block."""
     folder = Path(tempfile.mkdtemp(prefix="slurm-")) / "rig"  # short, for the database's socket
     variables = os.environ | {"D": str(folder), "ACCT": accounting, "TASKPLUGIN": ""}
     try:
