@@ -13,6 +13,10 @@ for name in [name for name in os.environ if name.startswith("LANGFUSE_")]:
     del os.environ[name]  # Tests must not fill the user's own project.
 os.environ["OMP_NUM_THREADS"] = "1"  # Tiny models gain nothing from threads, and crawl on busy cores.
 
+SITE = Path(__file__).parent / "rigs" / "site"
+"""Its sitecustomize.py makes Python start faster."""
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):

@@ -93,7 +93,10 @@ async def check_a_reload_in_the_middle_of_calls(engine, folder):
         assert completion.logprobs == pytest.approx(expected, abs=1e-3)
 
 
-def test_one_server_through_its_life(model, tmp_path):
+def test_one_server_through_its_life(model, tmp_path, monkeypatch):
+    # The CPU rig forks the engine's process to save time. A user's server spawns it.
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+
     async def main():
         async with serving(model, tmp_path) as engine:
             first = (await check_logprobs(engine, make_model(**SERVABLE), 0))[0]

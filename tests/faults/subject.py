@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from rlvr.runs.checkpoints import saved_steps
-from tests.cluster.rig import logs, started
+from tests.cluster.rig import RIGS, logs, started
 from tests.launching import GRPO, arguments, assert_whole_history, few_tasks, metrics, wait_for
 
 STEPS, DELAY, HANG, PATIENCE = 100, 2, 12, 300
@@ -23,7 +23,7 @@ def slow_disk(folder, delay):
     """Give the variables under which each node sees `folder/disk` as if over NFS."""
     (state := folder / "nfs").mkdir()
     variables = {"NFS_FOLDER": folder / "disk", "NFS_STATE": state, "NFS_DELAY": delay}
-    variables["PYTHONPATH"] = Path(__file__).with_name("nfs")
+    variables["PYTHONPATH"] = RIGS / "site"
     return {name: str(value) for name, value in variables.items()}
 
 
