@@ -91,11 +91,20 @@ def _child(command, output):
     sys.exit(launch(GRPO, command))
 
 
-def start(model, folder, *overrides):
-    """Launch in a process group of its own, forked from a process that has done the imports."""
+def forkserver():
+    """Return a context whose processes are forked from one that has done the imports.
+
+    All tests must get it here: a pytest worker has one fork server, and its first user decides what it loads.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
-    process = context.Process(target=_child, args=(arguments(model, folder, *overrides), output_of(folder)))
+    return context
+
+
+def start(model, folder, *overrides):
+    """Launch in a process group of its own."""
+    command = arguments(model, folder, *overrides)
+    process = forkserver().Process(target=_child, args=(command, output_of(folder)))
     process.start()
     return process
 

@@ -10,6 +10,7 @@ import os
 
 gc.set_threshold(100_000)
 atexit.register(gc.freeze)
+os.register_at_fork(after_in_child=gc.freeze)  # A collection would also copy every page of the parent.
 
 if "NFS_FOLDER" in os.environ:
     import slow_nfs  # noqa: F401  Importing it patches `os`.
