@@ -65,7 +65,7 @@ def no_user_config(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
-    """Begin with the files that are all cluster tests, so that none of them is left to run alone at the end."""
+    """Begin with the files of cluster tests, so that none of them is left to run alone at the end."""
     quick_files = {item.path for item in items if not item.get_closest_marker("slurm")}
     items.sort(key=lambda item: item.path in quick_files)
 

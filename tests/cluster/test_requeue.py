@@ -13,7 +13,7 @@ STEPS = 120
 ENDLESS = "train.steps=100000"
 
 
-def lives(run):
+def attempts(run):
     return logs(run).count("Starting with JobEnvironment")
 
 
@@ -21,16 +21,18 @@ def test_a_run_outlasts_its_time_limit_and_then_preemption(cluster, tiny, tmp_pa
     run, (options, brake) = tmp_path / "run", few_tasks(tmp_path)
     options += ["requeue=on", "compute.time_limit_minutes=2", "checkpoint.every=0"]
     cluster.launch(tiny(), run, *options, "rollout.max_staleness=1", "train.steps=300")
-    cluster.wait_for(lambda: "Resuming" in logs(run) or lives(run) == 2, run)
+    cluster.wait_for(lambda: "Resuming" in logs(run) or attempts(run) == 2, run)
     assert "The time limit is near" in logs(run)
     saved = len(metrics(run))
     assert saved and (run / "checkpoints" / f"step-{saved:06d}").exists()
 
+    # Otherwise a busy machine would spend attempt after attempt on starting up.
+    cluster.run("scontrol", "update", f"job={job_id(run)}", "TimeLimit=60")
     cluster.wait_for(lambda: len(metrics(run)) > saved + 2, run)
     cluster.preempt(job_id(run))
     brake.unlink()
     cluster.finish(run)
-    assert lives(run) == 2 + logs(run).count("The time limit is near")  # A slow machine reaches it again.
+    assert attempts(run) == 3 and logs(run).count("The time limit is near") == 1
     assert_whole_history(run, 300, staleness=1)
 
 
@@ -55,7 +57,7 @@ def test_a_head_that_slurm_has_given_up_on_can_write_nothing(cluster, tiny, tmp_
     for process in pythons:
         process.resume()
     wait_for(lambda: not any(map(is_alive, pythons)), 20, 0.1)
-    for process in sruns:  # Told to end, it has SLURM cancel its step, which must not be the new life's.
+    for process in sruns:  # Told to end, it has SLURM cancel its step, which must not be the new attempt's.
         process.terminate()
         process.resume()
     done = len(metrics(run))
@@ -73,7 +75,7 @@ def test_a_crash_that_repeats_is_not_requeued_for_ever(cluster_without_accountin
     cluster.launch(tiny(), run, *options)
     cluster.finish(run, "failed")
     output = cluster.rlvr("status", run)
-    assert lives(run) == 2
+    assert attempts(run) == 2
     assert (
         "2 attempts have ended without a new checkpoint" in output and "Backprop rank 0 has ended" in output
     )
@@ -96,4 +98,4 @@ def test_stop_reaches_a_job_that_is_being_requeued(cluster_without_accounting, t
     cluster.run("scontrol", "requeue", job_id(run))
     cluster.rlvr("stop", run)
     wait_for(lambda: not cluster.queue() and not cluster.processes(), 30, 0.5)
-    assert lives(run) == 1
+    assert attempts(run) == 1
