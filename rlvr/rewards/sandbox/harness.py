@@ -544,10 +544,24 @@ def main(job: dict[str, Any]) -> None:
 
 def _replace_stdin(content: bytes) -> None:
     """Make standard input a file in memory."""
-    with open(os.memfd_create("input"), "wb+") as file:  # noqa: PTH123 - a descriptor
+    with open(_file_in_memory(), "wb+") as file:  # noqa: PTH123 - a descriptor
         file.write(content)
         file.seek(0)
         os.dup2(file.fileno(), 0)
+
+
+def _file_in_memory() -> int:
+    """Return the descriptor of a new memfd. A Python built for old systems, as conda's is, lacks the call."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("input")
+
+    import ctypes  # Only here, since every program would wait for the import.
+
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"input", 0)
+    if descriptor < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return descriptor
 
 
 def _become_user(user: int) -> None:
