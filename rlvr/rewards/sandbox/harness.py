@@ -544,7 +544,7 @@ def main(job: dict[str, Any]) -> None:
 
 def _replace_stdin(content: bytes) -> None:
     """Make standard input a file in memory."""
-    with open(_file_in_memory(), "wb+") as file:  # noqa: PTH123 - a descriptor
+    with open(_file_in_memory(), "wb+") as file:
         file.write(content)
         file.seek(0)
         os.dup2(file.fileno(), 0)
