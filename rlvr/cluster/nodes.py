@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -55,6 +55,21 @@ def _mailbox(live: Path, node: int) -> Path:
     return live / f"node-{node}-of-{JobAttempt.current()}"
 
 
+@dataclass(frozen=True)
+class _PickledFunction:
+    """A job's function, which only the job's own process unpickles.
+
+    Unpickling a rank's function imports torch. `serve_node` only passes it on, and need not wait for that.
+    """
+
+    pickled: bytes
+
+    def __call__(self) -> None:
+        """Unpickle the function and run it."""
+        function = pickle.loads(self.pickled)
+        function()
+
+
 class RemoteJob:
     """A job on another node of the allocation. Making one puts its request in that node's mailbox."""
 
@@ -64,6 +79,7 @@ class RemoteJob:
     def __init__(self, spec: JobSpec, mailbox: Path) -> None:
         self._request = mailbox / f"{secrets.token_hex(4)}.request"
         self._logs = spec.logs
+        spec = replace(spec, function=_PickledFunction(pickle.dumps(spec.function)))
 
         # The request gets its name last, so that the node never reads half of it.
         mailbox.mkdir(exist_ok=True)
