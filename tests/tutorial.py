@@ -25,14 +25,18 @@ def follow(model, folder, monkeypatch, only_edits=False):
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # An edit can come within the same second.
 
+    Path("docs").symlink_to(DOCS)
+
     file = None
     for language, content, before in blocks(LAPTOP):
-        for name in re.findall(r"`(mine/[\w.]+|\w+\.csv)`", before):
+        for name in re.findall(r"`(mine/[\w.]+)`", before):
             file = Path(name)
 
         if language == "diff":
             apply_diff(file, content)
-        elif language != "sh":
+        elif language == "text":  # It shows the start of the data, or what a command prints.
+            assert "question" not in content or (DOCS / "stock.csv").read_text().startswith(content)
+        elif language == "python":
             file.write_text(content)
         elif "rlvr new" in content:
             run(*commands(content))

@@ -100,7 +100,8 @@ class Batch:
         """`[tokens]`: what `run.update` trains the policy on.
 
         `estimate_advantages` fills it, and the loop may then change it in place. To do without the estimator,
-        assign an array to it. A token with an advantage of 0 still counts in the loss's denominator.
+        assign an array to it. That too writes in place, so take a `.copy()` to keep the old values. A token
+        with an advantage of 0 still counts in the loss's denominator.
         """
         if not self._has_advantages:
             raise LoopError(

@@ -141,7 +141,8 @@ class Terminal:
         if has_no_signal and "pass_rate" in metrics and not self._advised:
             self._advised = True
             log.warning(
-                "No group had any spread in reward, so this step taught nothing. " + no_signal_advice(metrics)
+                "No group had any spread in reward, so this step had no learning signal. "
+                + no_signal_advice(metrics)
             )
 
     def show_eval(self, step: int, metrics: types.Metrics, name: str = "") -> None:

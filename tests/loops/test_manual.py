@@ -49,6 +49,12 @@ def test_credit_that_fades(run_example, plain):
     assert not filecmp.cmp(*(each / "final/model.safetensors" for each in (run, plain)), shallow=False)
 
 
+def test_weights_by_surprisal_reach_the_loss(run_example):
+    for line in metrics(run_example("**More weight for surprising"))[1:]:
+        assert line["loss"] == pytest.approx(-line["mean_advantage"], abs=1e-5)
+    assert abs(line["loss"]) > 1e-4
+
+
 def test_tasks_drawn_by_their_pass_rate(run_example):
     run = run_example("**Tasks drawn", "rollout.max_staleness=1")
     rates = json.loads((run / "checkpoints/step-000003/state.json").read_text())["loop"]

@@ -30,7 +30,7 @@ async def step(run: rlvr.Run) -> None:
         batch.set_values(await run.forward(batch, model=critic), model=critic)
 
     await batch.estimate_advantages()
-    # `batch.advantages` and `batch.logprobs` now have a number for each sampled token, and can be changed.
+    # Change `batch.advantages` here. Like the sampler's `batch.logprobs`, it has a number for each token.
     await run.update(batch)
 
     for critic in run.critics:
