@@ -7,7 +7,7 @@ from itertools import combinations
 
 import pytest
 
-from benchmarks.didpo import CASES, changed, even_spans, make_cohort, random_line, similar
+from benchmarks.didpo import CASES, changed, even_spans, make_group, random_line, similar
 from rlvr.algorithms import matching, snippets
 from rlvr.algorithms.edits import roots_of
 from rlvr.algorithms.matching import Likeness, LineMatcher, may_be_like
@@ -200,7 +200,7 @@ def test_beyond_the_bounds_the_order_of_arrival_changes_no_advantage():
     replies += replies[:4]  # The same code, with the same reward or another.
     results = []
     for seed in range(4):
-        group = make_cohort(replies)
+        group = make_group(replies)
         random.Random(seed).shuffle(group.trajectories)
         didpo(group, even_spans)
         assert group.group.snippets

@@ -1,5 +1,6 @@
 """A real three-node SLURM in namespaces of its own, and a user's commands on it."""
 
+import itertools
 import json
 import os
 import shutil
@@ -68,12 +69,18 @@ class Cluster:
 
     def wait_for(self, condition, run):
         """Wait for something that a job must do before it ends."""
-        wait_for(lambda: condition() or not self.queue(), 500, 0.3)
+        polls = itertools.count(1)
+
+        def is_over():
+            # Asking SLURM costs far more than most conditions, and only cuts a failure short.
+            return condition() or (next(polls) % 10 == 0 and not self.queue())
+
+        wait_for(is_over, 500, 0.3)
         assert condition(), logs(run)
 
     def finish(self, run, state="finished"):
         """Wait for an empty queue, and check how the run ended and that it left no process."""
-        wait_for(lambda: not self.queue(), 500, 0.5)
+        wait_for(lambda: not self.queue(), 500, 1)
         assert stored_status(run)["state"] == state, logs(run)
         wait_for(lambda: not self.processes(), 20, 0.2)
 

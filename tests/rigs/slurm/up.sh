@@ -73,7 +73,9 @@ dbd)
   printf 'DbdHost=localhost\nSlurmUser=root\nStorageType=accounting_storage/mysql\nStorageHost=127.0.0.1\nStorageUser=root\nPidFile=%s/dbd.pid\nLogFile=%s/log/dbd.log\n' "$D" "$D" >etc/slurmdbd.conf
   chmod 600 etc/slurmdbd.conf
   mount -t tmpfs tmpfs db
-  M="--no-defaults --user=root --datadir=$D/db --innodb-log-file-size=16M"
+  # At its start, MariaDB deletes the temporary tables in its tmpdir, which must not be another cluster's.
+  mkdir /run/mariadb-tmp
+  M="--no-defaults --user=root --datadir=$D/db --tmpdir=/run/mariadb-tmp --innodb-log-file-size=16M"
   mariadb-install-db $M --auth-root-authentication-method=normal --skip-test-db >log/db.log 2>&1
   mariadbd $M --bind-address=127.0.0.1 --socket=$D/db/sock >>log/db.log 2>&1 &
   until_ok mariadb-admin --no-defaults -S $D/db/sock ping
