@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 RECENT_LISTS = 64
 """So many of the lists that users' code has asked for are kept, so that indexing in a loop is cheap."""
+FIRST_WINDOW = 256
+"""A comparison starts with so many values and then doubles them, since a group's replies differ early."""
 
 
 class TokenArray(Sequence[Any]):
@@ -71,6 +73,10 @@ class TokenArray(Sequence[Any]):
     def starts_with(self, prefix: "TokenArray") -> bool:
         """Tell whether another sequence is a prefix of this one."""
         return len(prefix) <= len(self) and self.shared_length(prefix) == len(prefix)
+
+    def any(self) -> bool:
+        """Tell whether any value is not 0. Of a repeated value, only one is looked at."""
+        return any(part[0] if part.strides == (0,) else part.any() for part in self.parts)
 
     def tolist(self) -> list[Any]:
         """Return a new list of Python numbers."""
@@ -162,8 +168,10 @@ def _first_difference(left: TokenArray, right: TokenArray) -> tuple[int, bool]:
     right_parts = iter(right.parts[skipped:])
     left_part = next(left_parts, None)
     right_part = next(right_parts, None)
+    window = FIRST_WINDOW
     while left_part is not None and right_part is not None:
-        size = min(len(left_part), len(right_part))
+        size = min(len(left_part), len(right_part), window)
+        window *= 2
         differs = left_part[:size] != right_part[:size]
         first = int(differs.argmax())  # This is also 0 if nothing differs.
         if differs[first]:

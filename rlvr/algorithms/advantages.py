@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlvr.algorithms import estimators, learned, step_credit
-from rlvr.algorithms.batch_group import BatchGroup, Spans, Trajectory
+from rlvr.algorithms.batch_group import BatchGroup, Row, Spans, Trajectory
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.errors import RunError, first_line
 from rlvr.tokens import TokenArray
@@ -142,7 +142,7 @@ class Advantages:
         The groups that an algorithm drops by design are no part of the batch.
         """
         full_batch = self._kept(wanted)
-        with_signal = sum(any(row.advantages.any() for row in group.rows) for group in groups)
+        with_signal = sum(any(row.compact_advantages.any() for row in group.rows) for group in groups)
         return (full_batch - with_signal) / full_batch
 
     def _check_agents(self, groups: Sequence[Group]) -> None:
@@ -192,7 +192,7 @@ class Advantages:
                 if not math.isfinite(advantage):
                     raise ValueError(f"it gave {advantage}")
                 for row in trajectory.rows:
-                    row.advantages[:] = advantage
+                    row.fill_advantages(advantage)
         except Exception as error:
             raise RunError(
                 f"{KEY} failed on the rewards {group.rewards} ({first_line(error)}). "
@@ -221,7 +221,7 @@ def samples_of(
                     call.prompt_ids,
                     call.sampled_ids,
                     logprobs=TokenArray.of(row.values.get(role, row.logprobs)),
-                    advantages=TokenArray.of(row.targets.get(role, row.advantages)),
+                    advantages=_targets(row, role),
                     group=number,
                     episode=trajectory.place,
                 )
@@ -240,9 +240,22 @@ def penalize(groups: Sequence[BatchGroup], penalties: Sequence[np.ndarray]) -> N
 def note_mean_advantages(groups: Sequence[BatchGroup]) -> None:
     """Set each episode's `advantage`, which the records keep."""
     for trajectory in _trajectories(groups):
-        values = np.concatenate([row.advantages for row in trajectory.rows])
-        # The mean of equal values can differ from them by rounding.
-        trajectory.episode.advantage = float(values.mean() if np.ptp(values) else values[0])
+        values = np.concatenate([row.compact_advantages for row in trajectory.rows])
+        if np.ptp(values):
+            mean = np.concatenate([row.advantages for row in trajectory.rows]).mean()
+        else:
+            mean = values[0]  # The mean of equal values can differ from them by rounding.
+        trajectory.episode.advantage = float(mean)
+
+
+def _targets(row: Row, role: Role) -> TokenArray:
+    """Return what a model is to learn from a row's tokens, which for the policy is their advantages."""
+    if role in row.targets:
+        return TokenArray.of(row.targets[role])
+    advantages = row.compact_advantages
+    if len(advantages) == 1:
+        return TokenArray.repeated(advantages[0], row.length)
+    return TokenArray.of(advantages)
 
 
 def _trajectories(groups: Sequence[BatchGroup]) -> Iterator[Trajectory]:

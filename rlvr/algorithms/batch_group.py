@@ -1,11 +1,13 @@
 """A group as an estimator sees it: the episodes that count, with a reward on every token.
 
 A `BatchGroup` has a `Trajectory` for each episode, and that a `Row` for each trained call. All of a row's
-arrays have the shape `[sampled tokens]`.
+arrays have the shape `[sampled tokens]`. Each is made only when it is first read: GRPO needs one number for an
+episode, and at real size the arrays would take gigabytes, and seconds to fill.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -16,44 +18,84 @@ Spans = Callable[[Call], list[tuple[int, int]]]
 """Returns where each sampled token starts and ends in a call's text."""
 
 
-@dataclass(eq=False)
 class Row:
-    """A call that is trained."""
+    """A call that is trained.
 
-    call: Call
-    logprobs: TokenArray | np.ndarray
-    """The sampler's, unless the loop has changed them."""
-    rewards: np.ndarray
-    """A turn's reward is on its last token, and the rest of the episode's on the episode's last token."""
-    costs: np.ndarray
-    """The episode's cost is on its last token."""
-    advantages: np.ndarray
-    """Estimators write into it. It may be a view of a whole batch's array, so it must not be replaced."""
-    state: str | None
-    """The environment's state when the call was made, if there is an environment."""
-    valid: bool
-    """Whether the environment took the reply for an action."""
-    values: dict[Role, np.ndarray] = field(default_factory=dict)
-    """A critic's values, or PRIME's process rewards."""
-    targets: dict[Role, np.ndarray] = field(default_factory=dict)
-    """What each of those models is to learn."""
+    Args:
+        call: The call.
+        turn: The environment's answer to it, if there is an environment.
+        state: The environment's state when the call was made.
+    """
 
-    @classmethod
-    def of(cls, call: Call, turn: Turn | None = None, state: str | None = None) -> "Row":
-        """Make the row of a call, given the environment's answer to it and its state before it."""
-        arrays = arrays_of(call)
-        length = len(arrays.sampled_ids)
-        # Unlike `zeros_like`, `zeros` takes no memory until it is written.
-        row = cls(call, arrays.logprobs, np.zeros(length), np.zeros(length), np.zeros(length), state, True)
-        if turn:
-            row.rewards[-1] = turn.reward
-            row.valid = turn.valid
-        return row
+    def __init__(self, call: Call, turn: Turn | None = None, state: str | None = None) -> None:
+        self.call = call
+        self.state = state
+        self.valid = turn.valid if turn else True
+        """Whether the environment took the reply for an action."""
+        self.turn_reward = float(turn.reward) if turn else 0.0
+        self.length = len(arrays_of(call).sampled_ids)
+        """The number of sampled tokens."""
+        self.logprobs: TokenArray | np.ndarray = arrays_of(call).logprobs
+        """The sampler's, unless the loop has changed them."""
+        self.values: dict[Role, np.ndarray] = {}
+        """A critic's values, or PRIME's process rewards."""
+        self.targets: dict[Role, np.ndarray] = {}
+        """What each of those models is to learn."""
+
+        self.last_cost = 0.0
+        """What `costs` starts with on the last token."""
+        self._rewards: np.ndarray | float = self.turn_reward
+        """A number stands for a reward on the last token alone."""
+        self._advantages: np.ndarray | float = 0.0
+        """A number stands for the same advantage on every token."""
 
     @property
-    def length(self) -> int:
-        """The number of sampled tokens."""
-        return len(self.rewards)
+    def rewards(self) -> np.ndarray:
+        """A turn's reward is on its last token, and the rest of the episode's on the episode's last token."""
+        if not isinstance(self._rewards, np.ndarray):
+            self._rewards = self._on_last_token(self._rewards)
+        return self._rewards
+
+    def add_rewards(self, rewards: np.ndarray | float) -> None:
+        """Add a reward to each token, or a single one to the last."""
+        if isinstance(rewards, np.ndarray) or isinstance(self._rewards, np.ndarray):
+            self.rewards[-np.size(rewards) :] += rewards
+        else:
+            self._rewards += rewards
+
+    @cached_property
+    def costs(self) -> np.ndarray:
+        """The episode's cost is on its last token."""
+        return self._on_last_token(self.last_cost)
+
+    @property
+    def advantages(self) -> np.ndarray:
+        """Estimators write into it. It may be a view of a whole batch's array."""
+        if not isinstance(self._advantages, np.ndarray):
+            self._advantages = np.full(self.length, self._advantages)
+        return self._advantages
+
+    @advantages.setter
+    def advantages(self, array: np.ndarray) -> None:
+        self._advantages = array
+
+    @property
+    def compact_advantages(self) -> np.ndarray:
+        """The advantages to read, as `[sampled tokens]`, or as `[1]` if one number stands for them all."""
+        return np.atleast_1d(self._advantages)
+
+    def fill_advantages(self, advantage: float) -> None:
+        """Give every token the same advantage."""
+        if isinstance(self._advantages, np.ndarray):
+            self._advantages[:] = advantage
+        else:
+            self._advantages = float(advantage)
+
+    def _on_last_token(self, value: float) -> np.ndarray:
+        """Return zeros with a value at the end."""
+        array = np.zeros(self.length)
+        array[-1] = value
+        return array
 
     @property
     def anchor(self) -> str:
@@ -74,7 +116,7 @@ class Trajectory:
 
     def add(self, row: Row, rewards: np.ndarray | float) -> None:
         """Add rewards to a row's tokens, or a single one to its last."""
-        row.rewards[-np.size(rewards) :] += rewards
+        row.add_rewards(rewards)
         self.reward += float(np.sum(rewards))
 
 
@@ -95,9 +137,9 @@ class BatchGroup:
             rows = _rows(episode, agents)
             if not rows:
                 continue
-            from_turns = sum(row.rewards[-1] for row in rows)
-            rows[-1].rewards[-1] += episode.score.reward - from_turns
-            rows[-1].costs[-1] = episode.score.parts.get("cost", 0)
+            from_turns = sum(row.turn_reward for row in rows)
+            rows[-1].add_rewards(episode.score.reward - from_turns)
+            rows[-1].last_cost = episode.score.parts.get("cost", 0)
             trajectories.append(Trajectory(episode, place, episode.score.reward, rows))
         return cls(group, trajectories)
 
@@ -122,5 +164,5 @@ def _rows(episode: Episode, agents: Collection[str] | None) -> list[Row]:
         # Without an environment there are no turns, and a call that met a limit gets no answer.
         turn = episode.turns[number] if number < len(episode.turns) else None
         state = states[number] if number < len(states) else None
-        rows.append(Row.of(call, turn, state))
+        rows.append(Row(call, turn, state))
     return rows

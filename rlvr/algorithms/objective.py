@@ -17,6 +17,7 @@ from torch import Tensor
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.algorithms.losses import TOKENWISE_LOSSES, kl_divergence, load_loss, mismatch_weights, token_weights
 from rlvr.algorithms.tensors import on_device
+from rlvr.tokens import TokenArray
 from rlvr.types import Sample
 
 LogRatios = Callable[[list[Sample]], list[Tensor]]
@@ -139,7 +140,7 @@ class PolicyObjective(Objective):
             return list(samples)
 
         unit_of = self.unit or id
-        with_advantage = {unit_of(sample) for sample in samples if np.asarray(sample.advantages).any()}
+        with_advantage = {unit_of(sample) for sample in samples if TokenArray.of(sample.advantages).any()}
         return [sample for sample in samples if unit_of(sample) in with_advantage]
 
     def __call__(

@@ -46,12 +46,12 @@ class Batch:
         self._trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         self._rows = [row for trajectory in self._trajectories for row in trajectory.rows]
 
-        # Each row gets a view, so the estimators, the loop and the update all see the same numbers.
-        self._advantages = np.zeros(sum(row.length for row in self._rows))
-        for row, view in zip(self._rows, _cut(self._advantages, self._call_lengths()), strict=True):
-            row.advantages = view
+        self._tokens = sum(self._call_lengths())
         self._has_advantages = False
-        self._logprobs: np.ndarray | None = None  # Joined on demand: at real size it is 0.3 GB.
+
+        # These are joined only if the loop asks, since at real size they take a gigabyte.
+        self._advantages: np.ndarray | None = None
+        self._logprobs: np.ndarray | None = None
 
     @property
     def groups(self) -> list[Group]:
@@ -103,17 +103,20 @@ class Batch:
         assign an array to it. That too writes in place, so take a `.copy()` to keep the old values. A token
         with an advantage of 0 still counts in the loss's denominator.
         """
-        if not self._has_advantages:
-            raise LoopError(
-                "the batch has no advantages yet. First `await batch.estimate_advantages()`, "
-                "or assign your own to batch.advantages."
-            )
+        check_has_advantages(self)
+        if self._advantages is None:
+            # Each row gets a view, so the loop and the update see the same numbers.
+            self._advantages = np.empty(self._tokens)
+            for row, view in zip(self._rows, self.by_call(self._advantages), strict=True):
+                view[:] = row.compact_advantages
+                row.advantages = view
         return self._advantages
 
     @advantages.setter
     def advantages(self, values: ArrayLike) -> None:
-        self._advantages[:] = self._per_token("batch.advantages", values)
+        array = self._per_token("batch.advantages", values)
         self._has_advantages = True
+        self.advantages[:] = array
 
     def by_episode(self, values: np.ndarray) -> list[np.ndarray]:
         """Cut a `[tokens]` array into a view for each of `episodes`. Writing to a view changes the array."""
@@ -176,9 +179,9 @@ class Batch:
     def _per_token(self, user: str, values: ArrayLike) -> np.ndarray:
         """Return values as an array, if there is one for each token."""
         array = np.asarray(values)
-        if array.shape != self._advantages.shape:
+        if array.shape != (self._tokens,):
             raise LoopError(
-                f"{user} needs a value for each token, of shape {self._advantages.shape}, not {array.shape}. "
+                f"{user} needs a value for each token, of shape {(self._tokens,)}, not {array.shape}. "
                 "To give each episode one value, write to the views of batch.by_episode."
             )
         return array
@@ -206,6 +209,15 @@ def complete_scores(groups: Iterable[Group]) -> None:
                 raise LoopError(
                     f"an episode's score is {episode.score!r}. Give a finite number, an rlvr.Score or None."
                 ) from None
+
+
+def check_has_advantages(batch: Batch) -> None:
+    """Refuse a batch whose advantages were neither estimated nor assigned."""
+    if not batch._has_advantages:
+        raise LoopError(
+            "the batch has no advantages yet. First `await batch.estimate_advantages()`, "
+            "or assign your own to batch.advantages."
+        )
 
 
 def groups_of(batch: Batch) -> list[BatchGroup]:

@@ -60,4 +60,4 @@ def _trajectory(replies: list[Sample], side: int) -> Trajectory:
         )
         for reply in replies
     ]
-    return Trajectory(Episode(calls), place=side, reward=0.0, rows=[Row.of(call) for call in calls])
+    return Trajectory(Episode(calls), place=side, reward=0.0, rows=[Row(call) for call in calls])

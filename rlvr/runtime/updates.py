@@ -17,7 +17,7 @@ from rlvr.config.schema import Config
 from rlvr.errors import GapError, LoopError, RunError
 from rlvr.models.chat import ChatFormat
 from rlvr.rollout.pipeline import oldest_version
-from rlvr.runtime.batch import Batch, groups_of, offered_groups
+from rlvr.runtime.batch import Batch, check_has_advantages, groups_of, offered_groups
 from rlvr.runtime.demonstrations import Demonstrations
 from rlvr.training.gap import explainable_gap
 from rlvr.training.trainer import Trainer
@@ -114,9 +114,10 @@ class Updates:
             progress: The progress bar.
             again: Whether this step has already updated the policy.
         """
-        if not np.isfinite(batch.advantages).all():
-            raise LoopError("batch.advantages has NaN or infinity. Look for a division by 0 in the loop.")
+        check_has_advantages(batch)
         groups = groups_of(batch)
+        if not all(np.isfinite(row.compact_advantages).all() for group in groups for row in group.rows):
+            raise LoopError("batch.advantages has NaN or infinity. Look for a division by 0 in the loop.")
         if self._config.supervised:
             return await self._update("policy", samples_of(groups), version, progress)
 

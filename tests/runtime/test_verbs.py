@@ -23,6 +23,7 @@ from rlvr.loops.finding import Loop
 from rlvr.rollout.collector import Collector
 from rlvr.runs.checkpoints import Checkpoints
 from rlvr.runs.directory import RunDirectory
+from rlvr.runtime.batch import groups_of
 from rlvr.runtime.loop_state import copy_state
 from rlvr.tracking.report.page import build_page
 from tests.launching import GRPO, arguments, assert_same_run, few_tasks, groups, metrics
@@ -168,6 +169,20 @@ def test_a_batchs_arrays_line_up_with_its_calls_and_with_transformers(run_loop, 
 
     run = run_loop(steps_of(step), "train.steps=2", "algorithm.kl_coef=0.1")
     assert [episode["advantage"] for group in groups(run)[:2] for episode in group["episodes"]] == [*range(8)]
+
+
+def test_a_step_that_reads_no_tokens_values_makes_no_arrays_of_them(run_loop):
+    async def step(run):
+        batch = run.batch(await run.rollout(run.take(2)))
+        await batch.estimate_advantages()
+        await run.update(batch)
+        rows = [row for group in groups_of(batch) for row in group.rows]
+        assert not [value for row in rows for value in vars(row).values() if isinstance(value, np.ndarray)]
+
+        expected = [{episode.advantage} for episode in batch.episodes]
+        assert [set(view) for view in batch.by_episode(batch.advantages)] == expected
+
+    assert metrics(run_loop(steps_of(step), "train.steps=1"))[0]["grad_norm"] > 0
 
 
 async def curriculum(run):
