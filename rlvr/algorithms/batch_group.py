@@ -1,8 +1,8 @@
 """A group as an estimator sees it: the episodes that count, with a reward on every token.
 
 A `BatchGroup` has a `Trajectory` for each episode, and that a `Row` for each trained call. All of a row's
-arrays have the shape `[sampled tokens]`. Each is made only when it is first read: GRPO needs one number for an
-episode, and at real size the arrays would take gigabytes, and seconds to fill.
+arrays have the shape `[sampled tokens]`. Each is made only when it is first read: GRPO needs one number for
+an episode, and at real size the arrays would take gigabytes, and seconds to fill.
 """
 
 from collections.abc import Callable, Collection
