@@ -13,49 +13,62 @@ R2E_SECRETS = [
     "run_tests.sh",
     "expected_test_output.json",
     "execution_result.json",
+    "parsed_commit.json",
+    "modified_files.json",
+    "modified_entities.json",
+    "syn_issue.json",
 ]
-R2E_SECRETS += ["parsed_commit.json", "modified_files.json", "modified_entities.json", "syn_issue.json"]
+"""The files in R2E-Gym's images that would give the tests or the fix away."""
 
 
 def repository_of(reference: Any) -> Spec | None:
-    """Return the repository that a reference describes, or None if it is a problem's tests."""
-    keys = reference if isinstance(reference, dict) else {}
-    if "expected_output_json" in keys:
+    """Return the repository that a task's reference describes, or None if it is a problem's tests."""
+    if not isinstance(reference, dict):
+        return None
+    if "expected_output_json" in reference:
         return _r2e_gym(reference)
-    if "fail_to_pass" in keys:
+    if "fail_to_pass" in reference:
         return _swe_bench(reference)
+    if "test_command" not in reference:
+        return None
+
     try:
-        return Spec(**reference) if "test_command" in keys else None
+        return Spec(**reference)
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"a task's `{first['loc'][0]}` is wrong ({first['msg']}). See README.md") from None
 
 
 def _r2e_gym(row: dict[str, Any]) -> Spec:
-    """The tests and their script are in the image."""
-    expected = row["expected_output_json"].items()
+    """Describe a row of R2E-Gym, whose tests and their script are in the image."""
+    passing = [name for name, status in row["expected_output_json"].items() if status == "PASSED"]
     return Spec(
         image=_pulled(row["docker_image"]),
         setup="export PATH=/testbed/.venv/bin:$PATH",
         test_command="cp -R /r2e_tests . && bash run_tests.sh",
-        tests=[COLOUR.sub("", name).partition(" - ")[0] for name, status in expected if status == "PASSED"],
+        tests=[COLOUR.sub("", name).partition(" - ")[0] for name in passing],
         shown_command=row.get("shown_command", ""),
         hidden=R2E_SECRETS,
     )
 
 
 def _swe_bench(row: dict[str, Any]) -> Spec:
-    """The tests come as a patch, and two of the repositories have runners of their own."""
+    """Describe a row of SWE-bench, whose tests come as a patch."""
     name = row["instance_id"].lower()
-    files = patched_files(row["test_patch"])
-    runner, targets = "python -m pytest -rA", [file for file in files if file.endswith(".py")]
+    targets = [file for file in patched_files(row["test_patch"]) if file.endswith(".py")]
+
     if name.startswith("django__"):
         runner = "python tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1"
+        # Django's runner takes modules, not files.
         targets = [file.removeprefix("tests/").removesuffix(".py").replace("/", ".") for file in targets]
     elif name.startswith("sympy__"):
         runner = "python bin/test -C --verbose"
+    else:
+        runner = "python -m pytest -rA"
+
+    published_image = f"sweb.eval.x86_64.{name.replace('__', '_1776_')}"  # SWE-bench names its images so.
     return Spec(
-        image=_pulled(row.get("docker_image") or f"sweb.eval.x86_64.{name.replace('__', '_1776_')}"),
+        image=_pulled(row.get("docker_image") or published_image),
         setup="source /opt/miniconda3/bin/activate testbed",
         test_patch=row["test_patch"],
         test_command=f"{runner} {shlex.join(targets)}",

@@ -16,18 +16,22 @@ from .tasks import KINDS, TASKS, Bug, bugs, function_of
 
 
 def demonstrations(kinds: int = 4) -> Iterator[tuple[Bug, list[dict[str, Any]]]]:
-    """Yield repairs of the first kinds only, which leaves the others to RL.
+    """Yield bugs of the first `kinds` kinds, each with a conversation that mends it. RL gets the other kinds.
 
-    One in four follows an edit that kept the bug. Its weight is 0, so only the recovery is learnt.
+    In one of four, the first edit keeps the bug. That edit's weight is 0, so only the recovery is learnt.
     """
-    instructions = OmegaConf.load(Path(__file__).with_name("config.yaml")).agent.instructions
-    for number, bug in enumerate(bug for bug in islice(bugs(), TASKS, None) if bug.kind < kinds):
+    config = OmegaConf.load(Path(__file__).with_name("config.yaml"))
+    unused_by_rl = islice(bugs(), TASKS, None)
+    chosen = (bug for bug in unused_by_rl if bug.kind < kinds)
+
+    for number, bug in enumerate(chosen, start=1):
         files = bug.task.metadata["files"]
-        messages = opening(bug.task, instructions, listing(files))
-        if number % 4 == 3:
-            observation = f"Edited {SOLUTION}.\n{_report(bug)}"
-            messages += [_edit(files[SOLUTION]) | {"weight": 0}, {"role": "user", "content": observation}]
-        yield bug, [*messages, _edit(bug.mended)]
+        messages = opening(bug.task, config.agent.instructions, listing(files))
+        if number % 4 == 0:
+            messages.append(_edit(files[SOLUTION]) | {"weight": 0})
+            messages.append({"role": "user", "content": f"Edited {SOLUTION}.\n{_report(bug)}"})
+        messages.append(_edit(bug.mended))
+        yield bug, messages
 
 
 def _edit(program: str) -> dict[str, Any]:
@@ -37,23 +41,28 @@ def _edit(program: str) -> dict[str, Any]:
 
 def _report(bug: Bug) -> str:
     """Say what the environment would of the broken program, with half of the tests held back."""
-    name, inputs, outputs = (bug.task.reference[key] for key in ("fn_name", "inputs", "outputs"))
-    function, shown = function_of(bug.task.metadata["files"][SOLUTION], name), len(inputs) // 2
-    cases = [(x, function(x), expected) for (x,), expected in zip(inputs, outputs, strict=True)][:shown]
-    failures = [
-        f"{name}({x}) gave {got}, expected {expected}" for x, got, expected in cases if got != expected
-    ]
-    return Report(0, False, shown - len(failures), failures[0]).text
+    tests = bug.task.reference
+    name = tests["fn_name"]
+    broken = function_of(bug.task.metadata["files"][SOLUTION], name)
+    shown = len(tests["inputs"]) // 2
+
+    failures = []
+    for (argument,), expected in zip(tests["inputs"][:shown], tests["outputs"][:shown], strict=True):
+        result = broken(argument)
+        if result != expected:
+            failures.append(f"{name}({argument}) gave {result}, expected {expected}")
+    return Report(share=0, shown_pass=False, shown_count=shown - len(failures), details=failures[0]).text
 
 
 def main() -> None:
-    """Write a row of `messages` for each."""
+    """Write a JSONL file with a row of `messages` for each demonstration."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="the JSONL file to write")
     parser.add_argument(
         "--kinds", type=int, default=4, choices=range(1, len(KINDS) + 1), help="of bug to show"
     )
     options = parser.parse_args()
+
     rows = [json.dumps({"messages": messages}) + "\n" for _, messages in demonstrations(options.kinds)]
     try:
         options.file.write_text("".join(rows))

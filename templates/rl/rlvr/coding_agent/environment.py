@@ -1,4 +1,9 @@
-"""One episode of repair: act in a workspace, be tested, and earn what was gained."""
+"""One episode of repair: the agent acts in a workspace, its work is tested, and it earns what it gained.
+
+Start reading here. The run makes a `Repair` for each episode, calls `reset`, then `step` with each reply, and
+`close` at the end. What is repaired is a `Problem` or a `Repository`, and each of them can `open` a workspace
+and `test` the changes to it. Held-back tests count in the reward, and affect nothing that the agent sees.
+"""
 
 import hashlib
 import re
@@ -13,14 +18,21 @@ from .data_sets import repository_of
 from .problems import Problem
 from .reports import Changes, Report
 from .repositories import Repository
-from .tools import TOOLS, Toolbox
+from .tools import TOOL_NAMES, TOOLS, Toolbox
 
 PYTEST = re.compile(r"\s*(python3? -m )?pytest( -\w+)*\s*")
 """A problem's tests are not in the workspace, so this command is answered from outside."""
+NO_CHANGES: Changes = {}
+SUCCESS_REWARD = 1.0
+"""For work that passes every test at the end."""
 
 
 class Repair:
-    """config.yaml explains the settings, and the launch checks them against these types."""
+    """The environment of a coding agent.
+
+    The run supplies `task` and `sandbox`. Each other argument is a key under `agent` in config.yaml, which
+    explains it, and the launch checks its value against the type given here.
+    """
 
     def __init__(
         self,
@@ -40,100 +52,172 @@ class Repair:
         images: str = ".",
     ) -> None:
         spec = repository_of(task.reference)
-        self.work = (
-            Repository(spec, sandbox, images, test_seconds)
-            if spec
-            else Problem(task, sandbox, hold_back, max_tests)
-        )
-        self.tools = TOOLS if style == "tools" else None
-        guide = ["Change the files to do what is asked. Some of the tests are held back."]
-        guide += ["The command `pytest` runs the others."] * (not spec)
-        guide += ["Think first, in <think></think>."] * needs_thought
-        guide += ["Use a tool in each reply, and call finish at the end." if self.tools else tags.GUIDE]
-        self.opening = opening(task, instructions or " ".join(guide), self.work.note)
-        self.needs_thought, self.test_edits, self.progress_reward = needs_thought, test_edits, progress_reward
-        self.min_turns, self.seconds, self.max_characters = min_turns, command_seconds, max_characters
-        self.space: Workspace | None = None
-        self.reports: dict[str, Report] = {}
-        self.turns, self.best, self.finished, self.edited = 0, 0.0, False, False
-        self.state = _state({})
+        if spec:
+            self.work = Repository(spec, sandbox, images, test_seconds)
+        else:
+            self.work = Problem(task, sandbox, hold_back, max_tests)
+
+        self.tools = TOOLS if style == "tools" else None  # The run offers these to the model.
+        self.needs_thought = needs_thought
+        self.test_edits = test_edits
+        self.progress_reward = progress_reward
+        self.min_turns = min_turns
+        self.command_seconds = command_seconds
+        self.max_characters = max_characters
+        self.opening = opening(task, instructions or self._default_instructions(), self.work.note)
+
+        self.workspace: Workspace | None = None
+        self.state = _hash_of(NO_CHANGES)  # GiGPO compares the turns that start from the same state.
+        self.reports: dict[str, Report] = {}  # By state.
+        self.best_share = 0.0  # Of the tests that have passed at once.
+        self.turns = 0
+        self.edited = False  # In this turn.
+        self.finished = False
 
     async def reset(self) -> Turn:
-        """Open the workspace. What passes already will earn nothing."""
-        self.space = await self.work.open()
-        self.toolbox = Toolbox(self.space, self.seconds, self.work.setup)
+        """Open the workspace, and return the first messages."""
+        self.workspace = await self.work.open()
+        self.toolbox = Toolbox(self.workspace, self.command_seconds, self.work.setup)
         if self.test_edits or self.progress_reward:
-            self.best = (await self._test({})).share
+            untouched = await self._test(NO_CHANGES)
+            self.best_share = untouched.share  # What passes already will earn nothing.
         return Turn(self.opening, state=self.state)
 
     async def step(self, reply: str, tool_calls: list[dict[str, Any]] | None = None) -> Turn:
-        """Act, and run the tests after an edit and at the end."""
-        self.turns, self.edited = self.turns + 1, False
-        calls = [call["function"] for call in tool_calls or []] if self.tools else [tags.read_action(reply)]
-        outcomes = [await self._act(call) for call in calls or [None]]
-        texts, valid = [text for text, _ in outcomes], all(valid for _, valid in outcomes)
-        valid &= tags.has_thought(reply) or not self.needs_thought
+        """Carry out a reply's actions, and run the tests after an edit and at the end."""
+        self.turns += 1
+        self.edited = False
+
+        results = []
+        valid = not self.needs_thought or tags.has_thought(reply)
+        for action in self._actions(reply, tool_calls):
+            result, well_formed = await self._act(action)
+            results.append(result)
+            valid = valid and well_formed
+
         try:
-            changes = await self.toolbox.space.changes()
-        except ValueError as error:  # It has filled the disk, or locked a folder.
+            changes = await self.toolbox.workspace.changes()
+        except ValueError as error:  # The agent has filled the disk, or locked a folder.
             return Turn(str(error), done=True, valid=valid)
-        before, self.state, reward = self.state, _state(changes), 0.0
-        if self.finished or (self.test_edits and (self.edited or self.state != before)):
+
+        state_before = self.state
+        self.state = _hash_of(changes)
+        has_edited = self.edited or self.state != state_before  # A command can change files too.
+
+        reward = 0.0
+        if self.finished or (self.test_edits and has_edited):
             report = await self._test(changes)
-            reward = self.progress_reward * max(0.0, report.share - self.best)
-            self.best = max(self.best, report.share)
-            # Only the shown tests end an episode. If the others did, going on would give their verdict away.
-            if not self.finished and report.shown_pass:
-                self.finished = not (await self._test({})).shown_pass
-            reward += self.finished and report.share == 1
-            texts[-1] = f"{texts[-1]}\n{report.text}".strip()
-        texts = [_clipped(text, self.max_characters) for text in texts]
-        return Turn(texts if tool_calls else texts[0], reward, self.finished, self.state, valid)
+            self.finished = self.finished or await self._has_fixed_shown_tests(report)
+            reward = self._reward(report)
+            results[-1] = f"{results[-1]}\n{report.text}".strip()
+
+        results = [_clipped(result, self.max_characters) for result in results]
+        observation = results if tool_calls else results[0]  # Each tool call gets a result of its own.
+        return Turn(observation, reward=reward, done=self.finished, state=self.state, valid=valid)
 
     async def close(self) -> None:
         """Delete the workspace."""
-        if self.space:
-            await self.space.close()
+        if self.workspace:
+            await self.workspace.close()
 
-    async def _act(self, call: dict[str, Any] | None) -> tuple[str, bool]:
-        """Make a call. Return its result, and whether it was well formed."""
-        name, arguments = (call["name"], call["arguments"]) if call else ("", {})
-        if name not in (tool["function"]["name"] for tool in TOOLS):
-            return "Call one of the tools." if self.tools else "Reply with one action.", False
+    def _default_instructions(self) -> str:
+        """Write a system prompt that explains every action."""
+        sentences = ["Change the files to do what is asked. Some of the tests are held back."]
+        if isinstance(self.work, Problem):
+            sentences.append("The command `pytest` runs the others.")
+        if self.needs_thought:
+            sentences.append("Think first, in <think></think>.")
+        if self.tools:
+            sentences.append("Use a tool in each reply, and call finish at the end.")
+        else:
+            sentences.append(tags.GUIDE)
+        return " ".join(sentences)
+
+    def _actions(self, reply: str, tool_calls: list[dict[str, Any]] | None) -> list[dict[str, Any] | None]:
+        """Return a reply's actions, each with a `name` and `arguments`, or `[None]` if it has none."""
+        if not self.tools:
+            return [tags.read_action(reply)]
+        if not tool_calls:
+            return [None]
+        return [call["function"] for call in tool_calls]
+
+    async def _act(self, action: dict[str, Any] | None) -> tuple[str, bool]:
+        """Carry out an action. Return what the agent is told, and whether the action was well formed."""
+        if not action or action["name"] not in TOOL_NAMES:
+            reminder = "Call one of the tools." if self.tools else "Reply with one action."
+            return reminder, False
+
+        name = action["name"]
+        arguments = action["arguments"]
         if name == "finish":
             self.finished = self.turns >= self.min_turns
-            return "" if self.finished else "It is too early to finish. Check your work.", True
+            result = "" if self.finished else "It is too early to finish. Check your work."
+            return result, True
+
         try:
             if isinstance(self.work, Problem) and PYTEST.fullmatch(str(arguments.get("cmd"))):
-                return (await self._test(await self.toolbox.space.changes())).text, True
-            result = await getattr(self.toolbox, name)(**arguments)
-        except ValidationError as error:
-            return " ".join(f"{problem['loc'][0]}: {problem['msg']}." for problem in error.errors()), False
-        except ValueError as error:
+                report = await self._test(await self.toolbox.workspace.changes())
+                return report.text, True
+            tool = getattr(self.toolbox, name)
+            result = await tool(**arguments)
+        except ValidationError as error:  # An argument is missing, or has the wrong type.
+            problems = [f"{problem['loc'][0]}: {problem['msg']}." for problem in error.errors()]
+            return " ".join(problems), False
+        except ValueError as error:  # The action was well formed, but could not be done.
             return str(error), True
-        self.edited |= name == "file_editor" and arguments["command"] != "view"
+
+        if name == "file_editor" and arguments["command"] != "view":
+            self.edited = True
         return result, True
 
     async def _test(self, changes: Changes) -> Report:
-        """Test each state of the files once."""
-        if (state := _state(changes)) not in self.reports:
+        """Run the tests on the changed files, unless the files have been in this state before."""
+        state = _hash_of(changes)
+        if state not in self.reports:
             self.reports[state] = await self.work.test(changes)
         return self.reports[state]
 
+    async def _has_fixed_shown_tests(self, report: Report) -> bool:
+        """Tell whether the shown tests have gone from failing to passing, which ends the episode.
+
+        If the held-back tests ended it, an episode that went on would give their verdict away.
+        """
+        if not report.shown_pass:
+            return False
+        untouched = await self._test(NO_CHANGES)
+        return not untouched.shown_pass
+
+    def _reward(self, report: Report) -> float:
+        """Return what a test run earns, and remember its share of passing tests if that is a new best."""
+        # Only a new best counts, or the agent could earn by breaking the code and mending it again.
+        gain = max(0.0, report.share - self.best_share)
+        self.best_share = max(self.best_share, report.share)
+
+        reward = self.progress_reward * gain
+        if self.finished and report.share == 1:
+            reward += SUCCESS_REWARD
+        return reward
+
 
 def opening(task: Task, instructions: str, note: str) -> list[dict[str, Any]]:
-    """Put the instructions before a task, and a note on its files after it."""
-    messages = [dict(message) for message in task.messages]
-    own = [messages.pop(0)["content"]] if len(messages) > 1 and messages[0]["role"] == "system" else []
+    """Return an episode's first messages: the instructions, and then the task with a note on its files."""
+    messages = [dict(message) for message in task.messages]  # Copies, since other episodes share the task.
+    if len(messages) > 1 and messages[0]["role"] == "system":
+        own_system = messages.pop(0)
+        instructions = f"{own_system['content']}\n\n{instructions}"
+
     messages[-1]["content"] += f"\n\n{note}"
-    return [{"role": "system", "content": "\n\n".join([*own, instructions])}, *messages]
+    return [{"role": "system", "content": instructions}, *messages]
 
 
-def _state(changes: Changes) -> str:
-    """Hash the files."""
+def _hash_of(changes: Changes) -> str:
+    """Return a hash that is equal whenever the workspace's files are."""
     return hashlib.sha256(repr(sorted(changes.items())).encode()).hexdigest()
 
 
 def _clipped(text: str, limit: int) -> str:
-    """Keep both ends of a long text."""
-    return text if len(text) <= limit else f"{text[: limit // 2]}\n[...]\n{text[len(text) - limit // 2 :]}"
+    """Leave out the middle of a text that has more than `limit` characters."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[...]\n{text[len(text) - half :]}"

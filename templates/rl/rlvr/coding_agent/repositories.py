@@ -23,12 +23,24 @@ PROTECTED = [
     "*pytest.toml",
     "tox.ini",
     ".git",
+    "setup.cfg",
+    "pyproject.toml",
+    "*customize.py",
+    "*.pth",
+    "*.pyc",
+    "*.*-info",
+    ".venv",
 ]
-PROTECTED += ["setup.cfg", "pyproject.toml", "*customize.py", "*.pth", "*.pyc", "*.*-info", ".venv"]
 """Files and folders, at any depth, that are tests or decide how tests run."""
 PROTECTED_AT_THE_TOP = ["test", "pytest", "pytest.py", "_pytest", "unittest", "unittest.py"]
+"""At the top of a repository, these hold tests or would be imported in place of the test runner."""
 COLOUR = re.compile(r"\x1b\[[\d;]*m|\r")
-PASSED = re.compile(r"^(?:PASSED|XFAIL) (.+)|^(?:(.+) \.\.\.|(test\w*)) ok(?: +\[\w+\])?$", re.MULTILINE)
+PASSED = re.compile(
+    r"^(?:PASSED|XFAIL) (.+)"  # pytest -rA
+    r"|^(?:(.+) \.\.\.|(test\w*)) ok(?: +\[\w+\])?$",  # unittest and Django with the dots, SymPy without
+    re.MULTILINE,
+)
+SHELL_SEPARATORS = re.compile(r"""[\s'";&|()=]+""")
 
 
 class Spec(BaseModel, extra="forbid"):
@@ -48,25 +60,32 @@ class Spec(BaseModel, extra="forbid"):
 
 @dataclass
 class Repository:
-    """`images` is the folder that relative names of images start from."""
+    """A task whose work is a whole repository, from a folder or from an Apptainer image."""
 
     spec: Spec
     sandbox: Sandbox
     images: str
+    """The folder that relative names of images start from."""
     seconds: float
+    """The time limit of one test run."""
 
     def __post_init__(self) -> None:
         if not self.spec.folder and not self.spec.image:
             raise ValueError("a task has a test_command and no repository. Give it a folder or an image")
         if any("*" in name for name in self.spec.hidden):
             raise ValueError("a task has a pattern under `hidden`. Name each file or folder")
-        self.setup, self.shown_command = self.spec.setup and f"{self.spec.setup}\n", self.spec.shown_command
-        self.image = self.spec.image and Path(self.images) / Path(self.spec.image).expanduser()
-        self.note = "The repository is the current folder."
-        self.note += f" Test it with: {self.shown_command}" * bool(self.shown_command)
+
+        self.setup = f"{self.spec.setup}\n" if self.spec.setup else ""
+        self.image = None
+        if self.spec.image:
+            self.image = Path(self.images) / Path(self.spec.image).expanduser()
+
+        self.note = "The repository is the current folder."  # It follows the task's prompt.
+        if self.spec.shown_command:
+            self.note += f" Test it with: {self.spec.shown_command}"
 
     async def open(self, *, hide: bool = True) -> Workspace:
-        """Copy the repository. Its history may hold the fix, so that is hidden too."""
+        """Copy the repository. With `hide`, leave out the hidden files and `.git`, which may hold the fix."""
         spec = self.spec
         return await self.sandbox.workspace(
             folder=spec.folder,
@@ -78,43 +97,77 @@ class Repository:
     async def test(self, changes: Changes) -> Report:
         """Run the graded tests, and the shown ones in a copy that has nothing hidden to give away."""
         status, output = await self._run(self.spec.test_command, changes, hide=False)
-        passed = {spelling for name in passed_tests(output) for spelling in _spellings(name)}
-        wanted = self.spec.tests
-        share = sum(name in passed for name in wanted) / len(wanted) if wanted else float(status == 0)
-        if not self.shown_command:
-            return Report(share, True, 0, "No tests are shown.")
-        status, output = await self._run(self.shown_command, changes, hide=True)
-        return Report(share, status == 0, len(passed_tests(output)), output.strip())
+        share = self._share_passing(status, output)
+        if not self.spec.shown_command:
+            return Report(share, shown_pass=True, shown_count=0, details="No tests are shown.")
+
+        status, output = await self._run(self.spec.shown_command, changes, hide=True)
+        shown_count = len(passed_tests(output))
+        return Report(share, shown_pass=status == 0, shown_count=shown_count, details=output.strip())
 
     def is_protected(self, name: str) -> bool:
-        """Tell whether a change to a file is kept from the tests. So is any that their command names."""
-        path, words = PurePosixPath(name), re.split(r"""[\s'";&|()=]+""", self.spec.test_command)
-        places = [str(place) for place in (path, *path.parents[:-1])]
-        own = [os.path.normpath(pattern) for pattern in (*self.spec.hidden, *self.spec.protected)]
-        own += [*PROTECTED_AT_THE_TOP, *patched_files(self.spec.test_patch)]
-        return (
-            name in (os.path.normpath(word).removeprefix(f"{self.spec.path}/") for word in words)
-            or any(fnmatchcase(part, pattern) for part in path.parts for pattern in PROTECTED)
-            or any(fnmatchcase(place, pattern) for place in places for pattern in own)
-        )
+        """Tell whether the agent's change to a file is dropped before the tests run.
+
+        Otherwise the agent could earn its reward by changing the tests, and not the code.
+        """
+        spec = self.spec
+        for word in SHELL_SEPARATORS.split(spec.test_command):
+            if name == os.path.normpath(word).removeprefix(f"{spec.path}/"):
+                return True
+
+        path = PurePosixPath(name)
+        if any(_matches(part, PROTECTED) for part in path.parts):
+            return True
+
+        # These patterns start at the top of the repository, and may name a folder that holds the file.
+        patterns = [os.path.normpath(pattern) for pattern in (*spec.hidden, *spec.protected)]
+        patterns += PROTECTED_AT_THE_TOP
+        patterns += patched_files(spec.test_patch)
+        folders = path.parents[:-1]  # The last parent is the top itself.
+        return any(_matches(str(place), patterns) for place in (path, *folders))
+
+    def _share_passing(self, status: int, output: str) -> float:
+        """Return the share of the task's `tests` that passed. If it names none, the exit status decides."""
+        wanted = self.spec.tests
+        if not wanted:
+            return 1.0 if status == 0 else 0.0
+
+        passed = set()
+        for name in passed_tests(output):
+            passed.update(_spellings(name))
+        return sum(name in passed for name in wanted) / len(wanted)
 
     async def _run(self, command: str, changes: Changes, *, hide: bool) -> tuple[int, str]:
-        """Run a command in a new copy, with the changes."""
-        space = await self.open(hide=hide)
+        """Run a command in a new copy with the permitted changes, and return its exit status and output."""
+        workspace = await self.open(hide=hide)
         try:
-            if not hide and (patch := self.spec.test_patch.removesuffix("\n")):
-                status, output = await space.run(f"git apply <<<{shlex.quote(patch)}")
-                if status:
-                    raise ValueError(f"a task's test_patch does not apply ({output.strip()!r:.200}). Mend it")
-            for name, content in sorted(changes.items(), key=lambda change: change[1] is not None):
-                if not self.is_protected(name):
-                    with suppress(
-                        ValueError
-                    ):  # A file that took the place of a folder or a link is left out.
-                        space.write(name, content)
-            return await space.run(self.setup + command, self.seconds)
+            if not hide:
+                await self._apply_test_patch(workspace)
+            self._apply_changes(workspace, changes)
+            return await workspace.run(self.setup + command, self.seconds)
         finally:
-            await space.close()
+            await workspace.close()
+
+    async def _apply_test_patch(self, workspace: Workspace) -> None:
+        """Add the task's tests to a copy, if they come as a patch."""
+        patch = self.spec.test_patch.removesuffix("\n")  # Bash's `<<<` adds a newline.
+        if not patch:
+            return
+        status, output = await workspace.run(f"git apply <<<{shlex.quote(patch)}")
+        if status:
+            raise ValueError(f"a task's test_patch does not apply ({output.strip()!r:.200}). Mend it")
+
+    def _apply_changes(self, workspace: Workspace, changes: Changes) -> None:
+        """Repeat the agent's changes in a copy, but for those to protected files."""
+        # Deletions come first, since a new folder may have the name of a deleted file.
+        deleted = [name for name, content in changes.items() if content is None]
+        written = [name for name, content in changes.items() if content is not None]
+        for name in deleted + written:
+            if self.is_protected(name):
+                continue
+            # A file that took the place of a folder or a link is left out.
+            with suppress(ValueError):
+                workspace.write(name, changes[name])
 
 
 def patched_files(patch: str) -> list[str]:
@@ -124,9 +177,17 @@ def patched_files(patch: str) -> list[str]:
 
 def passed_tests(output: str) -> set[str]:
     """Name the tests that passed under `pytest -rA`, `unittest -v`, or Django's or SymPy's runner."""
-    return {"".join(names).strip() for names in PASSED.findall(COLOUR.sub("", output))}
+    matches = PASSED.findall(COLOUR.sub("", output))
+    return {"".join(groups).strip() for groups in matches}  # Only one of a match's groups has any text.
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    """Tell whether a name matches any of some shell patterns."""
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _spellings(name: str) -> tuple[str, ...]:
     """Return a test's name, and the short forms of it that SWE-bench and R2E-Gym use."""
-    return name, name.partition(" ")[0], ".".join(name.split("::")[1:]).partition(" - ")[0]
+    up_to_a_space = name.partition(" ")[0]
+    without_file = ".".join(name.split("::")[1:]).partition(" - ")[0]  # a.py::Class::test gives Class.test
+    return name, up_to_a_space, without_file

@@ -6,6 +6,7 @@ import os
 import re
 
 from openai import AsyncOpenAI
+from openai.types.chat.chat_completion_token_logprob import TopLogprob
 
 from rlvr import Episode, Task
 
@@ -16,18 +17,24 @@ def shown_tests(task: Task, episode: Episode) -> float:
     """Count the shown tests that the finished work passes."""
     if not episode.turns or not episode.turns[-1].done:
         return 0.0
+
     observation = episode.turns[-1].observation
-    found = re.search(
-        r"(?m)^Passed (\d+)\.", observation if isinstance(observation, str) else observation[-1]
-    )
+    if not isinstance(observation, str):
+        observation = observation[-1]  # With tools, the report follows the result of the last call.
+    found = re.search(r"(?m)^Passed (\d+)\.", observation)
     return float(found[1]) if found else 0.0
 
 
 async def verifier(task: Task, episode: Episode, url: str, model: str) -> float | None:
-    """Return P(YES) / (P(YES) + P(NO)) of the model behind a URL. Any key is in $JUDGE_API_KEY."""
+    """Ask the model behind a URL whether an attempt succeeded, and return P(YES) / (P(YES) + P(NO)).
+
+    The result is None if neither word is among its likeliest first tokens. Any key is in $JUDGE_API_KEY.
+    """
     if not episode.calls:
         return 0.0
-    attempt = json.dumps([*episode.calls[-1].messages, episode.calls[-1].reply], ensure_ascii=False)
+
+    last_call = episode.calls[-1]  # Its messages are the whole conversation so far.
+    attempt = json.dumps([*last_call.messages, last_call.reply], ensure_ascii=False)
     async with AsyncOpenAI(base_url=url, api_key=os.environ.get("JUDGE_API_KEY") or "none") as client:
         answer = await client.chat.completions.create(
             model=model,
@@ -37,9 +44,18 @@ async def verifier(task: Task, episode: Episode, url: str, model: str) -> float 
             top_logprobs=20,
             extra_body={"chat_template_kwargs": {"enable_thinking": False}},
         )
-    tokens = (logprobs := answer.choices[0].logprobs) and logprobs.content
-    options = tokens[0].top_logprobs if tokens else []
-    yes, no = (
-        sum(math.exp(o.logprob) for o in options if o.token.strip().upper() == w) for w in ("YES", "NO")
-    )
-    return yes / (yes + no) if yes + no else None
+
+    logprobs = answer.choices[0].logprobs
+    if not logprobs or not logprobs.content:
+        return None
+    candidates = logprobs.content[0].top_logprobs
+    yes = _probability_of("YES", candidates)
+    no = _probability_of("NO", candidates)
+    if yes + no == 0:
+        return None
+    return yes / (yes + no)
+
+
+def _probability_of(word: str, candidates: list[TopLogprob]) -> float:
+    """Add up the probabilities of the tokens that spell a word, such as "YES", " Yes" and "yes"."""
+    return sum(math.exp(each.logprob) for each in candidates if each.token.strip().upper() == word)
