@@ -54,7 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     command.set_defaults(function=data)
 
     command = commands.add_parser("score", help="grade the replies in a file")
-    command.add_argument("file", type=Path, help="rows of {response, reference}")
+    command.add_argument("file", type=Path, help="rows of {response, reference}, and perhaps `correct`")
     command.add_argument(
         "--reward", required=True, help="a built-in reward, an import path, or a mapping in braces"
     )

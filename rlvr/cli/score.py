@@ -14,6 +14,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from rlvr.cli.agreement import Agreement
 from rlvr.cli.options import settings
 from rlvr.config.schema import validate
 from rlvr.data.config import Columns
@@ -30,9 +31,6 @@ log = logging.getLogger(__name__)
 MAX_PENDING_ROWS = 1024
 """So many rows are graded while an earlier one is still waited for."""
 
-Result = tuple[str, dict[str, Any]]
-"""A row's place in the file, and what is printed for it."""
-
 
 class Row(NamedTuple):
     """A row of the file, as the task and the episode that a reward takes."""
@@ -41,6 +39,12 @@ class Row(NamedTuple):
     """Where it is in the file, in words for a message."""
     task: Task
     episode: Episode
+    label: Any
+    """Its cell in the column `correct`, or None."""
+
+
+Result = tuple[Row, dict[str, Any]]
+"""A row, and what is printed for it."""
 
 
 def score(file: Path, reward: str, overrides: Sequence[str]) -> None:
@@ -71,7 +75,8 @@ def _read(file: Path) -> list[Row]:
 
         columns = Columns(reference="reference") if "reference" in spellings else Columns()
         task = to_task(place, values, columns, prompted=False)[0]
-        rows.append(Row(place, task, Episode(response=response or "")))
+        label = values[spellings["correct"]] if "correct" in spellings else None
+        rows.append(Row(place, task, Episode(response=response or ""), label))
 
     if not has_responses:
         raise RunError(f"{file} has no row with a `response`. Write rows of {{response, reference}}.")
@@ -82,15 +87,17 @@ async def _score(config: RewardConfig, grader: Grader, rows: list[Row], output: 
     """Print each row's result to `output`, and then log a summary."""
     rewards: list[float] = []
     problems: list[str] = []
+    agreement = Agreement()
     try:
         await grader.start()
         if grader.needs_served_judge:
             await _serve_judge(config, grader)
         async with aclosing(_results(grader, rows)) as results:
-            async for place, result in results:
+            async for row, result in results:
                 print(json.dumps(result), file=output)
+                agreement.add(row.place, row.label, result.get("correct"))
                 if "error" in result:
-                    problems.append(f"{place}: {result['error']}")
+                    problems.append(f"{row.place}: {result['error']}")
                 elif result["reward"] is not None:
                     rewards.append(result["reward"])
     finally:
@@ -98,6 +105,7 @@ async def _score(config: RewardConfig, grader: Grader, rows: list[Row], output: 
 
     if rewards:
         log.info(f"The mean reward of {len(rewards)} rows is {sum(rewards) / len(rewards):.4f}.")
+    agreement.report()
     if problems:
         log.warning(f"{len(problems)} of {len(rows)} rows could not be graded. The first is {problems[0]}")
 
@@ -124,8 +132,8 @@ async def _results(grader: Grader, rows: list[Row]) -> AsyncGenerator[Result]:
     """Grade many rows at once, and yield their results in the order of the rows."""
     pending: deque[asyncio.Task[Result]] = deque()
     try:
-        for place, attempt in _attempts(rows):
-            pending.append(asyncio.create_task(_grade(grader, place, attempt)))
+        for row, attempt in _attempts(rows):
+            pending.append(asyncio.create_task(_grade(grader, row, attempt)))
             if len(pending) > MAX_PENDING_ROWS:
                 yield await pending.popleft()
         while pending:
@@ -136,8 +144,8 @@ async def _results(grader: Grader, rows: list[Row]) -> AsyncGenerator[Result]:
         await asyncio.gather(*pending, return_exceptions=True)
 
 
-def _attempts(rows: list[Row]) -> Iterator[tuple[str, Attempt]]:
-    """Yield each row's place, and the attempt to grade.
+def _attempts(rows: list[Row]) -> Iterator[tuple[Row, Attempt]]:
+    """Yield each row, and the attempt to grade.
 
     Consecutive rows with the same prompt and reference are one group, for rewards that compare episodes.
     """
@@ -147,20 +155,20 @@ def _attempts(rows: list[Row]) -> Iterator[tuple[str, Attempt]]:
         for number, row in enumerate(group):
             peers.add(number, row.episode)
         for row in group:
-            yield row.place, Attempt(row.task, row.episode, peers)
+            yield row, Attempt(row.task, row.episode, peers)
 
 
-async def _grade(grader: Grader, place: str, attempt: Attempt) -> Result:
+async def _grade(grader: Grader, row: Row, attempt: Attempt) -> Result:
     """Grade a row. One that no reply could get right earns 0, and a grader's failure gives null."""
     try:
         result = await grader.grade(attempt)
     except RunError:
         raise
     except UnusableError as error:
-        return place, {"reward": 0.0, "error": f"unusable: {error}"}
+        return row, {"reward": 0.0, "error": f"unusable: {error}"}
     except Exception as error:
-        return place, {"reward": None, "error": first_line(error)}
+        return row, {"reward": None, "error": first_line(error)}
 
     if not result:
-        return place, {"reward": None}
-    return place, vars(result)
+        return row, {"reward": None}
+    return row, vars(result)

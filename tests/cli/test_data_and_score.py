@@ -1,6 +1,7 @@
 """`rlvr data` and `rlvr score`, which read a file and need no template."""
 
 import json
+import re
 
 import pytest
 
@@ -68,6 +69,26 @@ def test_score_prints_a_line_for_each_row_in_order(run):
     lines = [json.loads(line) for line in output.splitlines()]
     assert [line["reward"] for line in lines] == [1, 0, 1, 0, 0]
     assert "unusable" in lines[3]["error"] and "line 4: unusable" in errors
+
+
+def test_score_compares_the_reward_with_labels(run):
+    labelled = [("x", True), ("y", False), ("y", 0), ("x", False), ("y", True), ("x", None), ("x", "B")]
+    rows = [{"response": response, "reference": "x", "correct": label} for response, label in labelled]
+    rows.append({"response": "x", "reference": "", "correct": True})
+    output, errors = run("score", rows, "--reward", "exact")
+    assert len(output.splitlines()) == len(rows)
+    assert "Agreement: 3 of 5 labelled rows (60.0%)" in errors
+    assert re.search(r"False accepts: 1 of 3 wrong replies \(33.3%\), first at .*line 4", errors)
+    assert re.search(r"False rejects: 1 of 2 right replies \(50.0%\), first at .*line 5", errors)
+    assert "1 labelled rows that got no verdict" in errors
+    assert "line 7: 'B'" in errors
+
+
+def test_score_reads_labels_from_a_table_and_says_nothing_without_them(run):
+    _, errors = run("score", "response,reference,Correct\n1,1,TRUE\n2,1,\n", "--reward", "exact")
+    assert "Agreement: 1 of 1" in errors and "False accepts: 0 of 0 wrong replies." in errors
+    _, errors = run("score", "response,reference\n1,1\n", "--reward", "exact")
+    assert "greement" not in errors
 
 
 def test_score_takes_settings_groups_and_functions(run):
