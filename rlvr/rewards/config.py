@@ -52,7 +52,7 @@ class JudgeConfig(Section):
     wait_minutes: float = Field(default=240, gt=0)
     """How long grading waits while no server is up. Then the run saves and stops."""
     max_prompt_tokens: int = Field(default=8192, ge=256)
-    """The longest prompt for a judge that the run serves. A longer one fails, and is never cut."""
+    """The longest prompt for a judge that the run serves. A reply that takes it over this earns 0."""
     max_new_tokens: int = Field(default=256, ge=1)
     """The longest explanation, with any reasoning."""
     concurrency: int = Field(default=64, ge=1)

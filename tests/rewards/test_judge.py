@@ -14,7 +14,7 @@ from rlvr.rewards.config import JudgeConfig
 from rlvr.rewards.judge.prompt import JudgePrompt, Verdict
 from rlvr.rewards.judge.served import ServedJudge
 from tests.launching import GRPO, arguments, groups, metrics, train
-from tests.rewards.grading import grade
+from tests.rewards.grading import attempt, grade, make_grader
 from tests.rewards.servers import serving
 from tests.tiny import EOS, SERVABLE, START, make_tokenizer, save_model
 
@@ -179,6 +179,32 @@ def test_a_served_judge_always_reaches_a_verdict(tiny, text, verdict, forced):
     assert make_tokenizer().decode(last).endswith('{"explanation": "' + 'Hm.", "correct": ' * forced)
     with pytest.raises(UnusableError, match=r"judge.max_prompt_tokens"):
         asyncio.run(judge.decide(JudgePrompt.of({"proposed_answer": "x" * 2000}, None, 1)))
+
+
+def test_a_reply_that_is_too_long_earns_0_and_only_a_long_task_is_unusable(tmp_path):
+    folder = save_model(tmp_path / "judge", max_position_embeddings=4096)
+    engine = Scripted('Yes.", "correct": true}')
+    served = ServedJudge(ModelFiles("tiny", folder, None), JudgeConfig(), lambda _: engine)
+    grader = make_grader("judge", judge={"model": "tiny"})
+    grader.tools.judge_client.judge = served
+
+    score = asyncio.run(grader.grade(attempt("x " * 9000, "7")))
+    assert (score.reward, score.correct) == (0, False)
+    assert "judge.max_prompt_tokens" in score.explanation
+    with pytest.raises(UnusableError, match=r"judge.max_prompt_tokens"):
+        asyncio.run(grader.grade(attempt("7", "x " * 9000)))
+
+
+def test_the_same_holds_for_a_judge_behind_a_url():
+    def within_context(body):
+        if len(body["messages"][1]["content"]) > 500:
+            return 400, {"error": {"message": "This model's maximum context length is 100 tokens."}}
+        return reply(YES)
+
+    with judging(within_context) as (judge, _):
+        long_reply, long_task = grade("judge", [("x" * 500, "7"), ("7", "x" * 500)], judge=judge)
+    assert long_reply.reward == 0
+    assert isinstance(long_task, UnusableError)
 
 
 def judged(run):

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from rlvr.rewards.base import UnusableError
 from rlvr.rewards.verifiers.answers import without_reasoning
 from rlvr.types import Message
 
@@ -37,6 +38,10 @@ _SPECIAL_TOKEN_START = re.compile(
 # A backslash, with the rest of the escape if it is one that we take as JSON. \t, \f, \b and \r are left
 # out: they are also how \times, \frac, \boxed and \right start.
 _BACKSLASH = re.compile(r'\\(?P<escape>["\\/n]|u[0-9a-fA-F]{4})?')
+
+
+class PromptTooLongError(UnusableError):
+    """A prompt does not fit into the judge's context."""
 
 
 @dataclass(frozen=True)

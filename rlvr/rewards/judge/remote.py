@@ -1,13 +1,17 @@
 """A judge behind an OpenAI-compatible URL."""
 
 import os
+import re
 from typing import Any
 
 import openai
 
 from rlvr.errors import RunError
 from rlvr.rewards.config import JudgeConfig
-from rlvr.rewards.judge.prompt import JudgePrompt, Verdict
+from rlvr.rewards.judge.prompt import JudgePrompt, PromptTooLongError, Verdict
+
+# Servers share no error code for a prompt that is too long, so it is told by their words.
+_TOO_LONG = re.compile(r"context[ _](length|window|size)|maximum model length|too long", re.IGNORECASE)
 
 
 class RemoteJudge:
@@ -66,6 +70,9 @@ class RemoteJudge:
                 **options,
             )
         except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            if _TOO_LONG.search(error.message):
+                raise PromptTooLongError(f"judge.url refused the prompt ({error.message[:200]})") from None
+
             # A complaint about `json_schema` is one about the option that holds it.
             complaint = error.message.replace("json_schema", "response_format")
             rejected = {name for name in options if name in complaint}

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from rlvr.rewards.base import accepted_answers
-from rlvr.rewards.judge.prompt import JudgePrompt
+from rlvr.rewards.judge.prompt import JudgePrompt, PromptTooLongError
 from rlvr.rewards.tools import Tools
 from rlvr.rewards.verifiers.answers import without_reasoning
 from rlvr.types import Episode, JudgeCall, Score, Task
@@ -49,7 +49,14 @@ async def judge(
     client = tools.judge_client
     prompt = JudgePrompt.of(data, rubric, scale)
     start = time.time()
-    verdict = await client.decide(prompt)
+    try:
+        verdict = await client.decide(prompt)
+    except PromptTooLongError as error:
+        # This raises again if the task alone is too long. Only asking can tell that of a judge behind a URL.
+        await client.decide(JudgePrompt.of(data | {"proposed_answer": ""}, rubric, scale))
+        # If the episode were left out, rambling would beat a short wrong answer.
+        return Score(0.0, False, f"the reply is too long: {error}")
+
     call = JudgeCall(client.model, prompt.messages, verdict.value, verdict.explanation, start, time.time())
     episode.judge_calls.append(call)
 

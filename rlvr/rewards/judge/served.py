@@ -9,9 +9,8 @@ from rlvr.engines.base import Completion, Engine, Request
 from rlvr.errors import RunError, renamed
 from rlvr.models.chat import ChatFormat
 from rlvr.models.fetch import ModelFiles
-from rlvr.rewards.base import UnusableError
 from rlvr.rewards.config import JUDGE_KEYS, JudgeConfig
-from rlvr.rewards.judge.prompt import JudgePrompt, Verdict
+from rlvr.rewards.judge.prompt import JudgePrompt, PromptTooLongError, Verdict
 
 PREFILL = '{"explanation": "'
 """The start of the judge's reply, which we write for it."""
@@ -44,7 +43,7 @@ class ServedJudge:
         prompt_ids = chat.render(prompt.messages, enable_thinking=False) + chat.encode(PREFILL)
         room = chat.max_prompt_tokens - VERDICT_TOKENS
         if len(prompt_ids) > room:
-            raise UnusableError(
+            raise PromptTooLongError(
                 f"the judge's prompt has {len(prompt_ids)} tokens, and judge.max_prompt_tokens leaves {room}"
             )
 
