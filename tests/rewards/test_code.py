@@ -172,6 +172,76 @@ def test_forms_of_tests_and_of_replies():
     assert not mistakes("code", cases)
 
 
+def method(signature, body, arguments, result, reward=1, before=""):
+    """Make a case in LeetCode's form, with one test."""
+    name = signature.partition("(")[0]
+    program = f"{before}\nclass Solution:\n    def {signature}:\n        {body}"
+    return program, {"inputs": [arguments], "outputs": [result], "fn_name": name}, reward
+
+
+def test_a_program_has_what_leetcode_and_the_published_graders_supply():
+    cases = [
+        method("f(self, n)", "return int(sqrt(n))", [49], 7),
+        method("f(self, n)", "return int(sqrt(n)) + 1", [49], 7, reward=0),
+        method("f(self, n)", "return sqrt(n)", [49], -1, before="def sqrt(n): return -1"),
+        method("f(self, n)", "return ceil(n / 4) + comb(n, 2)", [5], 12),
+        method("f(self, s)", "return len(list(groupby(s)))", ["aabca"], 4),
+        method("f(self, xs: List[int])", "return reduce(xor, xs)", [[5, 3, 5]], 3),
+        method("f(self, xs: Sequence[int])", "return nlargest(2, deepcopy(xs))", [[1, 9, 4]], [9, 4]),
+        method("f(self, n)", "return ascii_lowercase[n]", [2], "c"),
+        method("f(self, n)", "return pow(2, n, 7) + int(sqrt(n))", [4], 4),
+        method("f(self, xs)", "return bisect.bisect(xs, 2) + SortedList(xs)[0] + np.sum(xs)", [[1, 3]], 6),
+        method("add(self, a, b)", "return a - b", [1, 2], 3, reward=0),
+        method("gcd(self, xs)", "return gcd(*xs)", [[4, 6]], 2, before="from math import gcd"),
+        ("print(isqrt(int(stdin.readline())), math.floor(pi), Counter('aa')['a'])", stdin("9", "3 3 2"), 1),
+        ("# add\ndef other(): return 1", "assert other() and add(1, 2) == 3", 0),
+        ("# add", CALLS, 0),
+        (ADD, "def same(xs: List[int]): return xs\nassert same([add(1, 2)]) == [3]", 1),
+    ]
+    assert not mistakes("code", cases)
+
+
+def test_linked_lists_trees_and_work_in_place():
+    rest = "f(self, head: Optional[ListNode]) -> Optional[ListNode]"
+    mirror = "root.left, root.right = root.right, root.left"
+    own_node = "class ListNode:\n    def __init__(self, x): self.val, self.twice = x, 2 * x"
+    cases = [
+        method("f(self, head: Optional[ListNode])", "return 0 if head is None else 1", [None], 0),
+        method("f(self, n)", "return TreeNode(n, TreeNode(1)).left.val + n", [4], 5),
+        method(rest, "return head.next", [[1, 2, 3]], [2, 3]),
+        method(rest, "return head", [[1, 2, 3]], [2, 3], reward=0),
+        method(rest, "return head.next", [[1]], []),
+        method(rest, "return head", [None], None),
+        method(
+            "f(self, heads: List[ListNode])", "return [h and h.val for h in heads]", [[[7], []]], [7, None]
+        ),
+        method("f(self, head: 'ListNode')", "return head.twice", [[4]], 8, before=own_node),
+        method("f(self, root: TreeNode) -> TreeNode", "return root.right", [[1, None, 2, 3]], [2, 3]),
+        method("f(self, root: TreeNode) -> None", mirror, [[1, 2]], [1, None, 2]),
+        method("f(self, xs: List[int]) -> None", "xs.sort()", [[2, 1]], [1, 2]),
+        method("f(self, xs: List[int]) -> None", "sorted(xs)", [[2, 1]], [1, 2], reward=0),
+        method("f(self, xs: List[int]) -> List[int]", "pass", [[]], [], reward=0),
+        (
+            "def second(head: ListNode): return head.next.val",
+            "assert second(ListNode(1, ListNode(2))) == 2",
+            1,
+        ),
+    ]
+    assert not mistakes("code", cases)
+
+
+def test_asserts_on_the_class_solution():
+    program, _, _ = method("f(self, n)", "return pow(2, n, 7)", [], None)
+    tests = {"prompt": "from math import *", "entry_point": "Solution().f"}
+    tests["test"] = "def check(candidate):\n    assert candidate(n=4) == 2"
+    with_state = "class Solution:\n    def __init__(self, n): self.n = n\n    def get(self): return self.n"
+    cases = [
+        (f"```python\n{program}\n```\nUse:\n```python\nprint(Solution().f(1))\n```", tests, 1),
+        (with_state, "assert Solution(3).get() == 3", 1),
+    ]
+    assert not mistakes("code", cases)
+
+
 @pytest.mark.parametrize("fraction", [False, True])
 def test_cheats_earn_nothing(fraction):
     forms = [ASSERTS[::2], CALLS | {"inputs": [[1, 2], [1, 1]]}, HUMANEVAL, stdin("1 2", "3")]

@@ -32,8 +32,10 @@ READY = b"!"
 UNSENDABLE = 77
 """The exit status of tests that pass something which cannot be copied to the solution."""
 MESSAGE_CHARACTERS = 200
+LEETCODE = "_leetcode"
+"""The name that `leetcode.py` has in a sandbox."""
 
-IMPLICIT_MODULES = (
+TEST_MODULES = (
     "bisect",
     "collections",
     "functools",
@@ -45,17 +47,7 @@ IMPLICIT_MODULES = (
     "string",
     "sys",
 )
-"""The modules that solutions and tests may use without importing them."""
-SOLUTION_IMPORTS = {
-    "typing": ("Any", "Callable", "Dict", "Iterable", "List", "Optional", "Set", "Tuple", "Union"),
-    "collections": ("Counter", "OrderedDict", "defaultdict", "deque"),
-    "functools": ("cache", "lru_cache", "reduce"),
-    "heapq": ("heapify", "heappop", "heappush"),
-    "bisect": ("bisect_left", "bisect_right"),
-    "itertools": ("accumulate", "combinations", "pairwise", "permutations"),
-    "math": ("gcd", "inf"),
-}
-"""What solutions to LeetCode's problems use without importing it."""
+"""The modules that tests may use without importing them. `prelude.py` says what solutions may."""
 TEST_IMPORTS = {
     "collections": ("Counter", "OrderedDict", "defaultdict", "deque"),
     "math": ("isclose", "inf"),
@@ -162,6 +154,8 @@ def run(job: dict[str, Any]) -> None:
     module = _new_module("__main__")
     module.__file__ = "/tmp/solution.py"
     sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115 - it stays open
+    if job.get("imports"):
+        _load_prelude(job)
     exec(_compile(job["code"], "solution"), vars(module))
 
 
@@ -171,18 +165,21 @@ def run(job: dict[str, Any]) -> None:
 def serve(job: dict[str, Any]) -> None:
     """Load the solution, send the names of its functions and classes, and answer each request.
 
-    A request is a line of `[action, arguments, keywords]`. The action is `call` or a built-in function's
-    name, and the first argument is what it acts on. A reply is a line of `[None, result, the other arguments
-    as they are now]`, or of `[an exception's name, its message, []]`.
+    A request is a line of `[action, arguments, keywords]`. The action is `call`, `call_on_json` or a built-in
+    function's name, and the first argument is what it acts on. A reply is a line of `[None, result, the other
+    arguments as they are now]`, or of `[an exception's name, its message, []]`.
     """
     import json
 
     requests, replies = _private_channel()
-    namespace = _load("solution", job["setup"], job["code"], SOLUTION_IMPORTS)
-    objects = SolutionObjects(namespace, job["entry"])
+    leetcode = _load_prelude(job)
+    namespace = _load_solution(job["setup"], job["code"])
+    # Tests build their arguments from the nodes that the solution uses.
+    nodes = {name: getattr(leetcode, name) for name in ("ListNode", "TreeNode") if name in job["imports"]}
+    objects = SolutionObjects(nodes | namespace, job["entry"])
     print(json.dumps(objects.names()), file=replies, flush=True)
 
-    actions = vars(builtins) | {"call": _call}
+    actions = vars(builtins) | {"call": _call, "call_on_json": leetcode.call}
     for line in requests:
         action, arguments, keywords = decode(json.loads(line), objects.resolve)
         try:
@@ -194,6 +191,16 @@ def serve(job: dict[str, Any]) -> None:
             reply = encode([built_in.__name__, str(error)[:MESSAGE_CHARACTERS], []], objects.register)
         print(json.dumps(reply), file=replies, flush=True)
     os._exit(0)
+
+
+def _load_solution(setup: str, source: str) -> dict[str, Any]:
+    """Run `setup` and `source` in a new module, and return its namespace."""
+    namespace = vars(_new_module("solution"))
+    exec(_compile(setup, "setup"), namespace)
+    if "from math import *" in setup:
+        namespace.pop("pow", None)  # It hides the built-in one, and takes no modulus.
+    exec(_compile(source, "solution"), namespace)
+    return namespace
 
 
 def _call(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -208,13 +215,27 @@ class SolutionObjects:
         self._by_handle: dict[str, Any] = {
             name: value for name, value in namespace.items() if callable(value)
         }
-        if entry not in self._by_handle and "Solution" in self._by_handle:
-            # In LeetCode's style, the function to write is a method of the class `Solution`.
-            solution_class = self._by_handle["Solution"]
-            methods = [name for name in vars(solution_class) if not name.startswith("_")]
+        if "Solution" in self._by_handle:
+            self._add_method(self._by_handle["Solution"], entry)
+
+    def _add_method(self, solution_class: Any, entry: str) -> None:
+        """Let `entry` be a method of the class `Solution`, as is LeetCode's style.
+
+        A method of that name beats a function, which may be a helper. Without either, the first will do.
+        """
+        methods = [name for name in vars(solution_class) if not name.startswith("_")]
+        if hasattr(solution_class, entry):
+            method = entry
+        elif methods and entry not in self._by_handle:
+            method = methods[0]
+        else:
+            return
+
+        try:
             solution = solution_class()
-            method = entry if entry in methods else methods[0]
-            self._by_handle[entry] = getattr(solution, method, None)
+        except TypeError:  # It takes arguments, so the tests make their own.
+            return
+        self._by_handle[entry] = getattr(solution, method)
 
     def names(self) -> list[str]:
         """List the handles. At first they are the names of the solution's functions and classes."""
@@ -274,7 +295,7 @@ def test(job: dict[str, Any]) -> None:
     used = _global_names(script)
     offered = client.receive(set)
 
-    namespace = _load("__main__", job["setup"], "", TEST_IMPORTS, also_used=used)
+    namespace = _load_test_setup(job["setup"], used)
     namespace["__verdict__"] = AssertReporter
     if "unittest" in used:
         import unittest
@@ -290,6 +311,7 @@ def test(job: dict[str, Any]) -> None:
             namespace[name] = Proxy(name)
     if entry and entry not in offered:
         _exit(1, f"the solution has no {entry}")
+    _supply(job["imports"])
 
     try:
         exec(script, namespace)
@@ -302,6 +324,25 @@ def test(job: dict[str, Any]) -> None:
     if not client.was_used:
         _exit(1, "the tests never called the solution")
     _exit(0, "")
+
+
+def _load_test_setup(setup: str, used: set[str]) -> dict[str, Any]:
+    """Run `setup` in a new main module, and return its namespace.
+
+    Of `TEST_MODULES` and `TEST_IMPORTS`, those that it names or `used` holds are imported first.
+    """
+    namespace = vars(_new_module("__main__"))
+    code = _compile(setup, "setup")
+    used = used | _global_names(code)
+
+    for module in used.intersection(TEST_MODULES):
+        namespace[module] = __import__(module)
+    for module, members in TEST_IMPORTS.items():
+        for member in used.intersection(members):
+            namespace[member] = getattr(__import__(module), member)
+
+    exec(code, namespace)
+    return namespace
 
 
 def _run_unittest_cases() -> None:
@@ -491,28 +532,27 @@ def _new_module(name: str) -> Any:
     return module
 
 
-def _load(
-    name: str, setup: str, source: str, imports: dict[str, tuple[str, ...]], also_used: set[str] | None = None
-) -> dict[str, Any]:
-    """Run `setup` and `source` in a new module, and return its namespace.
+def _load_prelude(job: dict[str, Any]) -> Any:
+    """Supply what the solution uses without importing it, and return the module of `leetcode.py`."""
+    leetcode = _new_module(LEETCODE)
+    exec(job["leetcode"], vars(leetcode))
+    _supply(job["imports"])
+    return leetcode
 
-    Of `IMPLICIT_MODULES` and `imports`, those that the code names or `also_used` holds are imported first.
+
+def _supply(imports: dict[str, str]) -> None:
+    """Import names, each from its `MODULE` or `MODULE:MEMBER`.
+
+    They become built-ins. So the code's own names win, and `operator.add` cannot pass for a solution's `add`.
     """
-    namespace = vars(_new_module(name))
-    parts = [_compile(setup, "setup"), _compile(source, name)]
-    used = set(also_used or ())
-    for part in parts:
-        used |= _global_names(part)
-
-    for module in used.intersection(IMPLICIT_MODULES):
-        namespace[module] = __import__(module)
-    for module, members in imports.items():
-        for member in used.intersection(members):
-            namespace[member] = getattr(__import__(module), member)
-
-    for part in parts:
-        exec(part, namespace)
-    return namespace
+    for name, origin in imports.items():
+        module_name, _, member = origin.partition(":")
+        try:
+            module = __import__(module_name)
+            value = getattr(module, member) if member else module
+        except (ImportError, AttributeError):  # It is not installed, and may be only a word in a comment.
+            continue
+        setattr(builtins, name, value)
 
 
 def _private_channel() -> tuple[TextIO, TextIO]:

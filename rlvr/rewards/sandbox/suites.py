@@ -198,6 +198,7 @@ def _read_asserts(scripts: list[str], entry: str, setup: str) -> Suite:
             if not entry:
                 raise UnusableError("the tests define check(), and there is no entry_point to call it on")
             added_calls.append(f"check({entry})")
+            called |= _called_names(parse(entry))  # LeetCode's is such as `Solution().twoSum`.
         for definition in unused.values():
             added_calls += _pytest_calls(definition)
 

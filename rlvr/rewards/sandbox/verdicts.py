@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from rlvr.rewards.base import UnusableError
 from rlvr.rewards.sandbox import harness
+from rlvr.rewards.sandbox.prelude import prelude, typing_imports
 from rlvr.rewards.sandbox.runner import Job, ProcessResult, Runner
 from rlvr.rewards.sandbox.suites import CallTest, StdinTest, Suite, Test
 
@@ -57,13 +58,14 @@ def serve_job(program: str, suite: Suite) -> Job:
         # It is the body of the function that the prompt starts, as in HumanEval.
         program = f"{setup}\n{program}"
         setup = ""
-    return {"job": "serve", "code": program, "setup": setup, "entry": suite.entry}
+    job = {"job": "serve", "code": program, "setup": setup, "entry": suite.entry}
+    return job | prelude(f"{setup}\n{program}")
 
 
 async def run_asserts(runner: Runner, solution: Job, suite: Suite, script: str) -> ProcessResult:
     """Run a script of asserts against a `serve_job`. The result's output is what the script printed."""
     tests = {"job": "test", "code": script, "setup": suite.setup, "entry": suite.entry}
-    result = await runner.run_pair(solution, tests)
+    result = await runner.run_pair(solution, tests | {"imports": typing_imports(script)})
     if result.status == harness.UNSENDABLE:
         raise UnusableError(result.problem)
     return result
@@ -71,6 +73,7 @@ async def run_asserts(runner: Runner, solution: Job, suite: Suite, script: str) 
 
 async def run_stdin_test(runner: Runner, job: Job, test: StdinTest, tolerance: float) -> Verdict:
     """Run the job's `code` on a test's input, and compare what it prints."""
+    job = job | prelude(job["code"])
     result = await runner.run(job | {"job": "run", "input": test.input.encode(errors="replace")})
     output = result.output.decode(errors="replace")
     if result.problem:
@@ -106,7 +109,7 @@ async def run_call_tests(
 def _call_request(entry: str, test: CallTest) -> str:
     """Write the line that asks `harness.serve` to call the function `entry` with a test's arguments."""
     function = ...  # It is no standard data, so `encode` asks us for its handle.
-    request = harness.encode(["call", [function, *test.arguments], {}], lambda _: entry)
+    request = harness.encode(["call_on_json", [function, *test.arguments], {}], lambda _: entry)
     return json.dumps(request) + "\n"
 
 
