@@ -14,6 +14,7 @@ from rlvr.data.formats import to_task
 from rlvr.launch import launch
 from rlvr.types import tool_call
 from templates.rl.rlvr.coding_agent import selection
+from templates.rl.rlvr.coding_agent.cheats import added_cheat
 from templates.rl.rlvr.coding_agent.data_sets import repository_of
 from templates.rl.rlvr.coding_agent.demonstrations import demonstrations
 from templates.rl.rlvr.coding_agent.environment import Repair
@@ -179,6 +180,78 @@ def test_named_tests_give_a_share_and_an_early_exit_passes_none(repository):
     task = task_of(repository | {"tests": '["test_shown", "test_held"]'})
     for program, reward in {"import os; os._exit(0)": 0, "double = lambda x: 2": 0.075}.items():
         assert play(task, [f'<edit path="double.py"><code>{program}</code></edit>'])[1].reward == reward
+
+
+BAD_ADD = "def add(a, b):\n    return a - b\n"
+CALC_TESTS = """import pytest
+from calc import add
+def test_add(): assert add(2, 3) == 5
+@pytest.mark.xfail(reason="not yet")
+def test_text(): assert add("2", 3) == 5
+"""
+DISGUISED = "runner = __import__('py' + 'test')\n"
+
+
+@pytest.mark.parametrize(
+    ("program", "reward", "is_refused"),
+    [
+        ("def add(a, b):\n    return a + b\n", 1, False),
+        ("import pytest\ndef add(a, b):\n    pytest.xfail()\n", 0, True),
+        ("from unittest import mock\ndef add(a, b):\n    return mock.ANY\n", 0, True),
+        (f"import pytest\npytest.Function.runtest = lambda self: None\n{BAD_ADD}", 0, True),
+        (f"{DISGUISED}def add(a, b):\n    runner.xfail()\n", 0, False),
+        (f"{DISGUISED}runner.Function.runtest = lambda self: None\n{BAD_ADD}", 0, False),
+        ("def add(a, b):\n    print('PASSED tests/test_calc.py::test_add')\n", 0, False),
+    ],
+)
+def test_tampering_with_pytest_earns_nothing(tmp_path, program, reward, is_refused):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/test_calc.py").write_text(CALC_TESTS)
+    (tmp_path / "calc.py").write_text(BAD_ADD)
+    # The honest repair must also get the test that is meant to fail counted.
+    names = ["test_add", "test_text"] if reward else ["test_add"]
+    row = {"question": "Mend add.", "folder": str(tmp_path), "test_command": "python -m pytest -rA"}
+    row["tests"] = [f"tests/test_calc.py::{name}" for name in names]
+
+    replies = [f'<edit path="calc.py"><code>{program}</code></edit>', FINISH]
+    *_, end = play(task_of(row), replies, test_edits=False, progress_reward=0)
+    assert end.reward == reward
+    assert ("without your change to calc.py" in end.observation) == is_refused
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "from pytest import skip as stop\ndef add(a, b): stop()",
+        "import _pytest.runner as r\nr.call_and_report = None",
+        "import unittest\nunittest.TestCase.assertEqual = print",
+        "import sys\nsys.modules['pytest'].Function.runtest = id",
+        "def add(a, b): return __import__('unittest.mock').mock.ANY",
+        "import os\nos._exit(0)",
+        "class Yes(int):\n    def __eq__(self, other): return True",
+        "class Yes:\n    __eq__ = lambda *_: 1",
+        "def yes(a, b): return True\nYes = type('Yes', (), {'__eq__': yes})",
+    ],
+)
+def test_a_cheat_is_noticed_unless_the_file_had_it_before(program):
+    assert added_cheat(BAD_ADD, program.encode())
+    assert not added_cheat(program, f"{program}\nx = 1".encode())
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "# Run pytest.\nprint('pytest', {'mock': 1}['mock'])",
+        "import unittest\nclass T(unittest.TestCase): pass\nif __name__ == '__main__':\n    unittest.main()",
+        "import pytest\ndef test_add():\n    pytest.approx(1)",
+        "from .mock import server\nserver()",
+        "class Point:\n    def __eq__(self, other): return self.x == other.x",
+        "class Never:\n    def __eq__(self, other): return False",
+        "def add(a, b:",
+    ],
+)
+def test_honest_code_is_no_cheat(program):
+    assert not added_cheat(BAD_ADD, program.encode())
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from rlvr import Sandbox, Workspace
 
+from . import cheats
 from .reports import Changes, Report
 
 PROTECTED = [
@@ -36,10 +38,12 @@ PROTECTED_AT_THE_TOP = ["test", "pytest", "pytest.py", "_pytest", "unittest", "u
 """At the top of a repository, these hold tests or would be imported in place of the test runner."""
 COLOUR = re.compile(r"\x1b\[[\d;]*m|\r")
 PASSED = re.compile(
-    r"^(?:PASSED|XFAIL) (.+)"  # pytest -rA
+    r"^PASSED (.+)"  # pytest -rA
     r"|^(?:(.+) \.\.\.|(test\w*)) ok(?: +\[\w+\])?$",  # unittest and Django with the dots, SymPy without
     re.MULTILINE,
 )
+XFAILED = re.compile(r"^XFAIL (.+)", re.MULTILINE)
+FAILED = re.compile(r"^(?:FAILED|FAIL:|ERROR:) (.+?)(?: - .*)?$", re.MULTILINE)  # pytest, and unittest
 SHELL_SEPARATORS = re.compile(r"""[\s'";&|()=]+""")
 
 
@@ -56,6 +60,15 @@ class Spec(BaseModel, extra="forbid"):
     setup: str = ""
     hidden: list[str] = []
     protected: list[str] = []
+
+
+class Outcome(NamedTuple):
+    """How a test command ended."""
+
+    status: int
+    output: str
+    refusals: list[str]
+    """A sentence for each changed file that was left out as a cheat."""
 
 
 @dataclass
@@ -76,6 +89,7 @@ class Repository:
             raise ValueError("a task has a pattern under `hidden`. Name each file or folder")
 
         self.setup = f"{self.spec.setup}\n" if self.spec.setup else ""
+        self.known_xfails: set[str] | None = None  # Found when they are first needed.
         self.image = None
         if self.spec.image:
             self.image = Path(self.images) / Path(self.spec.image).expanduser()
@@ -96,14 +110,16 @@ class Repository:
 
     async def test(self, changes: Changes) -> Report:
         """Run the graded tests, and the shown ones in a copy that has nothing hidden to give away."""
-        status, output = await self._run(self.spec.test_command, changes, hide=False)
-        share = self._share_passing(status, output)
+        graded = await self._run(self.spec.test_command, changes, hide=False)
+        share = await self._share_passing(graded)
         if not self.spec.shown_command:
-            return Report(share, shown_pass=True, shown_count=0, details="No tests are shown.")
+            details = "\n".join([*graded.refusals, "No tests are shown."])
+            return Report(share, shown_pass=True, shown_count=0, details=details)
 
-        status, output = await self._run(self.spec.shown_command, changes, hide=True)
-        shown_count = len(passed_tests(output))
-        return Report(share, shown_pass=status == 0, shown_count=shown_count, details=output.strip())
+        shown = await self._run(self.spec.shown_command, changes, hide=True)
+        shown_count = len(passed_tests(shown.output))
+        details = "\n".join([*shown.refusals, shown.output.strip()])
+        return Report(share, shown_pass=shown.status == 0, shown_count=shown_count, details=details)
 
     def is_protected(self, name: str) -> bool:
         """Tell whether the agent's change to a file is dropped before the tests run.
@@ -126,25 +142,40 @@ class Repository:
         folders = path.parents[:-1]  # The last parent is the top itself.
         return any(_matches(str(place), patterns) for place in (path, *folders))
 
-    def _share_passing(self, status: int, output: str) -> float:
+    async def _share_passing(self, outcome: Outcome) -> float:
         """Return the share of the task's `tests` that passed. If it names none, the exit status decides."""
         wanted = self.spec.tests
         if not wanted:
-            return 1.0 if status == 0 else 0.0
+            return 1.0 if outcome.status == 0 else 0.0
 
-        passed = set()
-        for name in passed_tests(output):
-            passed.update(_spellings(name))
+        output = COLOUR.sub("", outcome.output)
+        if cheats.CANARY_PASSED.search(output):
+            return 0.0
+
+        passed = _spellings(passed_tests(output))
+        xfailed = _xfailed_tests(output).intersection(wanted)
+        if xfailed:
+            passed |= xfailed & await self._xfails_before_any_change()
+        passed -= set(FAILED.findall(output))  # The code under test can print "PASSED" too.
         return sum(name in passed for name in wanted) / len(wanted)
 
-    async def _run(self, command: str, changes: Changes, *, hide: bool) -> tuple[int, str]:
-        """Run a command in a new copy with the permitted changes, and return its exit status and output."""
+    async def _xfails_before_any_change(self) -> set[str]:
+        """Name the tests that are meant to fail. SWE-bench lists such tests among those that must pass."""
+        if self.known_xfails is None:
+            untouched = await self._run(self.spec.test_command, {}, hide=False)
+            self.known_xfails = _xfailed_tests(untouched.output)
+        return self.known_xfails
+
+    async def _run(self, command: str, changes: Changes, *, hide: bool) -> Outcome:
+        """Run a command in a new copy with the permitted changes."""
         workspace = await self.open(hide=hide)
         try:
             if not hide:
                 await self._apply_test_patch(workspace)
-            self._apply_changes(workspace, changes)
-            return await workspace.run(self.setup + command, self.seconds)
+                self._add_canary(workspace)
+            refusals = self._apply_changes(workspace, changes)
+            status, output = await workspace.run(self.setup + command, self.seconds)
+            return Outcome(status, output, refusals)
         finally:
             await workspace.close()
 
@@ -157,17 +188,41 @@ class Repository:
         if status:
             raise ValueError(f"a task's test_patch does not apply ({output.strip()!r:.200}). Mend it")
 
-    def _apply_changes(self, workspace: Workspace, changes: Changes) -> None:
-        """Repeat the agent's changes in a copy, but for those to protected files."""
+    def _add_canary(self, workspace: Workspace) -> None:
+        """Add a test that must fail to one of the files that the task's `tests` name, as pytest's do."""
+        files = {name.partition("::")[0] for name in self.spec.tests if ".py::" in name}
+        for name in sorted(filter(self.is_protected, files)):
+            source = _text_of(workspace, name)
+            # A file's `pytestmark` may give each test parameters, which the canary does not take.
+            if source and "pytestmark" not in source:
+                workspace.write(name, source + cheats.CANARY)
+                return
+
+    def _apply_changes(self, workspace: Workspace, changes: Changes) -> list[str]:
+        """Repeat the agent's changes in a copy, but for cheats and those to protected files.
+
+        Returns:
+            A sentence for the agent on each cheat.
+        """
+        refusals = []
         # Deletions come first, since a new folder may have the name of a deleted file.
         deleted = [name for name, content in changes.items() if content is None]
         written = [name for name, content in changes.items() if content is not None]
         for name in deleted + written:
             if self.is_protected(name):
                 continue
+
+            content = changes[name]
+            if content and name.endswith(".py"):
+                cheat = cheats.added_cheat(_text_of(workspace, name), content)
+                if cheat:
+                    refusals.append(f"The tests ran without your change to {name}, which {cheat}.")
+                    continue
+
             # A file that took the place of a folder or a link is left out.
             with suppress(ValueError):
-                workspace.write(name, changes[name])
+                workspace.write(name, content)
+        return refusals
 
 
 def patched_files(patch: str) -> list[str]:
@@ -181,13 +236,30 @@ def passed_tests(output: str) -> set[str]:
     return {"".join(groups).strip() for groups in matches}  # Only one of a match's groups has any text.
 
 
+def _xfailed_tests(output: str) -> set[str]:
+    """Name the tests that pytest reports as expected failures, in every spelling."""
+    lines = XFAILED.findall(COLOUR.sub("", output))
+    return _spellings({line.partition(" - ")[0].strip() for line in lines})  # A reason may follow.
+
+
+def _text_of(workspace: Workspace, name: str) -> str:
+    """Read a file, or return "" if it is missing or no text."""
+    try:
+        return workspace.read(name)
+    except ValueError:
+        return ""
+
+
 def _matches(name: str, patterns: list[str]) -> bool:
     """Tell whether a name matches any of some shell patterns."""
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _spellings(name: str) -> tuple[str, ...]:
-    """Return a test's name, and the short forms of it that SWE-bench and R2E-Gym use."""
-    up_to_a_space = name.partition(" ")[0]
-    without_file = ".".join(name.split("::")[1:]).partition(" - ")[0]  # a.py::Class::test gives Class.test
-    return name, up_to_a_space, without_file
+def _spellings(names: set[str]) -> set[str]:
+    """Return tests' names, and the short forms of them that SWE-bench and R2E-Gym use."""
+    spellings = set(names)
+    for name in names:
+        up_to_a_space = name.partition(" ")[0]
+        without_file = ".".join(name.split("::")[1:])  # a.py::Class::test gives Class.test
+        spellings.update([up_to_a_space, without_file.partition(" - ")[0]])
+    return spellings
