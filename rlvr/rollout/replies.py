@@ -3,6 +3,7 @@
 A model in training writes anything. So no reply may raise, and the time taken is linear in its length.
 """
 
+import ast
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -19,10 +20,12 @@ Parser = Callable[[str, Sequence[Tool]], Message]
 CALL_ID_CHARACTERS = 9
 """Some chat templates refuse a tool call's id of any other length."""
 
-# A block that is never closed runs to the end of the text, so a repeated opening tag is scanned only once.
-_BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)|(<function=.*?(?:</function>|\Z))", re.DOTALL)
-_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*?)</parameter>\s*", re.DOTALL)
+_CALL_START = re.compile(r"<tool_call>\s*|(?=<function=)")
+_CALL_END = re.compile(r"\s*(?:</tool_call>|\Z)")
+_FUNCTION_START = re.compile(r"<function=([^>\n]+)>\s*")
+_PARAMETER = re.compile(r"<parameter=([^>\n]+)>(.*?)</parameter>\s*", re.DOTALL)
+_WORDS = {"true": ("boolean", True), "false": ("boolean", False), "none": ("null", None)}
+"""Python's spellings of JSON's constants, in lower case, each with its type in a schema and its value."""
 
 
 def read_reply(
@@ -79,41 +82,75 @@ def find_calls(text: str, tools: Sequence[Tool]) -> Message:
         ValueError: If a call is malformed.
     """
     calls = []
-    for block in _BLOCK.finditer(text):
-        body = (block[1] or block[2] or "").strip()
-        if body.startswith("<function="):
-            calls.append(_read_tagged_call(body, tools))
+    content = ""
+    offset = 0
+    # A call is read from its start, and not cut out by its tags: an argument may spell a closing tag.
+    while True:
+        start = _CALL_START.search(text, offset)
+        if not start:
+            break
+        content += text[offset : start.start()]
+
+        if text.startswith("<function=", start.end()):
+            call, offset = _read_tagged_call(text, start.end(), tools)
         else:
-            calls.append(json.loads(body))
+            call, offset = json.JSONDecoder().raw_decode(text, start.end())
+        calls.append(call)
 
-    content = _BLOCK.sub("", text).strip() if calls else text
-    return {"content": content, "tool_calls": calls}
+        if start[0]:
+            end = _CALL_END.match(text, offset)
+            if not end:
+                raise ValueError("<tool_call> holds more than one call")
+            offset = end.end()
+
+    content += text[offset:]
+    return {"content": content.strip() if calls else text, "tool_calls": calls}
 
 
-def _read_tagged_call(body: str, tools: Sequence[Tool]) -> dict[str, Any]:
-    """Read `<function=NAME><parameter=KEY>VALUE</parameter></function>`."""
-    function = _FUNCTION.fullmatch(body)
+def _read_tagged_call(text: str, offset: int, tools: Sequence[Tool]) -> tuple[dict[str, Any], int]:
+    """Read `<function=NAME><parameter=KEY>VALUE</parameter></function>`, and return it with its end."""
+    function = _FUNCTION_START.match(text, offset)
     if not function:
-        raise ValueError("<function=...> is not closed")
+        raise ValueError("<function=...> has no name")
     name = function[1].strip()
-    parameters = function[2].strip()
+    offset = function.end()
 
     arguments = {}
-    offset = 0
-    while offset < len(parameters):
-        parameter = _PARAMETER.match(parameters, offset)
+    while not text.startswith("</function>", offset):
+        parameter = _PARAMETER.match(text, offset)
         if not parameter:
-            raise ValueError("a function holds something else than <parameter=...>")
+            raise ValueError("<function=...> is not closed, or holds something else than <parameter=...>")
         offset = parameter.end()
 
         key = parameter[1].strip()
         value = parameter[2].removeprefix("\n").removesuffix("\n")
-        # This format has no quotes, so only the schema tells the number 3 from the text "3".
-        if _takes_json(_parameter_schema(tools, name, key)):
-            with suppress(ValueError):
-                value = json.loads(value)
-        arguments[key] = value
-    return {"name": name, "arguments": arguments}
+        if "<parameter=" in value.partition("</function>")[2]:
+            raise ValueError("<parameter=...> is not closed before the next call")
+        arguments[key] = _typed_value(value, _parameter_schema(tools, name, key))
+    return {"name": name, "arguments": arguments}, offset + len("</function>")
+
+
+def _typed_value(text: str, schema: Any) -> Any:
+    """Read a parameter. This format has no quotes, so only the schema tells the number 3 from the text "3".
+
+    Chat templates write past calls with Python's `str`, so models learn `True` and `['a']` as well as JSON.
+    A text that is neither stays as it is, for the tool to refuse.
+    """
+    if not isinstance(schema, dict):
+        return text
+    types = _types_of(schema)
+    if "string" in types:
+        return text
+
+    with suppress(ValueError):
+        return json.loads(text)
+    word_type, word_value = _WORDS.get(text.strip().lower(), ("", None))
+    if word_type in types:
+        return word_value
+    if text.lstrip().startswith(("[", "{")):
+        with suppress(SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
+            return json.loads(json.dumps(ast.literal_eval(text.strip())))  # This turns tuples into lists.
+    return text
 
 
 def _parameter_schema(tools: Sequence[Tool], name: str, key: str) -> Any:
@@ -125,12 +162,13 @@ def _parameter_schema(tools: Sequence[Tool], name: str, key: str) -> Any:
     return None
 
 
-def _takes_json(schema: Any) -> bool:
-    """Tell whether a parameter has a schema, and one that does not allow a string."""
-    if not isinstance(schema, dict):
-        return False
-    alternatives = [schema, *schema.get("anyOf", [])]
-    return not any("string" in alternative.get("type", "") for alternative in alternatives)
+def _types_of(schema: dict[str, Any]) -> list[str]:
+    """Return the names of the types that a JSON schema allows."""
+    types = []
+    for alternative in [schema, *schema.get("anyOf", []), *schema.get("oneOf", [])]:
+        named = alternative.get("type", [])
+        types += [named] if isinstance(named, str) else named
+    return types
 
 
 def _split_reasoning(text: str) -> Message:
