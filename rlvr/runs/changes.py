@@ -96,8 +96,14 @@ def check_changes(old: dict[str, Any], new: dict[str, Any], *, allowed: bool) ->
 
     serious = [change for key, change in changes.items() if not FREE.fullmatch(key)]
     if serious and not allowed:
+        cause = ""
+        if [key for key in changes if key.startswith("data.")] == ["data.hash"]:
+            cause = (
+                "The tasks are not those that the run had: the data was edited, or this version of rlvr "
+                "reads more of its columns. `rlvr data FILE` shows how it is read now. "
+            )
         raise RunError(
-            f"Resuming would change the experiment: {'; '.join(serious)}. "
+            f"Resuming would change the experiment: {'; '.join(serious)}. {cause}"
             "Add run.allow_changes=true to go on regardless, or choose another run.dir."
         )
     return list(changes.values())

@@ -184,7 +184,9 @@ def test_an_edited_data_file_is_noticed(tiny, tmp_path, capsys):
     run = train(tiny(), tmp_path / "run", f"data.train={data}", "train.steps=1")
     data.write_text(data.read_text().replace("2", "3"))
     assert launch(GRPO, arguments(tiny(), run, f"data.train={data}")) == 1
-    assert "data.hash" in capsys.readouterr().err
+    refusal = capsys.readouterr().err
+    assert "data.hash" in refusal
+    assert "the data was edited, or this version of rlvr reads more" in refusal
 
 
 def test_without_run_dir_the_same_settings_resume_and_others_start_anew(tiny, tmp_path, monkeypatch):
