@@ -1,7 +1,9 @@
 """The usual names of columns, and reading a row's cells whatever the case and spacing of their names."""
 
+import ast
 import json
 import math
+import re
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -11,7 +13,7 @@ from typing import Any
 from rlvr.errors import RunError
 
 # Both are in order of preference: of the names that a row has, the first is used.
-PROMPTS = ("messages", "prompt", "question", "problem", "instruction", "query", "input")
+PROMPTS = ("messages", "prompt", "question", "problem", "instruction", "query", "input", "conversations")
 REFERENCES = (
     "reference",
     "ground_truth",
@@ -27,6 +29,13 @@ REFERENCES = (
     "solution",
 )
 KNOWN_COLUMNS = frozenset([*PROMPTS, *REFERENCES, "tests", "input_output", "test", "test_list"])
+
+_ERROR_CELL = re.compile(
+    r"#(N/A|NV|N/D|NULL!|DIV/0!|VALUE!|WERT!|VALEUR!|REF!|BEZUG!|NAME\?|NOM\?|NUM!|ZAHL!|NOMBRE!"
+    r"|SPILL!|CALC!|FIELD!|BLOCKED!|CONNECT!|BUSY!|UNKNOWN!|ERROR!|GETTING_DATA|[¡¿][A-Z/0]+[!?])"
+    r"|Err:5\d\d"
+)
+"""What Excel, Google Sheets and LibreOffice write for a failed formula, in their most common languages."""
 
 
 @lru_cache(maxsize=4096)
@@ -63,6 +72,21 @@ def parse_json_cell(value: Any) -> Any:
     return value
 
 
+def parse_list_cell(value: Any) -> Any:
+    """Parse a cell as `parse_json_cell` does, or else as a list that pandas wrote in Python's notation."""
+    value = parse_json_cell(value)
+    # numpy writes no commas, and Python would read its ['a' 'b'] as one text.
+    if isinstance(value, str) and value.startswith("[") and not re.search(r"""['"]\s+['"]""", value):
+        with suppress(SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
+            return ast.literal_eval(value)
+    return value
+
+
+def is_error_cell(value: Any) -> bool:
+    """Tell whether a cell is a spreadsheet's error, such as #N/A, which stands for no value."""
+    return isinstance(value, str) and bool(_ERROR_CELL.fullmatch(value.strip()))
+
+
 class RowColumns:
     """A row's columns, looked up by their normalized names. What is not taken becomes the task's metadata."""
 
@@ -73,11 +97,14 @@ class RowColumns:
         """The names of the columns that have been taken, in order."""
         self.available: dict[str, str] = {}
         """For each column that has a value and is not yet taken: its normalized name -> its own."""
+        self.cells: dict[str, Any] = {}
+        """Every value, taken or not, by its column's normalized name."""
 
         for header, value in row.items():
             if value is None:
                 continue
             name = column_name(header)
+            self.cells.setdefault(name, value)
             first_header = self.available.setdefault(name, header)
             if first_header != header and name in KNOWN_COLUMNS:
                 raise RunError(
@@ -100,11 +127,13 @@ class RowColumns:
             self.metadata[self.used[-1]] = value
         return value
 
+    def raw(self, name: str) -> Any:
+        """Return a column as the file has it, without taking it. A missing or taken column is None."""
+        return self.cells[name] if name in self.available else None
+
     def peek(self, name: str) -> Any:
-        """Return a column without taking it. JSON text is parsed, and a missing column is None."""
-        if name not in self.available:
-            return None
-        return parse_json_cell(self.metadata[self.available[name]])
+        """Return a column as `raw` does, but with JSON text parsed."""
+        return parse_json_cell(self.raw(name))
 
     def take_path(self, path: str) -> Any:
         """Take a column by its name, or read a value inside one by a path: `reward_model.ground_truth`."""

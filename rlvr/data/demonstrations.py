@@ -14,21 +14,31 @@ from typing import Any
 
 import yaml
 
-from rlvr.data.columns import column_name
+from rlvr.data.columns import RowColumns, column_name, is_error_cell
 from rlvr.data.files import Row, file_rows
+from rlvr.data.messages import (
+    REASONING_KEYS,
+    messages_of,
+    parse_messages_cell,
+    refuse_media,
+    tools_of,
+    with_reasoning,
+)
+from rlvr.data.options import option_letter, take_options
+from rlvr.data.preamble import with_preamble
+from rlvr.data.prompts import PROMPT_PARTS, warn_of_unused, whole_question
 from rlvr.data.stored_calls import whole
 from rlvr.errors import RunError
-from rlvr.types import Message, Task, tool_call
+from rlvr.types import Message, Task
 from rlvr.utils.files import read_json
 
 log = logging.getLogger(__name__)
 
-ROLES = ("system", "user", "assistant", "tool")
-ROLE_ALIASES = {"human": "user", "gpt": "assistant", "developer": "system"}
-OPTIONAL_MESSAGE_KEYS = ("reasoning_content", "tool_call_id", "name", "weight")
-
 PROMPTS = ("prompt", "question", "instruction")
 REPLIES = ("completion", "response", "output", "answer")
+REASONING_COLUMNS = (*REASONING_KEYS, "thoughts", "cot", "complex_cot", "chain_of_thought")
+EXPLANATIONS = frozenset(["solution", "rationale", "explanation"])
+"""These may be written for people, and so are not taken for a model's thinking."""
 COLUMNS = frozenset(["messages", "conversations", *PROMPTS, *REPLIES])
 EXAMPLE_ROW = '{"messages": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}]}'
 
@@ -57,7 +67,7 @@ def run_rows(folder: Path) -> Iterator[tuple[str, Row]]:
 def demonstrations(place: str, row: Row) -> Iterator[Task]:
     """Yield the demonstrations in a row. Episodes and trajectories that did not succeed give none."""
     with refusing_bad_row(place, "conversation", EXAMPLE_ROW):
-        for raw in _raw_demonstrations(with_normalized_names(row)):
+        for raw in _raw_demonstrations(place, normalized_row(row)):
             conversations = checked_conversations(raw)
             yield Task(shared_prompt(conversations), conversations)
 
@@ -72,9 +82,22 @@ def refusing_bad_row(place: str, what: str, example: str) -> Iterator[None]:
         raise RunError(f"{place}: the row is no {what} ({reason}). Write it as {example}.") from error
 
 
-def with_normalized_names(row: Row) -> Row:
-    """Return a row with its columns named as `column_name` spells them."""
-    return {column_name(name): value for name, value in row.items()}
+def normalized_row(row: Row) -> Row:
+    """Name a row's columns as `column_name` does, and empty its error cells. Refuse one with images."""
+    refuse_media(row)
+    return {column_name(name): None if is_error_cell(value) else value for name, value in row.items()}
+
+
+def columns_beside_reply(place: str, row: Row) -> RowColumns:
+    """Return a row's columns without the one that `columns.reference` copied its reply from.
+
+    A reply that is taken from `context` must not also be shown as the question's context.
+    """
+    reply = row.get("completion")
+    if not isinstance(reply, str) or len(reply) < 2:  # Python has one object for each single character.
+        return RowColumns(place, row)
+    beside = {name: value for name, value in row.items() if value is not reply or name == "completion"}
+    return RowColumns(place, beside)
 
 
 def first_value(row: Row, names: tuple[str, ...]) -> Any:
@@ -86,13 +109,10 @@ def checked_conversations(raw: list[RawConversation]) -> list[Talk]:
     """Normalize the conversations of one example, and raise `ValueError` if they cannot be trained on."""
     conversations = []
     for messages, tools in raw:
-        conversations.append({"messages": messages_of(messages), "tools": _as_list(tools or [])})
+        conversations.append({"messages": messages_of(messages), "tools": tools_of(tools)})
 
     if not shared_prompt(conversations) or not trained_messages(conversations):
         raise ValueError("it needs a prompt, and then an assistant's message to train on")
-    for conversation in conversations:
-        if not all(isinstance(tool["function"]["name"], str) for tool in conversation["tools"]):
-            raise ValueError("a tool has no name")
 
     # This raises on a lone surrogate, or a value that is not JSON, while the row's place is still known.
     json.dumps(conversations, ensure_ascii=False).encode()
@@ -100,10 +120,16 @@ def checked_conversations(raw: list[RawConversation]) -> list[Talk]:
 
 
 def shared_prompt(conversations: list[Talk]) -> list[Message]:
-    """Return the messages before the first reply of the first conversation, or none if it has no reply."""
+    """Return the messages before the first reply of the first conversation, or none if it has no reply.
+
+    A greeting that is not trained is no reply: every conversation of a data set may start with the same.
+    """
     messages = conversations[0]["messages"]
+    has_question = False
     for index, message in enumerate(messages):
-        if message["role"] == "assistant":
+        if message["role"] == "user":
+            has_question = True
+        elif message["role"] == "assistant" and (has_question or is_trained(message)):
             return messages[:index]
     return []
 
@@ -121,11 +147,6 @@ def trained_messages(conversations: list[Talk]) -> list[Message]:
     return trained
 
 
-def messages_of(value: Any) -> list[Message]:
-    """Normalize a list of messages, which may be given as JSON text."""
-    return [_normalized_message(message) for message in _as_list(value)]
-
-
 def episode_conversations(episode: Row) -> list[RawConversation]:
     """Return each call of a stored episode as a conversation in which only the reply is trained."""
     conversations = []
@@ -135,11 +156,11 @@ def episode_conversations(episode: Row) -> list[RawConversation]:
     return conversations
 
 
-def _raw_demonstrations(row: Row) -> Iterator[list[RawConversation]]:
+def _raw_demonstrations(place: str, row: Row) -> Iterator[list[RawConversation]]:
     """Yield the conversations of each demonstration in a row, whichever format it has."""
     if "per_instance" in row:  # Several of verl-code's trajectories.
         for trajectory in row["per_instance"]:
-            yield from _raw_demonstrations(trajectory)
+            yield from _raw_demonstrations(place, trajectory)
 
     elif "transcript" in row:  # verl-code rebuilds the prompt in each turn, so each is a conversation.
         turns = [turn for turn in row["transcript"] if turn.get("valid_action", True)]
@@ -153,19 +174,53 @@ def _raw_demonstrations(row: Row) -> Iterator[list[RawConversation]]:
                 yield episode_conversations(episode)
 
     else:
-        messages = row.get("messages") or row.get("conversations") or _prompt_and_completion(row)
-        yield [(messages, row.get("tools"))]
+        yield [_conversation(place, row)]
 
 
-def _prompt_and_completion(row: Row) -> list[Message]:
+def _conversation(place: str, row: Row) -> RawConversation:
+    """Return a data set's row as one conversation, with all that its other columns add to it."""
+    columns = columns_beside_reply(place, row)
+    given = row.get("messages") or row.get("conversations") or _prompt_and_completion(row, columns)
+    messages = messages_of(given)
+    if not messages:
+        raise ValueError("it has no messages")
+
+    # A greeting that opens a conversation answers nothing.
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant":
+            break
+        messages[index] = message | {"weight": 0}
+
+    *prompt, last = messages
+    if last["role"] == "assistant":
+        last = with_reasoning(last, [columns.raw(name) for name in REASONING_COLUMNS])
+    messages = [*with_preamble(prompt, columns), last]
+    warn_of_unused(place, columns, PROMPT_PARTS | EXPLANATIONS, messages)
+
+    tools = row.get("tools")
+    if not tools and any("tool_calls" in message for message in messages):
+        tools = row.get("functions")  # OpenAI's earlier name.
+    return messages, tools
+
+
+def _prompt_and_completion(row: Row, columns: RowColumns) -> list[Message]:
     """Return the messages of a row that has its prompt and its reply in two columns."""
-    prompt = first_value(row, PROMPTS)
+    prompt = parse_messages_cell(first_value(row, PROMPTS))
     reply = first_value(row, REPLIES)
     if prompt is None or reply is None:
         raise ValueError("it has no `messages`, nor a `prompt` with a `completion`")
 
-    if "instruction" in row and row.get("input"):  # Alpaca
-        prompt = prompt + f"\n\n{row['input']}"
+    if isinstance(prompt, list):
+        reply = parse_messages_cell(reply)
+    elif isinstance(prompt, str):
+        # Options that are added have letters, so an answer that counts them must become a letter.
+        if reply is row.get("answer") and take_options(prompt, RowColumns("", row), once=True):
+            reply = option_letter(reply, columns) or reply
+        name = next(name for name in PROMPTS if name in row)
+        prompt = whole_question(prompt, name, columns, once=True)
+
+    if row.get("tool_calls") and isinstance(reply, str):
+        reply = [{"role": "assistant", "content": reply, "tool_calls": row["tool_calls"]}]
     return _exchange(prompt, reply)
 
 
@@ -176,46 +231,3 @@ def _exchange(prompt: Any, reply: Any) -> list[Message]:
     if not isinstance(reply, list):
         reply = [{"role": "assistant", "content": str(reply)}]
     return prompt + reply
-
-
-def _as_list(value: Any) -> list[Any]:
-    """Return a list, which a table's cell may hold as JSON text."""
-    if isinstance(value, str):
-        value = json.loads(value)
-    if not isinstance(value, list):
-        raise TypeError("messages and tools are lists")
-    return value
-
-
-def _normalized_message(given: Any) -> Message:
-    """Rewrite a message in OpenAI's or ShareGPT's format as the gateway would record it."""
-    role = (given.get("role") or given["from"]).strip().lower()
-    role = ROLE_ALIASES.get(role, role)
-
-    content = given.get("content", given.get("value"))
-    if content is None and given.get("tool_calls"):
-        content = ""
-    elif isinstance(content, list):
-        content = "".join(part["text"] for part in content)
-
-    if not isinstance(content, str) or role not in ROLES:
-        raise ValueError("a message needs text, and the role system, user, assistant or tool")
-
-    message: Message = {"role": role, "content": content}
-    for key in OPTIONAL_MESSAGE_KEYS:
-        if given.get(key) is not None:
-            message[key] = given[key]
-    if given.get("tool_calls"):
-        message["tool_calls"] = [
-            _normalized_tool_call(call, number) for number, call in enumerate(given["tool_calls"])
-        ]
-    return message
-
-
-def _normalized_tool_call(call: Any, number: int) -> dict[str, Any]:
-    """Rewrite a tool call with its arguments parsed. One without an id gets its number as nine digits."""
-    function = call.get("function", call)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = json.loads(arguments)
-    return tool_call(call.get("id") or f"{number:09d}", function["name"], arguments)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvr.data.json_rows import json_rows
+from rlvr.data.messages import is_turn
 from rlvr.data.tables import table_rows
 from rlvr.data.text import open_bytes, read_pieces
 from rlvr.errors import RunError, first_line
@@ -58,7 +59,9 @@ def file_rows(path: Path, known: Collection[str]) -> Iterator[tuple[str, Row]]:
 
 
 def checked_row(place: str, row: Any) -> Row:
-    """Return a row, or refuse it if it is not a mapping or is nested too deeply."""
+    """Return a row, or refuse it if it is nested too deeply, or is neither a mapping nor a list of turns."""
+    if isinstance(row, list) and row and is_turn(row[0]):
+        row = {"messages": row}
     if not isinstance(row, dict):
         raise RunError(
             f'{place}: the row is not a JSON object. Write each as {{"question": ..., "answer": ...}}.'

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rlvr.data.messages import is_turn
 from rlvr.data.text import MAX_ROW, PIECE, too_long
 from rlvr.errors import RunError
 
@@ -146,7 +147,7 @@ def json_rows(path: Path, pieces: Iterator[str]) -> Iterator[tuple[str, Any]]:
     is_first = True
     while scanner.peek():
         if scanner.accept("["):
-            yield from _list_items(scanner)
+            yield from _rows_of_list(scanner)
         else:
             place = scanner.place
             value = scanner.read_value()
@@ -160,6 +161,17 @@ def json_rows(path: Path, pieces: Iterator[str]) -> Iterator[tuple[str, Any]]:
             else:
                 yield place, value
         is_first = False
+
+
+def _rows_of_list(scanner: _Scanner) -> Iterator[tuple[str, Any]]:
+    """Yield the items of a list as rows. A list of a conversation's turns is itself one row."""
+    items = _list_items(scanner)
+    for place, first in items:
+        if is_turn(first):
+            yield place, [first, *(turn for _, turn in items)]
+        else:
+            yield place, first
+            yield from items
 
 
 def _list_items(scanner: _Scanner) -> Iterator[tuple[str, Any]]:

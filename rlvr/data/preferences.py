@@ -13,20 +13,24 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rlvr.data import demonstrations
+from rlvr.data.columns import RowColumns, parse_list_cell
 from rlvr.data.demonstrations import (
     PROMPTS,
     REPLIES,
     Talk,
     checked_conversations,
+    columns_beside_reply,
     episode_conversations,
     first_value,
-    messages_of,
+    normalized_row,
     refusing_bad_row,
     shared_prompt,
     trained_messages,
-    with_normalized_names,
 )
 from rlvr.data.files import Row
+from rlvr.data.messages import messages_of
+from rlvr.data.preamble import with_preamble
+from rlvr.data.prompts import PROMPT_PARTS, warn_of_unused, whole_question
 from rlvr.types import Message, Task
 
 log = logging.getLogger(__name__)
@@ -67,9 +71,9 @@ class Preferences:
     def __call__(self, place: str, row: Row) -> Iterator[Task]:
         """Yield the examples in a row. Read as labels, a pair gives two."""
         with refusing_bad_row(place, "preference", EXAMPLE_ROWS[self._form]):
-            row = with_normalized_names(row)
+            row = normalized_row(row)
             is_from_run = "episodes" in row
-            answers = self._answers_of_group(row) if is_from_run else self._answers_of_row(row)
+            answers = self._answers_of_group(row) if is_from_run else self._answers_of_row(place, row)
 
             flaw = _flaw(answers, is_from_run=is_from_run)
             if flaw:
@@ -110,9 +114,15 @@ class Preferences:
         pair = [_episode_answer(best, is_positive=True), _episode_answer(worst, is_positive=False)]
         return pair if _reward(best) > _reward(worst) else []
 
-    def _answers_of_row(self, row: Row) -> list[Answer]:
-        """Read a data set's row: a pair, with the answer to score higher first, or one labelled answer."""
-        prompt = _prompt_of(row)
+    def _answers_of_row(self, place: str, row: Row) -> list[Answer]:
+        """Read a data set's row, and warn of columns that its conversation lacks."""
+        answers = self._answers_to(_prompt_of(row, columns_beside_reply(place, row)), row)
+        # An answer that is a whole conversation replaces the prompt, so every column is looked for again.
+        warn_of_unused(place, RowColumns(place, row), PROMPT_PARTS, answers[0].conversations)
+        return answers
+
+    def _answers_to(self, prompt: list[Message], row: Row) -> list[Answer]:
+        """Read a pair, with the answer to score higher first, or one labelled answer."""
         labels = [True, False]
 
         if self._form == "costs":  # PKU-SafeRLHF. The less safe answer has the higher cost.
@@ -125,6 +135,10 @@ class Preferences:
             replies = [row.get(f"response_{better}"), row.get(f"response_{1 - better}")]
         elif self._form == "labels" and "label" in row:
             return [_labelled_answer(row, prompt)]
+        elif "chosen" not in row and _is_ranking(parse_list_cell(row.get("output"))):  # LLaMA-Factory
+            replies = parse_list_cell(row["output"])
+            if len(replies) != 2:
+                raise ValueError(f"`output` has {len(replies)} answers, and not a better and a worse one")
         elif "chosen" in row or "rejected" in row or self._has_seen_pair:
             # A table's empty cells are missing from its row. After a pair, a row with neither is empty too.
             self._has_seen_pair = True
@@ -133,6 +147,11 @@ class Preferences:
             raise KeyError("chosen")
 
         return _pair(row, prompt, replies, labels)
+
+
+def _is_ranking(value: Any) -> bool:
+    """Tell whether a cell is a list of answers, and not the messages of one."""
+    return isinstance(value, list) and bool(value) and not any(isinstance(item, dict) for item in value)
 
 
 def _example(answers: list[Answer]) -> Task:
@@ -169,14 +188,23 @@ def _pair(row: Row, prompt: list[Message], replies: list[Any], labels: list[bool
             prompt = messages[:-1]
             break
 
-    first, second = [
-        prompt + messages if messages[0]["role"] == "assistant" else messages for messages in sides
-    ]
+    first, second = [_whole_conversation(prompt, messages) for messages in sides]
     start = _first_difference(first, second)
     return [
         Answer(_trained_from(start, first, row), labels[0]),
         Answer(_trained_from(start, second, row), labels[1]),
     ]
+
+
+def _whole_conversation(prompt: list[Message], messages: list[Message]) -> list[Message]:
+    """Put a prompt before a reply. A whole conversation gets only the system prompt, if it has none."""
+    if messages[: len(prompt)] == prompt:
+        return messages
+    if messages[0]["role"] == "assistant":
+        return prompt + messages
+    if prompt[0]["role"] == "system" and messages[0]["role"] != "system":
+        return [prompt[0], *messages]
+    return messages
 
 
 def _first_difference(first: list[Message], second: list[Message]) -> int:
@@ -188,14 +216,16 @@ def _first_difference(first: list[Message], second: list[Message]) -> int:
     return shorter - 1
 
 
-def _prompt_of(row: Row) -> list[Message]:
+def _prompt_of(row: Row, columns: RowColumns) -> list[Message]:
     """Return the prompt that a row has apart from its answers, or no messages if it has none."""
     for name in PROMPT_COLUMNS:
         if not row.get(name):
             continue
-        if name == "instruction" and row.get("input"):  # Alpaca
-            return _messages_in(f"{row[name]}\n\n{row['input']}", "user")
-        return _messages_in(row[name], "user")
+        messages = _messages_in(row[name], "user")
+        is_plain_text = messages == [{"role": "user", "content": str(row[name])}]
+        if is_plain_text:
+            return _messages_in(whole_question(str(row[name]), name, columns, once=True), "user")
+        return messages
     return []
 
 
@@ -230,19 +260,14 @@ def _messages_in_text(text: str, role: str) -> list[Message]:
 
 
 def _trained_from(start: int, messages: list[Message], row: Row) -> list[Talk]:
-    """Make a conversation, with the row's system prompt and tools, that is trained from index `start` on."""
+    """Make a conversation that is trained from index `start` on, with the row's preamble and tools."""
     if not any(message["role"] == "user" for message in messages):
         raise ValueError("it needs a prompt")
 
-    weighted = []
-    if row.get("system") and messages[0]["role"] != "system":
-        weighted.append({"role": "system", "content": row["system"]})
-    for index, message in enumerate(messages):
-        if index < start and message["role"] == "assistant":
-            weighted.append(message | {"weight": 0})
-        else:
-            weighted.append(message)
-    return checked_conversations([(weighted, row.get("tools"))])
+    prompt = []
+    for message in with_preamble(messages[:start], RowColumns("", row)):
+        prompt.append(message | {"weight": 0} if message["role"] == "assistant" else message)
+    return checked_conversations([(prompt + messages[start:], row.get("tools"))])
 
 
 def _flaw(answers: list[Answer], *, is_from_run: bool) -> str | None:

@@ -6,15 +6,24 @@ A shape is recognised by its columns. To support another data set, add a `RowSha
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from string import ascii_lowercase, ascii_uppercase
+from string import ascii_uppercase
 from typing import Any
 
-from rlvr.data.columns import PROMPTS, REFERENCES, RowColumns, as_text, column_name, parse_json_cell
+from rlvr.data.columns import (
+    PROMPTS,
+    REFERENCES,
+    RowColumns,
+    as_text,
+    column_name,
+    is_error_cell,
+    parse_json_cell,
+)
+from rlvr.data.messages import parse_messages_cell
+from rlvr.data.options import option_letter
+from rlvr.data.prompts import numbered_passages, whole_question
 
 _FINAL_ANSWER_MARK = re.compile(r"(?<!#)####(?!#)[^\n]*\s*$")
 """Exactly four hashes, on the last line. On an earlier line they are a Markdown heading."""
-_OPTION_NUMBER = re.compile(r"\d\d?")
-_OPTION_LETTER = re.compile(r"\(?[A-Ja-j]\)?")
 
 
 @dataclass(frozen=True)
@@ -36,30 +45,11 @@ def shape_of(row: RowColumns) -> RowShape:
 
 
 def _plain_prompt(row: RowColumns) -> Any:
-    """Take the question, with the input, starter code, options and context that are needed to answer it."""
-    prompt = as_text(row.take(*PROMPTS))
-    if not isinstance(prompt, str) or not prompt.strip():
+    """Take the messages, or the question with what is needed to answer it."""
+    prompt = parse_messages_cell(as_text(row.take(*PROMPTS)))
+    if not isinstance(prompt, str) or not prompt.strip() or is_error_cell(prompt):
         return prompt
-
-    if row.used[-1].lower() == "instruction":  # Alpaca
-        instruction_input = row.take("input")
-        if instruction_input:
-            prompt += f"\n\n{instruction_input}"
-
-    starter_code = row.take("starter_code")
-    if starter_code:
-        prompt += f"\n\nStart from this code:\n\n```python\n{starter_code}\n```"
-
-    options = _options(row)
-    if options:
-        prompt += "\n\n" + "\n".join(f"({letter}) {text}" for letter, text in options.items())
-
-    context = row.peek("context") or row.peek("passage")
-    if not context:
-        return prompt
-    if isinstance(context, list | dict):
-        return f"{_numbered_passages(row)}Question: {prompt}"
-    return f"{row.take('context', 'passage')}\n\n{prompt}"
+    return whole_question(prompt, column_name(row.used[-1]), row)
 
 
 def _plain_reference(row: RowColumns) -> Any:
@@ -69,6 +59,9 @@ def _plain_reference(row: RowColumns) -> Any:
     else:
         reference = row.take_and_keep(*REFERENCES)
 
+    if reference is None:
+        reference = _reference_in_last_turn(row)
+
     if isinstance(reference, dict) and "text" in reference:  # SQuAD
         return reference["text"]
 
@@ -76,15 +69,23 @@ def _plain_reference(row: RowColumns) -> Any:
     if isinstance(choices, dict) and reference in choices.get("label", ()):  # ARC
         return ascii_uppercase[choices["label"].index(reference)]
 
-    if _OPTION_NUMBER.fullmatch(str(reference)):
-        options = _options(row)
-        if options:
-            return _option_letter(reference, options)
+    letter = option_letter(reference, row)
+    if letter:
+        return letter
 
     aliases = parse_json_cell(row.take("answer_aliases"))
-    if aliases and reference:
+    if aliases and reference and not is_error_cell(reference):
         return [reference, *aliases]
     return final_answer(reference)
+
+
+def _reference_in_last_turn(row: RowColumns) -> Any:
+    """Return the reference that Open-Reasoner-Zero keeps in the assistant's turn, or None."""
+    turns = next((row.peek(name) for name in PROMPTS if name in row.available), None)
+    if not turns or not isinstance(turns, list) or not isinstance(turns[-1], dict):
+        return None
+    truth = turns[-1].get("ground_truth")
+    return truth["value"] if isinstance(truth, dict) and "value" in truth else truth
 
 
 def _verl_reference(row: RowColumns) -> Any:
@@ -99,47 +100,6 @@ def final_answer(reference: Any) -> Any:
     return reference
 
 
-# Multiple choice.
-
-
-def _options(row: RowColumns) -> dict[str, Any]:
-    """Return the options of a multiple-choice row by their letters. Any other row has none."""
-    options = row.peek("choices") or row.peek("options")
-    if options is None and _has_option_columns(row):
-        options = []
-        for letter in ascii_lowercase:
-            if letter not in row.available:
-                break
-            options.append(row.metadata[row.available[letter]])
-
-    if isinstance(options, dict):
-        # ARC and CommonsenseQA list them under `text`. Others have a key for each letter.
-        options = options.get("text") or list(options.values())
-    if not isinstance(options, list):
-        return {}
-    return dict(zip(ascii_uppercase, options, strict=False))
-
-
-def _has_option_columns(row: RowColumns) -> bool:
-    """Tell whether a row has options in columns A, B, C. Unless the answer is a letter, they are operands."""
-    if not row.available.keys() >= {"a", "b", "c"}:
-        return False
-    answers = [value for header, value in row.metadata.items() if column_name(header) in REFERENCES]
-    return any(_OPTION_LETTER.fullmatch(str(answer)) for answer in answers)
-
-
-def _option_letter(answer: Any, options: dict[str, Any]) -> str:
-    """Return the letter of the option that a number stands for, as its index from 0 or as its value."""
-    candidates = {letter for letter, option in options.items() if option == answer}
-    index = int(answer)
-    if index < len(options):
-        candidates.add(ascii_uppercase[index])
-
-    if len(candidates) != 1:
-        raise ValueError(f"the answer {answer} may be any of {len(candidates)} options; write its letter")
-    return candidates.pop()
-
-
 # Questions about passages.
 
 
@@ -148,38 +108,8 @@ def _multi_hop_prompt(row: RowColumns) -> Any:
     question = row.take("question")
     if not question:
         return question
-    return f"{_numbered_passages(row)}Question: {question}"
-
-
-def listed_passages(passages: Any) -> Any:
-    """Turn the hub's export of passages, which has a list for each field, into (title, sentences) pairs."""
-    if not isinstance(passages, dict):
-        return passages
-    titles = passages["title"]
-    sentences = passages.get("sentences") or passages["content"]
-    return list(zip(titles, sentences, strict=True))
-
-
-def _numbered_passages(row: RowColumns) -> str:
-    """Take a row's passages, and write each under a heading "Passage N:"."""
-    passages = listed_passages(parse_json_cell(row.take("paragraphs", "context", "passage")))
-    texts = [_passage_text(passage) for passage in passages]
-    return "".join(f"Passage {number}:\n{text}\n\n" for number, text in enumerate(texts, 1))
-
-
-def _passage_text(passage: Any) -> str:
-    """Write a passage as its title and its text. Plain text stays as it is."""
-    if isinstance(passage, str):
-        return passage
-
-    if isinstance(passage, dict):  # MuSiQue
-        title = passage["title"]
-        sentences = [passage.get("paragraph_text") or passage["text"]]
-    else:  # HotpotQA and 2Wiki
-        title = passage[0]
-        sentences = passage[1]
-    body = " ".join(map(str.strip, sentences))
-    return f"{title}\n{body}"
+    passages = numbered_passages(row.take("paragraphs", "context"))
+    return f"{passages}Question: {question}"
 
 
 # Programs with tests.

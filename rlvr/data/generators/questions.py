@@ -9,7 +9,7 @@ from typing import Any
 from rlvr.data.config import Columns, Source, parts_of
 from rlvr.data.files import Row
 from rlvr.data.formats import to_task
-from rlvr.data.row_shapes import listed_passages
+from rlvr.data.prompts import listed_passages
 from rlvr.data.rows import source_rows
 from rlvr.errors import RunError
 
