@@ -1,4 +1,7 @@
-"""A run's training and evaluation sets. No prompt is ever both trained and evaluated on."""
+"""A run's training and evaluation sets. No prompt is ever both trained and evaluated on.
+
+The exception is a source whose tasks all have the same prompt: those are told apart by their metadata.
+"""
 
 import hashlib
 import logging
@@ -71,13 +74,10 @@ class Splits:
 
     def without_eval_prompts(self) -> "Splits":
         """Remove from the training set every prompt that is in an evaluation set."""
-        eval_ids = set(self.eval.ids)
-        for tasks in self.named.values():
-            eval_ids.update(tasks.ids)
-
+        eval_tasks = Tasks.joined([self.eval, *self.named.values()])
         parts = []
         for part in self.parts:
-            kept = [index for index, task_id in enumerate(part.tasks.ids) if task_id not in eval_ids]
+            kept = _not_evaluated(part.tasks, eval_tasks)
             if not kept:
                 raise RunError(
                     f"Every training task{self._of_one_source} is in the evaluation set. Add tasks, "
@@ -138,6 +138,17 @@ class Splits:
     def _of_one_source(self) -> str:
         """The words that narrow a message to one part of a mix. Without a mix, there are none."""
         return " of one source" if len(self.parts) > 1 else ""
+
+
+def _not_evaluated(tasks: Tasks, eval_tasks: Tasks) -> list[int]:
+    """Return the indices of a source's tasks that are not in an evaluation set."""
+    if tasks.differ_only_in_metadata():
+        ids = tasks.ids_with_metadata()
+        eval_ids = set(eval_tasks.ids_with_metadata())
+    else:
+        ids = tasks.ids
+        eval_ids = set(eval_tasks.ids)
+    return [index for index, task_id in enumerate(ids) if task_id not in eval_ids]
 
 
 def _is_generated_to_fit(part: Part, fits: Callable[[Task], bool], limit: int) -> bool:
@@ -226,14 +237,15 @@ def _hold_out(tasks: Tasks, config: DataConfig, *, with_duplicates: bool) -> Tas
         with_duplicates: Whether to return every task of a chosen prompt, and not only one. Labelled answers
             to one prompt are separate tasks, and the good and the bad are both needed.
     """
-    index_of = {task_id: index for index, task_id in enumerate(tasks.ids)}
+    ids = tasks.ids_with_metadata() if tasks.differ_only_in_metadata() else tasks.ids
+    index_of = {task_id: index for index, task_id in enumerate(ids)}
     mask = config.holdout_seed * _SCRAMBLE % 2**64
     ranked_ids = sorted(index_of, key=lambda task_id: int(task_id, 16) ^ mask)
     chosen_ids = ranked_ids[: math.ceil(len(index_of) * config.holdout)]
 
     if with_duplicates:
         chosen = set(chosen_ids)
-        return tasks.pick(index for index, task_id in enumerate(tasks.ids) if task_id in chosen)
+        return tasks.pick(index for index, task_id in enumerate(ids) if task_id in chosen)
     return tasks.pick(index_of[task_id] for task_id in chosen_ids)
 
 
@@ -245,10 +257,9 @@ def _shuffled(tasks: Tasks) -> Tasks:
 
 def _report_overlap(parts: list[Part], name: str, eval_tasks: Tasks) -> None:
     """Say how many training tasks have a prompt that is in an evaluation set."""
-    eval_ids = set(eval_tasks.ids)
     overlap = 0
     for part in parts:
-        overlap += sum(task_id in eval_ids for task_id in part.tasks.ids)
+        overlap += len(part.tasks) - len(_not_evaluated(part.tasks, eval_tasks))
     if overlap:
         log.warning(
             f"{overlap} training tasks are also in the evaluation set ({name}), and are not trained on."

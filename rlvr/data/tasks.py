@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rlvr.types import Task
+from rlvr.types import TASK_ID_HEX_DIGITS, Task, digest
 
 
 class Tasks(Sequence[Task]):
@@ -45,6 +45,18 @@ class Tasks(Sequence[Task]):
         picked.ids = [self.ids[index] for index in indices]
         picked._items = [self._items[index] for index in indices]
         return picked
+
+    def differ_only_in_metadata(self) -> bool:
+        """Tell whether all tasks have one prompt, and an environment must build each from its metadata."""
+        return len(set(self.ids)) == 1 and len(set(self.ids_with_metadata())) > 1
+
+    def ids_with_metadata(self) -> list[str]:
+        """Return a hash of each task's prompt and metadata. The label of its source does not count."""
+        ids = []
+        for task_id, task in zip(self.ids, self, strict=True):
+            metadata = {str(key): value for key, value in task.metadata.items() if key != "data_source"}
+            ids.append(digest(task_id, metadata)[:TASK_ID_HEX_DIGITS])
+        return ids
 
     def __len__(self) -> int:
         return len(self._items)

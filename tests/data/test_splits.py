@@ -42,6 +42,28 @@ def test_a_given_evaluation_set_is_never_trained_on(tmp_path, warnings_log):
     assert "1 training tasks are also in the evaluation set" in warnings_log()
 
 
+def mazes(start=0, stop=40):
+    for number in range(start, stop):
+        yield Task("Find the way out.", "exit", {"maze": number})
+
+
+def test_tasks_that_differ_only_in_metadata_are_split_by_it(warnings_log):
+    source = {"_target_": "tests.data.test_splits.mazes"}
+    splits = load_splits(DataConfig(train=source), "")
+    assert (len(splits.train), len(splits.eval)) == (38, 2)
+    assert sorted(task.metadata["maze"] for task in splits.everything) == list(range(40))
+
+    splits = load_splits(DataConfig(train=source, eval=source | {"start": 37, "stop": 50}), "")
+    assert [task.metadata["maze"] for task in splits.train] == list(range(37))
+    assert "3 training tasks are also in the evaluation set" in warnings_log()
+
+
+def test_the_same_question_with_other_metadata_is_still_an_overlap(tmp_path):
+    (tmp_path / "eval").write_text('{"question": "a", "answer": 1, "level": 5}')
+    splits = load_splits(DataConfig(train=write(tmp_path / "train", "ab"), eval=str(tmp_path / "eval")), "")
+    assert [task.prompt for task in splits.train] == ["b"]
+
+
 def test_a_data_set_repository_with_its_own_evaluation_split(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     repository = tmp_path / "repository"
