@@ -11,7 +11,7 @@ OPTION_LISTS = ("choices", "options", "answer_choices")
 
 _OPTION_NUMBER = re.compile(r"\d\d?")
 _OPTION_LETTER = re.compile(r"\(?[A-Ja-j]\)?")
-_OPTION_COLUMN = re.compile(r"(?:option|choice)_?(?:[a-z]|\d\d?)|op[a-e]")
+_OPTION_COLUMN = re.compile(r"(?:option|choice)_?(?:[a-j]|\d|10)|op[a-e]")
 """Such as option_a or choice1. The last form is MedMCQA's."""
 
 
@@ -102,15 +102,18 @@ def _option_columns(row: RowColumns) -> list[str]:
     if row.available.keys() >= {"a", "b", "c"} and _has_letter_as_answer(row):  # Or else they are operands.
         return list(takewhile(row.available.__contains__, ascii_lowercase))
 
-    # `options` and `choices` have the form of a column for the letter s.
-    names = [name for name in row.available if _OPTION_COLUMN.fullmatch(name) and name not in OPTION_LISTS]
-    if len(names) < 2:
-        return []
+    names = [name for name in row.available if _OPTION_COLUMN.fullmatch(name)]
     names.sort(key=lambda name: (len(name), name))
+    labels = "".join(name[-1] for name in names)
+    if labels in ("", "a", "0", "1"):
+        return []
 
     question = next((row.cells[name] for name in PROMPTS if name in row.cells), None)
     if not isinstance(question, str) or _lists_options(question, [row.raw(name) for name in names]):
         return []
+    # After an empty cell, each option would get another's letter.
+    if not any(order.startswith(labels) for order in (ascii_lowercase, "0123456789", "1234567890")):
+        raise ValueError(f"an option is missing beside {', '.join(names)}")
     return names
 
 

@@ -82,7 +82,9 @@ def warn_of_unused(place: str, row: RowColumns, names: frozenset[str], messages:
     text = "\n".join(_texts_in(messages))
     for name in sorted(unused):
         value = parse_list_cell(row.raw(name))
-        if _adds_to(text, value) and not _is_label(value):
+        # A column may be the prompt's own lines, joined in another way.
+        pieces = value.splitlines() if isinstance(value, str) else value
+        if _adds_to(text, pieces) and not _is_label(value):
             _warn_once(place.rpartition(", ")[0] or place, row.available[name])
 
 

@@ -32,9 +32,10 @@ def task_of(row, **columns):
         ("musique_100.json", 100, "Passage 20:", "'Stanley Hall'"),
     ],
 )
-def test_real_files(real, name, size, in_prompt, in_reference):
+def test_real_files(real, warnings_log, name, size, in_prompt, in_reference):
     tasks = read_part("data.train", {"file": str(real(name))}).tasks
     assert len(tasks) == size
+    assert "not shown" not in warnings_log()
     assert in_prompt in tasks[0].prompt
     assert in_reference in str(tasks[0].reference)
     if "contests" in name:

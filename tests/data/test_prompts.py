@@ -125,6 +125,7 @@ def test_columns_that_add_nothing_change_nothing(read, warnings_log, form, row, 
         ({"question": "Q", "system": ["x + y = 3"]}, "`system` is not text"),
         ({"question": "Q", "context": {"x": 3}}, "`context` is neither text"),
         ({"question": "Q", "choices": list(range(27))}, "more options than there are letters"),
+        ({"question": "Q", "option_a": "x", "option_c": "z"}, "an option is missing"),
     ],
 )
 def test_what_cannot_be_used_is_refused_by_name(read, form, row, expected):
