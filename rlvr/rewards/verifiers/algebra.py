@@ -5,21 +5,33 @@ module just to name its functions, which is why those import sympy themselves.
 """
 
 import logging
+import re
 import resource
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 from rlvr.rewards.verifiers.equality import is_right
+from rlvr.rewards.verifiers.latex import SetBuilder, set_builder, split
 from rlvr.rewards.verifiers.quantities import read_quantity
 
 MEMORY_BYTES = 2 * 2**30
 COMPUTED_DIGITS = 120
 COMPARED_DIGITS = 100
 """Irrational numbers are equal if they agree to this many significant digits."""
+MAX_VARIABLES = 4
+"""With more, there are too many combinations of signs to try."""
+
+# Small, middling and large, and unlikely to be a root or a pole.
+_TRIAL_SIZES = (Fraction(7, 19), Fraction(43, 13), Fraction(100_003, 17))
+
+# The parser takes any two numbers in a row for a mixed number, and adds them: "2(3)" and "2 3" would be 5.
+_FACTOR_BEFORE_NUMBER = re.compile(r"(?<![_^\d])\d+(?= ?\((?:\d|\\frac))|\)(?= ?\(?(?:\d|\\frac))")
+_NUMBERS_IN_A_ROW = re.compile(r"(?<![_^\d])\d+ \d")
 
 _WARM_UP_PAIRS = [
     (r"\frac{\sqrt{3}}{3}", r"3^{-1/2}"),
@@ -52,12 +64,23 @@ def decide(answers: Sequence[str], references: Sequence[str], seconds: float) ->
 def _parse(text: str) -> Any:
     """Parse the whole of a text, or return None. math-verify's own search would settle for a part."""
     from latex2sympy2_extended.latex2sympy2 import NormalizationConfig, latex2sympy
-    from sympy import Or
+    from sympy import And, Or, Union
 
-    if " or " in text:
-        cases = [_parse(case) for case in text.split(" or ")]
-        if all(_is_condition(case) for case in cases):
-            return Or(*cases)
+    builder = set_builder(text)
+    if builder:
+        return _parse_set(builder)
+    sets = split(text, r"\\cup\b")
+    if any(map(set_builder, sets)):
+        return Union(*map(_parse, sets))
+
+    for word, join in ((r"\bor\b|\\lor\b|\\vee\b", Or), (r"\band\b|\\land\b|\\wedge\b", And)):
+        cases = [case.strip(", ") for case in split(text, word)]
+        if len(cases) > 1 and all(_is_condition(_parse(case)) for case in cases):
+            return join(*map(_parse, cases))
+
+    if _NUMBERS_IN_A_ROW.search(text):
+        return None
+    text = _FACTOR_BEFORE_NUMBER.sub(r"\g<0> \\cdot ", text)
 
     # The parser knows these two as they were before `normalise`.
     text = text.replace(r"\cr", r"\\").replace(" or ", r" \text{ or } ")
@@ -67,17 +90,39 @@ def _parse(text: str) -> Any:
         return None
 
 
+def _parse_set(builder: SetBuilder) -> Any:
+    """Work out a set that is given by a condition. If that has other variables too, return the condition."""
+    import sympy
+
+    domains = [builder.domain] if builder.domain else []
+    conditions = []
+    for clause in split(builder.condition, r"[,;](?! ?or\b)(?: ?and\b)?"):
+        name, *domain = split(clause, r"\\in\b")
+        if name == builder.variable and domain:
+            domains += domain
+        else:
+            conditions.append(_parse(clause))
+
+    if not all(map(_is_condition, conditions)):
+        return None
+    condition = sympy.And(*conditions)
+    sets = [_parse(domain) for domain in domains if domain not in ("R", r"\mathbb{R}")]
+    if condition.free_symbols - {_parse(builder.variable)}:
+        return None if sets else condition
+    return sympy.Intersection(condition.as_set(), *sets)
+
+
 def _same_expression(answer_text: str, reference_text: str) -> bool:
     """Compare numbers to many digits, and the rest with math-verify, which would round numbers to six."""
     import sympy
     from math_verify import verify
 
-    answer = _parse(answer_text)
-    reference = _parse(reference_text)
-    if answer is None or reference is None:
-        return False
-
     try:
+        answer = _parse(answer_text)
+        reference = _parse(reference_text)
+        if answer is None or reference is None:
+            return False
+
         # If i is the only variable, it is the imaginary unit.
         symbols = answer.free_symbols | reference.free_symbols
         if [str(symbol) for symbol in symbols] == ["i"]:
@@ -88,7 +133,9 @@ def _same_expression(answer_text: str, reference_text: str) -> bool:
         if not _is_number(answer) or not _is_number(reference):
             answer_or_set = _as_set(answer, reference)
             reference_or_set = _as_set(reference, answer)
-            return verify(reference_or_set, answer_or_set, timeout_seconds=None)
+            if verify(reference_or_set, answer_or_set, timeout_seconds=None):
+                return True
+            return _same_solutions(answer, reference) or _same_where_real(answer, reference)
 
         answer = _exact(answer)
         reference = _exact(reference)
@@ -100,6 +147,50 @@ def _same_expression(answer_text: str, reference_text: str) -> bool:
         return _is_close(answer, reference, rounding)
     except (ArithmeticError, AttributeError, MemoryError, RuntimeError, TypeError, ValueError):
         return False  # sympy cannot make sense of the answer.
+
+
+def _same_solutions(answer: Any, reference: Any) -> bool:
+    """Compare inequalities in one variable by their solutions. math-verify compares them side by side."""
+    import sympy
+
+    if not _is_condition(answer) or not _is_condition(reference):
+        return False
+    if answer.has(sympy.Eq) or reference.has(sympy.Eq):
+        return False
+    if len(answer.free_symbols) != 1 or answer.free_symbols != reference.free_symbols:
+        return False
+    return answer.as_set() == reference.as_set()
+
+
+def _same_where_real(answer: Any, reference: Any) -> bool:
+    r"""Compare expressions as functions of real variables. To math-verify they are complex.
+
+    So `\sqrt{1/k}` is `1/\sqrt{k}`. But `\sqrt{k^2}` is not `k`, from which it differs below 0.
+    """
+    import sympy
+
+    if not isinstance(answer, sympy.Expr) or not isinstance(reference, sympy.Expr):
+        return False
+    variables = sorted(answer.free_symbols | reference.free_symbols, key=str)
+    if len(variables) > MAX_VARIABLES:
+        return False
+    answer = _exact(answer)
+    reference = _exact(reference)
+
+    # Trials come first, since the first one rules out nearly every wrong answer.
+    for size, signs in product(_TRIAL_SIZES, product((1, -1), repeat=len(variables))):
+        point = {}
+        for index, (variable, sign) in enumerate(zip(variables, signs, strict=True)):
+            point[variable] = sympy.Float(sympy.Rational(sign * size * (index + 1)), COMPUTED_DIGITS)
+        given = answer.xreplace(point).evalf(COMPUTED_DIGITS)
+        expected = reference.xreplace(point).evalf(COMPUTED_DIGITS)
+        is_real = given.is_real or expected.is_real
+        if is_real and abs(given - expected) > abs(expected) / 10**COMPARED_DIGITS:
+            return False
+
+    # Trials prove nothing, and would miss a difference at whole numbers.
+    positive = {variable: sympy.Dummy(positive=True) for variable in variables}
+    return sympy.simplify((answer - reference).xreplace(positive)) == 0
 
 
 def _is_close(answer: Any, reference: Any, rounding: Fraction) -> bool:

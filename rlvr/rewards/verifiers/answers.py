@@ -33,7 +33,12 @@ CORRECTION = _whole_words(
 SECOND_THOUGHTS = ("wait", "actually", "oops", "sorry", "i mean")
 """The corrections that can take an answer back even if no other is marked after them."""
 CONCLUSION = _whole_words(r"so|thus|therefore|hence|then|final|finally|total|gives|but")
-NEGATED = re.compile(r"(?:\bnot|n't|\bnever|\\neq?|!=)(?: be| equal(?: to)?)?[ $*(\\]*\Z", re.IGNORECASE)
+NEGATED = re.compile(
+    r"(?:\bnot=?|n't|\bnever|\\neq?|≠"
+    r"|(?<![^\sxyz])!=)"  # "a != 7" and "x!=7", but "5!=120" and "n!=120" have a factorial.
+    r"(?: be| equal(?: to)?)?[ $*(\\]*\Z",
+    re.IGNORECASE,
+)
 """Matches text that ends in a negation of whatever comes next."""
 SENTENCE_END = re.compile(
     # A full stop, unless it ends an initial or an abbreviation. Each lookbehind must have a fixed width.
@@ -43,6 +48,7 @@ SENTENCE_END = re.compile(
     r"|(?<=[a-z]{2})!\s(?![a-z])"  # After a digit or one letter, it is a factorial.
     r"|\n"
 )
+DISPLAY_MATH = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
 
 _ALTERNATIVE = re.compile(
     r"[\s$.,(\\)\]*]*"
@@ -64,7 +70,6 @@ _ANSWER_MARKER = re.compile(
     r"(?:[\s:]|\*+(?=[\s:]))*",
     re.IGNORECASE | re.MULTILINE,
 )
-_DISPLAY_MATH = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
 # What lies between the two markers of "Answer: the final answer is".
 _START_OF_MARKER = re.compile(r"(?:so )?(?:the|my)(?: final| correct)?", re.IGNORECASE)
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|math\w+|mbox|boxed)\b|[{}\\]")
@@ -206,7 +211,7 @@ def _phrases(text: str, start: int = 0) -> Iterator[Claim]:
         limit = len(text) if is_last else markers[index + 1].start()
 
         # Display maths may span lines, which do not end the sentence.
-        display = _DISPLAY_MATH.match(text, marker.end(), limit)
+        display = DISPLAY_MATH.match(text, marker.end(), limit)
         search_from = display.end() if display else marker.end()
         sentence_end = SENTENCE_END.search(text, search_from, limit)
         end = sentence_end.start() if sentence_end else limit

@@ -37,7 +37,7 @@ _NEGATED_OPTION = re.compile(r"(?:\bnot|n't) (?:option )?\(?[A-Z]\b")
 
 def choice(task: Task, episode: Episode) -> Score:
     """Give 1 if the answer names one option, and its letter is the reference."""
-    accepted = _accepted_letters(task)
+    accepted = accepted_letters(task)
 
     chosen: set[str] = set()
     for answer in _answers(episode.response):
@@ -48,7 +48,7 @@ def choice(task: Task, episode: Episode) -> Score:
     return Score(float(is_right), None, f"chose {letters}")
 
 
-def _accepted_letters(task: Task) -> set[str]:
+def accepted_letters(task: Task) -> set[str]:
     """Return the reference's letters as capitals, without brackets."""
     letters = set()
     for reference in accepted_answers(task.reference):

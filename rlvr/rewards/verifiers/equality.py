@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from rlvr.rewards.verifiers.latex import bracketed, plain, split
-from rlvr.rewards.verifiers.quantities import Quantity, read_quantity
-from rlvr.rewards.verifiers.units import split_unit
+from rlvr.rewards.verifiers.latex import bracketed, plain, set_builder, split
+from rlvr.rewards.verifiers.quantities import Quantity, read_as_one_number, read_quantity
+from rlvr.rewards.verifiers.units import DEGREES, NO_UNIT, RADIANS, split_unit
 
 Compare = Callable[[str, str], bool]
 """Tells whether an answer, its first argument, equals a reference."""
@@ -19,7 +19,13 @@ Compare = Callable[[str, str], bool]
 MAX_DEPTH = 20
 """Answers that are nested more deeply are wrong."""
 
-_RELATION = re.compile(r"[<>]|\\(?:[lg]eq?|[lg]t|neq?|mid)(?![a-z])")
+_RELATION = re.compile(r"[<>]|\\(?:[lg][et]|ne)(?![a-z])")
+# "\forall t > 0," before a statement, or "for all t > 0" after it. Neither may hide a second solution.
+_FOR_ALL = r"(?:\\forall|(?:\\text\{ ?)?\b[fF]or (?:all|every|any)\b(?: ?\})?)"
+_QUANTIFIER = re.compile(
+    rf"^{_FOR_ALL}(?P<before>(?: ?[a-z],(?= ?[a-z] ?[,<>\\]))*[^,:=]*)[,:]"
+    rf"|,? ?{_FOR_ALL}(?P<after>(?:(?!\bor\b)[^=])*)$"
+)
 # What a value may be called: "x", "AB", "\angle ABC", "a_1" or "f(x)".
 _NAME = re.compile(
     r"(?:[a-zA-Z]{1,3}|\\[a-zA-Z]+(?: ?[A-Z]{1,3})?|\\text\{[^{}]*\})(?:_\S+)?(?:\([\w, ]+\))?"
@@ -40,12 +46,12 @@ _OPTION_AND_VALUE = re.compile(r"\\text\{ ?\([A-E]\) ?\} ?(?P<value>.+)")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 _MATRIX = re.compile(r"\\begin\{[pb]?matrix\}(?P<body>(?:(?!\\begin).)*)\\end\{[pb]?matrix\}")
 # What may equal a tuple without looking like one: "x < 2", "\mathbb{R}" or a multiple of a matrix.
-_MAY_EQUAL_A_TUPLE = re.compile(rf"{_RELATION.pattern}|\\mathbb|matrix")
+_MAY_EQUAL_A_TUPLE = re.compile(rf"{_RELATION.pattern}|\\mathbb|\\in\b|matrix")
 # A space between two digits matters: "1 2" is not 12.
 _IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 _LIST_SEPARATOR = r"(?:, ?)?\b(?:and|or)\b|[,;]"
-_EQUALS = r"(?<![<>!])=|\\in\b"
+_EQUALS = r"=|\\in\b"
 _UNION = r"\\cup\b"
 
 
@@ -92,7 +98,7 @@ def same(answer: str, reference: str, algebra: Compare, depth: int = 0) -> bool:
         if point:
             return same_part(point, reference)
 
-    for rule in (_same_lists, _same_equations, _same_tuples):
+    for rule in (_same_quantified, _same_lists, _same_equations, _same_tuples):
         verdict = rule(answer, reference, same_part)
         if verdict is not None:
             return verdict
@@ -110,15 +116,23 @@ def _ask_algebra(answer: str, reference: str, algebra: Compare) -> bool:
             converted = rf"({answer}) \cdot \frac{{{factor.numerator}}}{{{factor.denominator}}}"
         if algebra(converted, reference):
             return True
+
+    # An angle without a unit may be in radians. No fraction converts those exactly.
+    if answer_unit == DEGREES and reference_unit in (NO_UNIT, RADIANS):
+        return algebra(rf"({answer}) \cdot \frac{{\pi}}{{180}}", reference)
+    if reference_unit == DEGREES and answer_unit in (NO_UNIT, RADIANS):
+        return algebra(answer, rf"({reference}) \cdot \frac{{\pi}}{{180}}")
     return False
 
 
 def _same_scalars(answer: str, reference: str) -> bool | None:
     """Compare numbers, times, options and words."""
-    answer_quantity = read_quantity(answer)
-    if answer_quantity:
-        reference_quantity = read_quantity(reference)
-        if reference_quantity:
+    answer_quantity = read_as_one_number(answer)
+    reference_quantity = answer_quantity and read_as_one_number(reference)
+    if answer_quantity and reference_quantity:
+        # "2,5" is a decimal beside a plain number. Beside "5,2" it is a list.
+        may_be_lists = "," in answer and not read_quantity(answer) and not read_quantity(reference)
+        if not may_be_lists:
             return answer_quantity.equals(reference_quantity)
 
     answer = plain(answer)
@@ -182,6 +196,19 @@ def _same_words(answer: str, reference: str) -> bool | None:
     return answer.casefold().removeprefix("the ") == reference.casefold().removeprefix("the ")
 
 
+def _same_quantified(answer: str, reference: str, same_part: Compare) -> bool | None:
+    """Compare statements that hold "for all" of something. That may be left out, but not changed."""
+    quantifiers = [_QUANTIFIER.search(text) for text in (answer, reference)]
+    if not any(quantifiers):
+        return None
+
+    ranges = [(found["before"] or found["after"] or "").strip() for found in quantifiers if found]
+    bounds = [text for text in ranges if _RELATION.search(text)]
+    if len(bounds) == 2 and not same_part(bounds[0], bounds[1]):
+        return False
+    return same_part(_QUANTIFIER.sub("", answer).strip(), _QUANTIFIER.sub("", reference).strip())
+
+
 def _same_lists(answer: str, reference: str, same_part: Compare) -> bool | None:
     """Compare lists of solutions, sets and unions, in any order."""
     given = _members(answer)
@@ -191,8 +218,13 @@ def _same_lists(answer: str, reference: str, same_part: Compare) -> bool | None:
         expected = split(reference, _UNION)
         if len(given) == 1 or len(expected) == 1:
             return None
-    elif bool(_RELATION.search(answer)) != bool(_RELATION.search(reference)):
+    elif _has_condition(answer) != _has_condition(reference):
         return None  # Inequalities may describe intervals.
+    if _has_condition(answer):
+        # "1 < x < 5" is two inequalities in one, and between inequalities "and" is not "or".
+        mixes_connectives = {"and", "or"} <= set(f"{answer} {reference}".split())
+        if len(given) != len(expected) or mixes_connectives:
+            return None
 
     if len(expected) == 1:
         return all(same_part(member, expected[0]) for member in given)
@@ -208,12 +240,17 @@ def _same_lists(answer: str, reference: str, same_part: Compare) -> bool | None:
     return True
 
 
+def _has_condition(text: str) -> bool:
+    """Tell whether a text has an inequality, or is a set that is given by a condition."""
+    return bool(_RELATION.search(text) or set_builder(text))
+
+
 def _members(text: str) -> list[str]:
     """Return the members of a list or set, with both values of a plus-or-minus."""
     if read_quantity(text):
         return [text]  # The comma of "1,080" separates nothing.
     inside = bracketed(text)
-    if inside and inside.brackets == "{}" and inside.content and not _RELATION.search(text):
+    if inside and inside.brackets == "{}" and inside.content and not _has_condition(text):
         text = inside.content
 
     members = []
@@ -234,20 +271,23 @@ def _same_equations(answer: str, reference: str, same_part: Compare) -> bool | N
     reference_is_equation = len(reference_sides) > 1
 
     if not answer_is_equation and not reference_is_equation:
-        # Of "\sqrt{2} \approx 1.41", the exact value counts.
-        exact, *rounded = split(answer, r"\\approx\b|≈")
-        if exact and len(rounded) == 1:
-            return same_part(exact, reference)
-        return None
+        # Of "\sqrt{2} \approx 1.41", the exact value counts. "x \approx 11" has only the other.
+        exact, *rounded = split(answer, r"\\approx(?![a-z])|≈")
+        if len(rounded) != 1:
+            return None
+        is_name = not exact or (_NAME.fullmatch(exact) and exact not in ("e", r"\pi"))
+        return same_part(rounded[0] if is_name else exact, reference)
 
     if answer_is_equation and reference_is_equation:
         if _NAME.fullmatch(answer_sides[0]) and answer_sides[0] == reference_sides[0]:
             return same_part(answer_sides[-1], reference_sides[-1])
         return None
 
-    left = answer_sides[0] if answer_is_equation else reference_sides[0]
+    left, *_, right = answer_sides if answer_is_equation else reference_sides
     is_name = _NAME.fullmatch(left) or _TUPLE_OF_NAMES.fullmatch(left)
-    is_arithmetic = not _VARIABLE.search(left.replace(" x ", "*"))
+    # In "7 = 2a + c" the variables make it an equation to solve. The imaginary unit and e are none.
+    variables = _VARIABLE.findall(f"{left.replace(' x ', '*')} = {split_unit(right)[0]}")
+    is_arithmetic = set(variables) <= {"e", "i"}
     if not is_name and not is_arithmetic:
         return False
     return same_part(answer_sides[-1], reference_sides[-1])
@@ -297,7 +337,7 @@ def _read_tuple(text: str) -> _Tuple | None:
         return _Tuple(shape, [entry for row in rows for entry in row])
 
     inside = bracketed(text)
-    if not inside:
+    if not inside or set_builder(text):
         return None
     entries = split(inside.content, ",")
     return _Tuple(inside.brackets, entries) if len(entries) > 1 else None

@@ -5,6 +5,9 @@ import unicodedata
 from collections.abc import Callable
 from typing import NamedTuple
 
+FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|exp|ln|log|max|min"
+"""A pattern for the functions that have a backslash in LaTeX, and none in plain text."""
+
 _SYMBOLS = str.maketrans(
     {
         "\N{MINUS SIGN}": "-",
@@ -20,6 +23,8 @@ _SYMBOLS = str.maketrans(
         "∞": r"\infty ",
         "≤": r"\le ",
         "≥": r"\ge ",
+        "≠": r"\ne ",
+        "∀": r"\forall ",
         "∈": r"\in ",
         "∅": r"\emptyset ",
         "°": r"^\circ ",
@@ -39,17 +44,34 @@ def _spell_out_suffix(price: re.Match[str]) -> str:
 _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     # A matrix's line break gets a name, so that its second backslash cannot start a command.
     (r"\\\\(?:\[\d+\w\w\])?", r" \\cr "),
+    # A comma in braces is a decimal point where it cannot group thousands: "0{,}125" and "3{,}14".
+    (r"(?<=\d) ?\{ ?, ?\} ?(?=\d)", "{,}"),
+    (r"(?:(?<=(?<!\d)0)|(?<=\d{4}))\{,\}(?=\d)|(?<=\d)\{,\}(?=\d)(?!\d{3}(?!\d))", "."),
     # Thousands separators: "1{,}080" and "1\,250".
     (r"(?<=\d)(?:,\\! *|\{,\}|\\[, ])(?=\d{3}(?!\d))", ""),
-    # Sizes, delimiters of maths, and spacing.
-    (r"\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?|\\(?:displaystyle|!)|\\[()\[\]]|`", ""),
+    # Sizes, delimiters of maths, quotation marks and spacing.
+    (r"\\(?:left|right|middle|[bB]igg?[lrm]?)(?![a-zA-Z])\.?|\\(?:displaystyle|!)|\\[()\[\]]|[`“”]", ""),
+    (r'^"(.*)"\.?$', r"\1"),
     (r"\\[,;: ]|\\q?quad\b", " "),
     # "2**3" is a power. Other double stars, and single ones at either end, are Markdown.
-    (r"(?<=[\w)])\*\*(?=[\d(])", "^"),
+    (r"(?<=[\w)])\*\*(?=-?[\d(]|[knx]\b)", "^"),
     (r"\*\*|^\s*\*|\*\s*$", ""),
     # Synonyms and fonts.
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\varnothing", r"\\emptyset"),
+    (r"\\(?:mid|[lr]?vert)(?![a-zA-Z])", "|"),
+    (r"\\colon(?![a-zA-Z])", ":"),
+    (r"\\le(?:qslant|qq?)(?![a-zA-Z])|<=|[⩽≦]", r"\\le "),
+    (r"\\ge(?:qslant|qq?)(?![a-zA-Z])|>=|[⩾≧]", r"\\ge "),
+    (r"(?<=[\d)])!=", "! ="),  # A factorial.
+    (r"\\neq(?![a-zA-Z])|\\not ?=|!=", r"\\ne "),
+    # The colon of a set, which a condition follows, is no ratio.
+    (r"(\\\{[^|:]*):(?=[^:]*(?:[<>=]|\\(?:in|[lgn]e)\b))", r"\1|"),
+    # A matrix may be an array in brackets.
+    (
+        r"[(\[] *\\begin\{(?:array\}\{[lcr ]*|[pb]?matrix)\}((?:(?!\\begin|\\end).)*)\\end\{\w+\} *[)\]]",
+        r"\\begin{pmatrix}\1\\end{pmatrix}",
+    ),
     (r"\\(?:text(?:bf|it|rm|sf|tt|normal)|mbox|mathrm)\s*\{", r"\\text{"),
     (r"\\(?:boxed|fbox|math(?:bf|it|sf)|boldsymbol|bm|underline)\s*\{((?:[^{}]|\{[^{}]*\})*)\}", r"\1"),
     # What is set as text, but is maths: no letters, e, i, "or", "and", or a number and its unit.
@@ -61,14 +83,23 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(\\\$[\d.,]+) ?([kKMB])\b", _spell_out_suffix),
     (r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|\\degree", r" \\text{degrees}"),
     (r"\\?%", r" \\text{percent}"),
-    # Plain text becomes LaTeX: "sqrt(2)" and "pi".
-    (r"\\sqrt\s*\(([^()]*)\)|\\sqrt (\d+)|(?<![\\a-z])sqrt\(([^()]*)\)", r"\\sqrt{\1\2\3}"),
-    (r"(?<![\\a-zA-Z])pi\b", r"\\pi"),
+    # Plain text becomes LaTeX. Without brackets, "min" and "sec" are units.
+    (rf"\\(?:text|operatorname)\{{ ?({FUNCTIONS}|abs) ?\}} ?(?=\()", r" \1"),
+    (r"(?<![a-zA-Z])a(?=(?:sin|cos|tan)\()", "arc"),
+    (r"(?<![\\a-zA-Z])log(2|10)(?=\()", r"log_{\1}"),
+    (rf"(?<![\\a-zA-Z])({FUNCTIONS})(?=(?:\^\d)?\()", r"\\\1"),
+    (r"(?<![\\a-zA-Z])(sin|cos|tan|cot|ln|log)(?= ?[\d(^_\\]| [a-z]\b|x\b)", r"\\\1 "),
+    (r"(?<![\\a-zA-Z])(pi\b|sqrt)", r"\\\1"),
     # A root always has braces. An exponent or an index has them only around several characters.
-    (r"\\sqrt\s*(\w)", r"\\sqrt{\1}"),
-    (r"\^(\d{2,})", r"^{\1}"),
+    (r"\\sqrt (\d+)|\\sqrt\s*(\w)", r"\\sqrt{\1\2}"),
+    (r"\^(-?\d+(?:\.\d+)?)", r"^{\1}"),
     (r"([_^])\{(\w)\}", r"\1\2"),
     (r"\s+", " "),
+    # The degrees in "\sin 30^\circ" are no unit of the whole.
+    (
+        r"(\\(?:sin|cos|tan|cot|sec|csc) ?(?:\^\d)?[ ({]*)([\d.]+) \\text\{degrees\}",
+        r"\1(\\frac{\2\\pi}{180})",
+    ),
 ]
 _COMPILED_REWRITES = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
 
@@ -76,6 +107,12 @@ _ARGUMENT = r"(\{[^{}]*\}|\\[a-zA-Z]+|[^\s{}\\])"
 _FRACTION = re.compile(rf"\\frac\s*{_ARGUMENT}\s*{_ARGUMENT}")
 _SUPERSCRIPT = re.compile("[⁻⁰¹²³⁴-⁹]+")
 _BEFORE_FRACTION_CHARACTER = re.compile("(?=[¼-¾⅐-⅞])")
+_DOUBLED_BACKSLASH = re.compile(r"\\\\(?=[a-zA-Z]{2})")
+_PARENTHESIS = re.compile(r"(?:(?P<call>\\sqrt|\^|(?<![\\a-zA-Z])abs) ?)?\(|\)")
+_CALLS = {r"\sqrt": (r"\sqrt{", "}"), "^": ("^{", "}"), "abs": ("|", "|"), None: ("(", ")")}
+_SET_BUILDER = re.compile(
+    r"(?P<variable>[a-zA-Z]|\\[a-z]+)(?: ?\\in ?(?P<domain>[^|:]+?))? ?[|:] ?(?P<condition>.*[<>=\\].*)"
+)
 _DOLLAR = re.compile(r"(?<!\\)\$")
 _OTHER_CURRENCY = re.compile("[€£¥₹]")
 _BRACKET = r"(?P<open>\\begin\b|\\langle\b|[(\[{])|(?P<close>\\end\b|\\rangle\b|[)\]}])"
@@ -90,6 +127,14 @@ class Bracketed(NamedTuple):
     content: str
 
 
+class SetBuilder(NamedTuple):
+    r"""A set that is given by a condition, as in `\{x \in \mathbb{Z} | x > 2\}`."""
+
+    variable: str
+    domain: str | None
+    condition: str
+
+
 def normalise(text: str) -> str:
     r"""Remove what only changes the look. Words stay in `\text{}`, and a currency sign becomes `\$`."""
     # NFKC alone would turn "2³" into 23, and "1½" into 11/2.
@@ -102,9 +147,27 @@ def normalise(text: str) -> str:
     text = _DOLLAR.sub(r"\\$" if is_money else "", text)
     text = _OTHER_CURRENCY.sub(r"\\$", text)
 
+    # Outside a matrix, "\\frac" has been escaped once too often.
+    if r"\begin" not in text:
+        text = _DOUBLED_BACKSLASH.sub(r"\\", text)
+
     for pattern, replacement in _COMPILED_REWRITES:
         text = pattern.sub(replacement, text)
-    return _brace_fractions(text).strip().rstrip(".,;: ")
+    return _brace_fractions(_rewrite_calls(text)).strip().rstrip(".,;: ")
+
+
+def _rewrite_calls(text: str) -> str:
+    """Give `sqrt(...)`, `abs(...)` and `^(...)` the brackets that they have in LaTeX, however they nest."""
+    closings: list[str] = []
+
+    def rewrite(parenthesis: re.Match[str]) -> str:
+        if parenthesis[0] == ")":
+            return closings.pop() if closings else ")"
+        opening, closing = _CALLS[parenthesis["call"]]
+        closings.append(closing)
+        return opening
+
+    return _PARENTHESIS.sub(rewrite, text)
 
 
 def _brace_fractions(text: str) -> str:
@@ -157,3 +220,12 @@ def bracketed(text: str) -> Bracketed | None:
 
     brackets = (opening + closing).replace(r"\langle", "(").replace(r"\rangle", ")")
     return Bracketed(brackets.replace("\\", ""), content.strip())
+
+
+def set_builder(text: str) -> SetBuilder | None:
+    """Take apart a set that is given by a condition, or return None if the text is no such set."""
+    inside = bracketed(text)
+    if not inside or inside.brackets != "{}":
+        return None
+    match = _SET_BUILDER.fullmatch(inside.content)
+    return SetBuilder(*match.groups()) if match else None

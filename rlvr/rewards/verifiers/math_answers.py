@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from rlvr.rewards.base import UnusableError, accepted_answers
 from rlvr.rewards.verifiers.answers import (
+    DISPLAY_MATH,
     NEGATED,
     SENTENCE_END,
+    Claim,
     afterthought,
     final_claims,
     without_reasoning,
 )
-from rlvr.rewards.verifiers.latex import normalise
+from rlvr.rewards.verifiers.latex import FUNCTIONS, normalise
 from rlvr.rewards.verifiers.units import SCALES, UNITS
 
 MAX_CHARACTERS = 2000
@@ -40,19 +42,46 @@ _DELIMITED_MATH = re.compile(
 )
 _COMMAND_WITH_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]*\}")
 # Two letters or more, which are no command and no function.
-_PROSE_WORD = re.compile(r"(?<![\\a-zA-Z])(?!sqrt|sin|cos|tan|log|pi\b|ln\b)[a-zA-Z]{2,}")
+_PROSE_WORD = re.compile(rf"(?<![\\a-zA-Z])(?!(?:a?(?:{FUNCTIONS})x?|sqrt|abs|pi)(?![a-zA-Z]))[a-zA-Z]{{2,}}")
 _DIGIT_OR_SYMBOL = re.compile(r"[\d\\¼-¾π]")
 _OPERATOR = re.compile(r"[-+*/=<>^\u00d7\u00f7\u00b7\u2212\u2264\u2265]+")
 # A bullet or a dangling "=" at the start, and GSM8K's notes for a calculator: "<<3*15=45>>".
 _CLUTTER = re.compile(r"^(?:[=*] |- (?=.*=))|<<[^<>]*>>")
 # Where an answer ends and a remark on it starts.
-_ASIDE = re.compile(r",? (?:because|since|which|as|so|after|given|when)\b|,? \((?!or\b)[a-zA-Z]{2,}|, not\b")
-_BOUND = re.compile(r"\b(?:than|at least|at most)$")
-_JOINER = re.compile(
-    r"(?:and|to|or|and/or|(?:or |but )?(?:maybe|perhaps|possibly|(?:it )?(?:could|might|may)(?: also)? be))",
+_ASIDE = re.compile(
+    r",? (?:because|since|which|as|so|given|when)\b|, not\b"
+    r"|,? \((?!or\b|pi\b)[a-zA-Z]{2,}+(?!\()"  # "(see above)", but not "(sqrt(2))".
+)
+# "If she has 3 hens," before the clause that answers.
+_OPENING_CLAUSE = re.compile(
+    r"^(?:(?:that )?(?:if|when|after|before|once|since|because|given|with)\b.*?|[^,]* later), (?=.*\d)",
     re.IGNORECASE,
 )
-_ENDS_IN_HEDGE = re.compile(r"\b(?:or|maybe|perhaps)$")
+_NEW_CLAUSE = re.compile(r"[,;\u2013\u2014]| - |\b(?:and(?= )|but|if|that|who|where|while|after|before)\b")
+# The words before a number that is what a sentence tells, as in "3 shirts cost 45".
+_BEFORE_RESULT = re.compile(
+    r"(?:(?<!\bto )\b(?:is|are|was|were|ha(?:s|ve|d)|paid|made|spent|got"
+    r"|(?:equal|cost|pay|get|give|make|earn|need|take|spend|weigh|hold|total|leave)s?)"
+    r"|\b(?:(?:will|would|must) be|(?:comes?|amounts?|equal) to|total of|left with|in fact|in all))"
+    r"(?: about| approximately| exactly| only)?:?$",
+    re.IGNORECASE,
+)
+# The words before a number that only sets the scene, as in "after 3 days" and "on day 3".
+_BEFORE_CIRCUMSTANCE = re.compile(
+    r"\b(?:(?:after|before|during|within|in|on|at|by|for|from|of|to|with|over|among|between|per)"
+    r"(?: the)?(?: \w+)?|that|the|all|every|these|his|her|their|\w+ing)$",
+    re.IGNORECASE,
+)
+_OFFERS_ANOTHER = re.compile(r"\b(?:or|maybe|perhaps|possibly)\b")
+_FINAL_ANSWER = re.compile("final answer is")
+# "\frac" in a string that was not escaped starts with a form feed, and "\times" with a tab.
+_LOST_BACKSLASH = re.compile(r"(?:^|[\b\t\f])(?:(?:rac|oxed|egin|ext)\{|imes\b)")
+_BOUND = re.compile(r"\b(?:than|at least|at most)$")
+_JOINER = re.compile(
+    r"and|to|or|and/or|plus|minus|times|over|divided by|(?:or |but )?(?:maybe|perhaps|possibly)",
+    re.IGNORECASE,
+)
+_ENDS_IN_HEDGE = re.compile(r"\b(?:or|maybe|perhaps|(?:could|might|may)(?: also)? be)$")
 # "Negative 5" and "is minus 5", but not the subtraction "8 minus 5".
 _SPOKEN_SIGN = re.compile(r"\b(?:(?i:negative)|((?:is|be|equals) )minus) (?=\$?\d)")
 _IDEOGRAPHS = re.compile("[\u3000-\u9fff\uff0c\uff1a]+")
@@ -83,6 +112,8 @@ def math_references(reference: Any) -> list[str]:
     for text in accepted_answers(reference):
         if final_claims(text) is not None:
             answer = ", ".join(math_answers(text))
+        elif _LOST_BACKSLASH.search(text):
+            raise UnusableError(f"the reference {text[:80]!r} has lost a backslash; double it in the file")
         elif _is_worked_solution(text):
             raise UnusableError(r"the reference is a worked solution with no \boxed{} or #### answer")
         else:
@@ -90,6 +121,9 @@ def math_references(reference: Any) -> list[str]:
 
         if not answer:
             raise UnusableError(f"the reference {text[:80]!r} holds no answer")
+        has_cases = r"\begin" in answer  # A lone brace may stand before them.
+        if answer.count("{") != answer.count("}") and not has_cases:
+            raise UnusableError(f"the braces in the reference {text[:80]!r} do not match")
         references.append(answer)
     return references
 
@@ -117,6 +151,7 @@ def _raw_answers(text: str) -> list[str]:
     claims = final_claims(text)
     if claims is None:
         return _unmarked_answers(text)
+    claims = _final_answer_after_boxes(text, claims) or claims
 
     answers = []
     for claim in claims:
@@ -135,6 +170,23 @@ def _raw_answers(text: str) -> list[str]:
     return answers
 
 
+def _final_answer_after_boxes(text: str, claims: list[Claim]) -> list[Claim]:
+    """Return a bare "final answer" that follows the last box, which then held only a step on the way."""
+    if not claims or not claims[-1].boxed or not re.search(r"\d", claims[-1].text):
+        return []
+    marker = _FINAL_ANSWER.search(text, claims[-1].end)
+    if not marker:
+        return []
+
+    start = marker.start()
+    later = []
+    for claim in final_claims(text[start:]) or []:
+        if _has_prose(claim.text[:MAX_CHARACTERS]) or not re.search(r"\d", claim.text):
+            return []
+        later.append(Claim(claim.text, start + claim.start, start + claim.end))
+    return later
+
+
 def _unmarked_answers(text: str) -> list[str]:
     """Take a reply that is all maths as it is. From any other, take its last value and those beside it."""
     if re.search(r"\d", text):
@@ -142,42 +194,68 @@ def _unmarked_answers(text: str) -> list[str]:
     if "\n" not in text and not _has_prose(text[:MAX_CHARACTERS]):
         return [text]
 
-    for sentence in reversed(SENTENCE_END.split(text)):
+    # Display maths may span lines, which end no sentence.
+    ending = DISPLAY_MATH.sub(lambda maths: " ".join(maths[0].split()), text[-MAX_CHARACTERS:])
+    for sentence in reversed(SENTENCE_END.split(text[:-MAX_CHARACTERS] + ending)):
         if _GIVING_UP.search(sentence):
             return []
         values = list(_values(sentence[-MAX_CHARACTERS:]))
         if not values:
             continue
 
-        first = len(values) - 1
-        while first > 0 and _joins(values[first].lead_in):
-            first -= 1
-        if NEGATED.search(values[first].lead_in):
+        last = _side_by_side(values)[-1]
+        if NEGATED.search(last[0].lead_in):
             return []
-        return [value.text for value in values[first:]]
+        return [value.text for value in last]
     return [text]
 
 
 def _answers_in_phrase(phrase: str) -> list[str]:
-    """Take the first value after "the answer is", and any that are offered beside it."""
+    """Take the value that the words after "the answer is" tell, and any that are offered beside it."""
     # One character over the limit is kept, so that an answer that is too long is still seen to be.
-    phrase = _ASIDE.split(phrase[: MAX_CHARACTERS + 1])[0]
+    phrase = _OPENING_CLAUSE.sub("", phrase[: MAX_CHARACTERS + 1])
+    phrase = _ASIDE.split(phrase)[0]
     if not _has_prose(phrase):
         return [phrase]
     values = list(_values(phrase))
     if not values:
         return [phrase]
 
-    first = values[0]
-    if NEGATED.search(first.lead_in) or _BOUND.search(first.lead_in):
+    told = _told(_side_by_side(values))
+    if NEGATED.search(told[0].lead_in) or _BOUND.search(told[0].lead_in):
         return []
+    return [value.text for value in told]
 
-    answers = [first.text]
-    for value in values[1:]:
-        if not _joins(value.lead_in):
+
+def _told(groups: list[list[_Value]]) -> list[_Value]:
+    """Pick what a sentence tells: the values after its verb, or else the first that do not set the scene."""
+    told: list[_Value] = []
+    for group in groups:
+        lead_in = group[0].lead_in
+        if told and _OFFERS_ANOTHER.search(lead_in):
+            return told + group
+        if told and _NEW_CLAUSE.search(lead_in):
             break
-        answers.append(value.text)
-    return answers
+        if _BEFORE_RESULT.search(lead_in) or (not told and not _BEFORE_CIRCUMSTANCE.search(lead_in)):
+            told = group
+    if told:
+        return told
+
+    # "After 3 days it is up by 18" has its clause last. "After 3 days with 2 pumps" has none.
+    opens_with_scene = _BEFORE_CIRCUMSTANCE.fullmatch(groups[0][0].lead_in)
+    ends_with_clause = len(groups[-1][0].lead_in.split()) > 2
+    return groups[-1] if opens_with_scene and ends_with_clause else groups[0]
+
+
+def _side_by_side(values: list[_Value]) -> list[list[_Value]]:
+    """Group the values that are offered together."""
+    groups = [values[:1]]
+    for value in values[1:]:
+        if _joins(value.lead_in):
+            groups[-1].append(value)
+        else:
+            groups.append([value])
+    return groups
 
 
 def _joins(words: str) -> bool:
@@ -196,7 +274,7 @@ def _values(sentence: str) -> Iterator[_Value]:
         # Operators and letters alone, such as a dash between words, are no value.
         if is_maths and _DIGIT_OR_SYMBOL.search(text):
             yield _Value(_tidy(text), lead_in)
-            lead_in = ""
+            lead_in = "," if text.endswith((",", ";")) else ""
         else:
             lead_in = f"{lead_in} {text}".strip()
 

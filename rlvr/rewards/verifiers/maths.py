@@ -13,7 +13,7 @@ from rlvr.rewards.verifiers.answers import describe_answers
 from rlvr.rewards.verifiers.equality import is_right
 from rlvr.rewards.verifiers.latex import split
 from rlvr.rewards.verifiers.math_answers import math_answers, math_references
-from rlvr.rewards.verifiers.quantities import Quantity, read_quantity
+from rlvr.rewards.verifiers.quantities import Quantity, read_as_one_number
 from rlvr.rewards.workers import WorkerDiedError
 from rlvr.types import Episode, Score, Task
 
@@ -46,7 +46,7 @@ async def math(tools: Tools, task: Task, episode: Episode, seconds: PositiveFloa
 
 def gsm8k(task: Task, episode: Episode) -> Score:
     """Give 1 if the final answer is the reference's number."""
-    references = _numeric_references(task)
+    references = numeric_references(task)
     answers = math_answers(episode.response)
     right = any(is_right(answers, reference, _never_equal) for reference in references)
     return _score(right, answers)
@@ -54,7 +54,7 @@ def gsm8k(task: Task, episode: Episode) -> Score:
 
 def docmath(task: Task, episode: Episode, tolerance: NonNegativeFloat = 0.0015) -> Score:
     """Give 1 if the final number is within a share of the reference, which may leave out "million"."""
-    references = _numeric_references(task)
+    references = numeric_references(task)
     answers = math_answers(episode.response)
     for reference in references.values():
         if answers and all(_is_close(answer, reference, tolerance) for answer in answers):
@@ -75,7 +75,7 @@ def _never_equal(answer: str, reference: str) -> bool:
 def _is_close(answer: str, reference: Quantity, tolerance: float) -> bool:
     """Tell whether the number at the end of an answer is within the share `tolerance` of a reference."""
     result = split(answer, r"=|\\approx\b|≈")[-1]
-    quantity = read_quantity(result)
+    quantity = read_as_one_number(result)
     if not quantity:
         return False
 
@@ -89,11 +89,11 @@ def _is_close(answer: str, reference: Quantity, tolerance: float) -> bool:
     return any(abs(value - reference.number) <= allowed for value in values)
 
 
-def _numeric_references(task: Task) -> dict[str, Quantity]:
+def numeric_references(task: Task) -> dict[str, Quantity]:
     """Return the accepted answers by their normalised text. Each must be a number."""
     numbers = {}
     for text in math_references(task.reference):
-        number = read_quantity(text)
+        number = read_as_one_number(text)
         if not number:
             raise UnusableError(f"the reference {text[:80]!r} is not a number; use reward=math")
         numbers[text] = number

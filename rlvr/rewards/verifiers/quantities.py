@@ -29,6 +29,8 @@ _NUMBER = re.compile(
     rf"(?P<latex>\\frac\{{)?(?P<numerator>-?{_DECIMAL})(?(latex)\}}\{{| ?/ ?)"
     rf"(?P<denominator>-?{_DECIMAL})(?(latex)\}}))"
 )
+# "3,14" or "1.234,5", with any sign and unit.
+_DECIMAL_COMMA = re.compile(r"(\D*)(\d+|[1-9]\d{0,2}(?:\.\d{3})+),(\d+\D*)")
 
 
 def _numbers_by_name() -> dict[str, Fraction]:
@@ -110,6 +112,16 @@ def read_quantity(text: str) -> Quantity | None:
     if number is None:
         return None
     return Quantity(sign * number, unit)
+
+
+def read_as_one_number(text: str) -> Quantity | None:
+    """Read maths that is known to be no list. A comma that cannot group thousands is then a decimal point."""
+    quantity = read_quantity(text)
+    match = _DECIMAL_COMMA.fullmatch(text)
+    if quantity or not match:
+        return quantity
+    sign, whole, rest = match.groups()
+    return read_quantity(f"{sign}{whole.replace('.', '')}.{rest}")
 
 
 def _read_decimal(match: re.Match[str]) -> tuple[Fraction, Fraction]:

@@ -91,6 +91,7 @@ _VALUE_AND_WORDS = re.compile(
     r"(?: ?\^[23])?)+))"
 )
 _UNIT_TOKEN = re.compile(r"[a-z]+|/|\^[23]")
+_PERCENT = re.compile(r"\b(?:per cent|pct)\b")
 # Words that change the value, and so must not be dropped as a unit: "5 or six", "2 thirds", "3 squared".
 _NOT_A_UNIT = re.compile(
     r"\b(?:or|not|and|plus|minus|over|factorial|root|half|halves|thirds?|quarters|fourths?|fifths?|tenths?"
@@ -135,6 +136,8 @@ class Unit:
 
 
 NO_UNIT = Unit()
+DEGREES = Unit(dimensions=frozenset({("angle", 1)}), size=UNITS["degree"].size)
+RADIANS = Unit(dimensions=DEGREES.dimensions, size=UNITS["radian"].size)
 
 
 def split_unit(text: str) -> tuple[str, Unit]:
@@ -145,6 +148,7 @@ def split_unit(text: str) -> tuple[str, Unit]:
     match = _VALUE_AND_WORDS.fullmatch(text) if len(text) < MAX_CHARACTERS else None
     if match:
         spelled_out = plain(match["words"]).lower().replace("mph", "mi/h").replace("kph", "km/h")
+        spelled_out = _PERCENT.sub("percent", spelled_out)
         tokens = _UNIT_TOKEN.findall(spelled_out)
         if _is_unit(match["words"], tokens) and not _NOT_A_UNIT.search(spelled_out):
             text = match["value"].strip()
