@@ -58,7 +58,7 @@ def test_every_real_answer_is_accepted(real, reward):
         ("1992 1993 1994", "1993", [0, 0, 0, 0]),
         (".5", "5", [0, 0, 0, 0]),
         ("दिन", "दान", [0, 0, 0, 0]),
-        ("Vitamin", "Vitamin A", [0, 2 / 3, 0, 1]),
+        ("Vitamin", "Vitamin A", [0, 2 / 3, 0, 0]),
         ("Answer: Prof. Plum", "Prof. Plum", [1, 1, 1, 1]),
         ("A", "A", [1, 1, 1, 1]),
         ("Truth or Consequences", "Truth or Consequences", [1, 1, 1, 1]),
@@ -66,6 +66,39 @@ def test_every_real_answer_is_accepted(real, reward):
 )
 def test_what_tells_them_apart(response, reference, rewards):
     assert [grade(name, [(response, reference)])[0].reward for name in IN_WORDS] == pytest.approx(rewards)
+
+
+def test_a_part_of_the_reference_must_name_what_the_whole_does():
+    enough = {
+        "Marie Curie": ["Curie"],
+        "Orange River": ["It is the Orange River."],
+        "University of Otago": ["Otago"],
+        "Pacific Ocean": ["the Pacific"],
+        "Ulm, Germany": ["Ulm"],
+        "Martin Luther King Jr.": ["Martin Luther King"],
+        "United States of America": ["United States"],
+        "42 episodes": ["42"],
+        "King Henry VIII": ["Henry VIII"],
+    }
+    too_little = {
+        "University of Otago": ["University", "University of"],
+        "Orange River": ["The answer is river."],
+        "New South Wales": ["New", "New South", "Wales", "South Wales"],
+        "14 March 1879": ["14", "March", "1879", "14 March", "March 1879"],
+        "March 14, 1879": ["March 14", "1879"],
+        "Marie Curie": ["Marie"],
+        "Ulm, Germany": ["Germany"],
+        "Apollo 11": ["Apollo", "11"],
+        "King Henry VIII": ["King", "Henry", "VIII"],
+        "Stephen King": ["Stephen"],
+        "3 million people": ["3", "people"],
+        "lead singer": ["singer"],
+        "Gone with the Wind": ["Wind"],
+        "Ann, Bob and Eve": ["Ann", "Eve"],
+    }
+    cases = [(part, whole, 1) for whole, parts in enough.items() for part in parts]
+    cases += [(part, whole, 0) for whole, parts in too_little.items() for part in parts]
+    assert not mistakes("two_way_substring", cases)
 
 
 def test_choice():

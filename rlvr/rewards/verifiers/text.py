@@ -13,6 +13,7 @@ from rlvr.rewards.verifiers.answers import (
     without_reasoning,
     without_text_commands,
 )
+from rlvr.rewards.verifiers.short_forms import FILLERS, is_short_form
 from rlvr.types import Episode, Score, Task
 
 Words = list[str]
@@ -20,8 +21,6 @@ Measure = Callable[[Words, Words], float]
 """Scores the words of an answer against those of a reference."""
 
 ARTICLES = {"a", "an", "the"}
-FILLERS = {"of", "in", "on", "at", "to", "for", "by", "and", "or", "is", "was", "it", "with", "from", "de"}
-"""Words that earn no partial credit by themselves."""
 HEDGES = {"or", "either", "maybe", "perhaps", "possibly", "alternatively"}
 NEGATIONS = {"not", "neither", "nor", "isnt", "wasnt", "arent", "werent", "never"}
 DOUBTS = HEDGES | NEGATIONS
@@ -43,6 +42,8 @@ _PUNCTUATION_IN_A_WORD = re.compile(
     r"|(?<=\d),(?=\d{3}(?!\d))"  # "1,080"
 )
 _LIST_SEPARATOR = re.compile(r",(?!\d{3})|[;|/\n]|\band\b")
+# A name, and what only says where or which: "Ulm, Germany" or "Mercury (planet)", but no date and no list.
+_NAME_AND_GLOSS = re.compile(r"^([^,(]+)(?:, (?!.*(?:[\d,]|\band\b))| \().*")
 _DIGIT = re.compile(r"\d")
 
 
@@ -62,12 +63,19 @@ def substring(task: Task, episode: Episode, max_extra_words: int = 10) -> Score:
 
 
 def two_way_substring(task: Task, episode: Episode, max_extra_words: int = 10) -> Score:
-    """Give 1 if the reference is in the answer, or the answer has substance and is in the reference."""
+    """Give 1 if the reference is in the answer, or the answer is enough of the reference to stand for it."""
+    as_written = {tuple(_words(reference)): reference for reference in accepted_answers(task.reference)}
 
     def either_contains_the_other(answer: Words, reference: Words) -> bool:
         if _contains(answer, reference, max_extra_words):
             return True
-        return any(map(_has_substance, answer)) and _contains(reference, answer)
+        if not _contains(reference, answer):
+            return False
+        name = _NAME_AND_GLOSS.sub(r"\1", as_written.get(tuple(reference), ""))
+        name_words = _words(name)
+        if not name_words:
+            return False
+        return _contains(answer, name_words) or is_short_form(answer, name_words, name)
 
     return _grade(task, episode, either_contains_the_other)
 
@@ -179,11 +187,6 @@ def _hedges(answer: str, reference: str) -> bool:
         return True
     items = [_words(item) for item in _LIST_SEPARATOR.split(answer)]
     return reference_words in items and any(separator != "," for separator in separators)
-
-
-def _has_substance(word: str) -> bool:
-    """Tell whether a word is more than a filler or a single letter."""
-    return word not in FILLERS and (len(word) > 1 or word.isdigit())
 
 
 def _contains(whole: Words, part: Words, max_extra_words: int | None = None) -> bool:
