@@ -67,6 +67,13 @@ def read_part(key: str, source: dict[str, Any], template: str = "", *, form: str
     preferences = Preferences(form)
     read_examples = demonstrations if form == "demonstrations" else preferences
     shapes = Counter[str]()
+    last_place = name
+
+    def noting_places(rows: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+        nonlocal last_place
+        for place, row in rows:
+            last_place = place
+            yield place, row
 
     if "_target_" in source:
         tasks = _selected(_generated_tasks(key, source, template), selection)
@@ -74,7 +81,7 @@ def read_part(key: str, source: dict[str, Any], template: str = "", *, form: str
             tasks = _examples_of_tasks(f"{key}: {name}", tasks, read_examples)
     else:
         columns = Columns.model_validate(source.get("columns", {}))
-        rows = _selected(source_rows(key, source, form=form), selection)
+        rows = noting_places(_selected(source_rows(key, source, form=form), selection))
         if form == "tasks":
             tasks = _tasks_of_rows(rows, columns, shapes)
         else:
@@ -83,7 +90,8 @@ def read_part(key: str, source: dict[str, Any], template: str = "", *, form: str
     if selection.data_source:
         tasks = _with_data_source(tasks, selection.data_source)
 
-    packed = Tasks(tasks)  # Everything above is lazy: the rows are read here, one at a time.
+    # Everything above is lazy: the rows are read here, one at a time.
+    packed = Tasks(tasks, lambda: last_place)
     preferences.report()
     if not packed:
         raise _empty_source_error(key, name, form, selection.skip)

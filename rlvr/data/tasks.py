@@ -1,7 +1,7 @@
 """A list of tasks that takes little memory, since all of a run's are held at once, on a login node too."""
 
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rlvr.types import TASK_ID_HEX_DIGITS, Task, digest
@@ -10,12 +10,16 @@ from rlvr.types import TASK_ID_HEX_DIGITS, Task, digest
 class Tasks(Sequence[Task]):
     """A sequence that keeps each task pickled, in a third of the memory of its dictionaries and strings."""
 
-    def __init__(self, tasks: Iterable[Task] = ()) -> None:
+    def __init__(self, tasks: Iterable[Task] = (), place: Callable[[], str] = str) -> None:
+        """Read all of `tasks`. `place` tells where the one that was read last came from."""
         self.ids: list[str] = []
         """Each task's `id`, so that sets can be compared without unpickling and hashing their tasks."""
+        self.places: list[str] = []
+        """Each task's file and row, in words for a message."""
         self._items: list[bytes | Task] = []
         for task in tasks:
             self.ids.append(task.id)
+            self.places.append(place())
             self._items.append(_pack(task))
 
     @classmethod
@@ -24,6 +28,7 @@ class Tasks(Sequence[Task]):
         result = cls()
         for part in parts:
             result.ids += part.ids
+            result.places += part.places
             result._items += part._items
         return result
 
@@ -43,6 +48,7 @@ class Tasks(Sequence[Task]):
         indices = list(indices)
         picked = Tasks()
         picked.ids = [self.ids[index] for index in indices]
+        picked.places = [self.places[index] for index in indices]
         picked._items = [self._items[index] for index in indices]
         return picked
 

@@ -77,6 +77,9 @@ class Reward(ABC):
     def check(self, tasks: Iterable[Task]) -> None:  # noqa: B027 - few rewards have anything to check
         """Raise a `RunError`, before the run starts, for a task that this reward has no way to grade."""
 
+    def read_reference(self, task: Task) -> None:  # noqa: B027 - most rewards can tell only by grading
+        """Raise an `UnusableError` if grading would, whatever the reply."""
+
 
 def as_score(result: Any) -> Score | None:
     """Turn what a reward function returned into a `Score` of plain types, or None for "cannot tell".

@@ -43,6 +43,11 @@ class Sum(Reward):
         for part in self.parts.values():
             part.check(tasks)
 
+    def read_reference(self, task: Task) -> None:
+        """Have every part read the reference."""
+        for part in self.parts.values():
+            part.read_reference(task)
+
 
 @dataclass(frozen=True)
 class WithCost(Reward):
@@ -62,6 +67,11 @@ class WithCost(Reward):
         """Refuse tasks that the reward or the cost cannot grade."""
         self.reward.check(tasks)
         self.cost.check(tasks)
+
+    def read_reference(self, task: Task) -> None:
+        """Have the reward and the cost read the reference."""
+        self.reward.read_reference(task)
+        self.cost.read_reference(task)
 
 
 @dataclass(frozen=True)
@@ -86,6 +96,10 @@ class Route(Reward):
         """Refuse a task that has no route, or that its route cannot grade."""
         for task in tasks:
             self.routes[self._route_name(task)].check([task])
+
+    def read_reference(self, task: Task) -> None:
+        """Have the task's route read the reference."""
+        self.routes[self._route_name(task)].read_reference(task)
 
     def _route_name(self, task: Task) -> str:
         """Return the name of a task's route."""

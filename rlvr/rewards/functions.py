@@ -29,11 +29,19 @@ class FunctionReward(Reward):
     """A leaf of the reward tree, which calls a function and retries it with back-off if it raises.
 
     The function takes the task and an episode. With `per_group`, it takes the task and a list of all
-    the group's episodes, and returns a list.
+    the group's episodes, and returns a list. `reader` reads a task's reference as the function will.
     """
 
-    def __init__(self, function: AsyncFunction, config: GradingConfig, *, per_group: bool = False) -> None:
+    def __init__(
+        self,
+        function: AsyncFunction,
+        config: GradingConfig,
+        *,
+        per_group: bool = False,
+        reader: Callable[[Task], object] | None = None,
+    ) -> None:
         self._function = function
+        self._reader = reader
         self._retries = config.retries
         self._per_group = per_group
 
@@ -43,6 +51,11 @@ class FunctionReward(Reward):
             return await self._with_retries(self._grade_episode, attempt.task, attempt.episode)
         grade_group = partial(self._with_retries, self._grade_group, attempt.task)
         return await attempt.peers.grade_together(attempt.episode, self, grade_group)
+
+    def read_reference(self, task: Task) -> None:
+        """Read the reference as the function will, if that is known."""
+        if self._reader:
+            self._reader(task)
 
     async def _grade_episode(self, task: Task, episode: Episode) -> Score | None:
         """Call the function once on an episode, and check its result."""

@@ -1,6 +1,7 @@
 """Build the tree of rewards that the config describes, and own the processes and models that it runs on."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -8,9 +9,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat
 
+from rlvr.data.tasks import Tasks
 from rlvr.errors import RunError
 from rlvr.rewards import adapters
-from rlvr.rewards.base import Attempt, Reward
+from rlvr.rewards.base import Attempt, Reward, UnusableError
 from rlvr.rewards.combinations import Cascade, Hybrid, Route, Sum, WithCost
 from rlvr.rewards.config import RewardConfig
 from rlvr.rewards.functions import FunctionReward, turns, wrap_built_in, wrap_user_function
@@ -19,8 +21,11 @@ from rlvr.rewards.reward_model import RewardModel
 from rlvr.rewards.sandbox.reward import code
 from rlvr.rewards.tools import Tools
 from rlvr.rewards.verifiers import choice, maths, shape, text
+from rlvr.rewards.verifiers.math_answers import math_references
 from rlvr.types import Score, Task
 from rlvr.utils.settings import Target, bound, checked, checked_arguments, load_target
+
+log = logging.getLogger(__name__)
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "math": maths.math,
@@ -39,6 +44,16 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "turns": turns,
 }
 """The rewards that are one function. Its parameters after the task and the episode are its config keys."""
+
+REFERENCE_READERS: dict[str, Callable[[Task], object]] = {
+    "math": lambda task: math_references(task.reference),
+    "gsm8k": maths.numeric_references,
+    "docmath": maths.numeric_references,
+    "choice": choice.accepted_letters,
+}
+"""How the rewards that need a reference of some form read it."""
+LISTED_REFERENCES = 10
+"""The most unreadable references that a warning lists."""
 
 BUILDERS = ("sum", "route", "cascade", "hybrid", "model", "verl", "trl")
 """The rewards that `Grader._build_NAME` makes. Its parameters after `key` are their config keys."""
@@ -102,6 +117,27 @@ class Grader:
         if self._reward:
             self._reward.check(tasks)
 
+    def report_unreadable(self, tasks: Tasks) -> None:
+        """Warn of the references that the reward cannot read, each with its row.
+
+        The tasks stay in the data, since a stored run is resumed by their order.
+        """
+        if not self._reward:
+            return
+        problems = []
+        for place, task in zip(tasks.places, tasks, strict=True):
+            try:
+                self._reward.read_reference(task)
+            except UnusableError as error:
+                problems.append(f"{place}: {error}")
+
+        if problems:
+            heading = (
+                f"The reward cannot read {len(problems)} of {len(tasks)} references, so their episodes will "
+                "fail. Mend or remove those rows, or choose another reward."
+            )
+            log.warning("\n  ".join([heading, *problems[:LISTED_REFERENCES]]))
+
     async def start(self) -> None:
         """Make sure that there is a sandbox, if one is needed."""
         if self.needs_sandbox:
@@ -155,7 +191,8 @@ class Grader:
 
         # With the task and the episode bound, the parameters that are left are the config keys.
         arguments = checked_arguments(key, name, partial(function, None, None), arguments)
-        return FunctionReward(wrap_built_in(partial(function, **arguments)), self._config)
+        call = wrap_built_in(partial(function, **arguments))
+        return FunctionReward(call, self._config, reader=REFERENCE_READERS.get(name))
 
     def _user_reward(self, function: Callable[..., Any], *, isolate: bool, per_group: bool = False) -> Reward:
         """Wrap a user's function. `isolate` is the default for when `grading.isolate` is left out.

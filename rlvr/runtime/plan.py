@@ -209,7 +209,10 @@ def load_data(config: Config, template: Template, grader: Grader) -> tuple[Split
             stage_splits[index] = by_source[source]
 
     for source_splits in by_source.values():
-        grader.check(source_splits.everything)
+        tasks = source_splits.everything
+        grader.check(tasks)
+        if config.algorithm.form == "tasks":  # In the other forms, a reference is what is trained on.
+            grader.report_unreadable(tasks)
     return splits, stage_splits
 
 

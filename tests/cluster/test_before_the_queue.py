@@ -44,6 +44,14 @@ def test_every_preset_has_a_dry_run(preset, tiny, tmp_path, capsys, no_slurm):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_reference_that_cannot_be_read_is_reported_with_its_row(tiny, tmp_path, capsys):
+    file = tmp_path / "tasks.csv"
+    file.write_text("question,answer\nOne?,1\nTwo?,a pair\nThree?,3\n")
+    options = [f"data.train={file}", "reward=gsm8k", "dry_run=true"]
+    assert launch(GRPO, arguments(tiny(), tmp_path / "run", *options)) == 0
+    assert "tasks.csv, line 3: the reference 'a pair' is not a number" in capsys.readouterr().out
+
+
 def test_a_model_of_experts_alone_has_an_estimate(tiny, tmp_path, capsys):
     model = shutil.copytree(tiny("qwen3_moe"), tmp_path / "model")
     config = model / "config.json"

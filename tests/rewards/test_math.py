@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import graded
+from rlvr.data.sources import read_part
 from rlvr.rewards.base import UnusableError
 from rlvr.rewards.verifiers.equality import is_right
 from rlvr.rewards.verifiers.math_answers import math_answers
@@ -148,6 +149,25 @@ def test_the_hard_cases(real):
 )
 def test_an_unusable_reference_is_reported_and_pays_nothing(reference):
     assert isinstance(grade("math", [("banana", reference)])[0], UnusableError)
+
+
+@pytest.mark.parametrize(
+    ("reward", "lines"),
+    [
+        ("math", [3, 4, 5]),
+        ({"_target_": "sum", "parts": {"answer": "gsm8k"}}, [2, 3, 4, 5]),
+        ({"_target_": "route", "routes": {"*": "math"}}, [3, 4, 5]),
+        ({"_target_": "cascade", "judge": "exact"}, []),
+    ],
+)
+def test_unreadable_references_are_listed_with_their_rows(tmp_path, caplog, reward, lines):
+    references = ["4", r"\sqrt2", "\frac{1}{2}", r"\frac{1}{2", "Halve it and then add one to what is left."]
+    file = tmp_path / "tasks.jsonl"
+    file.write_text("".join(json.dumps({"prompt": text, "answer": text}) + "\n" for text in references))
+    tasks = read_part("data.train", {"file": str(file), "skip": 1}).tasks
+
+    make_grader(reward).report_unreadable(tasks[::-1])
+    assert [line for line in range(1, 6) if f"tasks.jsonl, line {line}: the " in caplog.text] == lines
 
 
 def test_off_the_main_thread():
