@@ -16,6 +16,8 @@ REPLACED_KEYS = ("reward", "cost", "agent", "algorithm.", "data.", "eval.sets.",
 """The starts of the keys that may hold a function or a data source."""
 REPLACING_VALUE = re.compile(r"\[|\{(.*[, ])?(_target_|file|hub|mix) ?:")
 """A list, or a mapping that names a function or a data source."""
+EQUALS_OR_LITERAL = re.compile(r"""=|\\.|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\$\{[^}]*\}""")
+"""An equals sign, or a part of a value in which one needs no escape: quotes, an escape, an interpolation."""
 
 
 def shipped(name: str) -> Path:
@@ -105,7 +107,7 @@ class Template:
         search_path = ",".join(f"'file://{folder}'" for folder in config_folders())
         hydra_overrides = [f"hydra.searchpath=[{search_path}]"]
         for override in overrides:
-            hydra_overrides += self._for_hydra(override)
+            hydra_overrides += self._for_hydra(_with_equals_escaped(override))
 
         with initialize_config_dir(str(self.folder), version_base="1.3"):
             return compose("config", hydra_overrides, return_hydra_config=return_hydra_config)
@@ -135,6 +137,30 @@ class Template:
         return [override]
 
 
+def _with_equals_escaped(override: str) -> str:
+    """Let a value hold `=`, as the folders of a sweep do. Hydra by itself wants each one escaped."""
+    key, _, value = override.partition("=")
+    if "=" not in value or _is_readable(override):  # Hydra has a use for it in `range(start=0,stop=3)`.
+        return override
+
+    escaped = EQUALS_OR_LITERAL.sub(lambda match: r"\=" if match[0] == "=" else match[0], value)
+    if _is_readable(f"{key}={escaped}"):
+        return f"{key}={escaped}"
+    return override  # The error then quotes what the user wrote.
+
+
+def _is_readable(override: str) -> bool:
+    """Tell whether Hydra can parse an override."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    try:
+        OverridesParser.create().parse_override(override)
+    except HydraException:
+        return False
+    return True
+
+
 def is_training_loop(file: Path) -> bool:
     """Tell whether a template's file is its training loop.
 
@@ -162,7 +188,7 @@ def split_sweep(overrides: Sequence[str]) -> list[list[str]]:
     from hydra.core.override_parser.overrides_parser import OverridesParser
 
     with hydra_errors():
-        parsed = OverridesParser.create().parse_overrides(list(overrides))
+        parsed = OverridesParser.create().parse_overrides([_with_equals_escaped(each) for each in overrides])
         batches = BasicSweeper.split_arguments(parsed, max_batch_size=None)
         return batches[0]  # Without a largest size, all runs are in one batch.
 
