@@ -104,6 +104,10 @@ def test_a_sweep_has_a_mean_an_interval_and_its_numbers(sweep, opened):
     assert (float(middle), float(half)) == pytest.approx(
         (fmean(last), 4.303 * stdev(last) / 3**0.5), rel=0.05
     )
+    text_of_band = "([values, metric]) => bandOf(values, metric).text"
+    assert page.evaluate(text_of_band, [[0.222, 1], "eval_accuracy"]) == " (0.222 and 1)"
+    assert page.evaluate(text_of_band, [[0.222, 0.9, 1], "eval_accuracy"]) == " (0.222 to 1)"
+    assert page.evaluate(text_of_band, [[0.49, 0.5, 0.51], "eval_accuracy"]) == " ±0.025"
     page.uncheck("#seeds")
     assert page.locator(".chart").first.locator(".curve").count() == 3
     page.check("#every")

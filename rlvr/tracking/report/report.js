@@ -22,6 +22,7 @@ const MAIN_METRICS = [
   "tokens_per_second",
 ];
 const OTHER_MAIN_METRICS = /^(reward|didpo)\/|^eval\/.*\/accuracy$/;
+const SHARES = /accuracy|share|pass[_@]|^outcome\//; // the metrics that lie between 0 and 1
 // The 97.5% points of Student's t, for 1 to 10 degrees of freedom.
 const STUDENT_T = [12.71, 4.3, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23];
 
@@ -170,7 +171,23 @@ function halfInterval(values) {
   return standardError * t;
 }
 
-// Returns a metric's mean over the runs of a series, with its interval, at each step.
+// Returns the band around the mean of some seeds' values, and its text. That is the 95% interval, or the
+// seeds' own range where the interval says nothing: with two seeds, or where a share would leave 0 to 1.
+function bandOf(values, metric) {
+  const middle = mean(values);
+  const half = halfInterval(values);
+  const [low, high] = extent(values);
+  if (low === high) return { low, high, text: "" };
+
+  const isImpossible = SHARES.test(metric) && (middle - half < 0 || middle + half > 1);
+  if (values.length === 2 || isImpossible) {
+    const between = values.length === 2 ? "and" : "to";
+    return { low, high, text: ` (${formatNumber(low)} ${between} ${formatNumber(high)})` };
+  }
+  return { low: middle - half, high: middle + half, text: ` ±${formatNumber(Number(half.toPrecision(2)))}` };
+}
+
+// Returns a metric's mean over the runs of a series, with its band, at each step.
 function pointsOf(series, metric) {
   const valuesByStep = new Map();
   for (const run of series.runs) {
@@ -181,7 +198,7 @@ function pointsOf(series, metric) {
   }
   return [...valuesByStep.keys()].sort(ascending).map((step) => {
     const values = valuesByStep.get(step);
-    return { step, value: mean(values), error: halfInterval(values) };
+    return { step, value: mean(values), band: bandOf(values, metric) };
   });
 }
 
@@ -231,8 +248,8 @@ function drawLine({ points, colour }, { x, y }) {
   const place = (step, value) => `${x(step).toFixed(1)} ${y(value).toFixed(1)}`;
   const path = (places) => `M${places.join("L")}`;
   const middle = points.map(({ step, value }) => place(step, value));
-  const upper = points.map(({ step, value, error }) => place(step, value + error));
-  const lower = points.map(({ step, value, error }) => place(step, value - error));
+  const upper = points.map((point) => place(point.step, point.band.high));
+  const lower = points.map((point) => place(point.step, point.band.low));
 
   const band = { class: "band", fill: colour, opacity: 0.15, d: path([...upper, ...lower.reverse()]) };
   const stroke = { stroke: colour, "stroke-width": 1.7, "stroke-linejoin": "round" };
@@ -252,8 +269,7 @@ function reading({ points, colour }, step) {
   for (const point of points) {
     if (Math.abs(point.step - step) < Math.abs(nearest.step - step)) nearest = point;
   }
-  let text = ` ${formatNumber(nearest.value)}`;
-  if (nearest.error) text += ` ±${formatNumber(Number(nearest.error.toPrecision(2)))}`;
+  const text = ` ${formatNumber(nearest.value)}${nearest.band.text}`;
   return make("span", { style: `color:${colour}`, title: `step ${nearest.step}` }, text);
 }
 
