@@ -1,9 +1,8 @@
-"""Load a model with transformers, adapt it with LoRA, and export it as a folder that stands alone.
+"""Load a model with transformers, and adapt it with LoRA.
 
 A folder that lacks some of a model's weights is refused, where transformers would fill them in at random.
 """
 
-import json
 import re
 import shutil
 import threading
@@ -15,12 +14,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    GenerationConfig,
-)
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from rlvr.errors import RunError, first_line
@@ -200,63 +194,3 @@ def copy_processor(base: Path, folder: Path) -> None:
     """Copy the processor's configs. vLLM needs them beside a vision model, even to serve only text."""
     for file in base.glob("*processor_config.json"):
         shutil.copyfile(file, folder / file.name)
-
-
-def complete_export(folder: Path, base: Path, dtype: torch.dtype, *, scalar: bool) -> None:
-    """Turn a folder of saved weights into a model that stands alone. An adapter is merged, and kept too.
-
-    Args:
-        folder: Where the trained weights, or the adapter, have been saved.
-        base: The model that training started from. Its tokenizer and generation config are copied.
-        dtype: The type of the exported weights.
-        scalar: Whether the model has a scalar head. It then gets no generation config.
-    """
-    if (folder / ADAPTER_CONFIG).exists():
-        _merge_adapter(folder, base, dtype, scalar=scalar)
-    _declare_dtype(folder / "config.json", dtype)
-
-    AutoTokenizer.from_pretrained(base).save_pretrained(folder)
-    copy_processor(base, folder)
-
-    # What was saved is the blank generation config that `load_model` gives a model.
-    (folder / "generation_config.json").unlink(missing_ok=True)
-    if not scalar and (base / "generation_config.json").exists():
-        shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")
-
-
-def _merge_adapter(folder: Path, base: Path, dtype: torch.dtype, *, scalar: bool) -> None:
-    """Move an adapter's files to `adapter/`, and write the merged model in their place."""
-    import peft
-
-    files = list(folder.iterdir())
-    adapter = folder / "adapter"
-    adapter.mkdir()
-    for file in files:
-        file.rename(adapter / file.name)
-
-    # The sum is taken in fp32, so that the result is rounded only once.
-    load = load_scalar_model if scalar else load_model
-    model = load(base, torch.float32)
-    adapted: Any = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    merged = adapted.merge_and_unload()
-
-    for name, tensor in [*merged.named_parameters(), *merged.named_buffers()]:
-        tensor.data = tensor.data.to(stored_dtype(merged, name, tensor, dtype))
-    merged.save_pretrained(folder)
-
-
-def _declare_dtype(config_file: Path, dtype: torch.dtype) -> None:
-    """Write the saved weights' type into config.json, since loaders go by it.
-
-    transformers writes the type of the model in memory, which may be fp32 while the export is bf16.
-    """
-    dtype_name = str(dtype).removeprefix("torch.")
-
-    def corrected(section: dict[str, Any]) -> dict[str, Any]:
-        if "dtype" in section:
-            section["dtype"] = dtype_name
-        return section
-
-    # The hook sees every nested section, and a multimodal model has a type in each.
-    config = json.loads(config_file.read_text(), object_hook=corrected)
-    config_file.write_text(json.dumps(config, indent=2) + "\n")

@@ -21,7 +21,6 @@ from rlvr.models.fetch import Checkpoint
 from rlvr.models.hardware import Hardware, compiled
 from rlvr.models.loading import (
     add_lora,
-    complete_export,
     decoder_layers,
     load_model,
     load_scalar_model,
@@ -31,6 +30,7 @@ from rlvr.models.loading import (
 )
 from rlvr.training.attention.flex import flex_works
 from rlvr.training.checkpointer import Checkpointer
+from rlvr.training.export import complete_export, first_rows, merge_adapter
 from rlvr.training.offload import Offload
 from rlvr.training.ranks import Ranks, full_tensor, local_shard
 from rlvr.training.scorer import Scorer, ValueScorer
@@ -206,22 +206,30 @@ class Learner:
     def export(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Write a whole Hugging Face model folder, with weights of this type. An adapter stays in fp32."""
         self._offload.drop_idle_buffers()  # Rank 0 needs the room.
-        write = self.snapshot(torch.float32 if self.adapter else dtype, copy=False)
-        write(folder)
-        del write  # It holds the gathered weights.
-        if self.ranks.rank == 0:
-            complete_export(folder, self.spec.model, dtype, scalar=self.spec.scalar)
+        state = self._gather(torch.float32 if self.adapter else dtype, copy=False)
+        if self.ranks.rank != 0:
+            return
 
-    def snapshot(self, dtype: torch.dtype, *, copy: bool = True) -> Callable[[Path], None]:
+        rows = first_rows(state)
+        self._save_pretrained(state, folder)
+        del state
+        if self.adapter:
+            rows = merge_adapter(folder, self.spec.model, dtype, scalar=self.spec.scalar)
+        complete_export(folder, self.spec.model, dtype, rows, scalar=self.spec.scalar)
+
+    def snapshot(self, dtype: torch.dtype) -> Callable[[Path], None]:
+        """Copy the weights in this type, and return a function that saves them. Only rank 0's does."""
+        state = self._gather(dtype, copy=True)
+        if self.ranks.rank != 0:
+            return lambda folder: None
+        return partial(self._save_pretrained, state)
+
+    def _gather(self, dtype: torch.dtype, *, copy: bool) -> dict[str, Tensor]:
         """Gather the model's weights, or with LoRA the adapter's, in rank 0's host memory.
 
         Args:
             dtype: The type to store them in.
-            copy: Whether the snapshot must outlast an update. Otherwise it may share the weights' memory.
-
-        Returns:
-            A function that saves them to a folder, as transformers or peft would. On other ranks it does
-            nothing.
+            copy: Whether the result must outlast an update. Otherwise it may share the weights' memory.
         """
         model = self.adapter or self.scorer.model
         state = {}
@@ -237,12 +245,14 @@ class Learner:
             gathered = full_tensor(cast)
             if self.ranks.rank == 0:
                 state[name] = gathered.to("cpu", copy=copy and is_live)
+        return state
 
-        if self.ranks.rank != 0:
-            return lambda folder: None
+    def _save_pretrained(self, state: dict[str, Tensor], folder: Path) -> None:
+        """Save gathered weights as transformers or peft would."""
         if self.adapter:
-            return partial(model.save_pretrained, state_dict=state, save_embedding_layers=False)
-        return partial(model.save_pretrained, state_dict=state)
+            self.adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+        else:
+            self.scorer.model.save_pretrained(folder, state_dict=state)
 
     def _state(self) -> dict[str, Any]:
         """Return the live tensors of a checkpoint. Their names do not depend on the number of ranks."""

@@ -111,9 +111,9 @@ def with_writer(monkeypatch, before):
     """Have `before` called with each version, ahead of its writing."""
     snapshot = Learner.snapshot
 
-    def wrapped(self, dtype, *, copy=True):
-        save = snapshot(self, dtype, copy=copy)
-        return lambda folder: [copy and before(int(folder.name.split(".")[1][1:])), save(folder)]
+    def wrapped(self, dtype):
+        save = snapshot(self, dtype)
+        return lambda folder: [before(int(folder.name.split(".")[1][1:])), save(folder)]
 
     monkeypatch.setattr(Learner, "snapshot", wrapped)
 
