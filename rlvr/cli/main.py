@@ -22,6 +22,7 @@ from rlvr.cli.stop import stop
 from rlvr.cli.upload import upload
 from rlvr.errors import RunError
 from rlvr.tracking.terminal import logging_to
+from rlvr.utils.exits import exit_as_error
 
 # As in a shell, a command that a signal ends exits with 128 plus the signal's number.
 EXIT_INTERRUPTED = 130
@@ -108,7 +109,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(arguments)
     function = options.pop("function")
     try:
-        with logging_to():
+        with logging_to(), exit_as_error():
             function(**options)
     except RunError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """Read the tasks of one source. A row that cannot be read stops the launch, and none is dropped silently."""
 
 import logging
+import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
+
+import psutil
 
 from rlvr.data.config import Columns, Selection
 from rlvr.data.demonstrations import demonstrations
@@ -20,6 +23,7 @@ from rlvr.data.rows import source_rows
 from rlvr.data.tasks import Tasks
 from rlvr.errors import RunError, first_line
 from rlvr.types import Task, digest
+from rlvr.utils.exits import exit_error
 from rlvr.utils.settings import checked_arguments, load_target
 
 log = logging.getLogger(__name__)
@@ -27,6 +31,8 @@ log = logging.getLogger(__name__)
 GENERATORS = {"keychain": keychain, "multi_hop": multi_hop, "needles": needles}
 LISTED_ROWS = 10
 """The most rows without a reference that a warning lists."""
+ENDLESS_SECONDS = 3
+"""A generator without a `limit` that yields for longer than this may be endless."""
 
 Item = TypeVar("Item")
 RowReader = Callable[[str, Row], Iterator[Task]]
@@ -196,9 +202,39 @@ def _examples_of_tasks(place: str, tasks: Iterator[Task], read: RowReader) -> It
 def _generated_tasks(key: str, source: dict[str, Any], template: str) -> Iterator[Task]:
     """Yield the tasks of a `_target_`: an import path, or the bare name of a built-in generator."""
     target = {name: value for name, value in source.items() if name not in Selection.model_fields}
-    if "." in target["_target_"]:
-        return _user_tasks(key, target, template)
-    return _built_in_tasks(key, target)
+    if "." not in target["_target_"]:
+        return _built_in_tasks(key, target)
+
+    tasks = _user_tasks(key, target, template)
+    if source.get("limit") is None:
+        return _unless_endless(key, target["_target_"], tasks)
+    return tasks
+
+
+def _unless_endless(key: str, name: str, tasks: Iterator[Task]) -> Iterator[Task]:
+    """Pass a generator's tasks on. Warn if they keep coming, and stop before they fill the memory.
+
+    Nothing tells an endless generator from a large one, so no number of tasks is refused.
+    """
+    cure = f"All tasks are read before the run starts, so if it has no end, add `limit: N` to {key}."
+    yield from islice(tasks, 1)  # What the function loads before its first task does not count.
+    process = psutil.Process()
+    bytes_at_start = process.memory_info().rss
+    next_look = time.monotonic() + ENDLESS_SECONDS
+    has_warned = False
+
+    for count, task in enumerate(tasks, start=2):
+        yield task
+        if time.monotonic() < next_look:
+            continue
+        next_look = time.monotonic() + ENDLESS_SECONDS
+
+        progress = f"{key}: {name} has made {count:,} tasks"
+        if process.memory_info().rss - bytes_at_start > psutil.virtual_memory().available:
+            raise RunError(f"{progress}, which take over half of the free memory. {cure}")
+        if not has_warned:
+            log.warning(f"{progress}, and goes on. {cure}")
+            has_warned = True
 
 
 def _built_in_tasks(key: str, target: dict[str, Any]) -> Iterator[Task]:
@@ -225,6 +261,8 @@ def _user_tasks(key: str, target: dict[str, Any], template: str) -> Iterator[Tas
             yield task
     except RunError:
         raise
+    except SystemExit as error:
+        raise exit_error(error, f"{key}: {target['_target_']}") from error
     except Exception as error:
         # The first frame is this function's, and the second is the user's.
         frames = traceback.extract_tb(error.__traceback__)

@@ -20,6 +20,7 @@ from rlvr.runs.status import Status
 from rlvr.runtime.plan import Plan
 from rlvr.tracking.follower import followed
 from rlvr.tracking.terminal import logging_to
+from rlvr.utils.exits import exit_as_error
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ def drive(plan: Plan, work: Work) -> None:
     """Run to the end. Each stage starts from a checkpoint, as do sharded ranks that ran out of memory."""
     while True:
         try:
-            ended = asyncio.run(work())
+            with exit_as_error():  # Whichever task calls `exit`, asyncio raises it here.
+                ended = asyncio.run(work())
             if ended or plan.config.eval.only:
                 return
         except BudgetError as error:

@@ -21,6 +21,7 @@ from rlvr.runs.status import Status
 from rlvr.runtime.plan import Plan
 from rlvr.runtime.run_paths import directory_of
 from rlvr.tracking.terminal import logging_to
+from rlvr.utils.exits import exit_as_error
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def launch(package: str | None, arguments: Sequence[str] | None = None) -> int:
     overrides = [argument for argument in arguments if argument not in HELP_FLAGS | MULTIRUN_FLAGS]
 
     try:
-        with logging_to():
+        with logging_to(), exit_as_error():
             template = Template.find(package)
             if HELP_FLAGS.intersection(arguments):
                 print(_help(template, validate(template.compose(overrides))))

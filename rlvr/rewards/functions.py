@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -14,15 +15,60 @@ from rlvr.rewards.base import Attempt, Reward, UnusableError, as_score
 from rlvr.rewards.config import GradingConfig
 from rlvr.rewards.tools import Tools
 from rlvr.types import Episode, Score, Task
+from rlvr.utils.blocking import Blocked, interrupted_after
+from rlvr.utils.exits import call_without_exit, exit_as_error
+from rlvr.utils.settings import name_of
 
 AsyncFunction = Callable[..., Awaitable[Any]]
 
 FIRST_RETRY_SECONDS = 0.25
 LONGEST_RETRY_SECONDS = 30
 BACKOFF_FACTOR = 4
+MAX_TIMEOUTS = 3
+"""The run stops when a function has timed out so often in a row, one call after another."""
 
 ROUNDING_SLACK = 1e-9
 """Turns' rewards that were meant to add up to 1 may miss it by rounding."""
+
+
+class RewardTimeoutError(TimeoutError):
+    """A user's function gave no result within `grading.timeout_seconds`."""
+
+
+class HangDetector:
+    """Tells a function that hangs on everything from one that hangs on a few replies.
+
+    The calls that hang are the last of a rollout to end, so timeouts in a row prove little by themselves.
+    Those that ran side by side therefore count as one, retries do not count, and one task alone never
+    stops a function that has worked before.
+    """
+
+    def __init__(self, config: GradingConfig) -> None:
+        self._config = config
+        self._has_returned = False
+        self._timed_out_tasks: list[Task] = []
+        self._last_event = -math.inf
+        """When the function last returned, or a timeout was last counted."""
+
+    def note_result(self) -> None:
+        """Start counting anew."""
+        self._has_returned = True
+        self._timed_out_tasks.clear()
+        self._last_event = time.monotonic()
+
+    def note_timeout(self, task: Task, error: RewardTimeoutError) -> None:
+        """Count the timeout of an episode's first try, and raise a `RunError` if it is one too many."""
+        if time.monotonic() - self._last_event < self._config.timeout_seconds:
+            return
+        self._last_event = time.monotonic()
+        tasks = self._timed_out_tasks
+        tasks.append(task)
+
+        may_be_the_task = self._has_returned and all(other is task for other in tasks)
+        if len(tasks) >= MAX_TIMEOUTS and not may_be_the_task and self._config.max_failure_share < 1:
+            raise RunError(
+                f"{error}, {len(tasks)} times in a row. Mend what it waits for, or raise that key."
+            ) from error
 
 
 class FunctionReward(Reward):
@@ -44,6 +90,7 @@ class FunctionReward(Reward):
         self._reader = reader
         self._retries = config.retries
         self._per_group = per_group
+        self._hangs = HangDetector(config)
 
     async def __call__(self, attempt: Attempt) -> Score | None:
         """Grade an episode at once, or with `per_group`, when its whole group has ended."""
@@ -68,17 +115,26 @@ class FunctionReward(Reward):
             raise ValueError(f"the reward returned {len(results)} results for {len(episodes)} episodes")
         return [as_score(result) for result in results]
 
-    async def _with_retries(self, grade: AsyncFunction, *arguments: Any) -> Any:
+    async def _with_retries(self, grade: AsyncFunction, task: Task, graded: Episode | list[Episode]) -> Any:
         """Call `grade` until it succeeds or the retries are used up, and then raise its last error."""
+
+        def after_failure(state: tenacity.RetryCallState) -> None:
+            error = state.outcome.exception() if state.outcome else None
+            if isinstance(error, RewardTimeoutError) and state.attempt_number == 1:
+                self._hangs.note_timeout(task, error)
+
         retrying = tenacity.AsyncRetrying(
             stop=tenacity.stop_after_attempt(self._retries + 1),
             wait=tenacity.wait_exponential(
                 multiplier=FIRST_RETRY_SECONDS, max=LONGEST_RETRY_SECONDS, exp_base=BACKOFF_FACTOR
             ),
             retry=tenacity.retry_if_exception(_is_worth_retrying),
+            after=after_failure,
             reraise=True,
         )
-        return await retrying(grade, *arguments)
+        result = await retrying(grade, task, graded)
+        self._hangs.note_result()
+        return result
 
 
 def _is_worth_retrying(error: BaseException) -> bool:
@@ -119,21 +175,38 @@ def wrap_user_function(
     # This call does nothing. But to unpickle it, the fork server must import the function's module,
     # so the workers start with that import done.
     warm_up = partial(id, function)
+    name = name_of(function)
+    plain = partial(call_without_exit, name, function)
+    blocked_error = RunError(
+        f"{name} blocked the event loop past grading.timeout_seconds={seconds:g}. "
+        "Await what it waits for, or make it a plain function, which runs in a thread."
+    )
+    has_blocked = False
 
     async def call(*arguments: Any) -> Any:
+        nonlocal has_blocked
+        if has_blocked:  # Calls that are ready would each block in turn, before the run could stop.
+            raise blocked_error
         try:
             if inspect.iscoroutinefunction(function):
                 result = function(*arguments)
             elif isolate:
-                return await tools.workers(warm_up).call(function, *arguments, seconds=seconds)
+                return await tools.workers(warm_up).call(plain, *arguments, seconds=seconds)
             else:
-                result = await tools.thread.call(partial(function, *arguments), seconds)
+                result = await tools.thread.call(partial(plain, *arguments), seconds)
 
-            if inspect.isawaitable(result):
-                return await asyncio.wait_for(result, seconds)
-            return result
+            if not inspect.isawaitable(result):
+                return result
+            with exit_as_error(name), interrupted_after(seconds):
+                async with asyncio.timeout(seconds):
+                    return await result
+        except Blocked as error:
+            has_blocked = True
+            raise blocked_error from error
         except TimeoutError as error:
-            # A timeout of ours has no message. One that the function raised keeps its own.
-            raise TimeoutError(str(error) or f"no result in grading.timeout_seconds={seconds:g}") from error
+            if str(error):  # A timeout of ours has no message, so this is the function's own.
+                raise
+            message = f"{name} gave no result in grading.timeout_seconds={seconds:g}"
+            raise RewardTimeoutError(message) from error
 
     return call

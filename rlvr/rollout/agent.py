@@ -24,6 +24,8 @@ from rlvr.rollout.environment import run_environment
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession
 from rlvr.types import Episode, Outcome, Task
 from rlvr.utils.concurrency import unless_failed
+from rlvr.utils.exits import exit_as_error
+from rlvr.utils.settings import name_of
 
 log = logging.getLogger(__name__)
 
@@ -68,11 +70,16 @@ async def run_episode(agent: Agent | None, task: Task, session: EpisodeSession) 
 
 
 async def _run_agent(agent: Agent | None, task: Task, episode: Episode, session: EpisodeSession) -> Any:
-    """Run an agent of any kind, and return its final answer."""
+    """Run the user's agent, or without one ask the policy once, and return the final answer."""
     if agent is None:
         await session.ask(task.messages)
         return session.calls[-1].reply["content"]
+    with exit_as_error(name_of(agent)):
+        return await _run_users_agent(agent, task, episode, session)
 
+
+async def _run_users_agent(agent: Agent, task: Task, episode: Episode, session: EpisodeSession) -> Any:
+    """Run an agent of any kind, and return its final answer."""
     sdk = _sdk_adapter()  # Importing it switches tracing off, which a function that uses the SDK needs too.
     if inspect.iscoroutinefunction(agent):
         return await agent(session.client, task)

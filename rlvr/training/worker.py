@@ -20,6 +20,7 @@ from rlvr.training.update import Updater
 from rlvr.training.weight_sync.staging import StagedWeights
 from rlvr.training.weight_sync.versions import VersionWriter
 from rlvr.types import Metrics, Role, Sample
+from rlvr.utils.exits import exit_as_error
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,8 @@ class Worker:
     def handle(self, message: str, *arguments: Any) -> Any:
         """Run the method named `message`. If memory runs out, say what the user can do about it."""
         try:
-            return getattr(self, message)(*arguments)
+            with exit_as_error():  # The loss may be the user's.
+                return getattr(self, message)(*arguments)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+from rlvr.utils.exits import exit_error
+
 T = TypeVar("T")
 
 YOUNG_OBJECTS = 20_000
@@ -96,12 +98,13 @@ def _settle(future: Future[T], function: Callable[[], T]) -> None:
         return
     try:
         future.set_result(function())
+    except SystemExit as error:  # In an asyncio future, it would end the event loop.
+        future.set_exception(exit_error(error))
     except BaseException as error:
         if isinstance(error, Exception) and not isinstance(error, StopIteration):
             future.set_exception(error)
         else:
-            # An asyncio future refuses StopIteration, and a SystemExit in one would end the event loop.
-            future.set_exception(RuntimeError(repr(error)))
+            future.set_exception(RuntimeError(repr(error)))  # An asyncio future refuses StopIteration.
 
 
 async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
 
 from rlvr.errors import RunError, first_line
+from rlvr.utils.exits import exit_as_error
 
 
 class Section(BaseModel):
@@ -58,7 +59,8 @@ def bound(key: str, path: str, template: str, arguments: dict[str, Any]) -> part
     """
     module_name, _, name = path.rpartition(".")
     try:
-        module = importlib.import_module(module_name, template)
+        with exit_as_error(f"{key}: the import of {path}"):
+            module = importlib.import_module(module_name, template)
         function = _ImportedFunction(getattr(module, name), **arguments)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise RunError(
@@ -67,6 +69,16 @@ def bound(key: str, path: str, template: str, arguments: dict[str, Any]) -> part
         ) from error
     function.bound_from = (key, path, template, arguments)
     return function
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """Name a function for a message, by its config key and import path if it came from `bound`."""
+    wrapped = function.args if isinstance(function, partial) else ()  # An adapter has the user's as one.
+    for candidate in (function, *wrapped):
+        if isinstance(candidate, _ImportedFunction):
+            key, path, *_ = candidate.bound_from
+            return f"{key}: {path}"
+    return getattr(function, "__qualname__", repr(function))
 
 
 def load_target(key: str, target: Target, template: str, *parameters: str) -> Callable[..., Any]:

@@ -318,15 +318,14 @@ def test_a_loop_that_catches_a_stop_and_returns_has_not_finished(run_loop):
     assert saved(run) == [1] and not (run / "final").exists()
 
 
-def test_a_loop_that_exits_keeps_its_steps(run_loop, tmp_path):
+def test_a_loop_that_exits_keeps_its_steps_and_fails(run_loop, capsys):
     async def step(run):
         if run.step == 1:
-            sys.exit(3)
+            sys.exit(0)
         await plain_step(run)
 
-    with pytest.raises(SystemExit):
-        run_loop(steps_of(step))
-    assert saved(tmp_path / "run") == [1]
+    assert saved(run_loop(steps_of(step), status=1)) == [1]
+    assert "<locals>.step (" in capsys.readouterr().err
 
 
 def test_what_a_loop_notes_after_its_last_step_reaches_the_next_stage(run_loop):

@@ -1,0 +1,73 @@
+"""Interrupt a task that blocks the event loop past its time.
+
+asyncio's own timeouts need the loop, so they never come if an async function sleeps or computes for ever. A
+thread notices that a task is overdue, and a signal gets the main thread to raise an exception in it.
+"""
+
+import asyncio
+import functools
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+POLL_SECONDS = 1.0
+SIGNAL = signal.SIGURG
+"""It does nothing by default. SIGALRM would be simpler, but math-verify uses that."""
+
+
+class Blocked(BaseException):
+    """Raised in the blocking code. It is no `Exception`, so that this code's own handlers let it through."""
+
+
+class _Watch:
+    """The deadlines of the main thread's tasks. Making one starts its thread."""
+
+    def __init__(self) -> None:
+        self.deadlines: dict[object, float] = {}
+        self._last_seen: object = None
+        signal.signal(SIGNAL, self._on_signal)
+        threading.Thread(target=self._poll, name="blocked-loop", daemon=True).start()
+
+    def _poll(self) -> None:
+        """Signal the main thread for as long as any task is overdue."""
+        while True:
+            time.sleep(POLL_SECONDS)
+            now = time.monotonic()
+            if any(deadline < now for deadline in self.deadlines.copy().values()):
+                signal.pthread_kill(threading.main_thread().ident or 0, SIGNAL)
+
+    def _on_signal(self, *_: object) -> None:
+        """Raise in the running task, if it is overdue and was also running at the last signal."""
+        task = None
+        with suppress(RuntimeError):  # The loop has ended.
+            task = asyncio.current_task()
+
+        # Seen only once, it may just be cleaning up after an ordinary timeout.
+        seen_before = task is self._last_seen
+        self._last_seen = task
+        if seen_before and task in self.deadlines and self.deadlines[task] < time.monotonic():
+            raise Blocked
+
+
+@functools.cache
+def _watch() -> _Watch:
+    """Return the process's one watch."""
+    return _Watch()
+
+
+@contextmanager
+def interrupted_after(seconds: float) -> Iterator[None]:
+    """Raise `Blocked` in the current task, if it still holds the event loop so many seconds from now."""
+    if threading.current_thread() is not threading.main_thread():  # Only that thread gets signals.
+        yield
+        return
+
+    deadlines = _watch().deadlines
+    task = asyncio.current_task()
+    deadlines[task] = time.monotonic() + seconds
+    try:
+        yield
+    finally:
+        del deadlines[task]
