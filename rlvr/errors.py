@@ -41,6 +41,10 @@ class GapError(RunError):
     """An update was refused for its `logprob_gap`, before its first optimizer step."""
 
 
+class DivergedError(RunError):
+    """Training has ruined a model's weights, or its updates are no longer finite. Nothing more is saved."""
+
+
 class LoopError(RunError):
     """A loop has misused a verb. The message starts in lower case, since the loop's line is put before it."""
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from rlvr.engines.base import Request
 from rlvr.engines.decoders import Decoder
 from rlvr.engines.shared_decoder import SLOTS
-from rlvr.errors import RunError
+from rlvr.errors import DivergedError
 
 MAX_SEQUENCES = 256
 """The most sequences in one batch, counting empty slots."""
@@ -117,7 +117,7 @@ def sample_tokens(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tup
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     totals = cumulative[:, -1:]  # [sequence, 1]
     if not totals.isfinite().all():
-        raise RunError("The model's logits are not finite. Lower train.lr, or set precision=fp32.")
+        raise DivergedError("The model's logits are not finite. Lower train.lr, or set precision=fp32.")
 
     # A total is 1 only up to rounding, and scaling by it keeps a draw from passing the last token.
     # With `right=True`, a token of probability 0 is never drawn.

@@ -1,8 +1,11 @@
 """Evaluate the current weights during training."""
 
+import math
+
 import numpy as np
 
 from rlvr.config.schema import Config
+from rlvr.errors import DivergedError
 from rlvr.rollout.evaluation import Evaluation
 from rlvr.runtime.demonstrations import Demonstrations
 from rlvr.runtime.rollouts import Rollouts
@@ -53,6 +56,8 @@ class Evaluator:
         for evaluation in self._sets:
             with self._terminal.phase("eval") as progress:
                 groups, metrics = await self._evaluate_set(evaluation, progress)
+            if not math.isfinite(metrics.get("eval_loss", 0)):
+                raise DivergedError("The held-out loss is not finite. Lower train.lr, or set precision=fp32.")
             results.append((evaluation.name, groups, metrics | self._terminal.seconds("eval")))
 
         # Recorded only now: an evaluation that is stopped leaves nothing, and is done again on resume.

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from rlvr.config.functions import make_advantages
-from rlvr.errors import LoopError
+from rlvr.errors import DivergedError, LoopError
 from rlvr.models.chat import ChatFormat
 from rlvr.rollout.evaluation import evaluations
 from rlvr.runs.checkpoints import DriverState, random_state, set_random_state
@@ -23,6 +23,7 @@ from rlvr.runtime.checkpoint_saver import CheckpointSaver
 from rlvr.runtime.demonstrations import Demonstrations
 from rlvr.runtime.evaluator import Evaluator
 from rlvr.runtime.factories import choose_hardware, make_terminal, make_trainer
+from rlvr.runtime.health import Health
 from rlvr.runtime.interrupts import Interrupts
 from rlvr.runtime.loop_state import copy_state
 from rlvr.runtime.mining import mine
@@ -84,7 +85,10 @@ class TrainingStage:
                 self._interrupts.raise_if_requested()  # A stop that the loop has caught is still a stop.
                 self._remember_loop()
                 self.log.write()
+                self._health.check_end()
             except (Exception, asyncio.CancelledError, SystemExit) as error:
+                if isinstance(error, DivergedError):
+                    raise await self._after_divergence(error) from error
                 await self._save_after(error)
                 raise
             return await self._finish()
@@ -96,6 +100,7 @@ class TrainingStage:
         self._interrupts.raise_if_requested()  # in case the loop has caught the first cancellation
         self.usage.warn(self.step - self._first_step)
         self.log.write()
+        self._health.check()
         await self._save_if_due()
 
     @contextmanager
@@ -172,6 +177,8 @@ class TrainingStage:
 
     def _count(self, step: TrainingStep) -> None:
         """Make a step that has reached its end the last finished one. Nothing here awaits."""
+        if self._health.divergence:  # The loop has caught it.
+            raise self._health.divergence
         if not step.updated:
             raise LoopError(
                 "a training step ended without `await run.update(batch)`. "
@@ -190,6 +197,7 @@ class TrainingStage:
             loop=loop_state,
         )
 
+        self._health.note_step(step.groups, step.trained_episodes)
         self.usage.note(*step.updated)
         if self.updates.has_used_staleness:  # A loop may do so by replay, and never prefetch.
             self.usage.note("prefetch")
@@ -201,7 +209,7 @@ class TrainingStage:
     async def _save_if_due(self) -> None:
         """Consider the last finished step for a checkpoint, once for each result of its evaluation."""
         considered = (self.step, self._finished.eval_score)
-        if considered != self._last_considered:
+        if considered != self._last_considered and self._health.worth_saving:
             self._last_considered = considered
             await self._saver.save_if_due(self._finished)
 
@@ -252,6 +260,7 @@ class TrainingStage:
         self._last_considered = (self.step, self._finished.eval_score)
         self.loop_state: dict[str, Any] = copy_state(self._finished.loop)
         self.usage = Usage(self.config, has_evaluation=bool(self._eval_sets))
+        self._health = Health(self.config, self.step)
 
         records = Records(plan.directory.own, self._finished.records, self.config.tracking.store_rate)
         self._records = Recorder(records)
@@ -270,6 +279,7 @@ class TrainingStage:
             self._advantages,
             self._chat,
             self._demonstrations,
+            health=self._health,
             in_fp32=self._hardware.dtype == torch.float32,
             multiplier=self._finished.multiplier,
         )
@@ -301,13 +311,35 @@ class TrainingStage:
         """Keep the finished steps of a loop that was stopped or has failed."""
         try:
             self.log.write()  # That step is in the weights, whatever came after it.
-            if self.updates.safe_to_save:
+            if self.updates.safe_to_save and self._health.worth_saving:
                 await self._saver.save_now(self._finished)
         except Exception as second_error:
             if isinstance(error, asyncio.CancelledError):
                 raise
             # The trainer may be what failed, and the first error is the cause.
             log.debug("The finished steps could not be saved:", exc_info=second_error)
+
+    async def _after_divergence(self, error: DivergedError) -> DivergedError:
+        """Save nothing more, and return the error with the checkpoint to go back to."""
+        # If no update has complained, it is the finished step's own weights that gave no finite output.
+        is_finished_step_ruined = self._health.worth_saving
+        self._health.divergence = error
+        await self._save_after(error)  # This now writes only the metrics.
+        await self._saver.close()
+
+        checkpoints = self.plan.checkpoints
+        good_steps = checkpoints.steps()
+        advice = ""
+        if is_finished_step_ruined and self.step in good_steps:
+            good_steps.remove(self.step)
+            advice = f" Move {checkpoints.path(self.step).resolve()} away, which has these weights."
+        if not good_steps:
+            return DivergedError(f"{error}{advice} There is no checkpoint from before this.")
+        last_good = checkpoints.path(good_steps[-1]).resolve()
+        return DivergedError(
+            f"{error}{advice} The last good checkpoint is {last_good}. To go on from it with other settings, "
+            f"add run.allow_changes=true run.dir={self.plan.directory.path}"
+        )
 
     async def _finish(self) -> bool:
         """Save after the loop has returned. If that ends the whole run, export the model and return True."""

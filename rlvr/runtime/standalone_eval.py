@@ -18,6 +18,7 @@ from rlvr.models.chat import ChatFormat
 from rlvr.rollout.evaluation import Evaluation, evaluations
 from rlvr.rollout.survey import survey
 from rlvr.runtime.factories import choose_hardware, make_terminal
+from rlvr.runtime.health import reward_names
 from rlvr.runtime.interrupts import Interrupts
 from rlvr.runtime.plan import Plan
 from rlvr.runtime.rollout_worker import RolloutWorker
@@ -126,6 +127,11 @@ class StandaloneEval:
             await survey(collector, eval_set, done, seed, config.eval.window, store, progress)
 
         groups = list(self._done[eval_set.name].values())
+        if not any(episode.score for group in groups for episode in group.episodes):
+            raise RunError(
+                f"No episode of the evaluation got a score from the reward {reward_names(config)}. "
+                "`rlvr try` shows one episode."
+            )
         return eval_metrics(groups) | terminal.seconds("eval")
 
     def _store(self, set_name: str, group: Group) -> None:
@@ -167,6 +173,8 @@ class StandaloneEval:
             return None
         if any(episode["outcome"] == "failed" for episode in stored["episodes"]):
             return None  # The failure was not the model's, and may be gone by now.
+        if not any(episode["score"] for episode in stored["episodes"]):
+            return None  # The reward may have been mended.
 
         # The data may have been edited. A task's id covers only its prompt, so the reference is compared
         # too, in the form that JSON gave the stored one.

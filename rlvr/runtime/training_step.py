@@ -1,5 +1,6 @@
 """One training step while it is under way: what it has rolled out, and which models it has updated."""
 
+import math
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
@@ -53,6 +54,7 @@ class TrainingStep:
         self.groups: list[Group] = []
         """All that the step has rolled out, whether it is trained on or not."""
         self.updated: set[Role] = set()
+        self.trained_episodes = 0
 
         self.stop_hold = ExitStack()
         """Closing it lets a stop through that has been held back."""
@@ -103,11 +105,14 @@ class TrainingStep:
         if role == "policy":
             again = "policy" in self.updated
             metrics = await self._updates.update_policy(batch, self._version, progress, again=again)
-            self.log.add(metrics)
         else:
             metrics = await self._updates.update_other(batch, role, self._version, progress)
-            self.log.add({f"{role}/{name}": value for name, value in metrics.items()})
+
+        # A skipped update's loss is NaN, which JSON cannot hold.
+        prefix = "" if role == "policy" else f"{role}/"
+        self.log.add({prefix + name: value for name, value in metrics.items() if not math.isnan(value)})
         self.updated.add(role)
+        self.trained_episodes += len(batch.episodes)
         return metrics
 
     def end_update_phase(self) -> None:

@@ -14,11 +14,12 @@ from rlvr.algorithms.batch_group import BatchGroup
 from rlvr.algorithms.config import KlEstimator
 from rlvr.algorithms.learned import Multiplier, explained_variance, label_outcomes
 from rlvr.config.schema import Config
-from rlvr.errors import GapError, LoopError, RunError
+from rlvr.errors import DivergedError, GapError, LoopError, RunError
 from rlvr.models.chat import ChatFormat
 from rlvr.rollout.pipeline import oldest_version
 from rlvr.runtime.batch import Batch, check_has_advantages, groups_of, offered_groups
 from rlvr.runtime.demonstrations import Demonstrations
+from rlvr.runtime.health import Health
 from rlvr.training.gap import explainable_gap
 from rlvr.training.trainer import Trainer
 from rlvr.types import LIMITS, Group, Metrics, Progress, Role, Sample, Task
@@ -35,6 +36,7 @@ class Updates:
 
     Args:
         demonstrations: Tokenizes the data's replies, in a supervised run.
+        health: Is told how each update went.
         in_fp32: Whether the trainer computes in fp32.
         multiplier: The state of PPO-Lagrangian's multiplier, from a checkpoint.
     """
@@ -47,6 +49,7 @@ class Updates:
         chat: ChatFormat,
         demonstrations: Demonstrations,
         *,
+        health: Health,
         in_fp32: bool,
         multiplier: dict[str, Any] | None,
     ) -> None:
@@ -55,6 +58,7 @@ class Updates:
         self._trainer = trainer
         self._chat = chat
         self._demonstrations = demonstrations
+        self._health = health
         self._in_fp32 = in_fp32
         self._masked_outcomes = LIMITS if config.algorithm.mask_truncated else ()
 
@@ -194,7 +198,10 @@ class Updates:
         if was_safe:
             log.debug(f"Update {version + 1} starts.")
         try:
-            return await self._trainer.update(role, samples, version + 1, progress, max_gap)
+            metrics = await self._trainer.update(role, samples, version + 1, progress, max_gap)
+        except DivergedError as error:
+            self._health.divergence = error
+            raise
         except GapError:  # The gap is checked before the first optimizer step.
             self.safe_to_save = was_safe
             raise
@@ -202,6 +209,8 @@ class Updates:
             optimizer_steps = self._config.train.mini_batches * self._config.train.epochs
             self.safe_to_save = was_safe and optimizer_steps == 1
             raise
+        self._health.note_update(role, metrics)
+        return metrics
 
     def _max_gap(self, staleness: int) -> float:
         """Return the `logprob_gap` above which tokens of this age cannot be from the trainer's model."""

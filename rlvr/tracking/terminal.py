@@ -122,10 +122,13 @@ class Terminal:
         self.bars.update(self._run_bar, completed=step)
         is_rl = "rollout_seconds" in metrics
         has_no_signal = metrics.get("no_signal_share") == 1
+        has_no_scores = "episodes" in metrics and metrics.get("unscored_episodes") == metrics["episodes"]
 
         parts = [f"step {step:{len(str(self._steps))}}/{self._steps}"]
         for key, form in (RL_FIGURES if is_rl else SUPERVISED_FIGURES).items():
-            if key in metrics:
+            if key == "reward" and has_no_scores:
+                parts.append("no scores")
+            elif key in metrics:
                 parts.append(form.format(metrics[key]))
         parts += [f"{name} {value:.4g}" for name, value in (own or {}).items()]
         parts.append(_times(metrics) if is_rl else f"{metrics['seconds']:.1f} s")

@@ -181,6 +181,13 @@ class Learner:
         self.optimizer.zero_grad()
         return grad_norm
 
+    def weight_size(self) -> float:
+        """Return the root mean square of the trained weights, over all ranks."""
+        shards = [local_shard(weight.detach()) for weight in self.weights.values()]
+        squared_norm = torch.nn.utils.get_total_norm(shards).square().to(self.hardware.device)
+        count = sum(weight.numel() for weight in self.weights.values())
+        return math.sqrt(self.ranks.all_reduce(squared_norm).item() / count)
+
     def _local_gradients(self) -> list[Tensor]:
         """Return this rank's part of each trained weight's gradient."""
         gradients = []

@@ -19,7 +19,7 @@ from rlvr.algorithms.losses import kl_divergence
 from rlvr.algorithms.objective import FixedLogprobs, Objective, PolicyObjective, ValueObjective
 from rlvr.algorithms.preferences import Dpo, Kto, Outcomes, Ranking
 from rlvr.algorithms.tensors import on_device
-from rlvr.errors import RunError
+from rlvr.errors import DivergedError
 from rlvr.training.gap import check_gap
 from rlvr.training.learner import Learner
 from rlvr.training.packing import path_length
@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 MAX_NON_FINITE = 5
 """The run stops when so many optimizer steps in a row have had a loss or gradient that is not finite."""
+MAX_WEIGHT_SIZE = 5.0
+"""Trained weights whose root mean square is over this are ruined. A working model's is well under 1."""
 GAP_SAMPLES = 256
 """The `logprob_gap` takes so many samples at a time, so that a step's log-probabilities are never copied."""
 TOKEN_COUNTS = ("trained_tokens", "tokens_saved_by_packing")
@@ -46,6 +48,7 @@ class Updater:
         self._config = learner.spec.train
         self._objective = make_objective(learner.spec)
         self._non_finite_in_a_row = 0
+        self._lr_key = "train.lr" if learner.spec.role == "policy" else "algorithm.critic.lr"
 
     def update(
         self,
@@ -67,6 +70,7 @@ class Updater:
 
         Raises:
             GapError: The `logprob_gap` is over `max_gap`. No weight has changed.
+            DivergedError: The weights are ruined, or too many optimizer steps were not finite.
         """
         mini_batches = split_mini_batches(samples, self._config.mini_batches) * self._config.epochs
         lr = self._config.lr_at(step)
@@ -91,6 +95,7 @@ class Updater:
             grad_norm = self._optimizer_step(lr, loss=terms[0])
             step_metrics.append(self._name_terms(terms) | {"grad_norm": grad_norm} | token_counts)
 
+        self._check_weights()
         return _combine_metrics(step_metrics, summary)
 
     def scores(self, samples: Sequence[Sample]) -> list[np.ndarray]:
@@ -204,13 +209,25 @@ class Updater:
 
         self._non_finite_in_a_row += 1
         if self._non_finite_in_a_row >= MAX_NON_FINITE:
-            section = "train" if self.learner.spec.role == "policy" else "algorithm.critic"
-            raise RunError(
+            raise DivergedError(
                 f"The loss or gradient was not finite {MAX_NON_FINITE} times in a row; none was applied. "
-                f"Lower {section}.lr, or set precision=fp32."
+                f"Lower {self._lr_key}, or set precision=fp32."
             )
         log.warning("The loss or gradient was not finite, so this update was skipped.")
         return grad_norm
+
+    def _check_weights(self) -> None:
+        """Refuse weights that have blown up.
+
+        The update that ruins a model has a finite loss and gradient. By the next one, which may show the
+        damage, these weights would have been saved or exported.
+        """
+        size = self.learner.weight_size()
+        if not size <= MAX_WEIGHT_SIZE:  # NaN fails too.
+            raise DivergedError(
+                f"Training has diverged: an update took the weights' root mean square to {size:.3g}. "
+                f"Lower {self._lr_key}."
+            )
 
     def _logprob_gap(self, old_logprobs: dict[Sample, Tensor], on_every_rank: set[Sample]) -> float:
         """Return the mean absolute difference between the sampler's and the trainer's log-probabilities.
@@ -278,7 +295,8 @@ def _part_of(progress: Progress, part: int, parts: int) -> Progress:
 
 def _combine_metrics(step_metrics: list[Metrics], summary: Metrics) -> Metrics:
     """Combine the metrics of an update's optimizer steps with the `summary` of the update as a whole."""
-    combined = {"loss": 0.0}  # An update without any applied step still reports a loss.
+    # An update without samples has a loss of 0. One whose every step was skipped has none.
+    combined = {"loss": math.nan if step_metrics else 0.0}
 
     applied = [metrics for metrics in step_metrics if not math.isnan(metrics["grad_norm"])]
     if applied:
