@@ -276,7 +276,7 @@ def _user_tasks(key: str, target: dict[str, Any], template: str) -> Iterator[Tas
 def _report_duplicates(name: str, tasks: Tasks) -> None:
     """Say how many tasks repeat a prompt, and how many of those prompts have several references."""
     repeats = len(tasks) - len(set(tasks.ids))
-    if not repeats or tasks.differ_only_in_metadata():
+    if not repeats:
         return
 
     first_index: dict[str, int] = {}
