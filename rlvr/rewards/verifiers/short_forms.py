@@ -36,6 +36,7 @@ _QUALIFIERS = _word_set(
 ).union(SCALES)
 _TITLES = _word_set("dr emperor general king lord mr mrs president prince princess professor queen sir")
 _NUMBER = re.compile(r"\d|^[ivx]+$")
+_INITIAL = re.compile(r"(?<![\w.])[A-Z]\. ")
 _MONTHS = _word_set(
     "january february march april may june july august september october november december "
     "jan feb mar apr jun jul aug sep sept oct nov dec"
@@ -62,7 +63,10 @@ def is_short_form(part: list[str], whole: list[str], written: str) -> bool:
 
     telling = [word for word in whole if word not in FILLERS and word not in _KINDS]
     kept = [word for word in telling if word in part]
-    if not any(len(word) > 1 and word not in _QUALIFIERS and word not in numbers for word in kept):
+    too_common = _QUALIFIERS | numbers
+    if _INITIAL.search(written):  # It is a person's name, so even a common word can be the surname.
+        too_common -= {whole[-1]} - numbers
+    if not any(len(word) > 1 and word not in too_common for word in kept):
         return False
     return 2 * len(kept) > len(telling) or (telling[-1] in kept and _may_be_a_person(whole, written))
 
