@@ -11,6 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
+
 from rlvr.tokens import ListsInArrays, TokenArray, kept_array, kept_in_arrays
 
 Message = dict[str, Any]
@@ -26,6 +28,8 @@ Limit = Literal["truncated", "turn_limit", "token_limit", "time_limit", "prompt_
 """The outcomes of an episode that a limit cut short."""
 Role = Literal["policy", "critic", "cost_critic", "process"]
 """The models that a trainer can train. The last is PRIME's process reward model."""
+ModelName = Role | Literal["reference", "teacher"]
+"""Those, and the two frozen models that can only be asked."""
 Outcome = Literal["finished", "malformed", "no_calls", "failed"] | Limit
 """How an episode ended. `Episode.outcome` describes each."""
 LIMITS = get_args(Limit)
@@ -275,6 +279,19 @@ class Group:
     """For DiDPO, the sets of similar code that it found among the episodes. They are for the records."""
 
 
+class KlTarget(NamedTuple):
+    """The distribution that the policy is drawn toward at each of a call's sampled tokens."""
+
+    ids: np.ndarray
+    """[sampled tokens, k]: the tokens at which it is known."""
+    logprobs: np.ndarray
+    """[sampled tokens, k]: their log-probabilities. An entry of minus infinity is left out."""
+    coef: float
+    """The weight of the KL in the loss."""
+    reverse: bool
+    """Whether that is KL(policy || target), and not KL(target || policy)."""
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
     """A call as the trainer sees it. Samples are compared by identity."""
@@ -295,3 +312,7 @@ class Sample:
     """The index of the call's group in the batch."""
     episode: int
     """The index of the call's episode in its group."""
+    kl_target: KlTarget | None = None
+    """What `batch.set_kl_target` has given it."""
+    was_sampled: bool = True
+    """False for a demonstration in an RL step, whose `logprobs` mean nothing."""

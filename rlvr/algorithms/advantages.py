@@ -26,6 +26,7 @@ PER_EPISODE: dict[str, Callable[..., Any]] = {
     "rloo": estimators.rloo,
     "positive": estimators.positive,
     "signed": estimators.signed,
+    "zero": estimators.zero,
 }
 """These map a group's rewards to an advantage for each episode, as a user's own estimator does."""
 PER_TOKEN: dict[str, Callable[..., Any]] = {
@@ -137,13 +138,13 @@ class Advantages:
             _whiten([row.advantages for trajectory in in_loss for row in trajectory.rows])
 
     def no_signal_share(self, groups: Sequence[BatchGroup], wanted: int) -> float:
-        """Return the share of a batch of `wanted` groups that is missing, or has no token with an advantage.
+        """Return the share of a batch of `wanted` groups that is missing, or has nothing to learn from.
 
         The groups that an algorithm drops by design are no part of the batch.
         """
         full_batch = self._kept(wanted)
-        with_signal = sum(any(row.compact_advantages.any() for row in group.rows) for group in groups)
-        return (full_batch - with_signal) / full_batch
+        with_signal = sum(any(row.has_signal for row in group.rows) for group in groups)
+        return max(0, full_batch - with_signal) / full_batch
 
     def _check_agents(self, groups: Sequence[Group]) -> None:
         """Warn while none of `train.agents` has made a call, and at last stop the run."""
@@ -224,6 +225,8 @@ def samples_of(
                     advantages=_targets(row, role),
                     group=number,
                     episode=trajectory.place,
+                    kl_target=row.kl_target if role == "policy" else None,
+                    was_sampled=row.was_sampled,
                 )
                 samples.append(sample)
     return samples

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from rlvr.tokens import TokenArray
-from rlvr.types import Call, Episode, Group, Role, Turn, arrays_of, digest
+from rlvr.types import Call, Episode, Group, KlTarget, Role, Turn, arrays_of, digest
 
 Spans = Callable[[Call], list[tuple[int, int]]]
 """Returns where each sampled token starts and ends in a call's text."""
@@ -41,6 +41,9 @@ class Row:
         """A critic's values, or PRIME's process rewards."""
         self.targets: dict[Role, np.ndarray] = {}
         """What each of those models is to learn."""
+        self.kl_target: KlTarget | None = None
+        self.was_sampled = True
+        """False for a demonstration."""
 
         self.last_cost = 0.0
         """What `costs` starts with on the last token."""
@@ -83,6 +86,11 @@ class Row:
     def compact_advantages(self) -> np.ndarray:
         """The advantages to read, as `[sampled tokens]`, or as `[1]` if one number stands for them all."""
         return np.atleast_1d(self._advantages)
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether the policy has anything to learn from it."""
+        return bool(self.kl_target or self.compact_advantages.any())
 
     def fill_advantages(self, advantage: float) -> None:
         """Give every token the same advantage."""

@@ -62,7 +62,7 @@ class AlgorithmConfig(Section):
     source: Literal["rollouts", "demonstrations", "preferences"] = "rollouts"
     """What is learned from: the policy's own episodes, the data's replies, or its better and worse ones."""
     estimator: Target = Field(default={"_target_": "grpo"})
-    """grpo, centered, rloo, reinforce, remax, positive, signed, gigpo, didpo, gae, prime, or yours."""
+    """grpo, centered, rloo, reinforce, remax, positive, signed, gigpo, didpo, gae, prime, zero, or yours."""
     whiten: bool = False
     """Standardise the advantages over all the tokens of a step."""
     loss: Target = Field(default={"_target_": "ppo"})
@@ -169,6 +169,11 @@ class AlgorithmConfig(Section):
         if estimator == "prime":
             return ["process"]
         return []
+
+    @property
+    def uses_rewards(self) -> bool:
+        """Whether an RL run learns from rewards. With the estimator `zero`, the loop gives the signal."""
+        return self.estimator["_target_"] != "zero"
 
     @property
     def form(self) -> str:

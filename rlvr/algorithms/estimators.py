@@ -54,6 +54,11 @@ def signed(rewards: Sequence[float]) -> list[float]:
     return [2 * reward - 1 for reward in rewards]
 
 
+def zero(rewards: Sequence[float]) -> list[float]:
+    """Ignore the rewards, for a loop that adds a signal of its own, such as a teacher's."""
+    return [0.0] * len(rewards)
+
+
 def reinforce(group: BatchGroup, gamma: Discount = 1.0) -> None:
     """Give each token its discounted return, with no baseline.
 

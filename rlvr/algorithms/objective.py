@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.algorithms.distillation import target_kl
 from rlvr.algorithms.losses import TOKENWISE_LOSSES, kl_divergence, load_loss, mismatch_weights, token_weights
 from rlvr.algorithms.tensors import on_device
 from rlvr.tokens import TokenArray
@@ -78,7 +79,8 @@ class Objective(ABC):
         Args:
             samples: The micro-batch.
             scores: [1, sampled tokens], the model's log-probabilities or values, one sample after another.
-                With `needs_entropy`, a second row has the entropies.
+                With `needs_entropy`, a second row has the entropies. If any sample has a `kl_target`,
+                k more rows have the log-probabilities of the target's tokens.
             weights: The result of `weigh`.
             fixed: The old and the reference's log-probabilities.
 
@@ -102,6 +104,17 @@ def _per_token_inputs(samples: Sequence[Sample], weights: dict[Sample, float], l
     return on_device(np.stack(rows, dtype=np.float32), like.device, like.dtype)
 
 
+def _without_mismatch_in_demonstrations(
+    samples: Sequence[Sample], sampler_logprobs: Tensor, old_logprobs: Tensor
+) -> Tensor:
+    """Return the sampler's log-probabilities, with the trainer's own for tokens that nobody sampled."""
+    if all(sample.was_sampled for sample in samples):
+        return sampler_logprobs
+    lengths = [len(sample.sampled_ids) for sample in samples]
+    was_sampled = np.repeat([sample.was_sampled for sample in samples], lengths)
+    return torch.where(on_device(was_sampled, old_logprobs.device), sampler_logprobs, old_logprobs)
+
+
 class PolicyObjective(Objective):
     """The policy's loss on episodes or demonstrations, with any KL penalty and entropy bonus.
 
@@ -123,7 +136,7 @@ class PolicyObjective(Objective):
         self.needs_old = config.source == "rollouts"
         self.needs_entropy = bool(config.entropy_coef)
 
-        self.terms = ("loss", "clip_share")
+        self.terms = ("loss", "clip_share", "target_kl")
         if self.needs_reference:
             self.terms += ("kl",)
 
@@ -140,22 +153,34 @@ class PolicyObjective(Objective):
             return list(samples)
 
         unit_of = self.unit or id
-        with_advantage = {unit_of(sample) for sample in samples if TokenArray.of(sample.advantages).any()}
-        return [sample for sample in samples if unit_of(sample) in with_advantage]
+        kept = {
+            unit_of(sample)
+            for sample in samples
+            if sample.kl_target or TokenArray.of(sample.advantages).any()
+        }
+        return [sample for sample in samples if unit_of(sample) in kept]
 
     def __call__(
         self, samples: Sequence[Sample], scores: Tensor, weights: dict[Sample, float], fixed: FixedLogprobs
     ) -> Tensor:
-        """Return a micro-batch's part of the loss, of `clip_share`, and of `kl` if that is in the loss."""
+        """Return a micro-batch's part of the loss, `clip_share`, `target_kl`, and `kl` if that is in it."""
         config = self._config
         logprobs = scores[0]
         old_logprobs = torch.cat([fixed.old[sample] for sample in samples])
         loss_weights, advantages, sampler_logprobs = _per_token_inputs(samples, weights, scores)
+        sampler_logprobs = _without_mismatch_in_demonstrations(samples, sampler_logprobs, old_logprobs)
 
         loss, clipped = self._policy_loss(samples, logprobs, old_logprobs, advantages, sampler_logprobs)
         # The metrics are plain means over tokens. Under most aggregations, the loss's weights would not be.
         metrics = [clipped.sum() / self._mini_batch_tokens]
 
+        if any(sample.kl_target for sample in samples):
+            first_target_row = 2 if self.needs_entropy else 1
+            divergence, coefficients = target_kl(samples, scores[first_target_row:].T)
+            loss = loss + coefficients * divergence
+            metrics.append(divergence.sum() / self._mini_batch_tokens)
+        else:
+            metrics.append(loss.new_zeros(()))
         if self.needs_reference:
             reference_logprobs = torch.cat([fixed.reference[sample] for sample in samples])
             kl = kl_divergence(logprobs, reference_logprobs, config.kl_kind)

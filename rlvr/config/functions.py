@@ -9,6 +9,7 @@ from rlvr.algorithms.advantages import Advantages
 from rlvr.config.schema import Config
 from rlvr.config.template import Template
 from rlvr.rewards.grader import Grader
+from rlvr.types import Episode, Task
 from rlvr.utils.settings import Target, bound, load_target
 
 
@@ -27,7 +28,11 @@ class Functions:
     def load(cls, config: Config, template: Template) -> "Functions":
         """Import the functions. Each stage's estimator and loss are checked too, though not kept."""
         package = template.package
-        grader = Grader(config, package, config.eval.best_by)
+        graded = config
+        if not config.reward and not config.supervised:
+            # Only the estimator `zero` allows that. Episodes without a score would be left out of batches.
+            graded = config.model_copy(update={"reward": {"_target_": f"{__name__}.no_reward"}})
+        grader = Grader(graded, package, config.eval.best_by)
 
         for stage in config.by_stage:
             make_advantages(stage, template)
@@ -43,6 +48,11 @@ class Functions:
         if config.model.reply_parser:
             parser = load_target("model.reply_parser", config.model.reply_parser, package, "text", "tools")
         return cls(agent, grader, parser)
+
+
+async def no_reward(task: Task, episode: Episode) -> float:
+    """Grade the episodes of a run that has no `reward`."""
+    return 0.0
 
 
 def make_advantages(config: Config, template: Template) -> Advantages:

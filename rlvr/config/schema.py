@@ -13,6 +13,7 @@ from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.cluster.config import ComputeConfig, RequeueConfig, SweepConfig, UserConfig
 from rlvr.config.stages import Stage
 from rlvr.data.config import DataConfig
+from rlvr.engines.config import ModelsConfig, TeacherConfig
 from rlvr.errors import RunError
 from rlvr.models.config import ModelConfig
 from rlvr.rewards.config import JudgeConfig, RewardConfig
@@ -32,10 +33,13 @@ class Config(RewardConfig):
     """All the settings of a run."""
 
     model: ModelConfig
+    models: ModelsConfig = ModelsConfig()
     data: DataConfig
     agent: Target | None = None
     """A function, as in docs/agents.md; other keys are its arguments. Left out, one call with the prompt."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    loop: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for `train` in the template's `loop.py`: the settings of your own method."""
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
     stages: list[Stage] = Field(default_factory=list)
@@ -57,9 +61,14 @@ class Config(RewardConfig):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The compute type; `auto` is bf16 where the hardware is fast at it. Master weights are always fp32."""
 
-    def served(self, *, judge: bool) -> list[RolloutConfig | JudgeConfig]:
-        """Return the sections whose models the run serves: `rollout`, and `judge` if it serves a judge."""
-        return [self.rollout, self.judge] if judge else [self.rollout]
+    def served(self, *, judge: bool) -> list[RolloutConfig | JudgeConfig | TeacherConfig]:
+        """Return the sections whose models the run serves: the policy's, and any judge's and teacher's."""
+        sections: list[RolloutConfig | JudgeConfig | TeacherConfig] = [self.rollout]
+        if judge:
+            sections.append(self.judge)
+        if self.models.teacher.replicas and not self.eval.only:
+            sections.append(self.models.teacher)
+        return sections
 
     @property
     def supervised(self) -> bool:
@@ -102,8 +111,10 @@ class Config(RewardConfig):
             raise ValueError(
                 "a supervised template has no rewards, so no `rlvr eval` or stages. Use an RL one"
             )
-        if not self.supervised and not self.reward:
+        if not self.supervised and not self.reward and (algorithm.uses_rewards or self.eval.only):
             raise ValueError("reward is missing. Set it in config.yaml or on the command line")
+        if self.supervised and self.models.teacher.replicas:
+            raise ValueError("supervised training starts no servers. Set models.teacher.replicas=0")
         if algorithm.form == "labels" and self.train.batch_size < 2 * self.train.mini_batches:
             raise ValueError("KTO's baseline needs two answers in each mini-batch. Raise train.batch_size")
 

@@ -12,7 +12,7 @@ from typing import Any
 from rlvr.cluster.snapshot import is_installed
 from rlvr.errors import RunError
 
-REPLACED_KEYS = ("reward", "cost", "agent", "algorithm.", "data.", "eval.sets.", "eval.best_by")
+REPLACED_KEYS = ("reward", "cost", "agent", "algorithm.", "data.", "eval.sets.", "eval.best_by", "loop.")
 """The starts of the keys that may hold a function or a data source."""
 REPLACING_VALUE = re.compile(r"\[|\{(.*[, ])?(_target_|file|hub|mix) ?:")
 """A list, or a mapping that names a function or a data source."""
@@ -118,6 +118,9 @@ class Template:
             return [override]
 
         key, _, value = override.partition("=")
+        if key == "models.teacher" and not value.startswith("{"):
+            return [f"++models.teacher.name={value}"]  # The section's other keys stay as they are.
+
         choices = self.choices(key) if key.isidentifier() else []
         if not choices:
             # It is a key and not a group. With ++, it may be one that no YAML file mentions: pydantic

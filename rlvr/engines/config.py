@@ -1,11 +1,11 @@
-"""The engines' parts of the `rollout` and `judge` sections of the config."""
+"""The engines' parts of the `rollout` and `judge` sections of the config, and the `models` section."""
 
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from rlvr.cluster.config import ComputeConfig, SbatchOptions
 from rlvr.utils.settings import Section
@@ -88,6 +88,8 @@ class VllmConfig(Section):
     """The vLLM servers."""
 
     section: ClassVar[str] = "rollout"
+    without_vllm: ClassVar[str] = "rollout.engine=embedded"
+    """The setting with which the section needs no server, for messages."""
     start_timeout: float = Field(default=900, gt=0)
     """Seconds for a server to come up once it has left the queue, and to load weights."""
     hang_seconds: float = Field(default=180, ge=1)
@@ -154,3 +156,54 @@ class ReplicaConfig(Section):
         if self.gpu_type == "any":
             changes["gpu_type"] = None
         return head.model_copy(update=changes)
+
+
+class TeacherVllmConfig(VllmConfig):
+    """The teacher's vLLM servers."""
+
+    section: ClassVar[str] = "models.teacher"
+    without_vllm: ClassVar[str] = "models.teacher.replicas=0"
+
+
+class TeacherConfig(Section):
+    """A frozen model that scores the policy's tokens, for distillation."""
+
+    name: str | None = None
+    """A hub name, a folder or a finished run, with the policy's vocabulary."""
+    revision: str | None = None
+    """A hub branch or commit. Left out, a run keeps the commit that it started with."""
+    replicas: int = Field(default=0, ge=0)
+    """vLLM servers on GPUs of their own. With 0, the teacher is sharded over the trainer's ranks."""
+    wait_minutes: float = Field(default=240, gt=0)
+    """How long a step waits while none of those servers is up. Then the run saves and stops."""
+    replica: ReplicaConfig = ReplicaConfig()
+    vllm: TeacherVllmConfig = TeacherVllmConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_a_name(cls, values: object) -> object:
+        """Take `teacher: NAME` for `teacher: {name: NAME}`."""
+        return {"name": values} if isinstance(values, str) else values
+
+    @model_validator(mode="after")
+    def _check_replicas(self) -> Self:
+        """Refuse servers without a model."""
+        if self.replicas and not self.name:
+            raise ValueError("its replicas have no model to serve. Set models.teacher.name")
+        return self
+
+    @property
+    def needs_vllm(self) -> bool:
+        """Whether the teacher is served by vLLM."""
+        return self.replicas > 0
+
+    @property
+    def replica_vllm(self) -> VllmConfig:
+        """The settings of a replica's server."""
+        return self.replica.server(self.vllm)
+
+
+class ModelsConfig(Section):
+    """Frozen models that the loop can ask."""
+
+    teacher: TeacherConfig = TeacherConfig()

@@ -9,17 +9,21 @@ dead holds up no other.
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from rlvr.engines.base import Completion, Engine, Request, Route
+from rlvr.engines.base import NOTHING, Completion, Engine, Request, Route
 from rlvr.engines.pool_server import PoolServer
+from rlvr.engines.scoring import ScoreRequest, TokenScores
+from rlvr.engines.vllm_client import VllmClient
 from rlvr.engines.weights import Weights
 from rlvr.errors import LostError, RunError
 from rlvr.utils.concurrency import Signal
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 REMINDER_SECONDS = 300
 """How often the log says what the servers wait for, while none is up."""
@@ -135,16 +139,30 @@ class Pool(Engine):
             task.cancel()  # A supervisor kills its server as it ends.
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _sample(self, request: Request) -> Completion:
-        """Sample on one server. If that is lost meanwhile, `generate` comes back here for the rest."""
+    async def wait_until_up(self) -> None:
+        """Wait until any server is up, if the pool has a `patience`. Raise `TimeoutError` at its end."""
         if self._patience and not self._any_server_is_up():
             try:
                 await asyncio.wait_for(self._until(self._any_server_is_up), self._patience)
             except TimeoutError:
                 raise TimeoutError(self._describe_servers()) from None
 
+    async def score(self, request: ScoreRequest) -> TokenScores:
+        """Score given tokens on one server. If that is lost meanwhile, another starts again."""
+        while True:
+            scores = await self._call(request.route, lambda client: client.score(request))
+            if scores:
+                return scores
+
+    async def _sample(self, request: Request) -> Completion:
+        """Sample on one server. If that is lost meanwhile, `generate` comes back here for the rest."""
+        return await self._call(request.route, lambda client: client.sample(request)) or NOTHING
+
+    async def _call(self, route: Route, ask: Callable[[VllmClient], Awaitable[T]]) -> T | None:
+        """Make a request of the route's server. Return None if it was interrupted."""
+        await self.wait_until_up()
         await self._until(self._any_server_takes_calls)
-        return await self._choose_server(request.route).sample(request)
+        return await self._choose_server(route).call(ask)
 
     def _choose_server(self, route: Route) -> PoolServer:
         """Return a route's server. A new route, or one whose server takes no calls, gets the least busy."""

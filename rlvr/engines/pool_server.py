@@ -15,10 +15,9 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from rlvr.cluster.logs import log_tail
-from rlvr.engines.base import NOTHING, Completion, Request
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.vllm_client import RefusedError, ServerError, VllmClient
 from rlvr.engines.watchdog import Server, wait_until_up, watch
@@ -27,6 +26,7 @@ from rlvr.errors import LostError, RunError
 from rlvr.utils.concurrency import Signal, all_of, unless_failed
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 MAX_IN_FLIGHT = 1024
 """The most calls that one server is sent at once. Each holds a connection, so the others wait here."""
@@ -143,31 +143,32 @@ class PoolServer:
         self._released = True
         self._changed.send()
 
-    async def sample(self, request: Request) -> Completion:
-        """Sample from the target weights, once the server has them.
+    async def call(self, ask: Callable[[VllmClient], Awaitable[T]]) -> T | None:
+        """Make a request of the process, once it has the target weights.
 
-        If the server is lost or sent to sleep, this returns early, and the pool routes the rest again.
+        Returns:
+            The result, or None if the server is lost or sent to sleep. The pool then routes the call again.
         """
         self.calls += 1
         try:
             async with self._in_flight_limit:
                 await self._changed.until(lambda: self._ready or not self.takes_calls)
                 if not self.client or not self.takes_calls:
-                    return NOTHING
-                return await self._sample_on(self.client, request)
+                    return None
+                return await self._replace_on_error(ask(self.client))
         finally:
             self.calls -= 1
 
-    async def _sample_on(self, client: VllmClient, request: Request) -> Completion:
-        """Send a request to the current process. If that fails it, have the process replaced."""
+    async def _replace_on_error(self, request: Awaitable[T]) -> T | None:
+        """Wait for a request to the current process. If that fails it, have the process replaced."""
         call_failure = self._call_failure  # Taken now, so that a late error cannot end the replacement.
         try:
-            return await client.sample(request)
+            return await request
         except ServerError as error:
             if not call_failure.done():
                 call_failure.set_result(error)
                 self._set_state("changing")  # No more calls start on it, until the supervisor kills it.
-            return NOTHING
+            return None
 
     async def supervise(self) -> None:
         """Keep a process running, and replace each one that is lost. It never returns.
@@ -203,7 +204,7 @@ class PoolServer:
         else:
             what = f"{self.name} {error}."
         section = self._config.section
-        advice = f"Mend what its log shows, or set {section}.engine=embedded."
+        advice = f"Mend what its log shows, or set {self._config.without_vllm}."
         tail = f"\n{log_tail(self._log_file)}" if self._log_file else ""
 
         if not self._replaceable:

@@ -16,7 +16,7 @@ import torch
 from rlvr.cluster.batch import Submission
 from rlvr.cluster.children import Children
 from rlvr.cluster.nodes import Nodes
-from rlvr.engines.config import PolicyVllmConfig, VllmConfig
+from rlvr.engines.config import PolicyVllmConfig, TeacherVllmConfig, VllmConfig
 from rlvr.engines.pool_server import PoolServer, StartProcess
 from rlvr.engines.vllm_client import BASE_NAME
 from rlvr.engines.vllm_server import TRANSFER_BACKEND, VllmServer
@@ -137,6 +137,8 @@ class VllmServers:
 
         # The user's flags override the defaults, but not those that training depends on.
         flags = self._default_flags(weights, colocated=colocated) | config.args | self._fixed_flags(weights)
+        if isinstance(config, TeacherVllmConfig):
+            flags["max_logprobs"] = -1  # vLLM's default would refuse a top-k above 20.
 
         folder, _ = self._folder_and_secret
         return VllmServer(

@@ -6,18 +6,24 @@ did. No request is left running when the weights change, so all tokens of one re
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 import numpy as np
 import orjson
 
+from rlvr.engines import scoring
 from rlvr.engines.base import NOTHING, Completion, Request
 from rlvr.engines.config import VllmConfig
+from rlvr.engines.scoring import ScoreRequest, TokenScores
 from rlvr.engines.weights import REFUSAL, Weights
 from rlvr.errors import RunError, first_line
+
+T = TypeVar("T")
 
 BASE_NAME = "policy"
 """The name under which a server serves its model. An adapter's name is this and its version."""
@@ -58,7 +64,7 @@ class VllmClient:
         self.loaded = None if needs_load else first
         """The weights that the server has."""
         self.asleep = False
-        self.in_flight: set[asyncio.Task[Completion]] = set()
+        self.in_flight: set[asyncio.Task[Any]] = set()
         self.answered = 0
         """The number of requests that have returned tokens. The watchdog takes it as a sign of progress."""
 
@@ -75,18 +81,11 @@ class VllmClient:
 
     async def sample(self, request: Request) -> Completion:
         """Sample a completion. If `sleep`, `load` or `close` cuts it short, return the tokens that came."""
-        # The request has its own task, so that it can be cancelled without cancelling the episode.
-        task = asyncio.create_task(self._complete_with_retry(request))
-        self.in_flight.add(task)
-        try:
-            await asyncio.wait([task])
-        finally:
-            self.in_flight.discard(task)
-            task.cancel()  # If the caller has left, this hangs up, and vLLM then aborts the request.
+        return await self._interruptible(partial(self._complete, request)) or NOTHING
 
-        if task.cancelled():
-            return NOTHING
-        return task.result()
+    async def score(self, request: ScoreRequest) -> TokenScores | None:
+        """Score given tokens. Return None if `sleep`, `load` or `close` cuts that short."""
+        return await self._interruptible(partial(self._score, request))
 
     async def sleep(self) -> None:
         """Interrupt all requests, and have the server free its GPUs.
@@ -196,16 +195,36 @@ class VllmClient:
         reply = await self._control("/collective_rpc", {"method": method, "kwargs": arguments}, slow=True)
         return orjson.loads(reply)["results"][0]
 
-    async def _complete_with_retry(self, request: Request) -> Completion:
+    async def _interruptible(self, attempt: Callable[[], Awaitable[T]]) -> T | None:
+        """Make a request in a task of its own, so that it can be cancelled without cancelling the episode."""
+        task = asyncio.create_task(self._with_retry(attempt))
+        self.in_flight.add(task)
+        try:
+            await asyncio.wait([task])
+        finally:
+            self.in_flight.discard(task)
+            task.cancel()  # If the caller has left, this hangs up, and vLLM then aborts the request.
+        return None if task.cancelled() else task.result()
+
+    async def _with_retry(self, attempt: Callable[[], Awaitable[T]]) -> T | None:
         """Try a request twice, so that one dropped connection does not get a server replaced."""
         with suppress(ServerError):
-            return await self._complete(request)
+            return await attempt()
         try:
-            return await self._complete(request)
+            return await attempt()
         except ServerError:
             if self._paused:  # A paused server answers with 503, or aborts before the first token.
-                return NOTHING
+                return None
             raise
+
+    async def _score(self, request: ScoreRequest) -> TokenScores:
+        """Ask once for the scores of a sequence."""
+        status, reply = await self._request("POST", scoring.ROUTE, request.body(self._model_name), None)
+        scores = request.read(self._parse_reply(status, reply))
+        if not scores:
+            raise ServerError("left some tokens of a request unscored")
+        self.answered += 1
+        return scores
 
     async def _complete(self, request: Request) -> Completion:
         """Call /v1/completions once, with token ids both ways."""
@@ -232,23 +251,27 @@ class VllmClient:
         self.answered += 1
         return Completion(ids, logprobs, [version] * len(ids))
 
-    def _parse_completion(self, request: Request, status: int, reply: bytes) -> tuple[list[int], list[float]]:
-        """Return the token ids and the log-probabilities in a reply of /v1/completions.
+    def _parse_reply(self, status: int, reply: bytes) -> dict[str, Any]:
+        """Return the JSON of a reply to a request with tokens.
 
         Raises:
             RunError: The settings are at fault, so any other server would do the same.
             ServerError: This server is at fault.
         """
-        section = self._config.section
         if status == HTTPStatus.BAD_REQUEST:
+            section = self._config.section
             raise RunError(f"vLLM refused a request ({_excerpt(reply)}). Check {section}.vllm.args.")
         if status != HTTPStatus.OK:
             raise ServerError(f"answered a request with {status} ({_excerpt(reply)})")
         try:
-            choice = orjson.loads(reply)["choices"][0]
+            return orjson.loads(reply)
         except orjson.JSONDecodeError as error:
             raise ServerError(f"answered a request with something other than JSON ({error})") from error
 
+    def _parse_completion(self, request: Request, status: int, reply: bytes) -> tuple[list[int], list[float]]:
+        """Return the token ids and the log-probabilities in a reply of /v1/completions."""
+        section = self._config.section
+        choice = self._parse_reply(status, reply)["choices"][0]
         ids = choice["token_ids"] or []
         finish_reason = choice["finish_reason"]
         # At the end of its context, vLLM cuts a reply short without an error.

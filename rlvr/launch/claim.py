@@ -95,6 +95,9 @@ def _identity(plan: Plan) -> dict[str, Any]:
     if plan.judge:
         identity["judge"] = plan.judge.name
         identity["judge_revision"] = plan.judge.revision
+    if plan.teacher:
+        identity["teacher"] = plan.teacher.name
+        identity["teacher_revision"] = plan.teacher.revision
     if plan.reward_models:
         identity["reward_models"] = {
             key: {model.name: model.revision} for key, model in plan.reward_models.items()

@@ -25,7 +25,7 @@ class Jobs:
     head: Submission
     """It holds the driver, the trainer's ranks and the colocated servers."""
     replicas: dict[str, Submission]
-    """The job of one replica, for `rollout` and for `judge` if they have any."""
+    """The job of one replica, for each of `rollout`, `judge` and `models.teacher` that has any."""
 
     @classmethod
     def describe(
@@ -126,6 +126,6 @@ def _replica_jobs(
         compute = section.replica.compute(config.compute, section.replica_vllm)
         # A replica is named after the head job, whose id is not known yet.
         options = sbatch_options(compute, config.user.slurm, f"{PREFIX}HEAD") | {"setup": setup}
-        logs = directory.logs / ("judge" if name == "judge" else "replicas")
+        logs = directory.logs / ("replicas" if name == "rollout" else name.removeprefix("models."))
         jobs[name] = Submission(options, python, logs, f"{name}.replica")
     return jobs

@@ -5,6 +5,7 @@ import os
 import pickle
 import shlex
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 from rlvr.cluster import slurm
@@ -45,7 +46,7 @@ def submit(config: Config, template: Template, lane: str | None = None) -> None:
             return
 
         plan = replace(plan, model=hold_checkpoint(plan.model, plan.directory.held))
-        models = [plan.model, plan.judge, *plan.critics.values(), *plan.reward_models.values()]
+        models = [plan.model, plan.judge, plan.teacher, *plan.critics.values(), *plan.reward_models.values()]
         jobs = Jobs.describe(config, template, plan.directory, lane, models)
         folder = _write_job_folder(config, template, replace(plan, replica_jobs=jobs.replicas))
 
@@ -124,7 +125,7 @@ def dry_run(config: Config, template: Template, presets: Presets, lane: str | No
 
     models = _models_at_hand(config, grader)
     if config.compute.scheduler == "slurm":
-        files = [models.policy, models.judge, *models.critics.values()] if models else []
+        files = [models.policy, models.judge, models.teacher, *models.critics.values()] if models else []
         _show_jobs(config, Jobs.describe(config, template, directory, lane, files))
 
     estimate = None
@@ -160,7 +161,7 @@ def _models_at_hand(config: Config, grader: Grader) -> Models | None:
     try:
         return Models.find(config, grader, {})
     except RunError as error:
-        log.warning(f"No estimate for the judge or a critic, and a real launch would stop here: {error}")
+        log.warning(f"No estimate for the other models, and a real launch would stop here: {error}")
         return Models(policy)
 
 
@@ -170,7 +171,7 @@ def _show_jobs(config: Config, jobs: Jobs) -> None:
         f"The head job, which holds the driver, the ranks and colocated servers:\n\n{jobs.head.script()}"
     )
     for name, replica in jobs.replicas.items():
-        log.info(f"It queues {getattr(config, name).replicas} of this {name} job:\n\n{replica.script()}")
+        log.info(f"It queues {attrgetter(name)(config).replicas} of this {name} job:\n\n{replica.script()}")
     if jobs.replicas:
         reaper = reaper_for(config.compute, config.user.slurm, jobs.head.logs, "HEAD").script(REAP)
         log.info(f"And this job, which cancels them if the head job cannot:\n\n{reaper}")

@@ -11,14 +11,17 @@ import logging
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from rlvr.config.schema import Config
 from rlvr.config.template import Template, is_training_loop
 from rlvr.errors import LoopError, RunError, first_line
 from rlvr.loops import reinforcement, supervised
 from rlvr.runtime.verbs import Run
+from rlvr.utils.settings import bound, check_keywords
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +52,20 @@ def find_loop(template: Template, config: Config) -> Loop:
         module = None
     if not module:
         module = supervised if config.supervised else reinforcement
-    return Loop(module.train, Path(inspect.getfile(module)))
+    train = partial(module.train, **_arguments(module.train, config.loop, template))
+    return Loop(train, Path(inspect.getfile(module)))
+
+
+def _arguments(train: Callable[..., object], settings: dict[str, Any], template: Template) -> dict[str, Any]:
+    """Check the config's `loop` against the parameters of `train`, and import the functions that it names."""
+    check_keywords("loop", "`train` in loop.py", partial(train, None), settings)
+    arguments = {}
+    for name, value in settings.items():
+        if isinstance(value, dict) and "_target_" in value:
+            keywords = {key: item for key, item in value.items() if key != "_target_"}
+            value = bound(f"loop.{name}", value["_target_"], template.package, keywords)
+        arguments[name] = value
+    return arguments
 
 
 def _own_loop(template: Template) -> ModuleType | None:
@@ -78,9 +94,9 @@ def _own_loop(template: Template) -> ModuleType | None:
 
 
 def _takes_one_argument(function: Callable[..., object]) -> bool:
-    """Tell whether a function can be called with the run alone."""
+    """Tell whether a function takes the run as its first argument."""
     try:
-        inspect.signature(function).bind("run")
+        inspect.signature(function).bind_partial("run")
     except TypeError:
         return False
     return True

@@ -40,7 +40,13 @@ class Collector:
         self._starts = asyncio.Semaphore(STARTS_AT_ONCE)
 
     async def collect(
-        self, tasks: Mapping[int, Task], size: int, sampling: Sampling, seed: int, progress: Progress
+        self,
+        tasks: Mapping[int, Task],
+        size: int,
+        sampling: Sampling,
+        seed: int,
+        progress: Progress,
+        on_group: Callable[[Group], None] | None = None,
     ) -> list[Group]:
         """Roll out a group for each task, all at once, and check how many episodes failed.
 
@@ -50,6 +56,7 @@ class Collector:
             sampling: How the policy is sampled.
             seed: With a task's draw, it fixes the sampling seeds of the task's episodes.
             progress: Called whenever an episode has been graded.
+            on_group: Called with each group as soon as it is whole.
 
         Returns:
             The graded groups, in the order of `tasks`.
@@ -61,9 +68,13 @@ class Collector:
             finished += 1
             progress(finished, len(tasks) * size)
 
-        groups = await all_of(
-            self.group(draw, task, size, sampling, seed, ended) for draw, task in tasks.items()
-        )
+        async def roll_out(draw: int, task: Task) -> Group:
+            group = await self.group(draw, task, size, sampling, seed, ended)
+            if on_group:
+                on_group(group)
+            return group
+
+        groups = await all_of(roll_out(draw, task) for draw, task in tasks.items())
         self.check([episode for group in groups for episode in group.episodes])
         return groups
 

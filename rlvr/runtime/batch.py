@@ -1,8 +1,10 @@
 """`Batch`: the tokens that a step trains on, with a value for each in flat arrays."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +15,7 @@ from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.algorithms.learned import scale_process_rewards
 from rlvr.errors import LoopError
 from rlvr.rewards.base import as_score
-from rlvr.types import Call, Episode, Group, arrays_of
+from rlvr.types import Call, Episode, Group, KlTarget, arrays_of
 
 
 class Batch:
@@ -157,6 +159,44 @@ class Batch:
             row.values[role] = view
         if role == "process":
             scale_process_rewards(self._groups, self._algorithm.beta)
+
+    def set_kl_target(
+        self,
+        ids: ArrayLike,
+        logprobs: ArrayLike,
+        *,
+        coef: float = 1.0,
+        direction: Literal["reverse", "forward"] = "reverse",
+    ) -> None:
+        """Have the policy's update add the KL divergence from a target to each token's loss.
+
+        The KL is over k + 1 outcomes: each of the target's k tokens, and all the others together. Its mean is
+        logged as `target_kl`.
+
+        Args:
+            ids: `[tokens, k]`, as `run.top_k` returns them.
+            logprobs: `[tokens, k]`, the target's. An entry of minus infinity is left out.
+            coef: The weight of the KL in the loss.
+            direction: `reverse` is KL(policy || target), and `forward` is KL(target || policy).
+        """
+        if self._algorithm.source == "preferences":
+            raise LoopError("batch.set_kl_target has no effect on a loss for preferences. Remove it.")
+        ids = np.asarray(ids, np.int32)
+        logprobs = np.asarray(logprobs, np.float32)
+        if ids.ndim != 2 or len(ids) != self._tokens or logprobs.shape != ids.shape:
+            raise LoopError(
+                f"batch.set_kl_target needs ids and log-probabilities of shape ({self._tokens}, k), as "
+                f"run.top_k returns them, not {ids.shape} and {logprobs.shape}."
+            )
+        if not (logprobs <= 0).all():  # NaN fails too.
+            raise LoopError("batch.set_kl_target was given NaN, or a value above 0. Give log-probabilities.")
+        if direction not in ("reverse", "forward") or not 0 <= coef < math.inf:
+            raise LoopError("batch.set_kl_target needs a coef of 0 or more, and 'reverse' or 'forward'.")
+
+        lengths = self._call_lengths()
+        parts = zip(self._rows, _cut(ids, lengths), _cut(logprobs, lengths), strict=True)
+        for row, row_ids, row_logprobs in parts:
+            row.kl_target = KlTarget(row_ids, row_logprobs, float(coef), reverse=direction == "reverse")
 
     async def estimate_advantages(self) -> None:
         """Fill `advantages` by `algorithm.estimator`, and whiten them if `algorithm.whiten` is set."""

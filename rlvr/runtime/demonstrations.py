@@ -46,6 +46,13 @@ class Demonstrations:
         return groups, np.concatenate(labels)
 
 
+def with_reply(task: Task, reply: str) -> Task:
+    """Return a task in the form that demonstrations are read in, with a given reply to its prompt."""
+    context = [message | {"weight": 0} for message in task.messages]  # Earlier replies are not trained.
+    messages = [*context, {"role": "assistant", "content": reply}]
+    return Task(task.prompt, [{"messages": messages, "tools": []}], task.metadata)
+
+
 def _trajectory(replies: list[Sample], side: int) -> Trajectory:
     """Dress the replies of one side as an episode. Its calls have their tokens, and no text."""
     calls = [
@@ -60,4 +67,7 @@ def _trajectory(replies: list[Sample], side: int) -> Trajectory:
         )
         for reply in replies
     ]
-    return Trajectory(Episode(calls), place=side, reward=0.0, rows=[Row(call) for call in calls])
+    rows = [Row(call) for call in calls]
+    for row in rows:
+        row.was_sampled = False
+    return Trajectory(Episode(calls), place=side, reward=0.0, rows=rows)

@@ -1,4 +1,4 @@
-"""Choose and make the engine, the judge and the trainer that a plan asks for. None is started."""
+"""Choose and make the engine, the judge, the teacher and the trainer that a plan asks for. None is started."""
 
 import importlib.util
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ import torch
 from rlvr.cluster.children import Children, reaper_for
 from rlvr.cluster.slurm import JobAttempt
 from rlvr.engines.base import Engine
+from rlvr.engines.config import TeacherConfig
 from rlvr.engines.embedded import EmbeddedEngine
 from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
@@ -19,6 +20,7 @@ from rlvr.rewards.config import JudgeConfig
 from rlvr.rewards.judge.served import ServedJudge
 from rlvr.rollout.config import RolloutConfig
 from rlvr.runtime.plan import Plan
+from rlvr.runtime.served_teacher import ServedTeacher
 from rlvr.tracking.terminal import Terminal
 from rlvr.tracking.timeline import Timeline
 from rlvr.training.rank_trainer import RankTrainer
@@ -121,6 +123,24 @@ def make_judge(plan: Plan, hardware: Hardware, children: Children) -> ServedJudg
     return ServedJudge(model, judge, make_judge_engine)
 
 
+def make_teacher(plan: Plan, hardware: Hardware, children: Children, max_length: int) -> ServedTeacher | None:
+    """Make the teacher, if it has replicas. `max_length` is the most tokens that it has to score."""
+    config = plan.config
+    teacher = config.models.teacher
+    if not plan.teacher or not teacher.replicas:
+        return None
+
+    others = [config.rollout, config.judge] if plan.judge else [config.rollout]
+    gpus_of_others = sum(section.replicas * section.replica_vllm.tensor_parallel for section in others)
+    length = max_length + 1  # vLLM samples a token after those that it scores.
+    servers = VllmServers(
+        plan.teacher.folder, hardware, plan.nodes(), length, name="The teacher's vLLM", kind="teacher"
+    )
+    replicas = _replicas(servers, teacher, plan, children, skip_gpus=gpus_of_others)
+    pool = Pool(replicas, frozen=True, patience=teacher.wait_minutes * 60)
+    return ServedTeacher(plan.teacher.folder, teacher, pool)
+
+
 def _uses_vllm(section: RolloutConfig | JudgeConfig, plan: Plan, hardware: Hardware) -> bool:
     """Tell whether a section's model is served by vLLM. `engine=auto` takes it on a GPU, if it is there."""
     if section.needs_vllm:
@@ -134,7 +154,7 @@ def _uses_vllm(section: RolloutConfig | JudgeConfig, plan: Plan, hardware: Hardw
 
 def _replicas(
     servers: VllmServers,
-    section: RolloutConfig | JudgeConfig,
+    section: RolloutConfig | JudgeConfig | TeacherConfig,
     plan: Plan,
     children: Children,
     skip_gpus: int = 0,
@@ -179,6 +199,7 @@ def make_trainer(plan: Plan, hardware: Hardware) -> Trainer:
     temperature = 1.0 if config.supervised else config.rollout.temperature
     max_episode_tokens = config.rollout.max_episode_tokens or config.rollout.max_new_tokens
     critic_folders: dict[Role, Path] = {role: files.folder for role, files in plan.critics.items()}
+    on_ranks = plan.teacher if not config.models.teacher.replicas else None
     spec = TrainerSpec(
         plan.model.folder,
         config.train,
@@ -188,6 +209,7 @@ def make_trainer(plan: Plan, hardware: Hardware) -> Trainer:
         max_episode_tokens,
         plan.template.package,
         critic_folders,
+        teacher=on_ranks.folder if on_ranks else None,
     )
 
     needs_processes = (

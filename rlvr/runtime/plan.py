@@ -25,6 +25,7 @@ from rlvr.rewards.judge.fetch import fetch_judge
 from rlvr.runs.checkpoints import Checkpoints, saved_steps, seed_random
 from rlvr.runs.directory import RunDirectory
 from rlvr.runtime.run_paths import container_folders, directory_of, evaluation_hash
+from rlvr.runtime.teacher_files import find_teacher
 from rlvr.runtime.trained_models import find_critics, find_model, trained_model
 from rlvr.types import Role, digest
 
@@ -38,6 +39,7 @@ class Models:
     policy: ModelFiles
     judge: ModelFiles | None = None
     critics: dict[Role, ModelFiles] = field(default_factory=dict)
+    teacher: ModelFiles | None = None
 
     @classmethod
     def find(cls, config: Config, grader: Grader, known: dict[str, Any]) -> "Models":
@@ -51,7 +53,8 @@ class Models:
         policy = find_model(config, pinned_commit(known, "revision"), weights=False)
         judge = _find_judge(config, grader, known, weights=False)
         critics = find_critics(config, policy, weights=False)
-        return cls(policy, judge, critics)
+        teacher = find_teacher(config, policy, known, weights=False)
+        return cls(policy, judge, critics, teacher)
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,14 @@ class Plan:
     judge: ModelFiles | None = None
     """The judge's model, if the run serves one."""
     replica_jobs: dict[str, Submission] = field(default_factory=dict)
-    """The job of each `rollout` and `judge` replica, in a run that was submitted to SLURM."""
+    """The job of a replica, by its section of the config, in a run that was submitted to SLURM."""
     stage_splits: dict[int, Splits] = field(default_factory=dict)
     """The tasks of the stages that have their own, by the stage's index."""
     critics: dict[Role, ModelFiles] = field(default_factory=dict)
     """The starting models of the other roles, where those are not the policy's."""
     reward_models: dict[str, ModelFiles] = field(default_factory=dict)
     """The files of the reward models, by their keys in the config."""
+    teacher: ModelFiles | None = None
     stage: int = 0
     """The index of the stage that this plan is for. `current_stage` sets this and the next two."""
     stage_end: int | None = None
@@ -101,6 +105,7 @@ class Plan:
         judge = _find_judge(config, grader, known)
         reward_models = _fetch_reward_models(grader, known)
         critics = find_critics(config, model)
+        teacher = find_teacher(config, model, known)
 
         plan = cls(
             config,
@@ -112,6 +117,7 @@ class Plan:
             stage_splits=stage_splits,
             critics=critics,
             reward_models=reward_models,
+            teacher=teacher,
         )
         plan.nodes()  # This refuses a wrapper whose script, environment or image is missing.
         return plan
@@ -160,13 +166,13 @@ class Plan:
     def nodes(self) -> Nodes:
         """Return the run's nodes, on which its ranks and servers are started, each kind in its wrapper."""
         compute = self.config.compute
-        models = [self.model, self.judge, *self.critics.values()]
+        models = [self.model, self.judge, self.teacher, *self.critics.values()]
         folders = container_folders(self.directory, self.template, *models)
         scripts = shipped("run_in_venv.sh").parent
 
         trainer_python = wrapped_python("trainer", compute, scripts, folders)
         vllm_python = wrapped_python("vllm", compute, scripts, folders)
-        pythons = {"trainer": trainer_python, "vllm": vllm_python, "judge": vllm_python}
+        pythons = {"trainer": trainer_python} | dict.fromkeys(["vllm", "judge", "teacher"], vllm_python)
         return Nodes(compute, self.directory.own / "live", self.directory.logs, pythons)
 
     @property

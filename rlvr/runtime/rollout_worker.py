@@ -12,7 +12,7 @@ from rlvr.rollout.collector import Collector
 from rlvr.rollout.endpoint import Endpoint
 from rlvr.rollout.gateway import Gateway
 from rlvr.rollout.sampler import Sampler
-from rlvr.runtime.factories import make_children, make_engine, make_judge
+from rlvr.runtime.factories import make_children, make_engine, make_judge, make_teacher
 from rlvr.runtime.plan import Plan
 from rlvr.utils.concurrency import LooseThreads, all_of
 
@@ -35,12 +35,16 @@ class RolloutWorker:
             reward_model.pin(plan.reward_models[reward_model.key])
 
         self._engine: Engine | None = None
+        self.teacher = None
+        """The teacher, if it has replicas."""
         if chat:
             longest_reply = max(chat.max_new_tokens, config.eval.longest_reply)
             max_length = min(chat.max_prompt_tokens + longest_reply, chat.context)
             for_reward_models = self._grader.tools.gpu_share(config.compute.ranks_per_node, max_length)
             self._engine = make_engine(plan, hardware, self._children, max_length, for_reward_models)
             self._backend = Sampler(self._engine, chat, functions.parser)
+            trained_length = min(chat.max_prompt_tokens + chat.max_new_tokens, chat.context)
+            self.teacher = make_teacher(plan, hardware, self._children, trained_length)
         else:
             self._backend = Endpoint(config.model.name, config.eval, config.rollout.max_new_tokens)
 
@@ -48,17 +52,19 @@ class RolloutWorker:
         self._grader.tools.judge_client.judge = self._judge
 
         self.engines: list[Engine] = []
-        """The policy's engine, and then the judge's."""
+        """The policy's engine, and then any judge's and teacher's."""
         if self._engine:
             self.engines.append(self._engine)
         if self._judge:
             self.engines.append(self._judge.engine)
+        if self.teacher:
+            self.engines.append(self.teacher.pool)
 
         self.gateway = Gateway(self._backend, config.rollout)
         self.collector = Collector(self.gateway, functions.agent, self._grader)
 
     async def start(self, stack: AsyncExitStack) -> None:
-        """Start all but the servers, which start with their first weights. `stack` closes everything."""
+        """Start all but the servers that wait for their first weights. `stack` closes everything."""
         # A user's function that hangs in a thread must not keep the run from ending.
         asyncio.get_running_loop().set_default_executor(LooseThreads())
         stack.push_async_callback(self._children.close)
@@ -67,6 +73,9 @@ class RolloutWorker:
         await self._grader.start()
         await self.gateway.start()
         stack.push_async_callback(self.gateway.close)
+        if self.teacher:
+            stack.push_async_callback(self.teacher.close)
+            await self.teacher.start()
 
     async def load(self, weights: Path, version: int) -> set[Path]:
         """Wake the servers, the policy's with new weights. Return the folders that are still needed."""

@@ -1,8 +1,9 @@
 """The sampling side of an RL run: the rollout worker, the weights that it samples from, and prefetching."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 
+from rlvr.engines.scoring import TokenScores
 from rlvr.errors import LoopError
 from rlvr.rollout.evaluation import Evaluation
 from rlvr.rollout.pipeline import Pipeline
@@ -12,7 +13,7 @@ from rlvr.runtime.plan import Plan
 from rlvr.runtime.rollout_worker import RolloutWorker
 from rlvr.runtime.weight_sync import WeightSync
 from rlvr.training.trainer import Trainer
-from rlvr.types import Group, Progress, Task, derive_seed
+from rlvr.types import Call, Group, Progress, Task, derive_seed
 from rlvr.utils.concurrency import all_of, unless_failed
 
 
@@ -85,14 +86,23 @@ class Rollouts:
         work = self.worker.collector.collect(tasks, evaluation.samples, evaluation.sampling, seed, progress)
         return await unless_failed(self._trainer.lost, work)
 
+    async def ask_teacher(
+        self, groups: Sequence[Sequence[Call]], top_k: int, progress: Progress
+    ) -> list[TokenScores]:
+        """Return what the teacher's replicas say of each call."""
+        assert self.worker.teacher
+        return await unless_failed(self._trainer.lost, self.worker.teacher.scores(groups, top_k, progress))
+
     async def _collect(self, tasks: Mapping[int, Task], progress: Progress) -> list[Group]:
         """Run and grade a group of episodes for each task, and for ReMax also a greedy one."""
         await self._weight_sync.delivered()
         collector = self.worker.collector
         rollout = self._config.rollout
         seed = derive_seed(self._config.seed, "train")
+        sampling = Sampling(rollout.temperature)
+        on_group = self.worker.teacher.start_scoring if self.worker.teacher else None
 
-        sampled = collector.collect(tasks, rollout.group_size, Sampling(rollout.temperature), seed, progress)
+        sampled = collector.collect(tasks, rollout.group_size, sampling, seed, progress, on_group)
         if self._config.algorithm.estimator["_target_"] != "remax":
             return await sampled
 

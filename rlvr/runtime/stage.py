@@ -9,6 +9,8 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -70,6 +72,14 @@ class TrainingStage:
             self.splits = plan.splits.without_long_prompts(self._chat.fits, self._chat.max_prompt_tokens)
             self._worker = RolloutWorker(plan, self._hardware, self._chat)
         self._eval_sets = evaluations(plan.config.eval, self.splits, plan.config.rollout.temperature)
+        if self._eval_sets and not plan.config.reward and not plan.config.supervised:
+            log.info("There is no reward, so nothing is evaluated.")
+            self._eval_sets = []
+
+    @cached_property
+    def held_out_ids(self) -> frozenset[str]:
+        """The ids of the tasks in all the evaluation sets."""
+        return frozenset(chain(self.splits.eval.ids, *(tasks.ids for tasks in self.splits.named.values())))
 
     @property
     def step(self) -> int:

@@ -9,6 +9,9 @@ from rlvr.tracking.recorder import Recorder
 from rlvr.tracking.terminal import Terminal
 from rlvr.types import Metrics
 
+PHASES = ("rollout", "update", "sync")
+"""The phases that every RL step has."""
+
 
 class StepLog:
     """Gathers the metrics of one step: its rollouts and updates, then the weight sync and any evaluation.
@@ -38,7 +41,7 @@ class StepLog:
 
     def start_clock(self) -> None:
         """Start timing a training step."""
-        self._terminal.seconds("rollout", "update", "sync")  # Earlier phases are not this step's.
+        self._terminal.seconds(*PHASES, "teacher")  # Earlier phases are not this step's.
         self._start = time.perf_counter()
         if self._engine_idle_seconds:
             self._idle_at_start = self._engine_idle_seconds()
@@ -52,7 +55,10 @@ class StepLog:
 
         self._metrics["seconds"] = seconds
         if self._engine_idle_seconds:
-            self._metrics |= self._terminal.seconds("rollout", "update", "sync")
+            self._metrics |= self._terminal.seconds(*PHASES)
+            waited_for_teacher = self._terminal.seconds("teacher")
+            if any(waited_for_teacher.values()):
+                self._metrics |= waited_for_teacher
             engine_idle = self._engine_idle_seconds() - self._idle_at_start
             self._metrics |= speed_metrics(self._metrics, seconds, engine_idle)
         self._terminal.show_step(self._step, self._metrics, self._own)

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +18,11 @@ from rlvr.errors import DivergedError, GapError, LoopError, RunError
 from rlvr.models.chat import ChatFormat
 from rlvr.rollout.pipeline import oldest_version
 from rlvr.runtime.batch import Batch, check_has_advantages, groups_of, offered_groups
-from rlvr.runtime.demonstrations import Demonstrations
+from rlvr.runtime.demonstrations import Demonstrations, with_reply
 from rlvr.runtime.health import Health
 from rlvr.training.gap import explainable_gap
 from rlvr.training.trainer import Trainer
-from rlvr.types import LIMITS, Group, Metrics, Progress, Role, Sample, Task
+from rlvr.types import LIMITS, Group, Metrics, ModelName, Progress, Role, Sample, Task
 
 log = logging.getLogger(__name__)
 
@@ -84,23 +84,39 @@ class Updates:
                 )
         return Batch(self.advantages.choose(groups, wanted), len(groups), self._algorithm, self._estimate)
 
-    def batch_of_demonstrations(self, tasks: Sequence[Task]) -> Batch:
-        """Tokenize the replies in the data."""
+    def batch_of_demonstrations(self, tasks: Sequence[Task], replies: Sequence[str] | None) -> Batch:
+        """Tokenize the given replies, or without any, those in the data."""
+        if replies is not None:
+            tasks = [with_reply(task, reply) for task, reply in zip(tasks, replies, strict=True)]
+            if not all(map(self._demonstrations.fits, tasks)):
+                raise LoopError(
+                    f"run.demonstrations was given a conversation of over {self._demonstrations.max_tokens} "
+                    "tokens, which is train.max_tokens or the model's context. Leave the longest out."
+                )
         groups, labels = self._demonstrations.groups(tasks)
         batch = Batch(groups, len(groups), self._algorithm, estimate=None)
         batch.advantages = labels
         return batch
 
-    async def forward(self, batch: Batch, model: Role | Literal["reference"]) -> np.ndarray:
+    async def forward(self, batch: Batch, model: ModelName) -> np.ndarray:
         """Return a model's output for each token of a batch."""
         samples = samples_of(groups_of(batch))
         if not samples:
             return np.zeros(0)
-        if model == "reference":
-            return np.concatenate(await self._trainer.reference_scores(samples))
         if model == "process":  # PRIME's implicit reward is the log-ratio to the reference.
             return np.concatenate(await self._trainer.divergences(model, samples, "k1"))
         return np.concatenate(await self._trainer.scores(model, samples))
+
+    async def entropy(self, batch: Batch) -> np.ndarray:
+        """Return the policy's entropy at each token of a batch."""
+        samples = samples_of(groups_of(batch))
+        if not samples:
+            return np.zeros(0)
+        return np.concatenate(await self._trainer.entropies(samples))
+
+    async def top_k(self, batch: Batch, model: ModelName, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids and the log-probabilities of a model's likeliest tokens at each token of a batch."""
+        return await self._trainer.top_k(model, samples_of(groups_of(batch)), k)
 
     async def kl(self, batch: Batch, estimator: KlEstimator) -> np.ndarray:
         """Return the policy's KL from the reference for each token of a batch."""
@@ -109,23 +125,27 @@ class Updates:
             return np.zeros(0)
         return np.concatenate(await self._trainer.divergences("policy", samples, estimator))
 
-    async def update_policy(self, batch: Batch, version: int, progress: Progress, *, again: bool) -> Metrics:
-        """Train the policy on a batch's advantages.
+    async def update_policy(
+        self, batches: Sequence[Batch], version: int, progress: Progress, *, again: bool
+    ) -> Metrics:
+        """Train the policy on the advantages of some batches, as if they were one.
 
         Args:
-            batch: What to train on.
+            batches: What to train on.
             version: The number of finished steps.
             progress: The progress bar.
             again: Whether this step has already updated the policy.
         """
-        check_has_advantages(batch)
-        groups = groups_of(batch)
+        for batch in batches:
+            check_has_advantages(batch)
+        groups = [group for batch in batches for group in groups_of(batch)]
         if not all(np.isfinite(row.compact_advantages).all() for group in groups for row in group.rows):
             raise LoopError("batch.advantages has NaN or infinity. Look for a division by 0 in the loop.")
         if self._config.supervised:
             return await self._update("policy", samples_of(groups), version, progress)
 
-        staleness = version - oldest_version(batch.groups, version)
+        sampled = [group.group for group in groups if all(row.was_sampled for row in group.rows)]
+        staleness = version - oldest_version(sampled, version)
         if staleness > self._config.rollout.max_staleness:
             raise LoopError(
                 f"run.update was given episodes with a staleness of {staleness}, over "
@@ -139,9 +159,7 @@ class Updates:
         samples = await asyncio.to_thread(samples_of, groups, self._masked_outcomes)
         metrics = await self._update("policy", samples, version, progress, self._max_gap(staleness + again))
 
-        full_batch = offered_groups(batch)
-        if self._algorithm.sampling_rounds > 1:  # Dynamic sampling's surplus is no part of the batch.
-            full_batch = min(full_batch, self._config.rollout.prompts_per_step)
+        full_batch = sum(map(self._wanted_groups, batches))
         metrics["no_signal_share"] = self.advantages.no_signal_share(groups, full_batch)
         metrics["trained_groups"] = len(groups)
         if self._algorithm.cost_limit is not None:
@@ -176,6 +194,12 @@ class Updates:
         if self._algorithm.cost_limit is None:
             return None
         return asdict(self._multiplier)
+
+    def _wanted_groups(self, batch: Batch) -> int:
+        """Return the number of groups that a batch was made from, less dynamic sampling's surplus."""
+        if self._algorithm.sampling_rounds > 1:
+            return min(offered_groups(batch), self._config.rollout.prompts_per_step)
+        return offered_groups(batch)
 
     def _estimate(self, groups: list[BatchGroup]) -> None:
         """Set the advantages. With a limit on cost, the multiplier first moves by these episodes' costs."""

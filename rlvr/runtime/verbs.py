@@ -15,7 +15,7 @@ import numpy as np
 from rlvr.algorithms.config import KlEstimator
 from rlvr.errors import LoopError
 from rlvr.runtime.batch import Batch, complete_scores
-from rlvr.types import Group, Role, Task
+from rlvr.types import Group, ModelName, Role, Task
 
 if TYPE_CHECKING:
     from rlvr.config.schema import Config
@@ -91,6 +91,10 @@ class Run:
     def task_ids(self) -> list[str]:
         """The `id` of each of `tasks`. For a large data set, this is much faster than going through those."""
         return list(self._stage.splits.train.ids)
+
+    def is_held_out(self, task: Task) -> bool:
+        """Tell whether a task's prompt is in an evaluation set. Ask that of tasks that the loop makes."""
+        return task.id in self._stage.held_out_ids
 
     @property
     def critics(self) -> list[Role]:
@@ -197,32 +201,79 @@ class Run:
         complete_scores(groups)
         return self._stage.updates.batch_of(groups)
 
-    def demonstrations(self, tasks: Iterable[Task]) -> Batch:
-        """Make a batch of the data's own replies, in a run that learns from demonstrations or preferences.
+    def demonstrations(self, tasks: Iterable[Task], replies: Iterable[str] | None = None) -> Batch:
+        """Make a batch of replies that the policy did not sample.
 
         Its advantages are already set: 1 on each token, or -1 on those of a worse answer.
+
+        Args:
+            tasks: The prompts. An agent's instructions are not added to them.
+            replies: A text for each task. A run that learns from demonstrations or preferences can leave
+                them out, and gets the data's own.
         """
-        if not self.config.supervised:
-            raise LoopError("run.demonstrations needs an algorithm that learns from the data, such as sft.")
-        return self._stage.updates.batch_of_demonstrations(_listed("demonstrations", tasks, Task))
+        tasks = _listed("demonstrations", tasks, Task)
+        if replies is None:
+            if not self.config.supervised:
+                raise LoopError("run.demonstrations needs replies in an RL run. Give a text for each task.")
+            return self._stage.updates.batch_of_demonstrations(tasks, None)
+
+        if self.config.algorithm.source == "preferences":
+            raise LoopError("run.demonstrations takes no replies in a run on preferences. Leave them out.")
+        texts = [] if isinstance(replies, str) else list(replies)
+        if len(texts) != len(tasks) or not all(isinstance(text, str) for text in texts):
+            raise LoopError(f"run.demonstrations needs a list with a text for each of its {len(tasks)} tasks.")
+        return self._stage.updates.batch_of_demonstrations(tasks, texts)
 
     async def forward(self, batch: Batch, *, model: str = "policy") -> np.ndarray:
         """Run a model on a batch, without a gradient.
 
         Args:
             batch: The tokens to score.
-            model: One of `run.models`, or `reference` if the algorithm keeps the starting model.
+            model: One of `run.models`, `teacher`, or `reference` if the algorithm keeps the starting model.
 
         Returns:
-            `[tokens]`. These are log-probabilities for `policy` and `reference`, values for a critic, and
-            log-ratios to the reference for PRIME's `process`.
+            `[tokens]`. These are log-probabilities for `policy`, `reference` and `teacher`, values for a
+            critic, and log-ratios to the reference for PRIME's `process`. The teacher's are at a temperature
+            of 1, and the others' at `rollout.temperature`.
         """
         with self._in_step("forward") as step:
             _check_batch("forward", batch)
-            if model == "reference":
-                self._check_reference("forward")
-                return await step.forward(batch, "reference")
-            return await step.forward(batch, self._role(model))
+            return await step.forward(batch, self._model("forward", model))
+
+    async def top_k(self, batch: Batch, k: int, *, model: str = "policy") -> tuple[np.ndarray, np.ndarray]:
+        """Find a model's likeliest tokens at each token of a batch, as for `batch.set_kl_target`.
+
+        Args:
+            batch: The tokens to look at.
+            k: How many to find.
+            model: `policy`, `reference` or `teacher`.
+
+        Returns:
+            Their ids and their log-probabilities, each `[tokens, k]` and the likeliest first. A teacher's
+            token that the policy lacks has the id 0, and a log-probability of minus infinity.
+        """
+        with self._in_step("top_k") as step:
+            _check_batch("top_k", batch)
+            name = self._model("top_k", model)
+            if name not in ("policy", "reference", "teacher") or self.config.algorithm.is_scalar():
+                raise LoopError(f"run.top_k needs a language model, and the {model} is none. Use run.forward.")
+            vocabulary = self._stage.plan.model.text_config["vocab_size"]
+            if not isinstance(k, int) or not 1 <= k <= vocabulary:
+                raise LoopError(f"run.top_k needs a k from 1 to {vocabulary}, not {k!r}.")
+
+            ids, logprobs = await step.top_k(batch, name, k)
+            is_foreign = ids >= vocabulary
+            ids[is_foreign] = 0
+            logprobs[is_foreign] = -np.inf
+            return ids, logprobs
+
+    async def entropy(self, batch: Batch) -> np.ndarray:
+        """Return `[tokens]`: the entropy of the policy's whole distribution at each token, in nats."""
+        with self._in_step("entropy") as step:
+            _check_batch("entropy", batch)
+            if self.config.algorithm.is_scalar():
+                raise LoopError("run.entropy needs a language model, and this run trains a reward model.")
+            return await step.entropy(batch)
 
     async def kl(self, batch: Batch, *, estimator: KlEstimator | None = None) -> np.ndarray:
         """Estimate the policy's KL divergence from the reference, and log the mean as `kl`.
@@ -241,12 +292,12 @@ class Run:
                 raise LoopError(f"run.kl has no estimator {estimator!r}. Choose k1, k2, k3 or abs.")
             return await step.kl(batch, estimator or self.config.algorithm.kl_kind)
 
-    async def update(self, batch: Batch, *, model: str = "policy") -> dict[str, float]:
+    async def update(self, batch: Batch | Sequence[Batch], *, model: str = "policy") -> dict[str, float]:
         """Train one model on a batch, with `train.mini_batches` times `train.epochs` optimizer steps.
 
         Args:
             batch: The policy learns from its `advantages`, and a critic from the returns that
-                `estimate_advantages` worked out.
+                `estimate_advantages` worked out. The policy also takes a list of batches, in one loss.
             model: One of `run.models`.
 
         Returns:
@@ -254,8 +305,11 @@ class Run:
             a model twice, the later ones are kept.
         """
         with self._in_step("update") as step:
-            _check_batch("update", batch)
-            return await step.update(batch, self._role(model))
+            batches = list(batch) if isinstance(batch, list | tuple) and batch else [batch]
+            checked = [_check_batch("update", each) for each in batches]
+            if len(checked) > 1 and model != "policy":
+                raise LoopError(f"run.update takes one batch for the {model}. Make one of all the groups.")
+            return await step.update(checked, self._role(model))
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """Add numbers to the current step's line in `metrics.jsonl`, the terminal, the report and trackers.
@@ -362,6 +416,18 @@ class Run:
             )
         self._stage.usage.note("reference")
 
+    def _model(self, verb: str, model: str) -> ModelName:
+        """Return a model's name if the run has that model, trained or frozen."""
+        if model == "reference":
+            self._check_reference(verb)
+            return "reference"
+        if model == "teacher":
+            if not self.config.models.teacher.name:
+                raise LoopError(f"run.{verb} needs a teacher. Set models.teacher.name.")
+            self._stage.usage.note("teacher")
+            return "teacher"
+        return self._role(model)
+
     def _role(self, model: str) -> Role:
         """Return a model's name if the run trains that model."""
         for role in self.models:
@@ -380,7 +446,8 @@ def _listed(verb: str, items: Iterable[T], kind: type[T]) -> list[T]:
     raise LoopError(f"run.{verb} takes a list of rlvr.{kind.__name__}, as `{source}` returns it.")
 
 
-def _check_batch(verb: str, batch: object) -> None:
-    """Refuse what is not a batch, such as the groups themselves."""
+def _check_batch(verb: str, batch: object) -> Batch:
+    """Return a batch, and refuse anything else, such as the groups themselves."""
     if not isinstance(batch, Batch):
         raise LoopError(f"run.{verb} takes a batch, not a {type(batch).__name__}. Use run.batch(groups).")
+    return batch

@@ -1,4 +1,4 @@
-"""One trained model with its optimizer and its frozen reference: loading, stepping, offloading and saving.
+"""One trained model with its optimizer and the frozen models beside it: loading, stepping and saving.
 
 Trained weights and the optimizer's state are fp32, since RL-sized updates round away in bf16. Frozen weights
 are kept in the compute type.
@@ -78,6 +78,12 @@ class Learner:
         for each in scorers:
             each.flex = flex
 
+        self.teacher = None
+        """A frozen model in the compute type. Only the policy's learner holds it."""
+        if spec.teacher and not policy:
+            self.teacher = self._load_teacher(spec.teacher)
+            scorers.append(self.teacher)
+
         self.weights = _trained_weights(self.scorer.model)
         """The parameters that are trained, by name. With several ranks, they are sharded."""
         self.optimizer = self._make_optimizer()
@@ -113,6 +119,18 @@ class Learner:
         reference = self._load(dtype)
         reference.requires_grad_(False)
         return self.ranks.place(reference)
+
+    def _load_teacher(self, folder: Path) -> Scorer:
+        """Read this rank's part of the teacher. It may be of another family, so it has its own probes."""
+        deferred = DeferredWeights()
+        model = load_model(folder, self.hardware.dtype, deferred)
+        with self.ranks.reading(model, deferred):
+            teacher = Scorer(model, temperature=1.0)  # vLLM can score at no other temperature.
+        teacher.requires_grad_(False)
+
+        on_gpu = self.hardware.device.type == "cuda"
+        teacher.flex = on_gpu and teacher.tree and flex_works(teacher.attention_shapes, self.hardware)
+        return self.ranks.place(teacher)
 
     def _wrap_layers(self, scorer: Scorer) -> None:
         """Apply `train.compile` and `train.gradient_checkpointing` to each decoder layer."""

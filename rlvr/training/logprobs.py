@@ -16,7 +16,12 @@ MIN_ROWS_PER_PIECE = 8
 
 
 def logprobs_from_logits(
-    logits: Tensor, targets: Tensor, temperature: float, *, entropy: bool = False
+    logits: Tensor,
+    targets: Tensor,
+    temperature: float,
+    *,
+    entropy: bool = False,
+    others: Tensor | None = None,
 ) -> Tensor:
     """Return the log-probabilities of the target tokens at a temperature, in fp32.
 
@@ -24,18 +29,22 @@ def logprobs_from_logits(
         logits: [tokens, vocabulary], in any floating type.
         targets: [tokens], the ids of the sampled tokens.
         temperature: What the logits are divided by, as they were in sampling.
-        entropy: Whether to return the entropy of each token's whole distribution too. That takes plain
-            autograd, and more memory.
+        entropy: Whether to return the entropy of each token's whole distribution too.
+        others: [tokens, k], the ids of more tokens whose log-probabilities to return.
 
     Returns:
-        [tokens]; or with `entropy`, [2, tokens], whose second row has the entropies.
+        [tokens]. With `entropy` or `others`, that is the first of several rows: the entropies come next, and
+        then k rows for `others`. Those take plain autograd, and more memory.
     """
     targets = targets[:, None]
-    if entropy:
+    if entropy or others is not None:
         all_logprobs = _scaled(logits, temperature).log_softmax(-1)
-        target_logprobs = all_logprobs.gather(-1, targets)[:, 0]
-        entropies = -(all_logprobs.exp() * all_logprobs).sum(-1)
-        return torch.stack([target_logprobs, entropies])
+        columns = [all_logprobs.gather(-1, targets)]
+        if entropy:
+            columns.append(-(all_logprobs.exp() * all_logprobs).sum(-1, keepdim=True))
+        if others is not None:
+            columns.append(all_logprobs.gather(-1, others))
+        return torch.cat(columns, -1).T
 
     # The gradient and the values are made apart, and the gradient's node comes first. When activation
     # checkpointing runs this again, it stops at the last tensor that is saved, and so skips the softmax.
@@ -47,6 +56,15 @@ def logprobs_from_logits(
             for piece, piece_targets in _split_rows(logits, targets)
         ]
     return zeros_with_gradient + torch.cat(values)[:, 0]
+
+
+def top_k_from_logits(logits: Tensor, k: int, temperature: float) -> Tensor:
+    """Return [2k, tokens] in fp32: the ids of the k likeliest tokens, and then their log-probabilities.
+
+    fp32 holds any id exactly, so both can travel between ranks as one tensor.
+    """
+    logprobs, ids = _scaled(logits, temperature).log_softmax(-1).topk(k)
+    return torch.cat([ids.float(), logprobs], -1).T
 
 
 class _LogprobGradient(torch.autograd.Function):

@@ -83,7 +83,7 @@ class Offload:
         return tensors
 
     def _frozen(self) -> list[Tensor]:
-        """List the other weights: the reference's, and the base under adapters."""
+        """List the other weights: the reference's, the teacher's, and the base under adapters."""
         return [weight for model in self._models for weight in model.parameters() if not weight.requires_grad]
 
     @torch.no_grad()

@@ -64,7 +64,7 @@ class Tree:
         length = 0
         previous_leaf = TokenArray()
         path = np.empty(0, np.int64)
-        for indices in _group_by_leaf(arrays):
+        for indices in group_by_leaf(arrays):
             leaf = arrays[indices[-1]]
 
             # In sorted order, no earlier leaf shares more with this one than the previous leaf does.
@@ -93,7 +93,7 @@ class Tree:
         )
 
 
-def _group_by_leaf(sequences: list[TokenArray]) -> list[list[int]]:
+def group_by_leaf(sequences: list[TokenArray]) -> list[list[int]]:
     """Sort the sequences' indices, and group them so that each group's last sequence extends the others.
 
     Only that last sequence, the leaf, adds tokens to the tree. The calls of a long conversation are thus

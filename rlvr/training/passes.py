@@ -6,7 +6,7 @@ gathers each layer from all the ranks, so they must make the same number of pass
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -45,14 +45,18 @@ class Passes:
         """The tokens in the last call of `micro_batches`, over all ranks."""
 
     def micro_batches(
-        self, samples: Sequence[Sample], unit: UnitKey = None, progress: Progress = ignore_progress
+        self,
+        samples: Sequence[Sample],
+        unit: UnitKey = None,
+        progress: Progress = ignore_progress,
+        scorer: Scorer | None = None,
     ) -> Iterator[list[Sample]]:
-        """Yield this rank's samples for each round.
+        """Yield this rank's samples for each round, for a `scorer` that by default is the trained model.
 
         In the last round the list may be empty. The caller must then make its passes on `DUMMY_SAMPLE`.
         """
         rank = self._learner.ranks.rank
-        rounds = self._rounds(samples, unit)
+        rounds = self._rounds(samples, unit, scorer)
         self.packed_tokens = sum(batch.tokens for batches in rounds for batch in batches)
         for done, batches in enumerate(rounds):
             progress(done, len(rounds))
@@ -61,14 +65,17 @@ class Passes:
             else:
                 yield []
 
-    def score(self, scorer: Scorer, samples: Sequence[Sample]) -> dict[Sample, Tensor]:
-        """Run a model without gradients, and return each sample's [sampled tokens] outputs on every rank."""
+    def score(self, scorer: Scorer, samples: Sequence[Sample], **options: Any) -> dict[Sample, Tensor]:
+        """Run a model without gradients, and return each sample's [..., sampled tokens] on every rank.
+
+        `options` are those of `Scorer.forward`.
+        """
 
         def score_own_share() -> dict[Sample, Tensor]:
             scores = {}
-            for micro_batch in self.micro_batches(samples):
+            for micro_batch in self.micro_batches(samples, scorer=scorer):
                 with torch.no_grad(), self._learner.hardware.autocast():
-                    output = scorer(micro_batch or [DUMMY_SAMPLE])
+                    output = scorer(micro_batch or [DUMMY_SAMPLE], **options)
                 if micro_batch:
                     scores |= split_by_sample(micro_batch, output)
             return scores
@@ -86,7 +93,7 @@ class Passes:
         own_indices = [index for index, sample in enumerate(samples) if sample in own]
         own_values = torch.empty(0)
         if own_indices:
-            own_values = torch.cat([own[samples[index]] for index in own_indices]).cpu()
+            own_values = torch.cat([own[samples[index]] for index in own_indices], -1).cpu()
 
         gathered = {}
         for indices, values in ranks.all_gather((own_indices, own_values)):
@@ -134,13 +141,16 @@ class Passes:
             raise RunError(f"Out of memory in the update. {OUT_OF_MEMORY_ADVICE}")
         return largest // 2
 
-    def _rounds(self, samples: Sequence[Sample], unit: UnitKey = None) -> list[list[MicroBatch]]:
+    def _rounds(
+        self, samples: Sequence[Sample], unit: UnitKey = None, scorer: Scorer | None = None
+    ) -> list[list[MicroBatch]]:
         """Split samples into every rank's micro-batches, under the present budget."""
         learner = self._learner
-        return split_into_rounds(samples, self.budget, learner.ranks.size, unit, tree=learner.scorer.tree)
+        tree = (scorer or learner.scorer).tree  # A teacher may need plain rows where the policy does not.
+        return split_into_rounds(samples, self.budget, learner.ranks.size, unit, tree=tree)
 
 
 def split_by_sample(samples: Sequence[Sample], values: Tensor) -> dict[Sample, Tensor]:
-    """Split [sampled tokens] values, which lie one sample after another, into a view for each sample."""
+    """Split [..., sampled tokens] values, which lie one sample after another, into a view for each."""
     lengths = [len(sample.sampled_ids) for sample in samples]
-    return dict(zip(samples, values.split(lengths), strict=True))
+    return dict(zip(samples, values.split(lengths, -1), strict=True))

@@ -33,7 +33,7 @@ from rlvr.utils.concurrency import rare_garbage_collection
 
 FROM_EVERY_RANK = ("result", "error", "alive")
 """The kinds that every rank sends. Any other would be the same from all, so only rank 0 sends it."""
-COMPUTING = ("update", "scores", "reference_scores", "divergences", "assess")
+COMPUTING = ("update", "scores", "entropies", "top_k", "divergences", "assess")
 """The messages in which ranks meet at every layer, so that a long wait in a collective is a hang."""
 TIMED_OUT = ("Timed out waiting", "collective operation timeout")
 """How gloo and NCCL say that a collective took too long."""

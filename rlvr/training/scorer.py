@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rlvr.algorithms.distillation import target_ids
 from rlvr.algorithms.tensors import on_device
 from rlvr.models.attention_hook import row_inputs
 from rlvr.models.probe import objection, probe_tokens, try_hook
 from rlvr.training.attention.flex import AttentionShape
 from rlvr.training.attention.tree import TreeAttention
-from rlvr.training.logprobs import logprobs_from_logits
+from rlvr.training.logprobs import logprobs_from_logits, top_k_from_logits
 from rlvr.training.packing import Tree, pad_rows, path_of
 from rlvr.types import Sample
 
@@ -66,51 +67,64 @@ class Scorer(nn.Module):
                 self._probe_tree()
                 self._probe_head()
 
-    def forward(self, samples: Sequence[Sample], *, entropy: bool = False) -> Tensor:
+    def forward(self, samples: Sequence[Sample], *, entropy: bool = False, top_k: int = 0) -> Tensor:
         """Return the log-probabilities of the samples' sampled tokens, one sample after another.
 
         Args:
             samples: One micro-batch.
             entropy: Whether to return the entropy of each token's whole distribution too.
+            top_k: If above 0, return so many likeliest tokens instead, as `top_k_from_logits` does.
 
         Returns:
-            [sampled tokens] in fp32; or with `entropy`, [2, sampled tokens], whose second row has those.
+            [sampled tokens] in fp32. With `entropy` or a sample's `kl_target`, there are more rows, as
+            `logprobs_from_logits` gives them.
         """
         inputs, indices = self._places(samples)
         sampled_ids = np.concatenate([np.asarray(sample.sampled_ids) for sample in samples], dtype=np.int64)
         targets = on_device(sampled_ids, self.device)
+        # Only the update's own pass compares the policy with a target.
+        other_ids = target_ids(samples) if torch.is_grad_enabled() else None
+        others = None if other_ids is None else on_device(other_ids, self.device)
+
+        def read(logits: Tensor, rows: slice) -> Tensor:
+            if top_k:
+                return top_k_from_logits(logits, top_k, self.temperature)
+            other_rows = None if others is None else others[rows]
+            return logprobs_from_logits(
+                logits, targets[rows], self.temperature, entropy=entropy, others=other_rows
+            )
 
         if not self.chunked_head:
-            logits = _select_tokens(self._model_output(inputs), indices)
-            return logprobs_from_logits(logits, targets, self.temperature, entropy=entropy)
+            return read(_select_tokens(self._model_output(inputs), indices), slice(None))
 
+        # For more than the sampled tokens, autograd saves several fp32 tensors of the logits' size.
+        kept_chunks = 0 if entropy or others is not None else KEPT_CHUNKS
         hidden = _select_tokens(self._hidden_states(inputs), indices)
-        return self._chunked_logprobs(hidden, targets, entropy=entropy)
+        return self._read_in_chunks(hidden, read, kept_chunks)
 
-    def _chunked_logprobs(self, hidden: Tensor, targets: Tensor, *, entropy: bool) -> Tensor:
+    def _read_in_chunks(
+        self, hidden: Tensor, read: Callable[[Tensor, slice], Tensor], kept_chunks: int
+    ) -> Tensor:
         """Run the head in chunks, so that the memory for logits does not grow with the number of tokens.
 
         Args:
             hidden: [sampled tokens, hidden_size], the state before each sampled token.
-            targets: [sampled tokens], their ids.
-            entropy: As in `forward`, whose result this is.
+            read: Takes the logits of some tokens, and their place among all. It returns `forward`'s result.
+            kept_chunks: How many chunks keep what they need for the backward pass.
         """
         vocabulary = self.model.get_output_embeddings().weight.shape[0]
-        chunk_tokens = max(1, LOGITS_PER_CHUNK[targets.device.type] // vocabulary)
-        chunks = zip(hidden.split(chunk_tokens), targets.split(chunk_tokens), strict=True)
+        chunk_tokens = max(1, LOGITS_PER_CHUNK[hidden.device.type] // vocabulary)
 
-        def score(chunk_hidden: Tensor, chunk_targets: Tensor) -> Tensor:
-            logits = self._head(chunk_hidden)
-            return logprobs_from_logits(logits, chunk_targets, self.temperature, entropy=entropy)
+        def score(chunk: Tensor, rows: slice) -> Tensor:
+            return read(self._head(chunk), rows)
 
-        # For the entropy, autograd saves several fp32 tensors of the logits' size, so no chunk is kept.
-        kept_chunks = 0 if entropy else KEPT_CHUNKS
         results: list[Any] = []
-        for number, (chunk_hidden, chunk_targets) in enumerate(chunks):
+        for number, chunk in enumerate(hidden.split(chunk_tokens)):
+            rows = slice(number * chunk_tokens, (number + 1) * chunk_tokens)
             if number < kept_chunks:
-                results.append(score(chunk_hidden, chunk_targets))
+                results.append(score(chunk, rows))
             else:
-                results.append(checkpoint(score, chunk_hidden, chunk_targets, use_reentrant=False))
+                results.append(checkpoint(score, chunk, rows, use_reentrant=False))
         return torch.cat(results, -1)
 
     def _places(self, samples: Sequence[Sample]) -> tuple[dict[str, Any], Tensor]:
@@ -226,10 +240,10 @@ class Scorer(nn.Module):
 class ValueScorer(Scorer):
     """A sequence classifier with one label, such as a critic, that returns a value for each sampled token."""
 
-    def forward(self, samples: Sequence[Sample], *, entropy: bool = False) -> Tensor:
+    def forward(self, samples: Sequence[Sample], *, entropy: bool = False, top_k: int = 0) -> Tensor:
         """Return the value of the state before each sampled token, as [sampled tokens] in fp32.
 
-        Values have no distribution, so `entropy` is ignored.
+        Values have no distribution, so `entropy` and `top_k` are ignored.
         """
         inputs, indices = self._places(samples)
         hidden = _select_tokens(self._model_output(inputs), indices)

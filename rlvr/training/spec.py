@@ -25,6 +25,8 @@ class TrainerSpec:
     """The template's package, in which a user's own loss is found."""
     starts: dict[Role, Path] = field(default_factory=dict)
     """The folders of the other models that do not start as the policy does."""
+    teacher: Path | None = None
+    """The folder of a teacher that the ranks hold."""
     role: Role = "policy"
 
     @property

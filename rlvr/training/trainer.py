@@ -21,7 +21,7 @@ from rlvr.models.hardware import Hardware
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.weight_sync.versions import Written
 from rlvr.training.worker import Worker
-from rlvr.types import Metrics, Progress, Role, Sample
+from rlvr.types import Metrics, ModelName, Progress, Role, Sample
 from rlvr.utils.concurrency import unless_failed
 from rlvr.utils.torch_thread import TorchThread
 
@@ -57,13 +57,17 @@ class Trainer(ABC):
         self.finished_updates += 1
         return metrics
 
-    async def scores(self, role: Role, samples: list[Sample]) -> list[np.ndarray]:
+    async def scores(self, model: ModelName, samples: list[Sample]) -> list[np.ndarray]:
         """Return each sample's [sampled tokens] log-probabilities, or a critic's values."""
-        return await self._call("scores", role, samples)
+        return await self._call("scores", model, samples)
 
-    async def reference_scores(self, samples: list[Sample]) -> list[np.ndarray]:
-        """Return each sample's [sampled tokens] log-probabilities under the reference."""
-        return await self._call("reference_scores", samples)
+    async def entropies(self, samples: list[Sample]) -> list[np.ndarray]:
+        """Return the policy's [sampled tokens] entropies for each sample."""
+        return await self._call("entropies", samples)
+
+    async def top_k(self, model: ModelName, samples: list[Sample], k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids and the log-probabilities of a model's likeliest tokens, each [all tokens, k]."""
+        return await self._call("top_k", model, samples, k)
 
     async def divergences(self, role: Role, samples: list[Sample], kind: KlEstimator) -> list[np.ndarray]:
         """Return each sample's [sampled tokens] estimates of the KL divergence from the reference."""

@@ -8,7 +8,9 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +27,7 @@ from rlvr.training.learner import Learner
 from rlvr.training.packing import path_length
 from rlvr.training.passes import DUMMY_SAMPLE, Passes, ignore_progress, split_by_sample
 from rlvr.training.spec import TrainerSpec
-from rlvr.types import Metrics, Progress, Sample
+from rlvr.types import Metrics, ModelName, Progress, Sample
 
 log = logging.getLogger(__name__)
 
@@ -96,18 +98,29 @@ class Updater:
             step_metrics.append(self._name_terms(terms) | {"grad_norm": grad_norm} | token_counts)
 
         self._check_weights()
-        return _combine_metrics(step_metrics, summary)
+        metrics = _combine_metrics(step_metrics, summary)
+        if not any(sample.kl_target for sample in samples):
+            metrics.pop("target_kl", None)
+        return metrics
 
-    def scores(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        """Return each sample's [sampled tokens] log-probabilities, or a critic's values."""
-        scores = self.passes.score(self.learner.scorer, samples)
-        return _to_numpy([scores[sample] for sample in samples])
+    def scores(self, samples: Sequence[Sample], model: ModelName = "policy") -> list[np.ndarray]:
+        """Return each sample's [sampled tokens] log-probabilities, or a critic's values.
 
-    def reference_scores(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        """Return each sample's [sampled tokens] log-probabilities under the reference."""
-        with self.learner.reference() as reference:
-            scores = self.passes.score(reference, samples)
-        return _to_numpy([scores[sample] for sample in samples])
+        Args:
+            samples: What to score.
+            model: `reference` or `teacher`. Any other name stands for this updater's own model.
+        """
+        return _to_numpy(self._outputs(samples, model))
+
+    def entropies(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        """Return the [sampled tokens] entropies of the distributions at each sample's tokens."""
+        return _to_numpy([rows[1] for rows in self._outputs(samples, "policy", entropy=True)])
+
+    def top_k(self, samples: Sequence[Sample], model: ModelName, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids and the log-probabilities of the likeliest tokens, each [all sampled tokens, k]."""
+        rows = torch.cat([each.cpu() for each in self._outputs(samples, model, top_k=k)], -1)
+        ids, logprobs = rows.T.split(k, -1)
+        return ids.int().contiguous().numpy(), logprobs.contiguous().numpy()
 
     def divergences(self, samples: Sequence[Sample], kind: KlEstimator) -> list[np.ndarray]:
         """Return each sample's [sampled tokens] estimates of the KL divergence from the reference."""
@@ -121,6 +134,14 @@ class Updater:
 
         scores = torch.cat([fixed.old[sample] for sample in samples])[None]  # [1, sampled tokens]
         return self._name_terms(self._objective(samples, scores, weights, fixed))
+
+    def _outputs(self, samples: Sequence[Sample], model: ModelName, **options: Any) -> list[Tensor]:
+        """Run one of the learner's models without a gradient, and return each sample's output."""
+        own = self.learner.teacher if model == "teacher" else self.learner.scorer
+        with self.learner.reference() if model == "reference" else nullcontext(own) as scorer:
+            assert scorer
+            outputs = self.passes.score(scorer, samples, **options)
+        return [outputs[sample] for sample in samples]
 
     def _to_score_first(self, samples: Sequence[Sample], mini_batches: list[list[Sample]]) -> list[Sample]:
         """Return the samples whose old log-probabilities need a forward pass of their own."""
@@ -180,7 +201,7 @@ class Updater:
         """Add one micro-batch to the gradient, and return its part of each of the objective's [terms]."""
         with self.learner.hardware.autocast():
             scores = self.learner.scorer(samples or [DUMMY_SAMPLE], entropy=self._objective.needs_entropy)
-            scores = torch.atleast_2d(scores)  # [1, sampled tokens], or [2, sampled tokens] with entropies
+            scores = torch.atleast_2d(scores)  # [rows, sampled tokens], as the objective takes them
 
         if not samples:
             # This rank has no work in this round, but the others wait for it in FSDP2's backward pass too.
@@ -239,6 +260,7 @@ class Updater:
         ranks = self.learner.ranks
         device = self.learner.hardware.device
         samples = [sample for sample in old_logprobs if ranks.rank == 0 or sample not in on_every_rank]
+        samples = [sample for sample in samples if sample.was_sampled]
 
         totals = torch.zeros(2, dtype=torch.float64, device=device)  # the sum, and the number of tokens
         for start in range(0, len(samples), GAP_SAMPLES):

@@ -19,7 +19,7 @@ from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater
 from rlvr.training.weight_sync.staging import StagedWeights
 from rlvr.training.weight_sync.versions import VersionWriter
-from rlvr.types import Metrics, Role, Sample
+from rlvr.types import Metrics, ModelName, Role, Sample
 from rlvr.utils.exits import exit_as_error
 
 log = logging.getLogger(__name__)
@@ -102,13 +102,17 @@ class Worker:
             metrics["checkpoint_wait_seconds"] = sum(waits)
         return metrics
 
-    def scores(self, role: Role, samples: list[Sample]) -> list[np.ndarray]:
+    def scores(self, model: ModelName, samples: list[Sample]) -> list[np.ndarray]:
         """Return each sample's [sampled tokens] log-probabilities, or a critic's values."""
-        return self._onloaded(role).scores(samples)
+        return self._onloaded(model).scores(samples, model)
 
-    def reference_scores(self, samples: list[Sample]) -> list[np.ndarray]:
-        """Return each sample's [sampled tokens] log-probabilities under the reference."""
-        return self._onloaded("policy").reference_scores(samples)
+    def entropies(self, samples: list[Sample]) -> list[np.ndarray]:
+        """Return the policy's [sampled tokens] entropies for each sample."""
+        return self._onloaded("policy").entropies(samples)
+
+    def top_k(self, model: ModelName, samples: list[Sample], k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids and the log-probabilities of a model's likeliest tokens."""
+        return self._onloaded(model).top_k(samples, model, k)
 
     def divergences(self, role: Role, samples: list[Sample], kind: KlEstimator) -> list[np.ndarray]:
         """Return each sample's [sampled tokens] estimates of the KL divergence from the reference."""
@@ -205,10 +209,10 @@ class Worker:
         """Write the policy as a Hugging Face model folder."""
         self._policy.export(folder, dtype)
 
-    def _onloaded(self, role: Role) -> Updater:
-        """Bring a model to the GPU, and return its updater."""
+    def _onloaded(self, model: ModelName) -> Updater:
+        """Bring a model to the GPU, and return its updater. The frozen models go with the policy."""
         self._policy.onload()  # Every model uses the policy's reference.
-        updater = self._updaters[role]
+        updater = self._updaters["policy" if model in ("reference", "teacher") else model]
         updater.learner.onload()
         return updater
 

@@ -104,12 +104,17 @@ def load_target(key: str, target: Target, template: str, *parameters: str) -> Ca
             f"{key}: cannot call {path}({call}): {reason}. Change the function or the keys under {key}."
         ) from error
 
-    for name, parameter in inspect.signature(function.func).parameters.items():
+    _check_plain_types(key, function.func, arguments)
+    return function
+
+
+def _check_plain_types(key: str, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    """Validate those arguments of a user's function whose annotations are plain."""
+    for name, parameter in inspect.signature(function).parameters.items():
         if name not in arguments or not _is_plain(parameter.annotation):
             continue
         if arguments[name] != parameter.default:  # A default need not fit, as in `limit: int = None`.
             checked(f"{key}.{name}", parameter.annotation, arguments[name])
-    return function
 
 
 def _is_plain(kind: Any) -> bool:
@@ -147,12 +152,28 @@ def checked_arguments(
         function: The function, with the arguments that the library passes already bound.
         given: The arguments from the config.
     """
+    _check_names(key, name, function, given)
+    arguments = dict(given)
+    for argument, parameter in inspect.signature(function).parameters.items():
+        if argument in given:
+            arguments[argument] = checked(f"{key}.{argument}", parameter.annotation, given[argument])
+    return arguments
+
+
+def check_keywords(key: str, name: str, function: Callable[..., Any], given: dict[str, Any]) -> None:
+    """Do the same for a user's function, of whose annotations only the plain ones are checked."""
+    _check_names(key, name, function, given)
+    _check_plain_types(key, function, given)
+
+
+def _check_names(key: str, name: str, function: Callable[..., Any], given: dict[str, Any]) -> None:
+    """Refuse an argument that a function does not take, and the lack of one that it needs."""
     parameters = {}
     takes_any_keyword = False
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind == parameter.VAR_KEYWORD:
             takes_any_keyword = True
-        else:
+        elif parameter.kind != parameter.VAR_POSITIONAL:
             parameters[parameter.name] = parameter
 
     unknown = sorted(given.keys() - parameters.keys())
@@ -163,9 +184,3 @@ def checked_arguments(
     for argument, parameter in parameters.items():
         if parameter.default is parameter.empty and argument not in given:
             raise RunError(f"{key}.{argument} is missing, and {name} needs it. Set it.")
-
-    arguments = dict(given)
-    for argument, parameter in parameters.items():
-        if argument in given:
-            arguments[argument] = checked(f"{key}.{argument}", parameter.annotation, given[argument])
-    return arguments

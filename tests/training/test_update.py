@@ -161,7 +161,7 @@ def test_reference_scores_stay_those_of_the_starting_model(tiny, lora):
     samples = random_samples()
     at_start = np.concatenate(updater.scores(samples))
     updater.update(samples, 1)
-    assert np.concatenate(updater.reference_scores(samples)) == pytest.approx(at_start, abs=1e-5)
+    assert np.concatenate(updater.scores(samples, "reference")) == pytest.approx(at_start, abs=1e-5)
     assert np.concatenate(updater.scores(samples)) != pytest.approx(at_start, abs=1e-5)
 
 

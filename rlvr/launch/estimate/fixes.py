@@ -25,6 +25,7 @@ LENGTH_LIMITS = (32768, 16384, 8192, 4096, 2048, 1024)
 COSTLY_KEYS = (
     "train.cpu_offload",
     "judge.replicas",
+    "models.teacher.replicas",
     "compute.memory_gb_per_gpu",
     "checkpoint.final_precision",
 )
@@ -101,7 +102,8 @@ class Search:
         """List the values to try for a key, the mildest first."""
         config = self.workload.config
         if key.endswith("tensor_parallel_size"):
-            model = self.workload.judge if key.startswith("judge") else self.workload.policy
+            by_section = {"judge": self.workload.judge, "models": self.workload.teacher}
+            model = by_section.get(key.partition(".")[0], self.workload.policy)
             if not model:
                 return []
             # vLLM gives each GPU a whole number of heads.
@@ -117,7 +119,7 @@ class Search:
             case "judge.gpu_share":
                 shares = [percent / 100 for percent in range(10, 75, 5)]
                 return sorted(shares, key=lambda share: abs(share - config.judge.gpu_share))
-            case "judge.replicas":
+            case "judge.replicas" | "models.teacher.replicas":
                 # Without SLURM, there may be no spare GPU for a replica.
                 return [1] if config.compute.scheduler == "slurm" else []
             case "rollout.vllm.args.gpu_memory_utilization":

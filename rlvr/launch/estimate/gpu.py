@@ -20,7 +20,12 @@ ACTIVATIONS_SURE = 0.9
 """The estimate of activations errs upwards. This share of it is beyond doubt."""
 FUSED_ACTIVATIONS_SURE = 0.5
 """The same where a GPU may run fused kernels, which need less than fake tensors show."""
-UPDATE_FIXES = ("train.gradient_checkpointing", "train.micro_batch_tokens", "train.cpu_offload")
+UPDATE_FIXES = (
+    "train.gradient_checkpointing",
+    "train.micro_batch_tokens",
+    "models.teacher.replicas",
+    "train.cpu_offload",
+)
 ROLLOUT_FIXES = (
     "rollout.vllm.args.tensor_parallel_size",
     "judge.vllm.args.tensor_parallel_size",

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from rlvr.launch.estimate.gpu import trainer_parts
 from rlvr.launch.estimate.limits import Limits, asked_memory
@@ -54,7 +55,7 @@ def host_needs(workload: Workload, limits: Limits) -> list[Need]:
     if compute.scheduler == "local":
         for _, server, _ in replica_servers(workload):
             section = server.config.section
-            replicas = getattr(workload.config, section).replicas
+            replicas = attrgetter(section)(workload.config).replicas
             head.add(f"{section} replicas", replicas * sum(_replica(workload, server).parts.values()))
 
         # A machine of one's own may have swap, so all of this is doubtful, and nothing is refused for it.

@@ -46,6 +46,12 @@ class Server:
             tokens = min(tokens, workload.judge.context)
         return cls(workload.judge, config, workload.dtype_bytes, tokens)
 
+    @classmethod
+    def of_teacher(cls, workload: Workload, config: VllmConfig) -> "Server":
+        """Describe a server of the teacher."""
+        assert workload.teacher
+        return cls(workload.teacher, config, workload.dtype_bytes, workload.trained_tokens + 1)
+
     @property
     def gpus(self) -> int:
         """The number of GPUs that share its weights and its cache."""
@@ -130,6 +136,10 @@ def replica_servers(workload: Workload) -> list[tuple[str, Server, ReplicaConfig
         kinds.append(("for a replica", Server.of_policy(workload, rollout.replica_vllm), rollout.replica))
     if workload.judge and judge.replicas:
         kinds.append(("for a judge's replica", Server.of_judge(workload, judge.replica_vllm), judge.replica))
+    teacher = workload.config.models.teacher
+    if workload.teacher and teacher.replicas:
+        server = Server.of_teacher(workload, teacher.replica_vllm)
+        kinds.append(("for a teacher's replica", server, teacher.replica))
     return kinds
 
 

@@ -90,6 +90,8 @@ class Training:
     ranks: int
     dtype_bytes: int
     """The size of a number in the compute type."""
+    teacher: Shape | None = None
+    """A teacher that the ranks hold."""
 
     @property
     def models(self) -> dict[Role, TrainedModel]:
@@ -107,7 +109,7 @@ class Training:
         return self.ranks > 1 or self.train.cpu_offload
 
     def state(self) -> dict[str, int]:
-        """Return what each role and the reference hold between updates, over all ranks together."""
+        """Return what each role and each frozen model holds between updates, over all ranks together."""
         held: dict[str, int] = {
             role: STATE_BYTES * model.trained + self.dtype_bytes * model.frozen
             for role, model in self.models.items()
@@ -119,6 +121,8 @@ class Training:
             is_signal = not self.algorithm.kl_coef or "process" in self.algorithm.other_roles
             dtype_bytes = FP32 if is_signal and not self.sharded else self.dtype_bytes
             held["reference"] = dtype_bytes * self.models["policy"].parameters
+        if self.teacher:
+            held["teacher"] = self.dtype_bytes * self.teacher.parameters()
         return held
 
     def gradients(self) -> int:
@@ -135,6 +139,9 @@ class Training:
         """Return the parts of one GPU's peak, in micro-batches of `tokens` with sequences up to `longest`."""
         gradients = 0 if self.train.cpu_offload else self.gradients() // self.ranks
         working = max(MicroBatch(self, model, tokens, longest).peak() for model in self.models.values())
+        if self.teacher:
+            teacher = TrainedModel(self.teacher, LoraConfig(), scalar=False)
+            working = max(working, MicroBatch(self, teacher, tokens, longest).peak_without_gradient())
         return self.resting() | {"gradients": gradients, "activations": working}
 
 
@@ -151,6 +158,11 @@ class MicroBatch:
     def peak(self) -> int:
         """Return the most that it holds at any moment."""
         return max(self._end_of_forward(), self._head_backward(), self._layer_backward(), self._end())
+
+    def peak_without_gradient(self) -> int:
+        """Return the most that it holds in a pass that saves nothing: one layer's work, or the head's."""
+        in_head = self._final + self._softmax(backward=False)
+        return max(*self._saved, in_head) + self._gathered(layers=3)
 
     def _end_of_forward(self) -> int:
         """Return what is held at the end of the forward pass, in the last layer or in the head."""

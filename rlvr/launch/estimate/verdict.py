@@ -63,6 +63,7 @@ class Estimate:
             policy=None if config.eval.url else Model.read(models.policy),
             judge=Model.read(models.judge) if models.judge else None,
             critics={role: Model.read(files) for role, files in models.critics.items()},
+            teacher=Model.read(models.teacher) if models.teacher else None,
             reward_models=reward_models,
             on_gpus=on_gpus,
         )

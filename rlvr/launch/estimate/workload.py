@@ -53,6 +53,7 @@ class Workload:
     """The models that learn beside the policy, if they start from another model than it."""
     reward_models: list[RewardModel] = field(default_factory=list)
     on_gpus: bool = True
+    teacher: Model | None = None
 
     def stages(self) -> Iterator[tuple["Workload", int]]:
         """Yield each stage that the run reaches, with its steps. An evaluation has the limits of the last."""
@@ -72,7 +73,8 @@ class Workload:
     @property
     def understood(self) -> bool:
         """Whether the sizes of all its models are known well enough to refuse a launch for them."""
-        return all(model.understood for model in [self.policy, self.judge, *self.critics.values()] if model)
+        models = [self.policy, self.judge, self.teacher, *self.critics.values()]
+        return all(model.understood for model in models if model)
 
     @property
     def dtype_bytes(self) -> int:
@@ -87,7 +89,9 @@ class Workload:
             return None
         shapes: dict[Role, Shape] = {role: model.shape for role, model in self.critics.items()}
         shapes["policy"] = self.policy.shape
-        return Training(shapes, config.train, config.algorithm, config.compute.ranks, self.dtype_bytes)
+        on_ranks = self.teacher.shape if self.teacher and not config.models.teacher.replicas else None
+        ranks = config.compute.ranks
+        return Training(shapes, config.train, config.algorithm, ranks, self.dtype_bytes, teacher=on_ranks)
 
     @property
     def samples(self) -> bool:

@@ -9,11 +9,12 @@ const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))].sor
 const COLOURS = ["#3b6fe0", "#e8833a", "#22a57a", "#c94f9b", "#8a63d2", "#d4a514", "#2aa7c9", "#d9534f"];
 const JOB_COLOUR = "#98a2b3";
 const SVG_TAGS = ["svg", "path", "line", "rect", "circle", "text", "title"];
-const PHASES = ["rollout", "update", "sync", "eval", "checkpoint", "load", "export", "mine"];
+const PHASES = ["rollout", "update", "sync", "eval", "checkpoint", "load", "export", "mine", "teacher"];
 const MAIN_METRICS = [
   "reward",
   "eval_accuracy",
   "eval_loss",
+  "target_kl",
   "no_signal_share",
   "entropy",
   "response_length",
@@ -21,7 +22,8 @@ const MAIN_METRICS = [
   "logprob_gap",
   "tokens_per_second",
 ];
-const OTHER_MAIN_METRICS = /^(reward|didpo)\/|^eval\/.*\/accuracy$/;
+// Any other name with a slash, such as a loop's "curriculum/level", is a main one too.
+const OTHER_MAIN_METRICS = /^(?!(eval|outcome|critic|cost_critic|process)\/).+\/|^eval\/.*\/accuracy$/;
 const SHARES = /accuracy|share|pass[_@]|^outcome\//; // the metrics that lie between 0 and 1
 // The 97.5% points of Student's t, for 1 to 10 degrees of freedom.
 const STUDENT_T = [12.71, 4.3, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23];
