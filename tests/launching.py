@@ -83,12 +83,12 @@ def train(model, folder, *overrides, template=GRPO):
     return folder
 
 
-def _child(command, output):
+def _child(template, command, output):
     os.setpgid(0, 0)
     with output.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    sys.exit(launch(GRPO, command))
+    sys.exit(launch(template, command))
 
 
 def forkserver():
@@ -101,10 +101,10 @@ def forkserver():
     return context
 
 
-def start(model, folder, *overrides):
+def start(model, folder, *overrides, template=GRPO):
     """Launch in a process group of its own."""
     command = arguments(model, folder, *overrides)
-    process = forkserver().Process(target=_child, args=(command, output_of(folder)))
+    process = forkserver().Process(target=_child, args=(template, command, output_of(folder)))
     process.start()
     return process
 
@@ -162,6 +162,21 @@ def assert_whole_history(folder, steps, staleness):
     ages = {step - 1 - version for step, e in episodes for version in e["calls"][0]["versions"]}
     assert min(ages) == 0 and min(1, staleness) <= max(ages) <= staleness
     assert max(line["staleness_max"] for line in metrics(folder)) == max(ages)
+
+
+def assert_a_kill_changes_nothing(model, folder, *overrides, template):
+    """Kill a run past its first checkpoint, resume it, and compare it with an unbroken one. Return that."""
+    overrides = (*overrides, "train.steps=12")
+    unbroken = train(model, folder / "unbroken", *overrides, template=template)
+
+    run = folder / "killed"
+    process = start(model, run, *overrides, template=template)
+    wait_for(lambda: len(metrics(run)) > 3 and (run / "checkpoints/step-000002").exists())
+    process.kill()
+    process.join()
+    assert not (run / "final").exists() and not (run / "checkpoints/step-000012").exists()
+    assert_same_run(train(model, run, *overrides, template=template), unbroken)
+    return unbroken
 
 
 def timeless(value):

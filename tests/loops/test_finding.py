@@ -111,12 +111,14 @@ def statements(file):
 @pytest.mark.parametrize("name", templates())
 def test_each_shipped_loop_is_a_page_of_public_names_that_does_what_the_default_does(name):
     file = templates()[name] / "loop.py"
+    assert len(file.read_text().splitlines()) < 80 and "from rlvr" not in file.read_text()
+    if name in ("distillation", "curriculum", "self_play"):  # These are methods of their own.
+        return
     default = supervised if name in ("sft", "preference") else reinforcement
     own, expected = statements(file), statements(Path(default.__file__))
     if name == "ppo":  # It spells the critic out.
         del own["step"], expected["step"]
     assert own == expected
-    assert len(file.read_text().splitlines()) < 80 and "from rlvr" not in file.read_text()
 
 
 def test_the_ppo_templates_loop_gives_the_weights_of_the_default(tiny, tmp_path, copy):

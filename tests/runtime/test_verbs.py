@@ -91,8 +91,12 @@ def test_each_verb_out_of_order_says_so_and_harms_nothing(run_loop):
                 run.take(2, weights=[1, 2])
             with refused("not all 0"):
                 run.take(2, weights=np.zeros(10))
-            with refused("such as sft"):
+            with refused("needs replies in an RL run"):
                 run.demonstrations([])
+            with refused("a text for each of its 1 tasks"):
+                run.demonstrations([Task("q")], "a")
+            with refused("over 1024 tokens"):
+                run.demonstrations([Task("q")], ["a" * 2000])
 
             under_way = asyncio.create_task(run.rollout(run.take(2)))
             await asyncio.sleep(0)
@@ -109,6 +113,17 @@ def test_each_verb_out_of_order_says_so_and_harms_nothing(run_loop):
                 await run.forward(batch, model="critic")
             with refused("Set algorithm.kl_coef above 0"):
                 await run.kl(batch)
+            with refused("Set models.teacher.name"):
+                await run.forward(batch, model="teacher")
+            with refused("a k from 1 to 260, not 0"):
+                await run.top_k(batch, 0)
+            ids, logprobs = await run.top_k(batch, 2)
+            with refused("as run.top_k returns them"):
+                batch.set_kl_target(ids[1:], logprobs[1:])
+            with refused("Give log-probabilities"):
+                batch.set_kl_target(ids, np.exp(logprobs))
+            with refused("'reverse' or 'forward'"):
+                batch.set_kl_target(ids, logprobs, direction="backward")
             with refused("uses no values"):
                 batch.set_values(batch.logprobs)
             with refused("a value for each token"):

@@ -1,0 +1,1 @@
+"""On-policy distillation: the student samples, and a teacher scores its tokens."""

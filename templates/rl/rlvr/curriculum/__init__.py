@@ -1,0 +1,1 @@
+"""RL on tasks that are neither too easy nor too hard for the policy as it is now."""

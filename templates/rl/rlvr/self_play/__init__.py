@@ -1,0 +1,1 @@
+"""Self-play: one policy proposes tasks and solves them."""
