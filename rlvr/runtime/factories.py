@@ -1,4 +1,4 @@
-"""Choose and make the engine, the judge, the teacher and the trainer that a plan asks for. None is started."""
+"""Choose and make the engine, judge, teacher and trainer that a plan asks for. None is started."""
 
 import importlib.util
 from collections.abc import Callable, Sequence

@@ -221,7 +221,9 @@ class Run:
             raise LoopError("run.demonstrations takes no replies in a run on preferences. Leave them out.")
         texts = [] if isinstance(replies, str) else list(replies)
         if len(texts) != len(tasks) or not all(isinstance(text, str) for text in texts):
-            raise LoopError(f"run.demonstrations needs a list with a text for each of its {len(tasks)} tasks.")
+            raise LoopError(
+                f"run.demonstrations needs a list with a text for each of its {len(tasks)} tasks."
+            )
         return self._stage.updates.batch_of_demonstrations(tasks, texts)
 
     async def forward(self, batch: Batch, *, model: str = "policy") -> np.ndarray:
@@ -256,7 +258,9 @@ class Run:
             _check_batch("top_k", batch)
             name = self._model("top_k", model)
             if name not in ("policy", "reference", "teacher") or self.config.algorithm.is_scalar():
-                raise LoopError(f"run.top_k needs a language model, and the {model} is none. Use run.forward.")
+                raise LoopError(
+                    f"run.top_k needs a language model, and the {model} is none. Use run.forward."
+                )
             vocabulary = self._stage.plan.model.text_config["vocab_size"]
             if not isinstance(k, int) or not 1 <= k <= vocabulary:
                 raise LoopError(f"run.top_k needs a k from 1 to {vocabulary}, not {k!r}.")

@@ -185,13 +185,20 @@ def test_real_vllm_scores_as_the_trainer_does_and_is_replaced_when_lost(
             await run.sync_weights()
 
     monkeypatch.setattr("rlvr.launch.driver.find_loop", lambda *_: Loop(loop, Path(__file__)))
-    options = [f"agent={__name__}.three_turns", "train.steps=2", "eval.limit=0", "rollout.max_prompt_tokens=500"]
+    options = [
+        f"agent={__name__}.three_turns",
+        "train.steps=2",
+        "eval.limit=0",
+        "rollout.max_prompt_tokens=500",
+    ]
     distill(*options, name="on_ranks")
     served = distill(*options, "models.teacher.replicas=1", name="served")
 
     assert "The teacher's vLLM replica 1" in warnings_log() and metrics(served)[0]["teacher_seconds"] > 0
     model = AutoModelForCausalLM.from_pretrained(teacher)
-    for (batch, logprobs, ids, top), (_, from_vllm, vllm_ids, vllm_top) in zip(seen[:2], seen[2:], strict=True):
+    for (batch, logprobs, ids, top), (_, from_vllm, vllm_ids, vllm_top) in zip(
+        seen[:2], seen[2:], strict=True
+    ):
         expected = [own_logprobs(model, call.prompt_ids, call.sampled_ids) for call in batch.calls]
         assert logprobs == pytest.approx(torch.cat(expected).detach().numpy(), abs=1e-4)
         assert from_vllm == pytest.approx(logprobs, abs=1e-3)

@@ -17,7 +17,7 @@ MakeTask = Callable[[int, random.Random], rlvr.Task]
 MEMORY = 0.7
 """With each new group of a pool, its earlier groups count so much less."""
 PRIOR_EPISODES = 0.5
-"""A pool starts with so many episodes, half of them right. So no weight reaches 0, and all are tried again."""
+"""A pool starts with so many episodes, half of them right. So no weight ever reaches 0."""
 TOO_HARD = 0.05
 TOO_EASY = 0.95
 """Pass rates, for the report."""
@@ -101,7 +101,7 @@ class PassRates(Curriculum):
 
 
 class Difficulty(Curriculum):
-    """Makes new tasks without end, at a level that rises while they are solved and falls while they are not."""
+    """Makes new tasks without end, at a level that rises while they are solved, and otherwise falls."""
 
     def __init__(self, run: rlvr.Run, make_task: MakeTask, levels: int) -> None:
         super().__init__(run)
