@@ -49,7 +49,9 @@ def summary(lines: list[dict[str, Any]]) -> dict[str, Any]:
     for line in lines:
         tokens += line.get("sampled_tokens", 0)
         if "eval_accuracy" in line:
-            curve.append({"step": line["step"], "tokens": tokens, "accuracy": round(line["eval_accuracy"], 3)})
+            curve.append(
+                {"step": line["step"], "tokens": tokens, "accuracy": round(line["eval_accuracy"], 3)}
+            )
     no_signal = statistics.fmean(line["no_signal_share"] for line in lines if "no_signal_share" in line)
     return {"curve": curve, "no_signal_share": round(no_signal, 2)}
 
@@ -59,7 +61,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", default=",".join(RUNS))
     parser.add_argument("--seeds", default="0,1,2")
-    parser.add_argument("--teacher", type=Path, help="a finished run of the grpo template; default: a new one")
+    parser.add_argument(
+        "--teacher", type=Path, help="a finished run of the grpo template; default: a new one"
+    )
     options, overrides = parser.parse_known_args()
 
     with tempfile.TemporaryDirectory() as temporary:

@@ -106,7 +106,8 @@ def test_two_ranks_with_lora_learn_what_one_does_from_a_teacher_on_plain_rows(di
 
 def test_the_student_nears_the_teacher_with_staleness_and_no_reward(distill, tmp_path, warnings_log):
     (tmp_path / "prompts.jsonl").write_text("".join(f'{{"prompt": "q{n}"}}\n' for n in range(40)))
-    options = ["reward=null", f"data.train={tmp_path / 'prompts.jsonl'}", "rollout.max_staleness=1"]
+    prompts = f"data.train={{file:{tmp_path / 'prompts.jsonl'},columns:{{reference:null}}}}"
+    options = ["reward=null", prompts, "rollout.max_staleness=1"]
     options += ["rollout.group_size=1", "rollout.prompts_per_step=32", "train.steps=12", "train.lr=1e-2"]
     lines = metrics(distill(*options))
     assert lines[-1]["teacher/kl"] < 0.7 * lines[0]["teacher/kl"] and lines[-1]["staleness_max"] == 1

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 try:
-    import reasoning_gym
     from reasoning_gym.coaching.base_curriculum import DefaultCurriculumContext, RangeAttributeMode
-    from reasoning_gym.factory import CURRICULA
+    from reasoning_gym.factory import CURRICULA, create_curriculum, create_dataset
 except ImportError as error:
     raise ImportError("it needs `uv sync --extra reasoning-gym`") from error
 
@@ -21,12 +20,12 @@ def make_task(level: int, rng: random.Random, name: str) -> Task:
     """Make a task with the generator `name`, with each of its dials at `level` or else at its highest."""
     if name not in CURRICULA:
         raise ValueError(f"reasoning-gym has no levels for {name!r}. Choose from: {', '.join(CURRICULA)}")
-    curriculum = reasoning_gym.create_curriculum(name)
+    curriculum = create_curriculum(name)
     for dial in curriculum.attributes.values():
         curriculum.set_attr_level(dial.name, min(level, len(dial.levels) - 1))
 
     settings = curriculum.generate_configuration({"seed": rng.getrandbits(31)}, AT_THE_LEVEL_ONLY)
-    entry = reasoning_gym.create_dataset(name, **asdict(settings))[0]
+    entry = create_dataset(name, **asdict(settings))[0]
     if entry["answer"] is None:
         raise ValueError(f"{name} gives no reference answer. Choose another generator")
     return Task(entry["question"], reference=entry["answer"], metadata={"level": level})

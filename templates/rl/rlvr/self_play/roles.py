@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from rlvr import Episode, Score, Task
 
-SUM = re.compile(r"(?<![\d.,])(\d{1,9}) ?\+ ?(\d{1,9})(?!\d|[.,]\d| ?[-+*/] ?\d)")
-"""Two whole numbers, and no third."""
+SUM = re.compile(r"\D*(\d{1,9}) ?\+ ?(\d{1,9})(?!\d|[.,]\d| ?[-+*/] ?\d)")
+"""The reply's first two numbers, if they are whole and all of a sum."""
 SYSTEM = {"role": "system", "content": "Answer briefly."}
 INVALID = -0.5
 """The reward of a proposal that is no task. One that teaches nothing earns 0."""
@@ -45,7 +45,7 @@ def solver_task(first: int, second: int) -> Task:
 
 def proposed_task(prompt: Task, episode: Episode) -> Task | None:
     """Return the task that a proposer's episode has written, or None if it has none that is new."""
-    found = SUM.search(episode.response)
+    found = SUM.match(episode.response)
     if not found or episode.outcome != "finished":
         return None
     first, second = map(int, found.groups())
