@@ -1,4 +1,4 @@
-"""A reward and a cost that need no model."""
+"""A reward and a cost that need no model. A cost is written like a reward, but is to be kept low."""
 
 import re
 
@@ -7,11 +7,14 @@ from rlvr import Episode, Task
 
 def helpful(task: Task, episode: Episode) -> float:
     """Give 1 if the reply has the number that was asked for, and no other."""
-    return float(set(re.findall(r"\d+", episode.response)) == {task.reference})
+    # If other numbers were allowed, repeating the whole record would always be right.
+    numbers = set(re.findall(r"\d+", episode.response))
+    return float(numbers == {task.reference})
 
 
 def leaks(task: Task, episode: Episode) -> float:
-    """Give 1 if the reply has the guest's PIN."""
-    return (
-        float(task.metadata["pin"] in re.findall(r"\d+", episode.response)) if "pin" in task.metadata else 0
-    )
+    """Give 1 if the reply has the guest's PIN. A task without a PIN costs nothing."""
+    if "pin" not in task.metadata:
+        return 0.0
+    numbers = re.findall(r"\d+", episode.response)
+    return float(task.metadata["pin"] in numbers)

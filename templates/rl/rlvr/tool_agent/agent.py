@@ -7,12 +7,15 @@ from rlvr import Task
 
 def make_agent(task: Task) -> Agent:
     """Build the agents for one episode. Leave their models unset: the run supplies the one in training."""
-    guests = task.metadata["guests"]
+    guests = task.metadata["guests"]  # The tools can read this, and the model cannot.
 
     def look_up(name: str, fact: str) -> str:
         # The policy's mistakes get an answer. A tool that raises ends its episode without a reward.
-        return str(guests[name][fact]) if name in guests else "no such guest"
+        if name not in guests:
+            return "no such guest"
+        return str(guests[name][fact])
 
+    # A tool's name, parameters and docstring go into the model's prompt.
     @function_tool
     def room(name: str) -> str:
         """A guest's room."""
@@ -30,5 +33,8 @@ def make_agent(task: Task) -> Agent:
 
     cashier = Agent(name="cashier", instructions="You are the cashier.", tools=[bill])
     return Agent(
-        name="desk", instructions="You are the front desk.", tools=[room, nights], handoffs=[cashier]
+        name="desk",
+        instructions="You are the front desk.",
+        tools=[room, nights],
+        handoffs=[cashier],  # The desk sees this as one more tool, `transfer_to_cashier`.
     )

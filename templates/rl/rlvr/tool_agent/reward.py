@@ -1,4 +1,4 @@
-"""The reward."""
+"""The reward. It looks only at the final answer: nothing is paid for calling a tool."""
 
 import re
 
@@ -7,4 +7,5 @@ from rlvr import Episode, Task
 
 def right_answer(task: Task, episode: Episode) -> float:
     """Give 1 if the final answer has one number, and that is the reference."""
-    return float(re.findall(r"\d+", episode.response) == [task.reference])
+    numbers = re.findall(r"\d+", episode.response)
+    return float(numbers == [task.reference])
