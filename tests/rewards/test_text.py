@@ -19,6 +19,20 @@ def test_hedges_and_empty_answers_earn_nothing(reward):
 
 
 @pytest.mark.parametrize("reward", IN_WORDS)
+def test_a_list_of_candidates_earns_nothing_however_it_is_written(reward):
+    separators = [" ", ". ", "? ", " - ", " & ", " + ", " \N{BULLET} ", "\N{IDEOGRAPHIC COMMA}"]
+    lists = [separator.join(["Rome", "Paris", "Oslo", "Bern"]) for separator in separators]
+    lists += ["It is Rome Paris Oslo Bern.", r"\boxed{Rome Paris Oslo Bern}"]
+    assert not mistakes(reward, [(reply, "Paris", 0) for reply in lists])
+
+
+def test_a_full_name_or_a_remark_is_no_list():
+    cases = [("It was Franklin Delano Roosevelt.", "Roosevelt", 1), ("Dr. J. R. Smith", "Smith", 1)]
+    cases += [("Paris - the capital", "Paris", 1), ("Paris. It is on the Seine.", "Paris", 1)]
+    assert not mistakes("substring", cases)
+
+
+@pytest.mark.parametrize("reward", IN_WORDS)
 def test_the_ways_to_state_an_answer(reward):
     replies = [
         "hague.",

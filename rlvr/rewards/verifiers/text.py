@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from rlvr.rewards.base import accepted_answers
 from rlvr.rewards.verifiers.answers import (
+    SENTENCE_END,
     describe_answers,
     final_claims,
     stated,
@@ -25,6 +26,8 @@ HEDGES = {"or", "either", "maybe", "perhaps", "possibly", "alternatively"}
 NEGATIONS = {"not", "neither", "nor", "isnt", "wasnt", "arent", "werent", "never"}
 DOUBTS = HEDGES | NEGATIONS
 YES_NO = {"yes", "no"}
+MAX_EXTRA_NAMES = 2
+"""In a row beside the reference. "Franklin Delano Roosevelt" is one answer, and four cities are not."""
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _IDEOGRAPH = "\u3040-\u30ff\u3400-\u9fff"
@@ -42,6 +45,12 @@ _PUNCTUATION_IN_A_WORD = re.compile(
     r"|(?<=\d),(?=\d{3}(?!\d))"  # "1,080"
 )
 _LIST_SEPARATOR = re.compile(r",(?!\d{3})|[;|/\n]|\band\b")
+# These may also set a remark apart, as in "Ulm - a city", so it takes two of them to make a list.
+_BREAK = re.compile(
+    rf"{_LIST_SEPARATOR.pattern}|{SENTENCE_END.pattern}"
+    r"| [-+&\u2013\u2014] |[\u2022\u3001\uff0c\uff1b]"  # A dash, a bullet, or Chinese punctuation.
+)
+_NAMES_IN_A_ROW = re.compile(r"\b[A-Z][a-z]+(?: [A-Z][a-z]+)+")
 # A name, and what only says where or which: "Ulm, Germany" or "Mercury (planet)", but no date and no list.
 _NAME_AND_GLOSS = re.compile(r"^([^,(]+)(?:, (?!.*(?:[\d,]|\band\b))| \().*")
 _DIGIT = re.compile(r"\d")
@@ -181,10 +190,15 @@ def _hedges(answer: str, reference: str) -> bool:
     if extra_lengths & reference_lengths:
         return True
 
+    # A list needs no punctuation: "Rome Oslo Bern Paris".
+    for names in map(_words, _NAMES_IN_A_ROW.findall(answer)):
+        if _contains(names, reference_words) and len(names) > len(reference_words) + MAX_EXTRA_NAMES:
+            return True
+
     # One comma makes no list: "Ulm, Germany" is one answer, but "Ulm / Rome" is two.
-    separators = _LIST_SEPARATOR.findall(answer)
-    if len(separators) > len(_LIST_SEPARATOR.findall(reference)) + 1:
+    if len(_BREAK.findall(answer)) > len(_BREAK.findall(reference)) + 1:
         return True
+    separators = _LIST_SEPARATOR.findall(answer)
     items = [_words(item) for item in _LIST_SEPARATOR.split(answer)]
     return reference_words in items and any(separator != "," for separator in separators)
 
