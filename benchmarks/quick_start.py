@@ -11,7 +11,7 @@ from benchmarks.processes import LAUNCH, measure
 def main() -> None:
     """Print one JSON line for each seed."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", default="0,1,2")
+    parser.add_argument("--seeds", default="0,1,2,3,4")
     parser.add_argument("--keep", type=Path, help="a new folder to keep the runs in")
     options, overrides = parser.parse_known_args()
     for seed in options.seeds.split(","):
@@ -19,11 +19,13 @@ def main() -> None:
             folder = (options.keep or Path(temporary)) / f"seed={seed}"
             run = measure([*LAUNCH, f"seed={seed}", f"run.dir='{folder}'", *overrides], folder)
             starts = len(list(folder.glob("logs/vllm/*_log.out")))
-        accuracies = [line["eval_accuracy"] for line in run.lines if "eval_accuracy" in line]
+        evaluations = [line for line in run.lines if "eval_accuracy" in line]
         result = {
             "seed": int(seed),
-            "accuracy_before": accuracies[0],
-            "accuracy_after": accuracies[-1],
+            "accuracy_before": evaluations[0]["eval_accuracy"],
+            "accuracy_after": evaluations[-1]["eval_accuracy"],
+            "cut_off_before": evaluations[0]["eval_truncated_share"],
+            "cut_off_after": evaluations[-1]["eval_truncated_share"],
             "seconds": round(run.seconds),
             "peak_gib": round(run.peak_gib, 2),
             "largest_logprob_gap": max(line.get("logprob_gap", 0) for line in run.lines),

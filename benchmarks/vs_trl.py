@@ -59,6 +59,7 @@ def run_ours(job: Job, folder: Path) -> Measured:
     }
     if job["held_out"]:
         settings |= {"eval.every": job["eval_every"], "checkpoint.keep_best": 0}
+        settings |= {"reward": "benchmarks.workloads.last_number"}
     else:
         data = folder.with_suffix(".jsonl")
         data.write_text("".join(json.dumps(row | {"answer": 0}) + "\n" for row in job["rows"]))

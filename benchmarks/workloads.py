@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -35,6 +36,11 @@ WORKLOADS = {
 def random_reward(task: object, episode: object) -> float:
     """Give every episode another reward, so that no group can be skipped."""
     return random.random()
+
+
+def last_number(task: Any, episode: Any) -> float:
+    """Pay for a reply's last number even if the reply is cut off, as the reward in `trl_side.py` does."""
+    return float(re.findall(r"\d+", episode.response)[-1:] == [task.reference])
 
 
 def random_model(folder: Path, **sizes: int) -> Path:

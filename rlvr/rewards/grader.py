@@ -20,6 +20,7 @@ from rlvr.rewards.judge.reward import judge
 from rlvr.rewards.reward_model import RewardModel
 from rlvr.rewards.sandbox.reward import code
 from rlvr.rewards.tools import Tools
+from rlvr.rewards.unfinished import FinishedOnly
 from rlvr.rewards.verifiers import choice, maths, shape, text
 from rlvr.rewards.verifiers.math_answers import math_references
 from rlvr.types import Score, Task
@@ -52,6 +53,8 @@ REFERENCE_READERS: dict[str, Callable[[Task], object]] = {
     "choice": choice.accepted_letters,
 }
 """How the rewards that need a reference of some form read it."""
+GRADED_AS_THEY_STAND = ("code", "turns", "length")
+"""The built-in rewards that measure what was done, which holds however an episode ended."""
 LISTED_REFERENCES = 10
 """The most unreadable references that a warning lists."""
 
@@ -92,6 +95,10 @@ class Grader:
         self.max_failure_share = config.grading.max_failure_share
 
         # Only a run's whole config has these keys. That of `rlvr score` does not.
+        algorithms = [stage.algorithm for stage in getattr(config, "by_stage", [])]
+        self._algorithm_handles_limits = bool(algorithms) and all(
+            algorithm.overlong_tokens or algorithm.mask_truncated for algorithm in algorithms
+        )
         self._device = getattr(config, "device", "auto")
         self._precision = getattr(config, "precision", "auto")
         compute = getattr(config, "compute", None)
@@ -192,7 +199,12 @@ class Grader:
         # With the task and the episode bound, the parameters that are left are the config keys.
         arguments = checked_arguments(key, name, partial(function, None, None), arguments)
         call = wrap_built_in(partial(function, **arguments))
-        return FunctionReward(call, self._config, reader=REFERENCE_READERS.get(name))
+        reward = FunctionReward(call, self._config, reader=REFERENCE_READERS.get(name))
+
+        # A rubric rates the text that there is. And a cost of 0 would be a prize for running into a limit.
+        if name in GRADED_AS_THEY_STAND or arguments.get("rubric") or key.startswith("cost"):
+            return reward
+        return FinishedOnly(reward, pays_marked_answers=self._algorithm_handles_limits)
 
     def _user_reward(self, function: Callable[..., Any], *, isolate: bool, per_group: bool = False) -> Reward:
         """Wrap a user's function. `isolate` is the default for when `grading.isolate` is left out.

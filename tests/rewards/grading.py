@@ -14,10 +14,10 @@ def make_grader(reward, **sections):
 
 
 def attempt(response, task):
-    """Make a group of one. `task` may be just its reference."""
+    """Make a group of one. `response` may be a whole episode, and `task` just its reference."""
     if not isinstance(task, Task):
         task = Task("Q?", task)
-    episode = Episode(response=response)
+    episode = response if isinstance(response, Episode) else Episode(response=response)
     peers = Peers(1)
     peers.add(0, episode)
     return Attempt(task, episode, peers)

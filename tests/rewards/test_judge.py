@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from rlvr import Episode
 from rlvr.engines.base import Completion, Engine
 from rlvr.errors import RunError
 from rlvr.launch import launch
@@ -145,6 +146,14 @@ def test_a_cascade_asks_only_after_a_no_and_logs_disagreement():
     assert [score.reward for score in scores] == [1, 1, 0, 1]
     assert len(requests) == 3
     assert [score.parts.get("judge_disagrees") for score in scores] == [None, 1, 0, None]
+
+
+def test_a_judge_cannot_pay_a_reply_that_is_cut_off_but_a_rubric_rates_it():
+    pairs = [(Episode(response="It is 12 and", outcome="truncated"), "12")]
+    with judging(reply(YES), reply('{"explanation": "Fair.", "score": 3}')) as (judge, _):
+        (cascaded,) = grade({"_target_": "cascade", "verifier": "gsm8k"}, pairs, judge=judge)
+        (rated,) = grade({"_target_": "judge", "rubric": "Be kind."}, pairs, judge=judge)
+    assert (cascaded.reward, cascaded.correct, rated.reward) == (0, False, 0.75)
 
 
 class Scripted(Engine):

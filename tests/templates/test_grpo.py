@@ -12,6 +12,10 @@ from templates.rl.rlvr.grpo.tasks import number_lookup
     [
         ("Jack's number is 72.", "72", 1),
         ("72, or 61", "72", 0),
+        ("61 or 72", "72", 0),
+        ("43, 75, 61, and 72.", "72", 0),
+        ("43\n75\n72", "72", 0),
+        ("48 + 24 = 72\n72", "72", 1),
         ("", "72", 0),
         ("The total is $12,450.", "12450", 1),
         ("It is 36, all told, I think.", 36, 1),
@@ -28,9 +32,10 @@ def test_reward(response, reference, reward):
 
 
 @pytest.mark.parametrize("reference", [r"\frac{1}{2}", "3/2", "two"])
-def test_reward_does_not_guess_at_a_reference_that_is_no_plain_number(reference):
+@pytest.mark.parametrize("outcome", ["finished", "truncated"])
+def test_reward_does_not_guess_at_a_reference_that_is_no_plain_number(reference, outcome):
     with pytest.raises(ValueError, match="no plain number"):
-        correct_number(Task("?", reference), Episode(response="2"))
+        correct_number(Task("?", reference), Episode(response="2", outcome=outcome))
 
 
 def test_reward_accepts_every_gsm8k_solution(gsm8k):
