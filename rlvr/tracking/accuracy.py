@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean, variance
 
 from rlvr.rewards.verifiers.answers import boxes, stated
-from rlvr.tracking.metrics import part_means
+from rlvr.tracking.metrics import part_means, sampled_tokens
 from rlvr.types import Episode, Group, Metrics
 
 Z = 1.959964
@@ -30,6 +30,10 @@ def eval_metrics(groups: Sequence[Group]) -> Metrics:
         "eval_unscored_episodes": len(episodes) - len(scores),
         "eval_truncated_share": _mean_or_zero([episode.outcome == "truncated" for episode in episodes]),
     }
+
+    lengths = [sampled_tokens(episode) for episode in episodes if episode.calls]
+    if lengths:  # `rlvr eval` keeps no calls in memory.
+        metrics["eval_response_length"] = fmean(lengths)
 
     samples = len(groups[0].episodes) if scored_groups else 0
     if samples > 1:

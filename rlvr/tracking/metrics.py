@@ -19,7 +19,7 @@ def rollout_metrics(groups: Sequence[Group], version: int) -> Metrics:
     episodes = [episode for group in groups for episode in group.episodes]
     scores = [episode.score for episode in episodes if episode.score]
     calls = [arrays_of(call) for episode in episodes for call in episode.calls]
-    lengths = [_sampled_tokens(episode) for episode in episodes if episode.calls]
+    lengths = [sampled_tokens(episode) for episode in episodes if episode.calls]
     tokens = sum(lengths)
     logprob_sum = math.fsum(np.asarray(call.logprobs).sum(dtype=np.float64) for call in calls)
     age_sum = sum(version * len(call.versions) - int(np.asarray(call.versions).sum()) for call in calls)
@@ -49,7 +49,7 @@ def _mean(values: Sequence[float]) -> float:
     return fmean(values) if values else 0.0
 
 
-def _sampled_tokens(episode: Episode) -> int:
+def sampled_tokens(episode: Episode) -> int:
     """Return the length of all of an episode's replies."""
     return sum(len(arrays_of(call).sampled_ids) for call in episode.calls)
 

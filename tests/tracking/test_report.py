@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import random
 import shutil
 from statistics import fmean, stdev
 
@@ -198,6 +199,9 @@ def test_the_metrics_agree_with_the_episodes(sweep):
     episodes = [episode for group in groups(runs[0])[:2] for episode in group["episodes"]]
     calls = [episode["calls"][0] for episode in episodes]
     assert line["entropy"] == pytest.approx(-fmean(p for call in calls for p in call["logprobs"]))
+    held_out = [group["episodes"][0] for group in groups(runs[0], "eval") if group["step"] == 0]
+    lengths = [len(episode["calls"][0]["logprobs"]) for episode in held_out]
+    assert metrics(runs[0])[0]["eval_response_length"] == fmean(lengths)
     assert line["pass_rate"] == fmean(episode["score"]["reward"] >= 1 for episode in episodes)
     paths = [
         (c["prompt_ids"] + c["sampled_ids"])[:-1]
@@ -230,6 +234,81 @@ def test_findings(changes, rollout, expected):
     lines = [HEALTHY | {"eval_accuracy": 0.5, "eval/aime/accuracy": 0.5}, *[HEALTHY | changes] * 10]
     config = CONFIG | {"rollout": CONFIG["rollout"] | rollout}
     assert [finding.title for finding in findings(lines, config, on_gpus=True)] == [expected]
+
+
+def a_run(steps=20, evaluations=({}, {}), **ramps):
+    """Return the lines of a run in which each of `ramps` goes from its first value to its second."""
+    lines = [{"step": 0}]
+    for step in range(1, steps + 1):
+        values = {name: first + (last - first) * step / steps for name, (first, last) in ramps.items()}
+        lines.append(HEALTHY | {"step": step, "response_length": 100} | values)
+    lines[0] |= evaluations[0]
+    lines[-1] |= evaluations[1]
+    return lines
+
+
+def evaluated(prefix="eval_", **changes):
+    """Return a set's first and last evaluation. Unless `changes` say otherwise, it has learned."""
+    changes = {"accuracy": (0.3, 0.8), "episodes": (100, 100)} | changes
+    return [{prefix + name: values[end] for name, values in changes.items()} for end in (0, 1)]
+
+
+def titles_of(lines, config=CONFIG):
+    return [finding.title for finding in findings(lines, config, on_gpus=False) if finding.kind != "good"]
+
+
+LEARNS = {"reward": (0.3, 0.8), "pass_rate": (0.3, 0.8)}
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (a_run(truncated_share=(0, 0.4), **LEARNS), ["More replies are cut off"]),
+        (a_run(2, evaluated(truncated_share=(0.17, 0.97))), ["More replies are cut off"]),
+        (a_run(2, evaluated("eval/aime/", truncated_share=(0.1, 0.4))), ["More replies are cut off"]),
+        (a_run(**{"outcome/turn_limit": (0, 0.5)}), ["More episodes run out of turns"]),
+        (a_run(response_length=(100, 300)), ["Replies have grown longer, and no better"]),
+        (a_run(response_length=(100, 300), **LEARNS), ["Replies have grown longer"]),
+        (a_run(2, evaluated(response_length=(7, 12))), ["Replies have grown longer"]),
+        (a_run(reward=(0.5, 0.9)), ["The reward rises, and accuracy does not"]),
+        (a_run(reward=(0, 0.1), pass_rate=(0, 0)), ["The reward rises, and accuracy does not"]),
+        (
+            a_run(20, evaluated(accuracy=(0.3, 0.32)), **LEARNS),
+            ["Accuracy rises only in training", "Accuracy has not clearly moved"],
+        ),
+        # These are healthy: it learns to stop, a change is small or within the noise, or all is solved.
+        (a_run(20, evaluated(truncated_share=(0.17, 0)), truncated_share=(0.6, 0), **LEARNS), []),
+        (a_run(truncated_share=(0.02, 0.1), response_length=(100, 130), **LEARNS), []),
+        (a_run(2, evaluated(truncated_share=(0.1, 0.3), episodes=(20, 20))), []),
+        (a_run(reward=(1, 1.5), pass_rate=(0.95, 0.95)), []),
+    ],
+)
+def test_drifts(lines, expected):
+    assert titles_of(lines) == expected
+
+
+def test_a_drift_gives_its_figures():
+    lines = a_run(20, evaluated(truncated_share=(0.17, 0.97)), truncated_share=(0, 0.4))
+    first = findings(lines, CONFIG, on_gpus=False)[0]
+    assert first.text.startswith("In training, from 6% to 36%. In evaluation, from 17% to 97%.")
+
+
+def test_a_reward_model_has_no_accuracy_to_fall_behind():
+    assert not titles_of(a_run(reward=(-3, -1), pass_rate=(0, 0)), CONFIG | {"reward": {"_target_": "model"}})
+
+
+def test_the_noise_of_a_small_batch_is_seldom_a_drift():
+    rng = random.Random(0)
+    alarms = 0
+    for _ in range(200):
+        lines = a_run()
+        for line in lines[1:]:
+            line["pass_rate"] = rng.uniform(0.2, 0.8)
+            line["reward"] = line["pass_rate"] + rng.uniform(0, 0.1)
+            line["truncated_share"] = rng.uniform(0, 0.4)
+            line["response_length"] = rng.uniform(50, 150)
+        alarms += bool(titles_of(lines))
+    assert alarms <= 6
 
 
 @pytest.mark.parametrize("missing", [name for name in UNHEALTHY if name not in ("step", "reward")])

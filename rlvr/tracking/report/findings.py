@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
+from rlvr.tracking.report.changes import Change, in_evaluation, in_training, share_in_evaluation
 from rlvr.tracking.terminal import no_signal_advice
 from rlvr.types import Metrics
 
@@ -27,6 +28,17 @@ MAX_LOSS_OVER_BEST = 1.05
 # Entropy has collapsed when it is under this value, and has fallen by this factor too.
 COLLAPSED_ENTROPY = 0.1
 COLLAPSE_FACTOR = 10
+# Changes through a run that are smaller than these are no findings, however clear they are.
+LEAST_CHANGE_OF_SHARE = 0.1
+LEAST_LENGTH_FACTOR = 1.5
+
+ENDINGS = {
+    "truncated_share": ("More replies are cut off", "raise rollout.max_new_tokens"),
+    "outcome/turn_limit": ("More episodes run out of turns", "raise rollout.max_turns"),
+    "outcome/token_limit": ("More episodes run out of tokens", "raise rollout.max_episode_tokens"),
+    "outcome/malformed": ("More replies are malformed", "lower train.lr"),
+}
+"""The shares of episodes that should not rise. Each has a title, and a cure if the reward is not at fault."""
 
 
 class Finding(NamedTuple):
@@ -54,6 +66,7 @@ def findings(lines: Sequence[Metrics], config: dict[str, Any], *, on_gpus: bool)
     rl_steps = [line for line in lines if "reward" in line]
     if rl_steps:
         found += _problems(rl_steps, config, on_gpus=on_gpus)
+        found += _drifts(rl_steps, lines, config)
     found += _accuracy_trends(lines)
     found += _held_out_loss(lines)
     return found or [Finding("good", "Nothing stands out", "No check found a problem.")]
@@ -160,6 +173,83 @@ def _idle_finding(gpus: str, share: float, advice: str) -> Finding:
     return Finding("problem", "GPUs are idle", f"{gpus} had no work for {share:.0%} of each step. {advice}")
 
 
+def _drifts(steps: Sequence[Metrics], lines: Sequence[Metrics], config: dict[str, Any]) -> Iterator[Finding]:
+    """Yield the changes through an RL run which suggest that it learns something other than its task."""
+    yield from _rising_endings(steps, lines)
+    yield from _length_drift(steps, lines)
+
+    # Accuracy counts the rewards above a threshold, which says little about a reward model's.
+    reward = config.get("reward") or {}
+    if reward.get("_target_") != "model":
+        yield from _reward_without_accuracy(steps, lines)
+
+
+def _rising_endings(steps: Sequence[Metrics], lines: Sequence[Metrics]) -> Iterator[Finding]:
+    """Yield a finding for each way not to finish that has become commoner, in training or in evaluation."""
+    for name, (title, cure) in ENDINGS.items():
+        changes = [in_training(steps, name)]
+        changes += [share_in_evaluation(lines, prefix, name) for prefix in _set_prefixes(lines)]
+        risen = [change for change in changes if change and change.rose_by(LEAST_CHANGE_OF_SHARE)]
+        if risen:
+            evidence = " ".join(change.describe(".0%") for change in risen)
+            advice = f"See that the reward gives such episodes less than finished ones. If it does, {cure}."
+            yield Finding("problem", title, f"{evidence} {advice}")
+
+
+def _length_drift(steps: Sequence[Metrics], lines: Sequence[Metrics]) -> Iterator[Finding]:
+    """Yield a finding if replies have grown much longer. It is only a note if more of them are right too."""
+    changes = [in_training(steps, "response_length")]
+    changes += [in_evaluation(lines, prefix, "response_length") for prefix in _set_prefixes(lines)]
+    grown = [
+        change for change in changes if change and change.rose_by((LEAST_LENGTH_FACTOR - 1) * change.before)
+    ]
+    if not grown:
+        return
+
+    evidence = " ".join(change.describe(".0f", " tokens") for change in grown)
+    accuracies = [in_training(steps, "pass_rate")]
+    accuracies += [share_in_evaluation(lines, prefix, "accuracy") for prefix in _set_prefixes(lines)]
+    if any(change and change.rose_by(0) for change in accuracies):
+        yield Finding("note", "Replies have grown longer", f"{evidence} More of them are right, too.")
+    else:
+        advice = "Read some. If they ramble, set algorithm.overlong_tokens, or add the reward `length`."
+        yield Finding("problem", "Replies have grown longer, and no better", f"{evidence} {advice}")
+
+
+def _reward_without_accuracy(steps: Sequence[Metrics], lines: Sequence[Metrics]) -> Iterator[Finding]:
+    """Yield a finding if the reward has risen, and the accuracy in training or in evaluation has not."""
+    reward = in_training(steps, "reward")
+    pass_rate = in_training(steps, "pass_rate")
+    if not reward or not pass_rate or not reward.rose_by(0):
+        return
+
+    # If noise alone keeps the accuracy's rise from being clear, it still explains that of the reward.
+    if _has_stalled(pass_rate) and pass_rate.gain < reward.gain / 2:
+        text = (
+            f"The reward went from {reward.before:.3f} to {reward.after:.3f}, and the share of right answers "
+            f"from {pass_rate.before:.0%} to {pass_rate.after:.0%}. "
+            "The curves reward/NAME and the best episodes show what else is paid for."
+        )
+        yield Finding("problem", "The reward rises, and accuracy does not", text)
+        return
+
+    # An evaluation that is older than the last steps cannot show what they have learned.
+    if not any("eval_accuracy" in line for line in lines[-RECENT_STEPS:]):
+        return
+    held_out = share_in_evaluation(lines, "eval_", "accuracy")
+    if not held_out or not _has_stalled(held_out):
+        return
+    if pass_rate.gain - held_out.gain > max(held_out.noise, LEAST_CHANGE_OF_SHARE):
+        advice = "The model may be learning the training tasks by heart, or a flaw of their reward."
+        text = f"{pass_rate.describe('.0%')} {held_out.describe('.0%')} {advice}"
+        yield Finding("problem", "Accuracy rises only in training", text)
+
+
+def _has_stalled(accuracy: Change) -> bool:
+    """Tell whether an accuracy has not clearly risen, although it had room to."""
+    return not accuracy.rose_by(0) and accuracy.after <= SOLVED_PASS_RATE
+
+
 def _standalone_results(line: Metrics) -> Iterator[Finding]:
     """Yield what an evaluation without training found on each set."""
     prefixes = [name.removesuffix("accuracy_low") for name in line if name.endswith("accuracy_low")]
@@ -198,32 +288,29 @@ def _held_out_loss(lines: Sequence[Metrics]) -> Iterator[Finding]:
 
 def _accuracy_trends(lines: Sequence[Metrics]) -> Iterator[Finding]:
     """Compare each evaluation set's last accuracy with its first."""
+    for prefix in _set_prefixes(lines):
+        accuracy = share_in_evaluation(lines, prefix, "accuracy")
+        if not accuracy:
+            continue
+
+        evaluated = [line for line in lines if f"{prefix}accuracy" in line]
+        title = _accuracy_title(prefix)
+        text = (
+            f"From {accuracy.before:.1%} at step {evaluated[0]['step']} to {accuracy.after:.1%} "
+            f"at step {evaluated[-1]['step']}, on {evaluated[-1][f'{prefix}episodes']} episodes."
+        )
+        if abs(accuracy.gain) <= accuracy.noise:
+            yield Finding("note", f"{title} has not clearly moved", text)
+        elif accuracy.gain > 0:
+            yield Finding("good", f"{title} rose", text)
+        else:
+            yield Finding("problem", f"{title} fell", text)
+
+
+def _set_prefixes(lines: Sequence[Metrics]) -> list[str]:
+    """Return the prefix of each evaluation set's metrics: `eval_`, or `eval/NAME/`."""
     all_names = dict.fromkeys(name for line in lines for name in line)
-    for name in filter(_is_accuracy, all_names):
-        evaluated = [line for line in lines if name in line]
-        episodes_name = name.removesuffix("accuracy") + "episodes"
-        if len(evaluated) > 1 and episodes_name in evaluated[-1]:
-            yield _accuracy_trend(name, evaluated[0], evaluated[-1])
-
-
-def _accuracy_trend(name: str, first: Metrics, last: Metrics) -> Finding:
-    """Say how the accuracy `name` moved between two lines. A change must be over two standard errors."""
-    prefix = name.removesuffix("accuracy")
-    before = first[name]
-    after = last[name]
-    episodes = last[f"{prefix}episodes"]
-    standard_error = ((before * (1 - before) + after * (1 - after)) / max(1, episodes)) ** 0.5
-
-    title = _accuracy_title(prefix)
-    text = (
-        f"From {before:.1%} at step {first['step']} to {after:.1%} at step {last['step']}, "
-        f"on {episodes} episodes."
-    )
-    if abs(after - before) <= 2 * standard_error:
-        return Finding("note", f"{title} has not clearly moved", text)
-    if after > before:
-        return Finding("good", f"{title} rose", text)
-    return Finding("problem", f"{title} fell", text)
+    return [name.removesuffix("accuracy") for name in all_names if _is_accuracy(name)]
 
 
 def _is_accuracy(name: str) -> bool:
