@@ -83,7 +83,10 @@ class Task:
 
     @property
     def id(self) -> str:
-        """A hash of the prompt, so that the same question has the same id in every file."""
+        """A hash of the prompt, so that the same question has the same id in every file.
+
+        If all the tasks of a source have one prompt, a hash of the reference and the metadata follows it.
+        """
         messages = []
         for message in self.messages:
             messages.append({key: _normalized(value) for key, value in message.items()})

@@ -68,14 +68,14 @@ def _print_as_json(part: Part, output: TextIO) -> None:
 
 
 def _count_overlap(parts: list[Part], others: list[Part]) -> int:
-    """Count the tasks of `parts` whose prompt is also in `others`. A task's id is a hash of its prompt."""
-    other_ids = {task_id for part in others for task_id in part.tasks.ids}
-    return sum(task_id in other_ids for part in parts for task_id in part.tasks.ids)
+    """Count the tasks of `parts` whose prompt is also in `others`."""
+    other_ids = {prompt_id for part in others for prompt_id in part.tasks.prompt_ids}
+    return sum(prompt_id in other_ids for part in parts for prompt_id in part.tasks.prompt_ids)
 
 
 def _describe(part: Part, form: str) -> str:
     """Say which columns were used, and show the first tasks."""
-    lines = [f"{len(part.tasks)} tasks, with {len(set(part.tasks.ids))} different prompts"]
+    lines = [f"{len(part.tasks)} tasks, with {len(set(part.tasks.prompt_ids))} different prompts"]
     for shape, count in part.shapes.most_common():
         lines.append(f"  {count} read as {shape}")
     lines += _metadata_lines(part)

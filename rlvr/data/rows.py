@@ -1,5 +1,7 @@
 """Read the rows of a source: a file, the episodes of an earlier run, or a hub data set."""
 
+import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,12 @@ from rlvr.data.columns import KNOWN_COLUMNS, column_name
 from rlvr.data.config import FileSource, HubSource
 from rlvr.data.files import Row, checked_row, file_rows, without_nulls
 from rlvr.errors import RunError, first_line
+
+log = logging.getLogger(__name__)
+
+_TOTAL = re.compile(r"(?:grand |sub-?)?totals?|sum|average|mean", re.IGNORECASE)
+_FIGURE = re.compile(r"[\W\d]*|=.*")
+"""A number with any signs and separators, or a formula."""
 
 
 def source_rows(key: str, source: dict[str, Any], *, form: str = "tasks") -> Iterator[tuple[str, Row]]:
@@ -36,7 +44,29 @@ def _file_rows(source: FileSource, form: str) -> Iterator[tuple[str, Row]]:
             # `gold.value` may be a column of that name, or a key inside the column `gold`.
             header_names.add(column_name(mapped))
             header_names.add(column_name(mapped.partition(".")[0]))
-    return file_rows(path, header_names)
+    return _without_totals(file_rows(path, header_names))
+
+
+def _without_totals(rows: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+    """Leave out, with a warning, the rows at the end in which a spreadsheet adds the others up."""
+    held_back = []
+    for number, (place, row) in enumerate(rows):
+        held_back.append((place, row))
+        if number == 0 or not _looks_like_total(row):
+            yield from held_back
+            held_back.clear()
+
+    for place, _ in held_back:
+        log.warning(f"{place} looks like a total of the rows above it, and is left out.")
+
+
+def _looks_like_total(row: Row) -> bool:
+    """Tell whether a row is a word such as "Total", and after it nothing but figures."""
+    cells = (cell for cell in row.values() if cell not in (None, ""))
+    label = next(cells, None)
+    if not isinstance(label, str) or not _TOTAL.fullmatch(label.strip(" :*")):
+        return False
+    return all(_FIGURE.fullmatch(str(cell)) for cell in cells)
 
 
 def _usual_columns(form: str) -> frozenset[str]:

@@ -1,19 +1,18 @@
 """Read the tasks of one source. A row that cannot be read stops the launch, and none is dropped silently."""
 
 import logging
-import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
-
-import psutil
 
 from rlvr.data.config import Columns, Selection
 from rlvr.data.demonstrations import demonstrations
+from rlvr.data.endless import unless_endless
 from rlvr.data.files import Row
 from rlvr.data.formats import mapped_column, to_task
 from rlvr.data.generators.multi_hop import keychain, multi_hop
@@ -31,8 +30,6 @@ log = logging.getLogger(__name__)
 GENERATORS = {"keychain": keychain, "multi_hop": multi_hop, "needles": needles}
 LISTED_ROWS = 10
 """The most rows without a reference that a warning lists."""
-ENDLESS_SECONDS = 3
-"""A generator without a `limit` that yields for longer than this may be endless."""
 
 Item = TypeVar("Item")
 RowReader = Callable[[str, Row], Iterator[Task]]
@@ -101,6 +98,9 @@ def read_part(key: str, source: dict[str, Any], template: str = "", *, form: str
     preferences.report()
     if not packed:
         raise _empty_source_error(key, name, form, selection.skip)
+    if len(set(packed.ids)) == 1:
+        variants = packed.as_variants()
+        packed = variants if len(set(variants.ids)) > 1 else packed
     if form == "tasks":
         _report_duplicates(name, packed)
     return Part(packed, selection.weight, shapes, source)
@@ -204,37 +204,7 @@ def _generated_tasks(key: str, source: dict[str, Any], template: str) -> Iterato
     target = {name: value for name, value in source.items() if name not in Selection.model_fields}
     if "." not in target["_target_"]:
         return _built_in_tasks(key, target)
-
-    tasks = _user_tasks(key, target, template)
-    if source.get("limit") is None:
-        return _unless_endless(key, target["_target_"], tasks)
-    return tasks
-
-
-def _unless_endless(key: str, name: str, tasks: Iterator[Task]) -> Iterator[Task]:
-    """Pass a generator's tasks on. Warn if they keep coming, and stop before they fill the memory.
-
-    Nothing tells an endless generator from a large one, so no number of tasks is refused.
-    """
-    cure = f"All tasks are read before the run starts, so if it has no end, add `limit: N` to {key}."
-    yield from islice(tasks, 1)  # What the function loads before its first task does not count.
-    process = psutil.Process()
-    bytes_at_start = process.memory_info().rss
-    next_look = time.monotonic() + ENDLESS_SECONDS
-    has_warned = False
-
-    for count, task in enumerate(tasks, start=2):
-        yield task
-        if time.monotonic() < next_look:
-            continue
-        next_look = time.monotonic() + ENDLESS_SECONDS
-
-        progress = f"{key}: {name} has made {count:,} tasks"
-        if process.memory_info().rss - bytes_at_start > psutil.virtual_memory().available:
-            raise RunError(f"{progress}, which take over half of the free memory. {cure}")
-        if not has_warned:
-            log.warning(f"{progress}, and goes on. {cure}")
-            has_warned = True
+    return _user_tasks(key, target, template, has_limit=source.get("limit") is not None)
 
 
 def _built_in_tasks(key: str, target: dict[str, Any]) -> Iterator[Task]:
@@ -251,11 +221,12 @@ def _built_in_tasks(key: str, target: dict[str, Any]) -> Iterator[Task]:
     yield from _with_data_source(generate(**arguments), name)
 
 
-def _user_tasks(key: str, target: dict[str, Any], template: str) -> Iterator[Task]:
+def _user_tasks(key: str, target: dict[str, Any], template: str, *, has_limit: bool) -> Iterator[Task]:
     """Yield the tasks of a user's function. If it raises, name the line in it that did."""
     generate = load_target(key, target, template)
     try:
-        for task in generate():
+        tasks = generate() if has_limit else unless_endless(key, target["_target_"], generate())
+        for task in tasks:
             if not isinstance(task, Task):
                 raise RunError(f"{key}: {target['_target_']} yields something else than rlvr.Task objects.")
             yield task
@@ -264,9 +235,9 @@ def _user_tasks(key: str, target: dict[str, Any], template: str) -> Iterator[Tas
     except SystemExit as error:
         raise exit_error(error, f"{key}: {target['_target_']}") from error
     except Exception as error:
-        # The first frame is this function's, and the second is the user's.
         frames = traceback.extract_tb(error.__traceback__)
-        frame = frames[1] if len(frames) > 1 else frames[0]
+        outside = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+        frame = (outside or frames)[0]
         raise RunError(
             f"{key}: {target['_target_']} raised {first_line(error)} "
             f"({frame.filename}, line {frame.lineno}). Check the function and the keys under {key}."
@@ -275,6 +246,12 @@ def _user_tasks(key: str, target: dict[str, Any], template: str) -> Iterator[Tas
 
 def _report_duplicates(name: str, tasks: Tasks) -> None:
     """Say how many tasks repeat a prompt, and how many of those prompts have several references."""
+    if tasks.are_variants and len({digest(task.reference) for task in tasks}) > 1:
+        log.warning(
+            f"{name}: all {len(tasks)} tasks have the same prompt, and they have different references. "
+            "Unless your agent builds each task from the rest of its row, check which column is the prompt."
+        )
+
     repeats = len(tasks) - len(set(tasks.ids))
     if not repeats:
         return

@@ -1,6 +1,6 @@
 """A run's training and evaluation sets. No prompt is ever both trained and evaluated on.
 
-The exception is a source whose tasks all have the same prompt: those are told apart by their metadata.
+The exception is a source whose tasks all have the same prompt: see `tasks.Variant`.
 """
 
 import hashlib
@@ -142,13 +142,12 @@ class Splits:
 
 def _not_evaluated(tasks: Tasks, eval_tasks: Tasks) -> list[int]:
     """Return the indices of a source's tasks that are not in an evaluation set."""
-    if tasks.differ_only_in_metadata():
-        ids = tasks.ids_with_metadata()
-        eval_ids = set(eval_tasks.ids_with_metadata())
-    else:
-        ids = tasks.ids
-        eval_ids = set(eval_tasks.ids)
-    return [index for index, task_id in enumerate(ids) if task_id not in eval_ids]
+    eval_ids = set(eval_tasks.prompt_ids)
+    if tasks.are_variants:
+        prompt_id = tasks.prompt_ids[0]
+        alike = eval_tasks.pick(i for i, task_id in enumerate(eval_tasks.ids) if task_id == prompt_id)
+        eval_ids = {*eval_tasks.ids, *alike.as_variants().ids}  # A set of one maze has no variants yet.
+    return [index for index, task_id in enumerate(tasks.ids) if task_id not in eval_ids]
 
 
 def _is_generated_to_fit(part: Part, fits: Callable[[Task], bool], limit: int) -> bool:
@@ -237,7 +236,7 @@ def _hold_out(tasks: Tasks, config: DataConfig, *, with_duplicates: bool) -> Tas
         with_duplicates: Whether to return every task of a chosen prompt, and not only one. Labelled answers
             to one prompt are separate tasks, and the good and the bad are both needed.
     """
-    ids = tasks.ids_with_metadata() if tasks.differ_only_in_metadata() else tasks.ids
+    ids = tasks.ids
     index_of = {task_id: index for index, task_id in enumerate(ids)}
     mask = config.holdout_seed * _SCRAMBLE % 2**64
     ranked_ids = sorted(index_of, key=lambda task_id: int(task_id, 16) ^ mask)

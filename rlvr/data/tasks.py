@@ -7,6 +7,30 @@ from typing import Any
 from rlvr.types import TASK_ID_HEX_DIGITS, Task, digest
 
 
+class Variant(Task):
+    """One of a source's tasks that all have the same prompt, such as the mazes of an environment.
+
+    Its id is that of its prompt, followed by a hash of the rest. It is worked out once, and so does not
+    change if an agent writes to the metadata.
+    """
+
+    __slots__ = ("known_id",)  # A slot stays out of `vars`, which is what a run stores.
+    known_id: str
+
+    @property
+    def id(self) -> str:
+        """A hash of the prompt, and one of the reference and the metadata. A source's label is left out."""
+        if not hasattr(self, "known_id"):
+            metadata = {str(key): value for key, value in self.metadata.items() if key != "data_source"}
+            self.known_id = super().id + digest(self.reference, metadata)[:TASK_ID_HEX_DIGITS]
+        return self.known_id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Task) and vars(self) == vars(other)
+
+    __hash__ = Task.__hash__
+
+
 class Tasks(Sequence[Task]):
     """A sequence that keeps each task pickled, in a third of the memory of its dictionaries and strings."""
 
@@ -52,28 +76,32 @@ class Tasks(Sequence[Task]):
         picked._items = [self._items[index] for index in indices]
         return picked
 
-    def differ_only_in_metadata(self) -> bool:
-        """Tell whether all tasks have one prompt, and an environment must build each from its metadata."""
-        return len(set(self.ids)) == 1 and len(set(self.ids_with_metadata())) > 1
+    @property
+    def prompt_ids(self) -> list[str]:
+        """The hash of each task's prompt. Only for a `Variant` is that not its whole id."""
+        return [task_id[:TASK_ID_HEX_DIGITS] for task_id in self.ids]
 
-    def ids_with_metadata(self) -> list[str]:
-        """Return a hash of each task's prompt and metadata. The label of its source does not count."""
-        ids = []
-        for task_id, task in zip(self.ids, self, strict=True):
-            metadata = {str(key): value for key, value in task.metadata.items() if key != "data_source"}
-            ids.append(digest(task_id, metadata)[:TASK_ID_HEX_DIGITS])
-        return ids
+    @property
+    def are_variants(self) -> bool:
+        """Whether the tasks are told apart by more than their prompts."""
+        return self.ids != self.prompt_ids
+
+    def as_variants(self) -> "Tasks":
+        """Return the same tasks, with ids that cover their references and metadata."""
+        variants = Tasks(Variant(task.prompt, task.reference, task.metadata) for task in self)
+        variants.places = list(self.places)
+        return variants
 
     def __len__(self) -> int:
         return len(self._items)
 
     def __iter__(self) -> Iterator[Task]:
-        return map(_unpack, self._items)
+        return map(_unpack, self._items, self.ids)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return self.pick(range(len(self))[index])
-        return _unpack(self._items[index])
+        return _unpack(self._items[index], self.ids[index])
 
 
 def _pack(task: Task) -> bytes | Task:
@@ -84,8 +112,12 @@ def _pack(task: Task) -> bytes | Task:
         return task
 
 
-def _unpack(item: bytes | Task) -> Task:
+def _unpack(item: bytes | Task, task_id: str) -> Task:
     """Undo `_pack`."""
-    if isinstance(item, bytes):
+    if not isinstance(item, bytes):
+        return item
+    if len(task_id) == TASK_ID_HEX_DIGITS:
         return Task(*pickle.loads(item))
-    return item
+    variant = Variant(*pickle.loads(item))
+    variant.known_id = task_id
+    return variant

@@ -176,12 +176,12 @@ class StandaloneEval:
         if not any(episode["score"] for episode in stored["episodes"]):
             return None  # The reward may have been mended.
 
-        # The data may have been edited. A task's id covers only its prompt, so the reference is compared
+        # The data may have been edited. A stored id may cover only the prompt, so the reference is compared
         # too, in the form that JSON gave the stored one.
         task = self.sets[set_name].tasks[index]
         reference = json.loads(json.dumps(task.reference, default=str))
         stored_reference = whole_task(self._plan.directory.own, stored["task"])["reference"]
-        if task.id != stored["task_id"] or reference != stored_reference:
+        if not task.id.startswith(stored["task_id"]) or reference != stored_reference:
             return None
 
         episodes = []

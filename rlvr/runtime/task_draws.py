@@ -28,7 +28,7 @@ class TaskDraws:
     def __init__(self, splits: Splits, seed: int, state: dict[str, Any] | None) -> None:
         self._tasks = splits.train
         self._seed = seed
-        data_hash = digest(splits.train.ids, splits.shares)
+        data_hash = digest(splits.train.prompt_ids, splits.shares)
         self._stream = TaskStream(splits.train, seed, state, splits.shares, data_hash)
         self._extra_draws: int = state.get("extra_draws", 0) if state else 0
 

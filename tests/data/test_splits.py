@@ -1,6 +1,7 @@
 """Training and evaluation sets, and the order in which training tasks are drawn."""
 
 import json
+import pickle
 
 import pytest
 
@@ -52,7 +53,18 @@ def test_tasks_that_differ_only_in_metadata_are_split_by_it(warnings_log):
     splits = load_splits(DataConfig(train=source), "")
     assert (len(splits.train), len(splits.eval)) == (38, 2)
     assert sorted(task.metadata["maze"] for task in splits.everything) == list(range(40))
+    assert not warnings_log()
+    assert len(set(splits.everything.ids)) == 40
 
+    task = splits.train[0]
+    assert task in list(mazes())
+    assert vars(task).keys() == {"prompt", "reference", "metadata"}
+    task.metadata["visited"] = True
+    assert pickle.loads(pickle.dumps(task)).id == task.id == splits.train.ids[0]
+    # A stored run's stream of tasks is known by these.
+    assert splits.train.prompt_ids == [Task("Find the way out.").id] * 38
+
+    assert len(load_splits(DataConfig(train=source, eval=source | {"stop": 1}), "").train) == 39
     splits = load_splits(DataConfig(train=source, eval=source | {"start": 37, "stop": 50}), "")
     assert [task.metadata["maze"] for task in splits.train] == list(range(37))
     assert "3 training tasks are also in the evaluation set" in warnings_log()
@@ -62,6 +74,15 @@ def test_the_same_question_with_other_metadata_is_still_an_overlap(tmp_path):
     (tmp_path / "eval").write_text('{"question": "a", "answer": 1, "level": 5}')
     splits = load_splits(DataConfig(train=write(tmp_path / "train", "ab"), eval=str(tmp_path / "eval")), "")
     assert [task.prompt for task in splits.train] == ["b"]
+
+
+@pytest.mark.parametrize("ending", [",Total,9", "Grand total:,,=SUM(C2:C3)\n,Average,4.5"])
+def test_the_totals_under_a_table_are_no_tasks(tmp_path, warnings_log, ending):
+    rows = "id,question,answer\n,sum,4\n,Total,1\n2,Total of 2 and 2?,4\n"
+    (tmp_path / "f.csv").write_text(rows + ending)
+    splits = load_splits(DataConfig(train=str(tmp_path / "f.csv"), holdout=0), "")
+    assert [task.prompt for task in splits.train] == ["sum", "Total", "Total of 2 and 2?"]
+    assert "f.csv, line 5 looks like a total" in warnings_log()
 
 
 def test_a_data_set_repository_with_its_own_evaluation_split(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from rlvr import Score, Task
-from rlvr.data import sources
+from rlvr.data import endless, sources
 from rlvr.errors import RunError
 from rlvr.launch import launch
 from rlvr.loops.finding import Loop
@@ -82,6 +82,38 @@ def exiting_tasks():
 def counting_tasks(stop=None):
     for number in itertools.islice(itertools.count(), stop):
         yield Task(f"What is {number} + 1?", str(number + 1))
+
+
+def endless_tasks():
+    for number in itertools.count():
+        yield Task(f"What is {number} + 1?", str(number + 1))
+
+
+def endless_while():
+    while True:
+        yield from counting_tasks(2)
+
+
+def endless_expression():
+    return (Task(letter) for letter in itertools.cycle("ab"))
+
+
+def tasks_until_a_return():
+    for number in itertools.count():
+        if number == 5:
+            return
+        yield Task(str(number))
+
+
+def tasks_of_a_slice():
+    return (Task(text) for text in itertools.islice((str(n) for n in itertools.count()), 5))
+
+
+def tasks_until_an_exception():
+    tasks = counting_tasks(5)
+    with suppress(StopIteration):
+        while True:
+            yield next(tasks)
 
 
 @pytest.fixture
@@ -185,19 +217,28 @@ def test_an_async_reward_that_blocks_is_interrupted_once(monkeypatch):
     assert time.monotonic() - start < 15
 
 
-def test_a_generator_that_goes_on_is_told_of_limit(monkeypatch, warnings_log):
-    monkeypatch.setattr(sources, "ENDLESS_SECONDS", 0)
-    endless = {"_target_": f"{HERE}.counting_tasks"}
-    assert len(sources.read_part("data.train", endless | {"limit": 5}).tasks) == 5
-    assert not warnings_log()
+@pytest.mark.parametrize("function", ["endless_tasks", "endless_while", "endless_expression"])
+def test_an_endless_generator_needs_a_limit(monkeypatch, function):
+    monkeypatch.setattr(endless, "LOOK_SECONDS", 0)
+    source = {"_target_": f"{HERE}.{function}"}
+    assert len(sources.read_part("data.train", source | {"limit": 5}).tasks) == 5
+    with pytest.raises(RunError, match=r"a loop that nothing ends.*`limit: N`"):
+        sources.read_part("data.train", source)
 
-    assert len(sources.read_part("data.train", endless | {"stop": 5}).tasks) == 5
+
+@pytest.mark.parametrize("function", ["tasks_until_a_return", "tasks_of_a_slice", "tasks_until_an_exception"])
+def test_a_generator_that_may_end_is_only_told_of_limit(monkeypatch, warnings_log, function):
+    monkeypatch.setattr(endless, "LOOK_SECONDS", 0)
+    assert len(sources.read_part("data.train", {"_target_": f"{HERE}.{function}"}).tasks) == 5
     assert "add `limit: N` to data.train" in warnings_log()
 
-    scarce = sources.psutil.virtual_memory()._replace(available=-(2**40))
-    monkeypatch.setattr(sources.psutil, "virtual_memory", lambda: scarce)
+
+def test_a_generator_is_stopped_before_it_fills_the_memory(monkeypatch):
+    monkeypatch.setattr(endless, "LOOK_SECONDS", 0)
+    scarce = endless.psutil.virtual_memory()._replace(available=-(2**40))
+    monkeypatch.setattr(endless.psutil, "virtual_memory", lambda: scarce)
     with pytest.raises(RunError, match=r"half of the free memory.*`limit: N`"):
-        sources.read_part("data.train", endless)
+        sources.read_part("data.train", {"_target_": f"{HERE}.counting_tasks"})
 
 
 def test_weights_that_blow_up_are_never_saved(error_of, run):
