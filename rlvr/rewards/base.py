@@ -77,8 +77,13 @@ class Reward(ABC):
     def check(self, tasks: Iterable[Task]) -> None:  # noqa: B027 - few rewards have anything to check
         """Raise a `RunError`, before the run starts, for a task that this reward has no way to grade."""
 
-    def read_reference(self, task: Task) -> None:  # noqa: B027 - most rewards can tell only by grading
-        """Raise an `UnusableError` if grading would, whatever the reply."""
+    def read_reference(self, task: Task) -> list[str]:
+        """Raise an `UnusableError` if grading would, whatever the reply. Most rewards cannot tell.
+
+        Returns:
+            The expressions in the reference that are left to algebra, which is too slow to read them here.
+        """
+        return []
 
 
 def as_score(result: Any) -> Score | None:

@@ -43,10 +43,9 @@ class Sum(Reward):
         for part in self.parts.values():
             part.check(tasks)
 
-    def read_reference(self, task: Task) -> None:
+    def read_reference(self, task: Task) -> list[str]:
         """Have every part read the reference."""
-        for part in self.parts.values():
-            part.read_reference(task)
+        return [expression for part in self.parts.values() for expression in part.read_reference(task)]
 
 
 @dataclass(frozen=True)
@@ -68,10 +67,9 @@ class WithCost(Reward):
         self.reward.check(tasks)
         self.cost.check(tasks)
 
-    def read_reference(self, task: Task) -> None:
+    def read_reference(self, task: Task) -> list[str]:
         """Have the reward and the cost read the reference."""
-        self.reward.read_reference(task)
-        self.cost.read_reference(task)
+        return self.reward.read_reference(task) + self.cost.read_reference(task)
 
 
 @dataclass(frozen=True)
@@ -97,9 +95,9 @@ class Route(Reward):
         for task in tasks:
             self.routes[self._route_name(task)].check([task])
 
-    def read_reference(self, task: Task) -> None:
+    def read_reference(self, task: Task) -> list[str]:
         """Have the task's route read the reference."""
-        self.routes[self._route_name(task)].read_reference(task)
+        return self.routes[self._route_name(task)].read_reference(task)
 
     def _route_name(self, task: Task) -> str:
         """Return the name of a task's route."""

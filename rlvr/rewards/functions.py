@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -26,6 +27,8 @@ LONGEST_RETRY_SECONDS = 30
 BACKOFF_FACTOR = 4
 MAX_TIMEOUTS = 3
 """The run stops when a function has timed out so often in a row, one call after another."""
+LAST_CHANCE_SECONDS = 60
+"""After a timeout, a function that has never given a result has this long to give one to any other call."""
 
 ROUNDING_SLACK = 1e-9
 """Turns' rewards that were meant to add up to 1 may miss it by rounding."""
@@ -45,30 +48,37 @@ class HangDetector:
 
     def __init__(self, config: GradingConfig) -> None:
         self._config = config
-        self._has_returned = False
+        self._has_returned = asyncio.Event()
         self._timed_out_tasks: list[Task] = []
         self._last_event = -math.inf
         """When the function last returned, or a timeout was last counted."""
 
     def note_result(self) -> None:
         """Start counting anew."""
-        self._has_returned = True
+        self._has_returned.set()
         self._timed_out_tasks.clear()
         self._last_event = time.monotonic()
 
-    def note_timeout(self, task: Task, error: RewardTimeoutError) -> None:
+    async def note_timeout(self, task: Task, error: RewardTimeoutError) -> None:
         """Count the timeout of an episode's first try, and raise a `RunError` if it is one too many."""
+        if self._config.max_failure_share == 1:
+            return
         if time.monotonic() - self._last_event < self._config.timeout_seconds:
             return
         self._last_event = time.monotonic()
         tasks = self._timed_out_tasks
         tasks.append(task)
 
-        may_be_the_task = self._has_returned and all(other is task for other in tasks)
-        if len(tasks) >= MAX_TIMEOUTS and not may_be_the_task and self._config.max_failure_share < 1:
-            raise RunError(
-                f"{error}, {len(tasks)} times in a row. Mend what it waits for, or raise that key."
-            ) from error
+        cure = "Mend what it waits for, or raise that key."
+        may_be_the_task = self._has_returned.is_set() and all(other is task for other in tasks)
+        if len(tasks) >= MAX_TIMEOUTS and not may_be_the_task:
+            raise RunError(f"{error}, {len(tasks)} times in a row. {cure}") from error
+
+        if self._config.timeout_seconds > LAST_CHANCE_SECONDS:  # Shorter timeouts soon add up.
+            try:
+                await asyncio.wait_for(self._has_returned.wait(), LAST_CHANCE_SECONDS)
+            except TimeoutError:
+                raise RunError(f"{error}, and has given none to any other call. {cure}") from error
 
 
 class FunctionReward(Reward):
@@ -84,7 +94,7 @@ class FunctionReward(Reward):
         config: GradingConfig,
         *,
         per_group: bool = False,
-        reader: Callable[[Task], object] | None = None,
+        reader: Callable[[Task], list[str]] | None = None,
     ) -> None:
         self._function = function
         self._reader = reader
@@ -99,10 +109,9 @@ class FunctionReward(Reward):
         grade_group = partial(self._with_retries, self._grade_group, attempt.task)
         return await attempt.peers.grade_together(attempt.episode, self, grade_group)
 
-    def read_reference(self, task: Task) -> None:
+    def read_reference(self, task: Task) -> list[str]:
         """Read the reference as the function will, if that is known."""
-        if self._reader:
-            self._reader(task)
+        return self._reader(task) if self._reader else []
 
     async def _grade_episode(self, task: Task, episode: Episode) -> Score | None:
         """Call the function once on an episode, and check its result."""
@@ -117,11 +126,16 @@ class FunctionReward(Reward):
 
     async def _with_retries(self, grade: AsyncFunction, task: Task, graded: Episode | list[Episode]) -> Any:
         """Call `grade` until it succeeds or the retries are used up, and then raise its last error."""
+        tries = itertools.count(1)
 
-        def after_failure(state: tenacity.RetryCallState) -> None:
-            error = state.outcome.exception() if state.outcome else None
-            if isinstance(error, RewardTimeoutError) and state.attempt_number == 1:
-                self._hangs.note_timeout(task, error)
+        async def try_once() -> Any:
+            is_first = next(tries) == 1
+            try:
+                return await grade(task, graded)
+            except RewardTimeoutError as error:
+                if is_first:
+                    await self._hangs.note_timeout(task, error)
+                raise
 
         retrying = tenacity.AsyncRetrying(
             stop=tenacity.stop_after_attempt(self._retries + 1),
@@ -129,10 +143,9 @@ class FunctionReward(Reward):
                 multiplier=FIRST_RETRY_SECONDS, max=LONGEST_RETRY_SECONDS, exp_base=BACKOFF_FACTOR
             ),
             retry=tenacity.retry_if_exception(_is_worth_retrying),
-            after=after_failure,
             reraise=True,
         )
-        result = await retrying(grade, task, graded)
+        result = await retrying(try_once)
         self._hangs.note_result()
         return result
 

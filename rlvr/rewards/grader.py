@@ -1,7 +1,6 @@
 """Build the tree of rewards that the config describes, and own the processes and models that it runs on."""
 
 import inspect
-import logging
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -11,8 +10,8 @@ from pydantic import Field, FiniteFloat
 
 from rlvr.data.tasks import Tasks
 from rlvr.errors import RunError
-from rlvr.rewards import adapters
-from rlvr.rewards.base import Attempt, Reward, UnusableError
+from rlvr.rewards import adapters, references
+from rlvr.rewards.base import Attempt, Reward
 from rlvr.rewards.combinations import Cascade, Hybrid, Route, Sum, WithCost
 from rlvr.rewards.config import RewardConfig
 from rlvr.rewards.functions import FunctionReward, turns, wrap_built_in, wrap_user_function
@@ -21,11 +20,8 @@ from rlvr.rewards.reward_model import RewardModel
 from rlvr.rewards.sandbox.reward import code
 from rlvr.rewards.tools import Tools
 from rlvr.rewards.verifiers import choice, maths, shape, text
-from rlvr.rewards.verifiers.math_answers import math_references
 from rlvr.types import Score, Task
 from rlvr.utils.settings import Target, bound, checked, checked_arguments, load_target
-
-log = logging.getLogger(__name__)
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "math": maths.math,
@@ -44,16 +40,6 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "turns": turns,
 }
 """The rewards that are one function. Its parameters after the task and the episode are its config keys."""
-
-REFERENCE_READERS: dict[str, Callable[[Task], object]] = {
-    "math": lambda task: math_references(task.reference),
-    "gsm8k": maths.numeric_references,
-    "docmath": maths.numeric_references,
-    "choice": choice.accepted_letters,
-}
-"""How the rewards that need a reference of some form read it."""
-LISTED_REFERENCES = 10
-"""The most unreadable references that a warning lists."""
 
 BUILDERS = ("sum", "route", "cascade", "hybrid", "model", "verl", "trl")
 """The rewards that `Grader._build_NAME` makes. Its parameters after `key` are their config keys."""
@@ -97,7 +83,8 @@ class Grader:
         compute = getattr(config, "compute", None)
         self._model_folder = getattr(compute, "model_folder", None)
 
-        # Building the rewards sets these two.
+        # Building the rewards sets these three.
+        self._negated_keys = ["cost"]  # The places in the config under which a higher score is worse.
         self._needs_judge = False
         self.needs_sandbox = False
 
@@ -122,21 +109,8 @@ class Grader:
 
         The tasks stay in the data, since a stored run is resumed by their order.
         """
-        if not self._reward:
-            return
-        problems = []
-        for place, task in zip(tasks.places, tasks, strict=True):
-            try:
-                self._reward.read_reference(task)
-            except UnusableError as error:
-                problems.append(f"{place}: {error}")
-
-        if problems:
-            heading = (
-                f"The reward cannot read {len(problems)} of {len(tasks)} references, so their episodes will "
-                "fail. Mend or remove those rows, or choose another reward."
-            )
-            log.warning("\n  ".join([heading, *problems[:LISTED_REFERENCES]]))
+        if self._reward:
+            references.report_unreadable(self._reward, tasks)
 
     async def start(self) -> None:
         """Make sure that there is a sandbox, if one is needed."""
@@ -192,7 +166,7 @@ class Grader:
         # With the task and the episode bound, the parameters that are left are the config keys.
         arguments = checked_arguments(key, name, partial(function, None, None), arguments)
         call = wrap_built_in(partial(function, **arguments))
-        return FunctionReward(call, self._config, reader=REFERENCE_READERS.get(name))
+        return FunctionReward(call, self._config, reader=partial(references.read, name))
 
     def _user_reward(self, function: Callable[..., Any], *, isolate: bool, per_group: bool = False) -> Reward:
         """Wrap a user's function. `isolate` is the default for when `grading.isolate` is left out.
@@ -209,6 +183,8 @@ class Grader:
         weights = {}
         for name, part in parts.items():
             weights[name] = checked(f"{key}.parts.{name}.weight", FiniteFloat, part.get("weight", 1))
+            if weights[name] < 0:
+                self._negated_keys.append(f"{key}.parts.{name}")
 
         rewards = {}
         for name, part in parts.items():
@@ -243,7 +219,17 @@ class Grader:
         """Build a reward model, by default on the run's device."""
         if device == "auto":
             device = self._device
-        model = RewardModel(key, name, revision, label, device, self._precision, self._model_folder)
+        negations = sum(f"{key}.".startswith(f"{negated}.") for negated in self._negated_keys)
+        model = RewardModel(
+            key,
+            name,
+            revision,
+            label,
+            device,
+            self._precision,
+            self._model_folder,
+            is_penalty=negations % 2 == 1,
+        )
         self.tools.models.append(model)
         return model
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 DEFAULT_LABELS = {0: "LABEL_0", 1: "LABEL_1"}
 """What transformers assumes for a config without `id2label`."""
+OVERLONG_MARGIN = 1.0
+"""How much worse than all others a reply scores that is too long for the model."""
 
 
 class RewardModel(Reward):
@@ -27,6 +29,8 @@ class RewardModel(Reward):
         device: str,
         precision: str,
         site: str | None,
+        *,
+        is_penalty: bool = False,
     ) -> None:
         """Read the model's config, and refuse a model that cannot give a reward.
 
@@ -38,6 +42,7 @@ class RewardModel(Reward):
             device: `auto`, `cpu`, `cuda` or `cuda:N`.
             precision: The run's `precision`.
             site: The cluster's folder of models, `compute.model_folder`.
+            is_penalty: Whether a higher score is worse, as it is for a cost or under a negative weight.
         """
         self.key = key
         self._name = name
@@ -45,6 +50,7 @@ class RewardModel(Reward):
         self._device = device
         self._precision = precision
         self._site = site
+        self._is_penalty = is_penalty
         self._classifier: Classifier | None = None
         self.files = self.fetch(weights=False)
 
@@ -101,12 +107,22 @@ class RewardModel(Reward):
 
         async def score_group(episodes: list[Episode]) -> list[Score | None]:
             responses = [episode.response for episode in episodes]
-            return await classifier.score(attempt.task.messages, responses)
+            scores = await classifier.score(attempt.task.messages, responses)
+            if all(scores):
+                return scores
+            (empty,) = await classifier.score(attempt.task.messages, [""])
+            if not empty:
+                raise UnusableError(f"the prompt is longer than the context of {self.files.name}")
+            # If the episode were left out, rambling would beat a short bad answer.
+            overlong = self._worse_than([score.reward for score in [empty, *scores] if score])
+            return [score or overlong for score in scores]
 
-        score = await attempt.peers.grade_together(attempt.episode, self, score_group)
-        if score is None:
-            raise UnusableError(f"the episode is longer than the context of {self.files.name}")
-        return score
+        return await attempt.peers.grade_together(attempt.episode, self, score_group)
+
+    def _worse_than(self, rewards: list[float]) -> Score:
+        """Score a reply that is too long. Logits have no floor, so it is set by the others' rewards."""
+        worst = max(rewards) + OVERLONG_MARGIN if self._is_penalty else min(rewards) - OVERLONG_MARGIN
+        return Score(worst, False, f"the reply is longer than the context of {self.files.name} allows")
 
     def close(self) -> None:
         """Free the model."""

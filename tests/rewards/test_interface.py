@@ -111,7 +111,8 @@ def test_zero_is_a_value_to_route_by():
 
 
 def test_a_failure_is_retried_and_is_never_a_zero():
-    recovered, lost = grade(f"{HERE}.fails_at_first", [("a", 1), ("b", 2)], grading={"retries": 1})
+    grading = {"retries": 1, "isolate": False}  # Otherwise that depends on whether math-verify is imported.
+    recovered, lost = grade(f"{HERE}.fails_at_first", [("a", 1), ("b", 2)], grading=grading)
     assert recovered == Score(0.5, False, "at last")
     assert isinstance(lost, ConnectionError)
     assert calls == {"a": 2, "b": 2}

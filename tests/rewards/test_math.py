@@ -170,6 +170,27 @@ def test_unreadable_references_are_listed_with_their_rows(tmp_path, caplog, rewa
     assert [line for line in range(1, 6) if f"tasks.jsonl, line {line}: the " in caplog.text] == lines
 
 
+def test_so_are_those_that_only_algebra_cannot_read(tmp_path, caplog, monkeypatch):
+    readable = [
+        r"\sqrt2 \text{ cm}",
+        r"x = 1 \pm \pi",
+        r"(1, \frac{\pi}{2}]",
+        "4:30 pm",
+        r"\text{no solution}",
+    ]
+    references = ["3 + * 4", r"(1, \frac{2})", *readable]
+    file = tmp_path / "tasks.jsonl"
+    file.write_text("".join(json.dumps({"prompt": text, "answer": text}) + "\n" for text in references))
+    tasks = read_part("data.train", {"file": str(file)}).tasks
+
+    make_grader("math").report_unreadable(tasks)
+    assert [line for line in range(1, 8) if f"tasks.jsonl, line {line}: " in caplog.text] == [1, 2]
+
+    monkeypatch.setattr("rlvr.rewards.references.PARSING_SECONDS", -1)
+    make_grader("math").report_unreadable(tasks)
+    assert "were not checked" in caplog.text
+
+
 def test_off_the_main_thread():
     with ThreadPoolExecutor() as thread:
         assert not thread.submit(mistakes, "math", [(r"\boxed{\sqrt4}", "2", 1)]).result()

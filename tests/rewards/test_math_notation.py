@@ -84,6 +84,18 @@ SAME = [
     ("1.234,5", "1234.5"),
     ("2,5", "5,2"),
     (r"\\frac{1}{5}", "0.2"),
+    ("x < 1, x > 3", r"(-\infty, 1) \cup (3, \infty)"),
+    (r"x \le -3 \text{ or } x = 2", r"(-\infty, -3] \cup \{2\}"),
+    ("2 < g(t) < 5", "(2, 5)"),
+    (r"\sqrt2 < \pi", r"\pi > \sqrt{2}"),
+    ("(1; 2; 5)", "(1, 2, 5)"),
+    ("(1,5; 2)", "(1.5, 2)"),
+    ("x = 2, y = 3", "(2, 3)"),
+    ("a = 1, b = 4; a = 2, b = 3", "(2, 3), (1, 4)"),
+    ("(y, x) = (3, 2)", "x = 2, y = 3"),
+    ("(a, b, c) = (4, 5, 6)", "4, 5, 6"),
+    ("(f(t), g(t)) = (t, 2)", "(t, 2)"),
+    (r"k_{\min } = n + 1", "n + 1"),
     (r"\left[\begin{array}{cc}1 & 2 \\ 3 & 4\end{array}\right]", r"\begin{pmatrix}1&2\\3&4\end{pmatrix}"),
 ]
 DIFFERENT = [
@@ -107,6 +119,13 @@ DIFFERENT = [
     ("0{,}125", "125"),
     ("1,250", "1.25"),
     ("2 3", "5"),
+    ("x > 1, x < 5", r"(-\infty, \infty)"),
+    (r"\sqrt2 < \pi", "0 < 1"),
+    ("f(1) < f(2) < f(3)", "f(2) < f(1) < f(3)"),
+    ("a = 1, b = 4; a = 2, b = 3", "(1, 3), (2, 4)"),
+    ("(y, x) = (2, 3)", "x = 2, y = 3"),
+    ("1, 1, 2", "1, 2, 2"),
+    ("1, 1", "1, 2"),
 ]
 
 # Each family writes one value, made of the digits A and B, in several ways.
@@ -140,6 +159,23 @@ def test_notations():
     cases += [(boxed(answer), reference, 0) for pair in DIFFERENT for answer, reference in (pair, pair[::-1])]
     cases += [(r"\boxed{x \approx 11}", "11", 1), (r"\boxed{\pi \approx 3.14}", r"\pi", 1)]
     cases += [("The answer is sin(x) + abs(x).", r"|x| + \sin x", 1), (boxed("28 per cent"), "0.28", 1)]
+    assert not mistakes("math", cases)
+
+
+def test_answers_of_several_pieces_need_no_box():
+    outside = r"(-\infty, 1) \cup (3, \infty)"
+    matrix = r"\begin{pmatrix} 1 & a \\ 3 & 4 \end{pmatrix}"
+    replies = [
+        "x<1 or x>3",
+        "The answer is x < 1 or x > 3.",
+        "So $x<1$ or $x>3$.",
+        r"\boxed{x<1} or \boxed{x>3}",
+    ]
+    cases = [
+        (reply, reference, int(reference == outside)) for reply in replies for reference in (outside, "x>3")
+    ]
+    cases += [("So x > 1 and x < 5.", "(1, 5)", 1), ("So x > 1 or x < 5.", "(1, 5)", 0)]
+    cases += [(f"The inverse is $ {matrix} $.", matrix, 1), (boxed("2, 5, 2"), "5, 2", 1)]
     assert not mistakes("math", cases)
 
 

@@ -7,10 +7,13 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from rlvr import Episode, Task
 from rlvr.config.schema import validate
 from rlvr.models.fetch import fetch_scorer
+from rlvr.rewards.base import Attempt, Peers, UnusableError
 from rlvr.rewards.classifier import Classifier
 from rlvr.rewards.grader import Grader
+from tests.rewards.grading import make_grader
 from tests.tiny import make_model, make_tokenizer
 
 
@@ -54,6 +57,33 @@ def test_an_offloaded_model_leaves_the_gpu_and_comes_back_to_score_as_before(sco
 
     asyncio.run(offload_and_score())
     classifier.close()
+
+
+def test_a_reply_that_is_too_long_is_the_worst_of_its_group(scorer):
+    model = {"_target_": "model", "name": str(scorer), "device": "cpu"}
+    parts = {"paid": model, "fined": model | {"weight": -1}}
+    grader = make_grader({"_target_": "sum", "parts": parts}, cost=model)
+    rambling = "no " * grader.tools.models[0].files.context
+
+    async def grade_group(prompt):
+        episodes = [Episode(response=text) for text in ("yes", "not at all", rambling)]
+        peers = Peers(len(episodes))
+        for index, episode in enumerate(episodes):
+            peers.add(index, episode)
+        return [await grader.grade(Attempt(Task(prompt), episode, peers)) for episode in episodes]
+
+    async def main():
+        *others, overlong = await grade_group("Well?")
+        assert not overlong.correct
+        for other in others:
+            assert overlong.parts["paid"] < other.parts["paid"]
+            assert overlong.parts["fined"] > other.parts["fined"]
+            assert overlong.parts["cost"] > other.parts["cost"]
+        with pytest.raises(UnusableError, match="the prompt is longer"):
+            await grade_group(rambling)
+        await grader.close()
+
+    asyncio.run(main())
 
 
 def test_only_models_on_the_trainers_gpus_take_room_there_and_leave_for_the_update(scorer, monkeypatch):

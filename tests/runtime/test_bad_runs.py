@@ -202,6 +202,19 @@ def test_a_hanging_reward_stops_the_run_at_its_third_timeout(error_of):
 
 
 @pytest.mark.parametrize("function", ["hangs", "hangs_politely"])
+def test_long_timeouts_are_not_waited_for_three_times(function, monkeypatch):
+    monkeypatch.setattr("rlvr.rewards.functions.LAST_CHANCE_SECONDS", 0.2)
+    grading = {"timeout_seconds": 0.3, "retries": 0, "isolate": False}
+    (error,) = grade(f"{HERE}.{function}", [("", "1")], grading=grading)
+    assert isinstance(error, RunError)
+    assert f"{HERE}.{function} gave no result" in str(error)
+
+    hung, other = grade(f"{HERE}.{function}", [("", "1"), ("quick", "2")], grading=grading)
+    assert isinstance(hung, TimeoutError)
+    assert other.reward == 1
+
+
+@pytest.mark.parametrize("function", ["hangs", "hangs_politely"])
 def test_a_reward_that_hangs_on_one_task_costs_only_those_episodes(function):
     pairs = [("quick", "1"), *[("", Task("Hard"))] * 3, ("quick", "2")]
     grading = {"timeout_seconds": 0.1, "retries": 1, "isolate": False}

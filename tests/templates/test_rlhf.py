@@ -113,11 +113,8 @@ def test_rlvr_score_takes_a_reward_model_and_never_cuts_a_text(tmp_path, encoder
     (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     main(["score", str(file), "--reward", f"{{_target_: model, name: {encoder[0]}, label: kind}}"])
     first, second = (line for line in capsys.readouterr().out.splitlines() if line.startswith("{"))
-    assert (
-        json.loads(first)["reward"]
-        and not json.loads(second)["reward"]
-        and "longer than the context" in second
-    )
+    assert json.loads(first)["reward"] > json.loads(second)["reward"]
+    assert "longer than the context" in second
 
 
 def test_what_cannot_work_is_refused_at_launch(tiny, tmp_path, encoder, capsys):

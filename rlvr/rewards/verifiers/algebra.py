@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
-from itertools import product
+from itertools import combinations, product
 from typing import Any
 
 from rlvr.rewards.verifiers.equality import is_right
@@ -32,6 +32,8 @@ _TRIAL_SIZES = (Fraction(7, 19), Fraction(43, 13), Fraction(100_003, 17))
 # The parser takes any two numbers in a row for a mixed number, and adds them: "2(3)" and "2 3" would be 5.
 _FACTOR_BEFORE_NUMBER = re.compile(r"(?<![_^\d])\d+(?= ?\((?:\d|\\frac))|\)(?= ?\(?(?:\d|\\frac))")
 _NUMBERS_IN_A_ROW = re.compile(r"(?<![_^\d])\d+ \d")
+
+_SYMPY_ERRORS = (ArithmeticError, AttributeError, MemoryError, RuntimeError, TypeError, ValueError)
 
 _WARM_UP_PAIRS = [
     (r"\frac{\sqrt{3}}{3}", r"3^{-1/2}"),
@@ -60,6 +62,14 @@ def decide(answers: Sequence[str], references: Sequence[str], seconds: float) ->
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
+def can_parse(text: str) -> bool:
+    """Tell whether algebra can read an expression."""
+    try:
+        return _parse(text) is not None
+    except _SYMPY_ERRORS:
+        return False
+
+
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> Any:
     """Parse the whole of a text, or return None. math-verify's own search would settle for a part."""
@@ -78,6 +88,10 @@ def _parse(text: str) -> Any:
         if len(cases) > 1 and all(_is_condition(_parse(case)) for case in cases):
             return join(*map(_parse, cases))
 
+    cases = split(text, "[,;]")
+    if len(cases) > 1 and _exclude_each_other([_parse(case) for case in cases]):
+        return Or(*map(_parse, cases))  # The comma of "x < 1, x > 3" cannot mean "and".
+
     if _NUMBERS_IN_A_ROW.search(text):
         return None
     text = _FACTOR_BEFORE_NUMBER.sub(r"\g<0> \\cdot ", text)
@@ -88,6 +102,15 @@ def _parse(text: str) -> Any:
         return latex2sympy(text, normalization_config=NormalizationConfig(units=False, boxed="none"))
     except Exception:  # Its syntax errors have no type of their own.
         return None
+
+
+def _exclude_each_other(cases: list[Any]) -> bool:
+    """Tell whether parsed values are conditions on one variable, of which no two can both hold."""
+    if not all(map(_is_condition, cases)):
+        return False
+    if len({symbol for case in cases for symbol in case.free_symbols}) != 1:
+        return False
+    return all(one.as_set().is_disjoint(other.as_set()) for one, other in combinations(cases, 2))
 
 
 def _parse_set(builder: SetBuilder) -> Any:
@@ -130,6 +153,9 @@ def _same_expression(answer_text: str, reference_text: str) -> bool:
             answer = answer.xreplace(imaginary)
             reference = reference.xreplace(imaginary)
 
+        if _is_condition(answer) and _is_condition(reference) and not symbols:
+            return _comparisons(answer) == _comparisons(reference)  # To math-verify, "1 < 2" is "3 < 4".
+
         if not _is_number(answer) or not _is_number(reference):
             answer_or_set = _as_set(answer, reference)
             reference_or_set = _as_set(reference, answer)
@@ -145,8 +171,21 @@ def _same_expression(answer_text: str, reference_text: str) -> bool:
             return False
         rounding = max(_rounding(answer_text), _rounding(reference_text))
         return _is_close(answer, reference, rounding)
-    except (ArithmeticError, AttributeError, MemoryError, RuntimeError, TypeError, ValueError):
+    except _SYMPY_ERRORS:
         return False  # sympy cannot make sense of the answer.
+
+
+def _comparisons(condition: Any) -> set[Any]:
+    """Return what a condition compares with what, whichever way round it is written."""
+    from sympy.core.relational import Relational
+
+    comparisons = set()
+    for relation in condition.atoms(Relational):
+        if relation.rel_op in ("==", "!="):
+            comparisons.add((relation.rel_op, frozenset(map(_exact, relation.args))))
+        else:
+            comparisons.add((relation.rel_op.replace(">", "<"), _exact(relation.lts), _exact(relation.gts)))
+    return comparisons
 
 
 def _same_solutions(answer: Any, reference: Any) -> bool:
@@ -222,9 +261,11 @@ def _rounding(text: str) -> Fraction:
 def _as_set(value: Any, other: Any) -> Any:
     """Turn inequalities into intervals, if that is what they are compared with."""
     import sympy
+    from math_verify.grader import unwrap_fcs
 
     if _is_condition(value) and isinstance(other, sympy.Set):
-        return value.as_set()
+        condition: Any = unwrap_fcs(value)  # In "0 < f(x) < 1", the variable is f(x).
+        return condition.as_set()
     return value
 
 

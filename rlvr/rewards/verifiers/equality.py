@@ -28,9 +28,9 @@ _QUANTIFIER = re.compile(
 )
 # What a value may be called: "x", "AB", "\angle ABC", "a_1" or "f(x)".
 _NAME = re.compile(
-    r"(?:[a-zA-Z]{1,3}|\\[a-zA-Z]+(?: ?[A-Z]{1,3})?|\\text\{[^{}]*\})(?:_\S+)?(?:\([\w, ]+\))?"
+    r"(?:[a-zA-Z]{1,3}|\\[a-zA-Z]+(?: ?[A-Z]{1,3})?|\\text\{[^{}]*\})"
+    r"(?:_\{[^{}]*\}|_\S+)?(?:\([\w, ]+\))?"
 )
-_TUPLE_OF_NAMES = re.compile(r"\([a-z, ]+\)")
 _VARIABLE = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z](?![a-zA-Z])")
 # "4:30 pm"
 _TIME = re.compile(r"0?(?P<value>\d{1,2}:\d\d(?::\d\d)?) ?(?:(?P<suffix>[ap])\.? ?m\.?)?", re.IGNORECASE)
@@ -93,16 +93,32 @@ def same(answer: str, reference: str, algebra: Compare, depth: int = 0) -> bool:
     option = _OPTION_AND_VALUE.fullmatch(answer)
     if option:
         return same_part(option["value"], reference)
-    if _read_tuple(reference):
-        point = _as_point(answer)
-        if point:
-            return same_part(point, reference)
 
-    for rule in (_same_quantified, _same_lists, _same_equations, _same_tuples):
+    for rule in (_same_quantified, _same_points, _same_lists, _same_equations, _same_tuples):
         verdict = rule(answer, reference, same_part)
         if verdict is not None:
             return verdict
     return _ask_algebra(answer, reference, algebra)
+
+
+def expressions(text: str, depth: int = 0) -> list[str]:
+    """Take a reference apart as `same` does, and return the parts that only algebra can compare."""
+    scalars = (_TIME, _IN_BASE, _OPTION_REFERENCE, _WORDS)
+    if not text or read_as_one_number(text) or any(scalar.fullmatch(plain(text)) for scalar in scalars):
+        return []
+
+    text = _QUANTIFIER.sub("", text).strip()
+    name, *values = split(text, _EQUALS)
+    entries = _read_tuple(text)
+    parts = _members(text)
+    if parts == [text] and values and _NAME.fullmatch(name):
+        parts = values[-1:]
+    elif parts == [text] and entries:
+        parts = entries.entries
+
+    if parts == [text] or depth == MAX_DEPTH:
+        return [split_unit(text)[0]]
+    return [expression for part in parts for expression in expressions(part, depth + 1)]
 
 
 def _ask_algebra(answer: str, reference: str, algebra: Compare) -> bool:
@@ -209,6 +225,29 @@ def _same_quantified(answer: str, reference: str, same_part: Compare) -> bool | 
     return same_part(_QUANTIFIER.sub("", answer).strip(), _QUANTIFIER.sub("", reference).strip())
 
 
+def _same_points(answer: str, reference: str, same_part: Compare) -> bool | None:
+    """Compare points of which one is written coordinate by coordinate."""
+    given = _in_the_form_of(reference, answer)
+    if given:
+        return same_part(given, reference)
+    expected = _in_the_form_of(answer, reference)
+    return same_part(answer, expected) if expected else None
+
+
+def _in_the_form_of(other: str, text: str) -> str | None:
+    """Write `x = 2, y = 3` as `(2, 3)` beside a point, and `(x, y) = (2, 3)` as the former beside a list."""
+    members = _members(other)
+    if all(map(_read_tuple, members)):
+        return _as_points(text)
+
+    names, *values = map(_read_tuple, split(text, "="))
+    if len(members) == 1 or not names or len(values) != 1 or not values[0]:
+        return None
+    if len(names.entries) != len(values[0].entries):
+        return None
+    return ", ".join(map("{} = {}".format, names.entries, values[0].entries))
+
+
 def _same_lists(answer: str, reference: str, same_part: Compare) -> bool | None:
     """Compare lists of solutions, sets and unions, in any order."""
     given = _members(answer)
@@ -226,18 +265,17 @@ def _same_lists(answer: str, reference: str, same_part: Compare) -> bool | None:
         if len(given) != len(expected) or mixes_connectives:
             return None
 
-    if len(expected) == 1:
-        return all(same_part(member, expected[0]) for member in given)
-    if len(given) != len(expected):
+    if len(given) < len(expected):
         return False
 
     unmatched = list(expected)
-    for member in given:
+    for member in given:  # One that is given twice does no harm.
         partner = next((other for other in unmatched if same_part(member, other)), None)
-        if partner is None:
+        if partner is not None:
+            unmatched.remove(partner)
+        elif not any(same_part(member, other) for other in expected if other not in unmatched):
             return False
-        unmatched.remove(partner)
-    return True
+    return not unmatched
 
 
 def _has_condition(text: str) -> bool:
@@ -284,7 +322,10 @@ def _same_equations(answer: str, reference: str, same_part: Compare) -> bool | N
         return None
 
     left, *_, right = answer_sides if answer_is_equation else reference_sides
-    is_name = _NAME.fullmatch(left) or _TUPLE_OF_NAMES.fullmatch(left)
+    if _RELATION.search(left) and len(_members(left)) > 1:
+        return None  # "x < 1 or x = 2" describes a set.
+    names = _read_tuple(left)
+    is_name = all(map(_NAME.fullmatch, names.entries if names else [left]))
     # In "7 = 2a + c" the variables make it an equation to solve. The imaginary unit and e are none.
     variables = _VARIABLE.findall(f"{left.replace(' x ', '*')} = {split_unit(right)[0]}")
     is_arithmetic = set(variables) <= {"e", "i"}
@@ -308,22 +349,24 @@ def _same_tuples(answer: str, reference: str, same_part: Compare) -> bool | None
     return all(map(same_part, given.entries, expected.entries))
 
 
-def _as_point(text: str) -> str | None:
-    """Write `y = 3, x = 2` as `(2, 3)`, or return None if the text is no such list."""
-    coordinates: dict[str, str] = {}
+def _as_points(text: str) -> str | None:
+    """Write `y = 3, x = 2` as `(2, 3)`, or return None if the text is no such list. It may have several."""
+    points: list[dict[str, str]] = [{}]
     for member in split(text, _LIST_SEPARATOR):
         sides = split(member, "=")
         if len(sides) != 2:
             return None
         name, value = sides
-        if not re.fullmatch("[a-z]", name) or name in coordinates:
+        if not re.fullmatch("[a-z]", name):
             return None
-        coordinates[name] = value
+        if name in points[-1]:
+            points.append({})
+        points[-1][name] = value
 
-    if len(coordinates) < 2:
+    names = sorted(points[0])
+    if len(names) < 2 or any(sorted(point) != names for point in points):
         return None
-    values = [coordinates[name] for name in sorted(coordinates)]
-    return f"({', '.join(values)})"
+    return ", ".join(f"({', '.join(point[name] for name in names)})" for point in points)
 
 
 def _read_tuple(text: str) -> _Tuple | None:
@@ -339,5 +382,5 @@ def _read_tuple(text: str) -> _Tuple | None:
     inside = bracketed(text)
     if not inside or set_builder(text):
         return None
-    entries = split(inside.content, ",")
+    entries = split(inside.content, ";" if ";" in inside.content else ",")
     return _Tuple(inside.brackets, entries) if len(entries) > 1 else None

@@ -44,7 +44,8 @@ _COMMAND_WITH_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end)\s*\{[^{}]
 # Two letters or more, which are no command and no function.
 _PROSE_WORD = re.compile(rf"(?<![\\a-zA-Z])(?!(?:a?(?:{FUNCTIONS})x?|sqrt|abs|pi)(?![a-zA-Z]))[a-zA-Z]{{2,}}")
 _DIGIT_OR_SYMBOL = re.compile(r"[\d\\¼-¾π]")
-_OPERATOR = re.compile(r"[-+*/=<>^\u00d7\u00f7\u00b7\u2212\u2264\u2265]+")
+_OPERATOR = re.compile(r"[-+*/=<>^&\u00d7\u00f7\u00b7\u2212\u2264\u2265]+")
+_INEQUALITY = re.compile(r"[<>\u2264\u2265]|\\[lg](?:t|e|eq|eqslant)(?![a-z])")
 # A bullet or a dangling "=" at the start, and GSM8K's notes for a calculator: "<<3*15=45>>".
 _CLUTTER = re.compile(r"^(?:[=*] |- (?=.*=))|<<[^<>]*>>")
 # Where an answer ends and a remark on it starts.
@@ -248,10 +249,14 @@ def _told(groups: list[list[_Value]]) -> list[_Value]:
 
 
 def _side_by_side(values: list[_Value]) -> list[list[_Value]]:
-    """Group the values that are offered together."""
+    """Group the values that are offered together. "x < 1 or x > 3" is one value."""
     groups = [values[:1]]
     for value in values[1:]:
-        if _joins(value.lead_in):
+        last = groups[-1][-1]
+        connective = value.lead_in.strip(", ")
+        if connective in ("and", "or") and _INEQUALITY.search(last.text + value.text):
+            groups[-1][-1] = last._replace(text=f"{last.text} {connective} {value.text}")
+        elif _joins(value.lead_in):
             groups[-1].append(value)
         else:
             groups.append([value])
