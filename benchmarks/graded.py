@@ -10,15 +10,25 @@ from rlvr.data.sources import read_part
 Case = tuple[str, Any, bool]
 
 
-def model_solutions(path: Path) -> list[Case]:
-    """Read the model answers that GSM8K's authors published, with their labels."""
+def labelled_solutions(path: Path) -> list[dict[str, Any]]:
+    """Read the model answers that GSM8K's authors published, with their labels, as rows for `rlvr score`."""
     rows = map(json.loads, path.read_bytes().splitlines())
     return [
-        (answer["solution"], row["ground_truth"].rpartition("A: ")[2], answer["is_correct"])
+        {
+            "prompt": row["question"],
+            "response": answer["solution"],
+            "reference": row["ground_truth"].rpartition("A: ")[2],
+            "correct": answer["is_correct"],
+        }
         for row in rows
         for answer in row.values()
         if isinstance(answer, dict)
     ]
+
+
+def model_solutions(path: Path) -> list[Case]:
+    """Read the same answers without their questions."""
+    return [(row["response"], row["reference"], row["correct"]) for row in labelled_solutions(path)]
 
 
 def humaneval(path: Path) -> list[Case]:
