@@ -205,7 +205,7 @@ def _is_test(statement: ast.stmt) -> bool:
 
 
 def _with_reporter(statement: ast.stmt, label: str) -> ast.stmt:
-    """Wrap a statement in `harness.AssertReporter`, which also sees the left side of a comparison."""
+    """Wrap a statement in the harness's `AssertReporter`, which also sees the left side of a comparison."""
     if isinstance(statement, ast.Assert) and isinstance(statement.test, ast.Compare):
         statement.test.left = ast.Call(ast.Name("__seen__"), [statement.test.left], [])
 

@@ -7,11 +7,8 @@ import builtins
 import importlib
 import re
 from functools import cache
-from pathlib import Path
-from types import CodeType
-from typing import Any
 
-from rlvr.rewards.sandbox import harness, leetcode
+from rlvr.rewards.sandbox.harness import leetcode
 
 STAR_IMPORTED = (
     "typing",
@@ -41,25 +38,20 @@ OTHER_NAMES = {
     "SortedDict": "sortedcontainers:SortedDict",
     "SortedList": "sortedcontainers:SortedList",
     "SortedSet": "sortedcontainers:SortedSet",
-    "ListNode": f"{harness.LEETCODE}:ListNode",
-    "TreeNode": f"{harness.LEETCODE}:TreeNode",
+    "ListNode": f"{leetcode.__name__}:ListNode",
+    "TreeNode": f"{leetcode.__name__}:TreeNode",
 }
 
 # A word that is no attribute: `sqrt` of `sqrt(2)`, but only `math` of `math.sqrt(2)`.
 _NAME = re.compile(r"(?<![.\w])\w+")
 
 
-def prelude(source: str) -> dict[str, Any]:
-    """Return the keys of a job that have the harness supply what a program names."""
-    return {"imports": _imports(source), "leetcode": _leetcode_bytecode()}
-
-
 def typing_imports(source: str) -> dict[str, str]:
     """Return the imports that a test's annotations need. An `add` or a `gcd` there must be the solution's."""
-    return {name: origin for name, origin in _imports(source).items() if origin.startswith("typing:")}
+    return {name: origin for name, origin in prelude(source).items() if origin.startswith("typing:")}
 
 
-def _imports(source: str) -> dict[str, str]:
+def prelude(source: str) -> dict[str, str]:
     """Return the origin of each supplied name that a source has."""
     origins = _origins()
     return {name: origins[name] for name in _NAME.findall(source) if name in origins}
@@ -79,9 +71,3 @@ def _origins() -> dict[str, str]:
 
     # `random`, `bisect`, `copy` and `datetime` are the modules, and not their members of those names.
     return origins | {name: name for name in STAR_IMPORTED} | OTHER_NAMES
-
-
-@cache
-def _leetcode_bytecode() -> CodeType:
-    """Compile `leetcode.py`, which a sandbox cannot import."""
-    return compile(Path(leetcode.__file__).read_text(), harness.LEETCODE, "exec")

@@ -13,12 +13,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from rlvr.cluster.wrappers import in_container
 from rlvr.errors import RunError
 from rlvr.rewards.config import SandboxConfig
 from rlvr.rewards.sandbox import harness
+from rlvr.rewards.sandbox.harness.common import MESSAGE_CHARACTERS
+from rlvr.rewards.sandbox.harness.start import READY
 from rlvr.rewards.sandbox.launchers import MB, Launcher, launchers
 from rlvr.rewards.sandbox.process_limit import PROBE, PROBE_LIMIT, process_limit
 from rlvr.utils.concurrency import all_of
@@ -26,7 +29,7 @@ from rlvr.utils.concurrency import all_of
 log = logging.getLogger(__name__)
 
 Job = dict[str, Any]
-"""What the harness is to do. Its key `job` is `run`, `serve` or `test`."""
+"""What the harness is to do. Its key `job` is `run`, `serve` or `asserts`."""
 
 BOOT = "import marshal, sys; exec(marshal.load(sys.stdin.buffer))"
 """The program that a sandbox starts with. It reads the harness's bytecode from standard input."""
@@ -146,7 +149,7 @@ class Runner:
         """Run a shell script in a sandbox. Only a broken limit is a `problem` here, and not a bad status.
 
         Args:
-            command: Starts the sandbox, prints `harness.READY`, and then runs its standard input.
+            command: Starts the sandbox, prints `READY`, and then runs its standard input.
             script: The script.
             seconds: The limit on wall-clock time. With 0, it is that of a test.
             watch: Runs meanwhile. If it returns, the script is killed, and its result is the problem.
@@ -255,7 +258,8 @@ class Runner:
         """Start the harness on a job, in a new sandbox."""
         # Isolated from the environment, without `site`, and writing no bytecode.
         python = [self.launcher.python, "-I", "-S", "-B", "-X", "utf8", "-c", BOOT]
-        first_input = _harness_bytecode() + marshal.dumps(job | self._job_settings())
+        job = job | self._job_settings() | {"harness": _job_bytecode(job["job"])}
+        first_input = _start_bytecode() + marshal.dumps(job)
         return self._spawn([*self.launcher.command(), *python], first_input)
 
     @asynccontextmanager
@@ -284,7 +288,7 @@ class Runner:
             process.stdin.write(first_input)
             with suppress(TimeoutError):
                 first_byte = await asyncio.wait_for(process.stdout.read(1), START_SECONDS)
-            if first_byte == harness.READY:
+            if first_byte == READY:
                 yield process
         finally:
             _kill(process)
@@ -293,7 +297,7 @@ class Runner:
             with suppress(TimeoutError):
                 _, errors = await asyncio.wait_for(process.communicate(), EXIT_SECONDS)
 
-        if first_byte != harness.READY:
+        if first_byte != READY:
             raise SandboxError(_last_line(errors) or "it did not start")
 
     def _job_settings(self) -> dict[str, Any]:
@@ -327,9 +331,20 @@ def random_user() -> int:
 
 
 @cache
-def _harness_bytecode() -> bytes:
-    """Compile the harness. The sandbox runs this very Python, so bytecode will do."""
-    return marshal.dumps(compile(Path(harness.__file__).read_text(), "harness", "exec"))
+def _start_bytecode() -> bytes:
+    """Return what `BOOT` reads."""
+    return marshal.dumps(_compiled("start"))
+
+
+@cache
+def _job_bytecode(job: str) -> bytes:
+    """Return the name and the code of each module that a job needs."""
+    return marshal.dumps([(f"{harness.__name__}.{name}", _compiled(name)) for name in harness.JOB_FILES[job]])
+
+
+def _compiled(name: str) -> CodeType:
+    """Compile a file of the harness. The sandbox runs this very Python, so bytecode will do."""
+    return compile(Path(harness.__file__).with_name(f"{name}.py").read_text(), name, "exec")
 
 
 def _no_sandbox_error(kind: str, reasons: list[str]) -> RunError:
@@ -371,4 +386,4 @@ def _describe_exit(process: Process, errors: bytes | bytearray) -> str:
 def _last_line(errors: bytes | bytearray) -> str:
     """Return the last line of an error stream, which in a traceback names the exception."""
     end = errors[-2000:].decode(errors="replace").strip()
-    return end.rpartition("\n")[2][: harness.MESSAGE_CHARACTERS]
+    return end.rpartition("\n")[2][:MESSAGE_CHARACTERS]

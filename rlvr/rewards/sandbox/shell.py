@@ -8,7 +8,7 @@ import resource
 import shlex
 from pathlib import Path
 
-from rlvr.rewards.sandbox.harness import READY
+from rlvr.rewards.sandbox.harness.start import READY
 from rlvr.rewards.sandbox.launchers import MB, Launcher
 from rlvr.rewards.sandbox.runner import START_SECONDS, Runner
 

@@ -12,7 +12,9 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from rlvr.rewards.base import UnusableError
-from rlvr.rewards.sandbox import harness
+from rlvr.rewards.sandbox.harness.asserts import UNSENDABLE
+from rlvr.rewards.sandbox.harness.common import MESSAGE_CHARACTERS
+from rlvr.rewards.sandbox.harness.plain_data import decode, encode
 from rlvr.rewards.sandbox.prelude import prelude, typing_imports
 from rlvr.rewards.sandbox.runner import Job, ProcessResult, Runner
 from rlvr.rewards.sandbox.suites import CallTest, StdinTest, Suite, Test
@@ -59,21 +61,21 @@ def serve_job(program: str, suite: Suite) -> Job:
         program = f"{setup}\n{program}"
         setup = ""
     job = {"job": "serve", "code": program, "setup": setup, "entry": suite.entry}
-    return job | prelude(f"{setup}\n{program}")
+    return job | {"imports": prelude(f"{setup}\n{program}")}
 
 
 async def run_asserts(runner: Runner, solution: Job, suite: Suite, script: str) -> ProcessResult:
     """Run a script of asserts against a `serve_job`. The result's output is what the script printed."""
-    tests = {"job": "test", "code": script, "setup": suite.setup, "entry": suite.entry}
+    tests = {"job": "asserts", "code": script, "setup": suite.setup, "entry": suite.entry}
     result = await runner.run_pair(solution, tests | {"imports": typing_imports(script)})
-    if result.status == harness.UNSENDABLE:
+    if result.status == UNSENDABLE:
         raise UnusableError(result.problem)
     return result
 
 
 async def run_stdin_test(runner: Runner, job: Job, test: StdinTest, tolerance: float) -> Verdict:
     """Run the job's `code` on a test's input, and compare what it prints."""
-    job = job | prelude(job["code"])
+    job = job | {"imports": prelude(job["code"])}
     result = await runner.run(job | {"job": "run", "input": test.input.encode(errors="replace")})
     output = result.output.decode(errors="replace")
     if result.problem:
@@ -109,16 +111,16 @@ async def run_call_tests(
 def _call_request(entry: str, test: CallTest) -> str:
     """Write the line that asks `harness.serve` to call the function `entry` with a test's arguments."""
     function = ...  # It is no standard data, so `encode` asks us for its handle.
-    request = harness.encode(["call_on_json", [function, *test.arguments], {}], lambda _: entry)
+    request = encode(["call_on_json", [function, *test.arguments], {}], lambda _: entry)
     return json.dumps(request) + "\n"
 
 
 def _call_verdict(test: CallTest, reply: bytes, tolerance: float) -> Verdict:
     """Decide a call from the line with which `harness.serve` answered it."""
     # An object that is no standard data becomes `...`, which equals no expected result.
-    error_name, returned, _ = harness.decode(json.loads(reply), lambda _: ...)
+    error_name, returned, _ = decode(json.loads(reply), lambda _: ...)
     if error_name:
-        return Verdict(f"{error_name}: {returned}"[: harness.MESSAGE_CHARACTERS], returned)
+        return Verdict(f"{error_name}: {returned}"[:MESSAGE_CHARACTERS], returned)
     if any(_same_value(returned, expected, tolerance) for expected in test.results):
         return Verdict("", returned)
     return Verdict(WRONG_RESULT, returned)

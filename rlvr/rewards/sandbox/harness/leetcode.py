@@ -1,6 +1,6 @@
 """LeetCode's linked lists and trees, and its way of calling a solution on a test that is written in JSON.
 
-This runs in the solution's process, so it cannot import rlvr, and it decides no verdict.
+This runs in the solution's process, so it decides no verdict.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class TreeNode:
         self.right = right
 
 
-def call(function: Any, /, *arguments: Any) -> Any:
+def call_on_json(function: Any, /, *arguments: Any) -> Any:
     """Call a function on a test's arguments, and return its result as a test writes it.
 
     A list becomes nodes where the parameter is annotated as such. A method that is annotated `-> None`
