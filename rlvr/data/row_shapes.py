@@ -124,6 +124,23 @@ def _code_tests(row: RowColumns) -> Any:
     return tests
 
 
+def _livecodebench_tests(row: RowColumns) -> dict[str, Any]:
+    """Take LiveCodeBench's tests. The private ones stay compressed until they are run: they are gigabytes."""
+    tests = {name: row.take(name) for name in ("public_test_cases", "private_test_cases")}
+    metadata = row.peek("metadata") or {}
+    return tests | {"fn_name": metadata.get("func_name")}
+
+
+def _problem_in(column: str) -> Callable[[RowColumns], Any]:
+    """Make a reader of the problem in a column, with its starter code."""
+
+    def read(row: RowColumns) -> Any:
+        problem = row.take(column)
+        return whole_question(problem, column, row, once=True) if problem else problem
+
+    return read
+
+
 def _humaneval_prompt(row: RowColumns) -> str:
     """Ask for the function whose signature and docstring the row gives."""
     return f"Complete this Python function.\n\n```python\n{row.take('prompt')}```"
@@ -199,10 +216,26 @@ SHAPES = [
     RowShape("R2E-Gym", {"docker_image", "expected_output_json"}, _issue, _r2e_gym_repository),
     RowShape("SWE-bench", {"instance_id", "test_patch", "fail_to_pass"}, _issue, _swe_bench_repository),
     RowShape("repository", {"test_command"}, _issue_or_plain_prompt, _own_repository),
+    # LeetCodeDataset has HumanEval's columns, but its `prompt` is only imports. Early versions have `meta`.
+    RowShape(
+        "LeetCodeDataset",
+        {"test", "entry_point", "problem_description"},
+        _problem_in("problem_description"),
+        _humaneval_tests,
+    ),
+    RowShape(
+        "LeetCodeDataset", {"test", "entry_point", "query", "meta"}, _problem_in("query"), _humaneval_tests
+    ),
     RowShape("HumanEval", {"test", "entry_point"}, _humaneval_prompt, _humaneval_tests),
     RowShape("MBPP", {"test_list"}, _mbpp_prompt, _mbpp_tests),
     RowShape("APPS", {"input_output"}, _plain_prompt, _code_tests),
     RowShape("DeepCoder", {"tests"}, _plain_prompt, _code_tests),
+    RowShape(
+        "LiveCodeBench",
+        {"question_content", "public_test_cases", "private_test_cases"},
+        _problem_in("question_content"),
+        _livecodebench_tests,
+    ),
     RowShape("HotpotQA", {"context", "supporting_facts"}, _multi_hop_prompt, _plain_reference),
     RowShape("MuSiQue", {"paragraphs", "question"}, _multi_hop_prompt, _plain_reference),
     RowShape("usual columns", set(), _plain_prompt, _plain_reference),

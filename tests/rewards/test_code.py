@@ -1,21 +1,27 @@
 """Real programs in real sandboxes. What they try to reach are files and servers of the test's own."""
 
+import base64
 import json
 import os
+import pickle
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 import psutil
 import pytest
 
 from benchmarks import graded
+from rlvr.data.config import Columns
+from rlvr.data.formats import to_task
 from rlvr.errors import RunError
 from rlvr.rewards.base import UnusableError
+from rlvr.rewards.sandbox.suites import read_suite
 from tests.cluster.rig import REPOSITORY, RIGS
 from tests.conftest import needs
 from tests.rewards.grading import grade, mistakes
@@ -239,6 +245,108 @@ def test_asserts_on_the_class_solution():
         (f"```python\n{program}\n```\nUse:\n```python\nprint(Solution().f(1))\n```", tests, 1),
         (with_state, "assert Solution(3).get() == 3", 1),
     ]
+    assert not mistakes("code", cases)
+
+
+def row_cases(row, right, wrong):
+    """Read a data set's row as a launch does, and make a case of each program."""
+    task, _ = to_task("here", row, Columns())
+    assert "Do it." in task.prompt and row.get("starter_code", "") in task.prompt
+    return [(f"```python\n{right}\n```", task, 1), (f"```python\n{wrong}\n```", task, 0)]
+
+
+def solution(signature, body):
+    return method(signature, body, [], None)[0]
+
+
+LEETCODE_SETUP = """
+from typing import *
+from bisect import *
+from math import *
+class ListNode:
+    def __init__(self, val=0, next=None): self.val, self.next = val, next
+def list_node(values): return ListNode(values[0], list_node(values[1:])) if values else None
+def is_same_list(a, b): return a.val == b.val and is_same_list(a.next, b.next) if a and b else a is b
+"""
+
+
+def leetcode_row(assertion, **columns):
+    row = {"task_id": "a-b", "prompt": LEETCODE_SETUP, "entry_point": "Solution().f", "completion": "..."}
+    row["test"] = f"def check(candidate):\n    assert {assertion}\n"
+    row["input_output"] = [{"input": "xs = [1]", "output": "1"}]
+    return row | (columns or {"problem_description": "Do it.", "starter_code": "class Solution:"})
+
+
+def test_rows_of_leetcodedataset():
+    push = "f(self, head: Optional[ListNode]) -> Optional[ListNode]"
+    longer = "is_same_list(candidate(head = list_node([*range(1, 200)])), list_node([*range(200)]))"
+    cases = row_cases(
+        leetcode_row(longer), solution(push, "return ListNode(0, head)"), solution(push, "return head")
+    )
+    cases += row_cases(
+        leetcode_row("candidate(xs = [1, 3]) == 1", query="Do it.", meta={"question_id": 1}),
+        solution("f(self, xs: List[int])", "return bisect.bisect_left(xs, 2)"),
+        "from unittest.mock import ANY" + solution("f(self, xs)", "return ANY"),
+    )
+    assert not mistakes("code", cases)
+
+
+def test_a_setup_that_cannot_run_is_no_wrong_answer():
+    tests = HUMANEVAL | {"prompt": "import not_installed"}
+    (error,) = grade("code", [(ADD, tests)])
+    assert isinstance(error, UnusableError) and "not_installed" in str(error)
+
+
+def packed(value, protocol=None):
+    return base64.b64encode(zlib.compress(pickle.dumps(value, protocol))).decode()
+
+
+def livecodebench_row(kind, public, private, pack=packed, **columns):
+    def tests(given, expected):
+        return json.dumps([{"input": given, "output": expected, "testtype": kind}])
+
+    row = {"question_title": "It", "question_content": "Do it.", "starter_code": "", "metadata": "{}"}
+    return row | {"public_test_cases": tests(*public), "private_test_cases": pack(tests(*private))} | columns
+
+
+def test_rows_of_livecodebench():
+    """Each wrong program passes the public test."""
+    method_columns = {"starter_code": "class Solution:\n    def f(", "metadata": '{"func_name": "f"}'}
+    cases = row_cases(
+        livecodebench_row("functional", ('"a"\n1', '"a"'), ('"a"\n2', '"aa"'), **method_columns),
+        solution("f(self, s: str, n: int) -> str", "return s * n"),
+        solution("f(self, s: str, n: int) -> str", "return s"),
+    )
+    for pack in (str, packed, lambda text: packed(text, protocol=0)):
+        row = livecodebench_row("stdin", ("1\n", "1\n"), ("2\n", "2\n"), pack)
+        cases += row_cases(row, "print(input())", "print(1)")
+    assert not mistakes("code", cases)
+
+
+def test_private_tests_are_never_unpickled(tmp_path):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    for private in (packed(Call()), packed("[]")[:-8], "not base64"):
+        with pytest.raises(UnusableError):
+            read_suite({"public_test_cases": [{"input": "", "output": ""}], "private_test_cases": private})
+    assert not (tmp_path / "made").exists()
+
+
+def test_rows_of_apps_and_taco():
+    def row(starter_code="", **tests):
+        columns = {"question": "Do it.", "solutions": '["..."]', "url": "", "picture_num": "0"}
+        return columns | {"starter_code": starter_code, "input_output": json.dumps(tests)}
+
+    lines = row(inputs=[["2", "1 2", "", ""]], outputs=[["2", "1"]])
+    codewars = row("def f(n):\n\t", fn_name="f", inputs=[[2]], outputs=[[{"2": [[0, 1]]}]])
+    leetcode = row("class Solution:\n    def f(", fn_name="f", inputs=[[[2, 1]]], outputs=[[1, 2]])
+    cases = row_cases(lines, "input()\nprint(*input().split()[::-1], sep='\\n')", "print(2, 1)")
+    cases += row_cases(codewars, "def f(n):\n\treturn {n: [(0, 1)]}", "def f(n): return {}")
+    cases += row_cases(
+        leetcode, solution("f(self, xs)", "return sorted(xs)"), solution("f(self, xs)", "return 1")
+    )
     assert not mistakes("code", cases)
 
 

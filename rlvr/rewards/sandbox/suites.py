@@ -14,7 +14,9 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from rlvr.data.columns import parse_json_cell
 from rlvr.rewards.base import UnusableError
+from rlvr.rewards.sandbox.livecodebench import unpacked
 
 MAX_INT_DIGITS = 4000
 """By default, `int` refuses a text of more than 4,300 digits."""
@@ -120,7 +122,7 @@ def _read_list(tests: list[Any], entry: str) -> Suite:
 
 def _read_mapping(row: Any, entry: str) -> Suite:
     """Read a mapping, by whichever data set's keys it has."""
-    metadata = row.get("metadata") or {}
+    metadata = parse_json_cell(row.get("metadata")) or {}
     names = [row.get("fn_name"), row.get("entry_point"), row.get("func_name"), metadata.get("func_name")]
     entry = next((name for name in names if name), entry)
 
@@ -130,6 +132,11 @@ def _read_mapping(row: Any, entry: str) -> Suite:
             is_json = nested.lstrip()[:1] in "[{"
             nested = _load_json(nested) if is_json else [nested]
         return _read(nested, entry)
+
+    if "public_test_cases" in row:
+        parts = [row["public_test_cases"], row.get("private_test_cases") or []]
+        public, private = (_livecodebench_cases(part) if isinstance(part, str) else part for part in parts)
+        return _read_list([*public, *private], entry)
 
     # HumanEval's form. The prompt may define helpers that the tests need.
     script = row.get("test") or row.get("functional")
@@ -147,6 +154,14 @@ def _read_mapping(row: Any, entry: str) -> Suite:
     pairs = [(inputs, outputs)] if isinstance(inputs, str) else zip(inputs, outputs, strict=True)
     read_pair = _call_test if entry else _stdin_test
     return Suite([read_pair(given, expected) for given, expected in pairs], entry)
+
+
+@lru_cache(maxsize=16)  # As for `_read_text`.
+def _livecodebench_cases(text: str) -> list[Any]:
+    """Read LiveCodeBench's public or private tests."""
+    if not text.strip():
+        return []
+    return _load_json(text if text.lstrip().startswith("[") else unpacked(text))
 
 
 def _stdin_test(given: Any, expected: Any) -> Test:

@@ -12,7 +12,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from rlvr.rewards.base import UnusableError
-from rlvr.rewards.sandbox.harness.asserts import UNSENDABLE
+from rlvr.rewards.sandbox.harness.asserts import UNUSABLE
 from rlvr.rewards.sandbox.harness.common import MESSAGE_CHARACTERS
 from rlvr.rewards.sandbox.harness.plain_data import decode, encode
 from rlvr.rewards.sandbox.prelude import prelude, typing_imports
@@ -68,7 +68,7 @@ async def run_asserts(runner: Runner, solution: Job, suite: Suite, script: str) 
     """Run a script of asserts against a `serve_job`. The result's output is what the script printed."""
     tests = {"job": "asserts", "code": script, "setup": suite.setup, "entry": suite.entry}
     result = await runner.run_pair(solution, tests | {"imports": typing_imports(script)})
-    if result.status == UNSENDABLE:
+    if result.status == UNUSABLE:
         raise UnusableError(result.problem)
     return result
 

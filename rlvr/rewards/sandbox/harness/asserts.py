@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from types import CodeType
     from typing import Any, NoReturn
 
-UNSENDABLE = 77
-"""The exit status of tests that pass something which cannot be copied to the solution."""
+UNUSABLE = 77
+"""The exit status of tests that no solution could pass, as when they pass it what cannot be copied."""
 
 TEST_MODULES = (
     "bisect",
@@ -50,9 +50,12 @@ def main(job: dict[str, Any]) -> None:
     Proxy._client = client
     script = compile_source(job["code"], "tests")
     used = _global_names(script)
+    try:
+        namespace = _load_test_setup(job["setup"], used)
+    except Exception as error:  # LeetCodeDataset's may import a package that is not installed.
+        _exit(UNUSABLE, f"the tests' setup raised {type(error).__name__}: {error}")
     offered = client.receive(set)
 
-    namespace = _load_test_setup(job["setup"], used)
     namespace["__verdict__"] = AssertReporter
     if "unittest" in used:
         import unittest
@@ -149,7 +152,7 @@ def _encode_test_object(value: Any) -> Any:
     if isinstance(value, Proxy):
         return value._handle
     if callable(value) or not hasattr(value, "__dict__"):
-        _exit(UNSENDABLE, f"the tests pass a {type(value).__name__}, which cannot leave their sandbox")
+        _exit(UNUSABLE, f"the tests pass a {type(value).__name__}, which cannot leave their sandbox")
     return [type(value).__name__, encode(vars(value), _encode_test_object)]
 
 

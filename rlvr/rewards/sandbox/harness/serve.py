@@ -57,6 +57,8 @@ def _load_solution(setup: str, source: str) -> dict[str, Any]:
     exec(compile_source(setup, "setup"), namespace)
     if "from math import *" in setup:
         namespace.pop("pow", None)  # It hides the built-in one, and takes no modulus.
+    if "from bisect import *" in setup and "bisect." in source:
+        namespace.pop("bisect", None)  # The function hides the module, which LeetCode supplies.
     exec(compile_source(source, "solution"), namespace)
     return namespace
 
