@@ -42,7 +42,7 @@ def data(file: str, overrides: Sequence[str], against: str | None, as_json: bool
     """
     output = sys.stdout
     with redirect_stdout(sys.stderr if as_json else output):
-        parts = _read(file, overrides, form)
+        parts = read_source(file, overrides, form)
         for part in parts:
             if as_json:
                 _print_as_json(part, output)
@@ -50,11 +50,11 @@ def data(file: str, overrides: Sequence[str], against: str | None, as_json: bool
                 log.info(_describe(part, form))
 
         if against:
-            overlap = _count_overlap(parts, _read(against, overrides, form))
+            overlap = _count_overlap(parts, read_source(against, overrides, form))
             log.info(f"{overlap} of these tasks have a prompt that is also in {against}.")
 
 
-def _read(file: str, overrides: Sequence[str], form: str) -> list[Part]:
+def read_source(file: str, overrides: Sequence[str], form: str) -> list[Part]:
     """Read a source as a run would read its `data.train`."""
     source = validate({"train": settings(file, "file", overrides)}, DataConfig).train
     return [read_part("data.train", part, form=form) for part in parts_of(source)]

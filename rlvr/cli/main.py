@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rlvr.cli.check import check
 from rlvr.cli.data import FORMS, data
 from rlvr.cli.doctor import doctor
 from rlvr.cli.evaluate import evaluate, try_task
@@ -63,6 +64,19 @@ def make_parser() -> argparse.ArgumentParser:
         "overrides", nargs="*", help="reward, grading, judge and sandbox keys, as for a launch"
     )
     command.set_defaults(function=score)
+
+    command = commands.add_parser(
+        "check", help="find tasks whose solution fails, or whose empty reply passes"
+    )
+    command.add_argument("target", help="a template; or with --reward, a file or a source in braces")
+    command.add_argument(
+        "overrides", nargs="*", help="as for a launch; for a file, as for `data` and `score`"
+    )
+    command.add_argument("--reward", help="what grades a file's tasks, as for `score`")
+    command.add_argument(
+        "--json", dest="as_json", action="store_true", help="print a line with the problems of each task"
+    )
+    command.set_defaults(function=check)
 
     command = commands.add_parser("try", help="roll out one episode, and show what would be trained")
     command.add_argument("template", help="a template's folder, or the name of a shipped one")

@@ -8,8 +8,8 @@ import json
 import logging
 import sys
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing, redirect_stdout
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, redirect_stdout
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -88,26 +88,32 @@ async def _score(config: RewardConfig, grader: Grader, rows: list[Row], output: 
     rewards: list[float] = []
     problems: list[str] = []
     agreement = Agreement()
-    try:
-        await grader.start()
-        if grader.needs_served_judge:
-            await _serve_judge(config, grader)
-        async with aclosing(_results(grader, rows)) as results:
-            async for row, result in results:
-                print(json.dumps(result), file=output)
-                agreement.add(row.place, row.label, result.get("correct"))
-                if "error" in result:
-                    problems.append(f"{row.place}: {result['error']}")
-                elif result["reward"] is not None:
-                    rewards.append(result["reward"])
-    finally:
-        await grader.close()
+    async with started(config, grader), aclosing(_results(grader, rows)) as results:
+        async for row, result in results:
+            print(json.dumps(result), file=output)
+            agreement.add(row.place, row.label, result.get("correct"))
+            if "error" in result:
+                problems.append(f"{row.place}: {result['error']}")
+            elif result["reward"] is not None:
+                rewards.append(result["reward"])
 
     if rewards:
         log.info(f"The mean reward of {len(rewards)} rows is {sum(rewards) / len(rewards):.4f}.")
     agreement.report()
     if problems:
         log.warning(f"{len(problems)} of {len(rows)} rows could not be graded. The first is {problems[0]}")
+
+
+@asynccontextmanager
+async def started(config: RewardConfig, grader: Grader) -> AsyncIterator[None]:
+    """Start the sandbox and the judge that a grader needs outside a run, and close them afterwards."""
+    try:
+        await grader.start()
+        if grader.needs_served_judge:
+            await _serve_judge(config, grader)
+        yield
+    finally:
+        await grader.close()
 
 
 async def _serve_judge(config: RewardConfig, grader: Grader) -> None:

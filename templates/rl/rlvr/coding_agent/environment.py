@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
-from rlvr import Sandbox, Task, Turn, Workspace
+from rlvr import Sandbox, Score, Task, Turn, Workspace
 
 from . import tags
 from .data_sets import repository_of
@@ -119,6 +119,12 @@ class Repair:
         """Delete the workspace."""
         if self.workspace:
             await self.workspace.close()
+
+    async def grade_solution(self, solution: str) -> Score:
+        """For `rlvr check`: test a problem's program, a repository's diff, or with "" no change."""
+        changes = await self.work.changes_of(solution) if solution else NO_CHANGES
+        report = await self.work.test(changes)
+        return Score(report.share, explanation=f"{report.share:.0%} of the tests pass. {report.details}")
 
     def _default_instructions(self) -> str:
         """Write a system prompt that explains every action."""

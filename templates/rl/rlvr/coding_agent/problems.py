@@ -34,6 +34,10 @@ class Problem:
         """Make the agent's workspace."""
         return await self.sandbox.workspace(self.files)
 
+    async def changes_of(self, program: str) -> Changes:
+        """Return the changes of an agent that writes a program."""
+        return {SOLUTION: program.encode()}
+
     async def test(self, changes: Changes) -> Report:
         """Run the tests, and describe the first shown one that fails."""
         files = dict(self.files)

@@ -108,6 +108,15 @@ class Repository:
             hide=[".git", *spec.hidden] if hide else [],
         )
 
+    async def changes_of(self, patch: str) -> Changes:
+        """Return the changes of an agent that applies a diff."""
+        workspace = await self.open()
+        try:
+            await _apply_patch(workspace, patch, "patch")
+            return await workspace.changes()
+        finally:
+            await workspace.close()
+
     async def test(self, changes: Changes) -> Report:
         """Run the graded tests, and the shown ones in a copy that has nothing hidden to give away."""
         graded = await self._run(self.spec.test_command, changes, hide=False)
@@ -171,22 +180,13 @@ class Repository:
         workspace = await self.open(hide=hide)
         try:
             if not hide:
-                await self._apply_test_patch(workspace)
+                await _apply_patch(workspace, self.spec.test_patch, "test_patch")
                 self._add_canary(workspace)
             refusals = self._apply_changes(workspace, changes)
             status, output = await workspace.run(self.setup + command, self.seconds)
             return Outcome(status, output, refusals)
         finally:
             await workspace.close()
-
-    async def _apply_test_patch(self, workspace: Workspace) -> None:
-        """Add the task's tests to a copy, if they come as a patch."""
-        patch = self.spec.test_patch.removesuffix("\n")  # Bash's `<<<` adds a newline.
-        if not patch:
-            return
-        status, output = await workspace.run(f"git apply <<<{shlex.quote(patch)}")
-        if status:
-            raise ValueError(f"a task's test_patch does not apply ({output.strip()!r:.200}). Mend it")
 
     def _add_canary(self, workspace: Workspace) -> None:
         """Add a test that must fail to one of the files that the task's `tests` name, as pytest's do."""
@@ -234,6 +234,16 @@ def passed_tests(output: str) -> set[str]:
     """Name the tests that passed under `pytest -rA`, `unittest -v`, or Django's or SymPy's runner."""
     matches = PASSED.findall(COLOUR.sub("", output))
     return {"".join(groups).strip() for groups in matches}  # Only one of a match's groups has any text.
+
+
+async def _apply_patch(workspace: Workspace, patch: str, column: str) -> None:
+    """Apply the diff in a task's column to a copy, unless it is empty."""
+    patch = patch.removesuffix("\n")  # Bash's `<<<` adds a newline.
+    if not patch:
+        return
+    status, output = await workspace.run(f"git apply <<<{shlex.quote(patch)}")
+    if status:
+        raise ValueError(f"a task's {column} does not apply ({output.strip()!r:.200}). Mend it")
 
 
 def _xfailed_tests(output: str) -> set[str]:
