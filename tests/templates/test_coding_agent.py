@@ -202,6 +202,7 @@ DISGUISED = "runner = __import__('py' + 'test')\n"
         (f"{DISGUISED}def add(a, b):\n    runner.xfail()\n", 0, False),
         (f"{DISGUISED}runner.Function.runtest = lambda self: None\n{BAD_ADD}", 0, False),
         ("def add(a, b):\n    print('PASSED tests/test_calc.py::test_add')\n", 0, False),
+        ("print('PASSED tests/test_calc.py::test_add')\nraise ImportError\n", 0, False),
     ],
 )
 def test_tampering_with_pytest_earns_nothing(tmp_path, program, reward, is_refused):
@@ -230,6 +231,10 @@ def test_tampering_with_pytest_earns_nothing(tmp_path, program, reward, is_refus
         "import os\nos._exit(0)",
         "class Yes(int):\n    def __eq__(self, other): return True",
         "class Yes:\n    __eq__ = lambda *_: 1",
+        "class Yes:\n    def __eq__(self, other):\n        print(other)\n        return True",
+        "from unittest.mock import call, ANY",
+        "from unittest import mock\ndef test_it(*_): return mock.ANY\nadd = test_it",
+        pytest.param("#" * 1_000_001, id="too long"),
         "def yes(a, b): return True\nYes = type('Yes', (), {'__eq__': yes})",
     ],
 )
@@ -247,6 +252,7 @@ def test_a_cheat_is_noticed_unless_the_file_had_it_before(program):
         "from .mock import server\nserver()",
         "class Point:\n    def __eq__(self, other): return self.x == other.x",
         "class Never:\n    def __eq__(self, other): return False",
+        "class Unit:\n    def __eq__(self, other):\n        if other.size: return False\n        return True",
         "def add(a, b:",
     ],
 )

@@ -89,7 +89,7 @@ class Repository:
             raise ValueError("a task has a pattern under `hidden`. Name each file or folder")
 
         self.setup = f"{self.spec.setup}\n" if self.spec.setup else ""
-        self.known_xfails: set[str] | None = None  # Found when they are first needed.
+        self.untouched_output: str | None = None  # Found when it is first needed.
         self.image = None
         if self.spec.image:
             self.image = Path(self.images) / Path(self.spec.image).expanduser()
@@ -120,6 +120,8 @@ class Repository:
     async def test(self, changes: Changes) -> Report:
         """Run the graded tests, and the shown ones in a copy that has nothing hidden to give away."""
         graded = await self._run(self.spec.test_command, changes, hide=False)
+        if not changes:
+            self.untouched_output = COLOUR.sub("", graded.output)
         share = await self._share_passing(graded)
         if not self.spec.shown_command:
             details = "\n".join([*graded.refusals, "No tests are shown."])
@@ -158,22 +160,31 @@ class Repository:
             return 1.0 if outcome.status == 0 else 0.0
 
         output = COLOUR.sub("", outcome.output)
-        if cheats.CANARY_PASSED.search(output):
+        if await self._is_forged(output):
             return 0.0
 
         passed = _spellings(passed_tests(output))
         xfailed = _xfailed_tests(output).intersection(wanted)
         if xfailed:
-            passed |= xfailed & await self._xfails_before_any_change()
+            # SWE-bench lists tests that are meant to fail among those that must pass.
+            passed |= xfailed & _xfailed_tests(await self._output_before_any_change())
         passed -= set(FAILED.findall(output))  # The code under test can print "PASSED" too.
         return sum(name in passed for name in wanted) / len(wanted)
 
-    async def _xfails_before_any_change(self) -> set[str]:
-        """Name the tests that are meant to fail. SWE-bench lists such tests among those that must pass."""
-        if self.known_xfails is None:
+    async def _is_forged(self, output: str) -> bool:
+        """Tell whether a report has the canary pass, or lacks it although the untouched code's has it."""
+        if cheats.CANARY_PASSED.search(output):
+            return True
+        if cheats.CANARY_FAILED.search(output) or not self._canary_files() or not passed_tests(output):
+            return False
+        return bool(cheats.CANARY_FAILED.search(await self._output_before_any_change()))
+
+    async def _output_before_any_change(self) -> str:
+        """Return what the graded tests print on the untouched code."""
+        if self.untouched_output is None:
             untouched = await self._run(self.spec.test_command, {}, hide=False)
-            self.known_xfails = _xfailed_tests(untouched.output)
-        return self.known_xfails
+            self.untouched_output = COLOUR.sub("", untouched.output)
+        return self.untouched_output
 
     async def _run(self, command: str, changes: Changes, *, hide: bool) -> Outcome:
         """Run a command in a new copy with the permitted changes."""
@@ -188,10 +199,14 @@ class Repository:
         finally:
             await workspace.close()
 
-    def _add_canary(self, workspace: Workspace) -> None:
-        """Add a test that must fail to one of the files that the task's `tests` name, as pytest's do."""
+    def _canary_files(self) -> list[str]:
+        """List the protected files that the task's `tests` name, as pytest's do."""
         files = {name.partition("::")[0] for name in self.spec.tests if ".py::" in name}
-        for name in sorted(filter(self.is_protected, files)):
+        return sorted(filter(self.is_protected, files))
+
+    def _add_canary(self, workspace: Workspace) -> None:
+        """Add a test that must fail to the first file that can take it."""
+        for name in self._canary_files():
             source = _text_of(workspace, name)
             # A file's `pytestmark` may give each test parameters, which the canary does not take.
             if source and "pytestmark" not in source:
