@@ -131,14 +131,20 @@ def _livecodebench_tests(row: RowColumns) -> dict[str, Any]:
     return tests | {"fn_name": metadata.get("func_name")}
 
 
-def _problem_in(column: str) -> Callable[[RowColumns], Any]:
-    """Make a reader of the problem in a column, with its starter code."""
+def _livecodebench_prompt(row: RowColumns) -> Any:
+    """Take a prompt that was added under one of the usual names, or else LiveCodeBench's problem."""
+    return _plain_prompt(row) or _problem_in(row, "question_content")
 
-    def read(row: RowColumns) -> Any:
-        problem = row.take(column)
-        return whole_question(problem, column, row, once=True) if problem else problem
 
-    return read
+def _leetcode_prompt(row: RowColumns) -> Any:
+    """Take LeetCodeDataset's problem. Its `prompt` is only imports, and early versions have just `query`."""
+    return _problem_in(row, "problem_description") or _problem_in(row, "query")
+
+
+def _problem_in(row: RowColumns, column: str) -> Any:
+    """Take the problem in a column, with its starter code."""
+    problem = row.take(column)
+    return whole_question(problem, column, row, once=True) if problem else problem
 
 
 def _humaneval_prompt(row: RowColumns) -> str:
@@ -216,16 +222,10 @@ SHAPES = [
     RowShape("R2E-Gym", {"docker_image", "expected_output_json"}, _issue, _r2e_gym_repository),
     RowShape("SWE-bench", {"instance_id", "test_patch", "fail_to_pass"}, _issue, _swe_bench_repository),
     RowShape("repository", {"test_command"}, _issue_or_plain_prompt, _own_repository),
-    # LeetCodeDataset has HumanEval's columns, but its `prompt` is only imports. Early versions have `meta`.
     RowShape(
-        "LeetCodeDataset",
-        {"test", "entry_point", "problem_description"},
-        _problem_in("problem_description"),
-        _humaneval_tests,
+        "LeetCodeDataset", {"test", "entry_point", "problem_description"}, _leetcode_prompt, _humaneval_tests
     ),
-    RowShape(
-        "LeetCodeDataset", {"test", "entry_point", "query", "meta"}, _problem_in("query"), _humaneval_tests
-    ),
+    RowShape("LeetCodeDataset", {"test", "entry_point", "query", "meta"}, _leetcode_prompt, _humaneval_tests),
     RowShape("HumanEval", {"test", "entry_point"}, _humaneval_prompt, _humaneval_tests),
     RowShape("MBPP", {"test_list"}, _mbpp_prompt, _mbpp_tests),
     RowShape("APPS", {"input_output"}, _plain_prompt, _code_tests),
@@ -233,7 +233,7 @@ SHAPES = [
     RowShape(
         "LiveCodeBench",
         {"question_content", "public_test_cases", "private_test_cases"},
-        _problem_in("question_content"),
+        _livecodebench_prompt,
         _livecodebench_tests,
     ),
     RowShape("HotpotQA", {"context", "supporting_facts"}, _multi_hop_prompt, _plain_reference),
