@@ -57,7 +57,7 @@ def _suite_of(task: Task) -> Suite | None:
     except UnusableError:  # If these are broken tests, the reward will say so.
         return None
     # An answer such as "praise" reads as a script too, but it calls nothing.
-    is_answer = isinstance(suite.tests[0], AssertTest) and not suite.called
+    is_answer = isinstance(suite.tests[0], AssertTest) and not suite.called and not suite.entry
     return None if is_answer else suite
 
 

@@ -56,6 +56,7 @@ def test_programs(file, problems):
         "its solution fails: test 1 of 1: AssertionError": [{"tests": ASSERTS, "code": BAD_ADD}],
         "a program that does nothing is correct": [
             {"tests": ["assert not is_odd(2)"]},
+            {"tests": ["assert not sum(2, -2)"]},
             {"tests": {"inputs": ["1"], "outputs": ["\n"]}},
             {"tests": {"inputs": [[1]], "outputs": [None], "fn_name": "f"}},
             in_place,
