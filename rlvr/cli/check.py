@@ -34,7 +34,7 @@ TASKS_AT_ONCE = 64
 """Enough to keep the sandboxes or a judge busy. Each task may hold large tests, or a repository's copy."""
 PROGRESS_SECONDS = 30
 CAUSE_CHARACTERS = 300
-PROMPT_CHARACTERS = 40
+PROMPT_CHARACTERS = 80
 
 Grade = Callable[[str], Awaitable[Score | None]]
 """Grades a reply to one task."""
@@ -56,7 +56,7 @@ class Finding(NamedTuple):
     place: str
     id: str
     prompt: str
-    """Its first words, by which a generated task can be told."""
+    """Its first words. The place alone does not tell generated tasks apart, or JSON rows on one line."""
     has_solution: bool
     problems: list[str]
 
