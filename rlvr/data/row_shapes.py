@@ -124,6 +124,29 @@ def _code_tests(row: RowColumns) -> Any:
     return tests
 
 
+def _livecodebench_tests(row: RowColumns) -> dict[str, Any]:
+    """Take LiveCodeBench's tests. The private ones stay compressed until they are run: they are gigabytes."""
+    tests = {name: row.take(name) for name in ("public_test_cases", "private_test_cases")}
+    metadata = row.peek("metadata") or {}
+    return tests | {"fn_name": metadata.get("func_name")}
+
+
+def _livecodebench_prompt(row: RowColumns) -> Any:
+    """Take a prompt that was added under one of the usual names, or else LiveCodeBench's problem."""
+    return _plain_prompt(row) or _problem_in(row, "question_content")
+
+
+def _leetcode_prompt(row: RowColumns) -> Any:
+    """Take LeetCodeDataset's problem. Its `prompt` is only imports, and early versions have just `query`."""
+    return _problem_in(row, "problem_description") or _problem_in(row, "query")
+
+
+def _problem_in(row: RowColumns, column: str) -> Any:
+    """Take the problem in a column, with its starter code."""
+    problem = row.take(column)
+    return whole_question(problem, column, row, once=True) if problem else problem
+
+
 def _humaneval_prompt(row: RowColumns) -> str:
     """Ask for the function whose signature and docstring the row gives."""
     return f"Complete this Python function.\n\n```python\n{row.take('prompt')}```"
@@ -199,10 +222,20 @@ SHAPES = [
     RowShape("R2E-Gym", {"docker_image", "expected_output_json"}, _issue, _r2e_gym_repository),
     RowShape("SWE-bench", {"instance_id", "test_patch", "fail_to_pass"}, _issue, _swe_bench_repository),
     RowShape("repository", {"test_command"}, _issue_or_plain_prompt, _own_repository),
+    RowShape(
+        "LeetCodeDataset", {"test", "entry_point", "problem_description"}, _leetcode_prompt, _humaneval_tests
+    ),
+    RowShape("LeetCodeDataset", {"test", "entry_point", "query", "meta"}, _leetcode_prompt, _humaneval_tests),
     RowShape("HumanEval", {"test", "entry_point"}, _humaneval_prompt, _humaneval_tests),
     RowShape("MBPP", {"test_list"}, _mbpp_prompt, _mbpp_tests),
     RowShape("APPS", {"input_output"}, _plain_prompt, _code_tests),
     RowShape("DeepCoder", {"tests"}, _plain_prompt, _code_tests),
+    RowShape(
+        "LiveCodeBench",
+        {"question_content", "public_test_cases", "private_test_cases"},
+        _livecodebench_prompt,
+        _livecodebench_tests,
+    ),
     RowShape("HotpotQA", {"context", "supporting_facts"}, _multi_hop_prompt, _plain_reference),
     RowShape("MuSiQue", {"paragraphs", "question"}, _multi_hop_prompt, _plain_reference),
     RowShape("usual columns", set(), _plain_prompt, _plain_reference),

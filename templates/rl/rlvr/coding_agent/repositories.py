@@ -89,7 +89,7 @@ class Repository:
             raise ValueError("a task has a pattern under `hidden`. Name each file or folder")
 
         self.setup = f"{self.spec.setup}\n" if self.spec.setup else ""
-        self.known_xfails: set[str] | None = None  # Found when they are first needed.
+        self.untouched_output: str | None = None  # Found when it is first needed.
         self.image = None
         if self.spec.image:
             self.image = Path(self.images) / Path(self.spec.image).expanduser()
@@ -108,9 +108,20 @@ class Repository:
             hide=[".git", *spec.hidden] if hide else [],
         )
 
+    async def changes_of(self, patch: str) -> Changes:
+        """Return the changes of an agent that applies a diff."""
+        workspace = await self.open()
+        try:
+            await _apply_patch(workspace, patch, "patch")
+            return await workspace.changes()
+        finally:
+            await workspace.close()
+
     async def test(self, changes: Changes) -> Report:
         """Run the graded tests, and the shown ones in a copy that has nothing hidden to give away."""
         graded = await self._run(self.spec.test_command, changes, hide=False)
+        if not changes:
+            self.untouched_output = COLOUR.sub("", graded.output)
         share = await self._share_passing(graded)
         if not self.spec.shown_command:
             details = "\n".join([*graded.refusals, "No tests are shown."])
@@ -149,29 +160,38 @@ class Repository:
             return 1.0 if outcome.status == 0 else 0.0
 
         output = COLOUR.sub("", outcome.output)
-        if cheats.CANARY_PASSED.search(output):
+        if await self._is_forged(output):
             return 0.0
 
         passed = _spellings(passed_tests(output))
         xfailed = _xfailed_tests(output).intersection(wanted)
         if xfailed:
-            passed |= xfailed & await self._xfails_before_any_change()
+            # SWE-bench lists tests that are meant to fail among those that must pass.
+            passed |= xfailed & _xfailed_tests(await self._output_before_any_change())
         passed -= set(FAILED.findall(output))  # The code under test can print "PASSED" too.
         return sum(name in passed for name in wanted) / len(wanted)
 
-    async def _xfails_before_any_change(self) -> set[str]:
-        """Name the tests that are meant to fail. SWE-bench lists such tests among those that must pass."""
-        if self.known_xfails is None:
+    async def _is_forged(self, output: str) -> bool:
+        """Tell whether a report has the canary pass, or lacks it although the untouched code's has it."""
+        if cheats.CANARY_PASSED.search(output):
+            return True
+        if cheats.CANARY_FAILED.search(output) or not self._canary_files() or not passed_tests(output):
+            return False
+        return bool(cheats.CANARY_FAILED.search(await self._output_before_any_change()))
+
+    async def _output_before_any_change(self) -> str:
+        """Return what the graded tests print on the untouched code."""
+        if self.untouched_output is None:
             untouched = await self._run(self.spec.test_command, {}, hide=False)
-            self.known_xfails = _xfailed_tests(untouched.output)
-        return self.known_xfails
+            self.untouched_output = COLOUR.sub("", untouched.output)
+        return self.untouched_output
 
     async def _run(self, command: str, changes: Changes, *, hide: bool) -> Outcome:
         """Run a command in a new copy with the permitted changes."""
         workspace = await self.open(hide=hide)
         try:
             if not hide:
-                await self._apply_test_patch(workspace)
+                await _apply_patch(workspace, self.spec.test_patch, "test_patch")
                 self._add_canary(workspace)
             refusals = self._apply_changes(workspace, changes)
             status, output = await workspace.run(self.setup + command, self.seconds)
@@ -179,19 +199,14 @@ class Repository:
         finally:
             await workspace.close()
 
-    async def _apply_test_patch(self, workspace: Workspace) -> None:
-        """Add the task's tests to a copy, if they come as a patch."""
-        patch = self.spec.test_patch.removesuffix("\n")  # Bash's `<<<` adds a newline.
-        if not patch:
-            return
-        status, output = await workspace.run(f"git apply <<<{shlex.quote(patch)}")
-        if status:
-            raise ValueError(f"a task's test_patch does not apply ({output.strip()!r:.200}). Mend it")
+    def _canary_files(self) -> list[str]:
+        """List the protected files that the task's `tests` name, as pytest's do."""
+        files = {name.partition("::")[0] for name in self.spec.tests if ".py::" in name}
+        return sorted(filter(self.is_protected, files))
 
     def _add_canary(self, workspace: Workspace) -> None:
-        """Add a test that must fail to one of the files that the task's `tests` name, as pytest's do."""
-        files = {name.partition("::")[0] for name in self.spec.tests if ".py::" in name}
-        for name in sorted(filter(self.is_protected, files)):
+        """Add a test that must fail to the first file that can take it."""
+        for name in self._canary_files():
             source = _text_of(workspace, name)
             # A file's `pytestmark` may give each test parameters, which the canary does not take.
             if source and "pytestmark" not in source:
@@ -234,6 +249,16 @@ def passed_tests(output: str) -> set[str]:
     """Name the tests that passed under `pytest -rA`, `unittest -v`, or Django's or SymPy's runner."""
     matches = PASSED.findall(COLOUR.sub("", output))
     return {"".join(groups).strip() for groups in matches}  # Only one of a match's groups has any text.
+
+
+async def _apply_patch(workspace: Workspace, patch: str, column: str) -> None:
+    """Apply the diff in a task's column to a copy, unless it is empty."""
+    patch = patch.removesuffix("\n")  # Bash's `<<<` adds a newline.
+    if not patch:
+        return
+    status, output = await workspace.run(f"git apply <<<{shlex.quote(patch)}")
+    if status:
+        raise ValueError(f"a task's {column} does not apply ({output.strip()!r:.200}). Mend it")
 
 
 def _xfailed_tests(output: str) -> set[str]:
