@@ -103,7 +103,7 @@ class Call(ListsInArrays):
     messages: list[Message]
     """The conversation that the policy was asked to continue, without this call's reply."""
     text: str
-    """The whole reply, with its reasoning and the markup of its tool calls."""
+    """The whole reply, with its reasoning in `<think>` tags and the markup of its tool calls."""
     prompt_ids: list[int]
     """The token ids that the engine was given, after the chat template. They are context, and get no loss."""
     sampled_ids: list[int]

@@ -13,19 +13,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
 
 from rlvr.errors import RunError, first_line
+from rlvr.models.chat_template import ChatTemplate
 from rlvr.models.fetch import ModelFiles
-from rlvr.types import Call, Message, Task, Tool, tool_call
+from rlvr.models.markup import NEVER, TAGS, response_template
+from rlvr.types import Call, Message, Task, Tool, arrays_of
 
 UNLIMITED_CONTEXT = 2**20
 """The context length of a model whose config gives none."""
-MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-"""These stay in a reply's text even where they are special tokens, because the reply is parsed by them."""
 PROMPT_TAIL_TOKENS = 12
-"""How many of a prompt's last tokens are decoded to see whether it ends in `<think>`."""
+"""How many of a prompt's last tokens are decoded to see whether it opens the thinking."""
 
 
 class Limits(Protocol):
@@ -48,15 +49,16 @@ class ChatFormat:
         self.name = model.name
         self.mark = secrets.token_hex(8)
         """A random text that no message contains. A marker is a special token's id between two of these."""
-        self._template_args = model.template_args
         self._encode_lock = threading.Lock()  # `split_special_tokens` changes the tokenizer's state.
 
         try:
-            self.tokenizer: Any = _load_tokenizer(model)
+            self.tokenizer: Any = _tokenizer_with_template(model)
             added_tokens = self.tokenizer.added_tokens_decoder.items()
-            self._special_ids = {token.content: id_ for id_, token in added_tokens if token.special}
-            self._special_pattern = _any_of(list(self._special_ids))
-            self._hidden_ids = {id_ for text, id_ in self._special_ids.items() if text not in MARKUP}
+            special_ids = {token.content: id_ for id_, token in added_tokens if token.special}
+            self.template = ChatTemplate(self.tokenizer, model.template_args, self.mark, special_ids)
+            self._reserved_ids = special_ids | _role_tokens(self.tokenizer, self.template)
+            """The tokens that only the template may produce, by their spelling."""
+            self._reserved_pattern = _any_of(list(self._reserved_ids))
             self._empty_prompt_tokens = len(self.render(Task("").messages))
         except Exception as error:
             raise RunError(
@@ -64,10 +66,27 @@ class ChatFormat:
                 f"({first_line(error)}). Check its files, or choose another model."
             ) from error
 
+        thinking = self.template.thinking
+        calls = self.template.calls
+        self.markup = {*(thinking.tokens if thinking else ()), *(calls.tokens if calls else ())}
+        """The tokens by which this family's replies are read, besides `TAGS`."""
+        self.markup_pattern = _any_of(list(self.markup))
+        self.special_markup = {
+            text: special_ids[text] for text in self.markup - {*TAGS} if text in special_ids
+        }
+        """The ids of those that are special tokens."""
+        self._hidden_ids = {id_ for text, id_ in special_ids.items() if text not in {*self.markup, *TAGS}}
+        self.reads_calls = response_template(thinking, calls, self.special_markup)
+        """The response template for a reply that may call tools."""
+        self.leaves_calls = response_template(thinking, None, self.special_markup)
+        """The response template that sets only the thinking apart."""
+
         self.stop_ids = _stop_ids(model, self.tokenizer)
+        if calls and calls.stop in special_ids:
+            self.stop_ids |= {special_ids[calls.stop]}
         self.stop = _any_of([self.tokenizer.decode([id_]) for id_ in self.stop_ids])
         """A pattern that finds the end of a turn in a text."""
-        self.special_stops = {id_: text for text, id_ in self._special_ids.items() if id_ in self.stop_ids}
+        self.special_stops = {id_: text for text, id_ in special_ids.items() if id_ in self.stop_ids}
         """The text of each stop token that is a special token."""
 
         self.allows_windows = True
@@ -75,8 +94,6 @@ class ChatFormat:
 
         `rollout.renderer` clears this once it finds that the template gives another text that way.
         """
-        self.reasons = "</think>" in str(self.tokenizer.chat_template)
-        """Whether the template knows reasoning in `<think>` tags."""
 
         self.context = model.context or UNLIMITED_CONTEXT
         self.max_new_tokens = config.max_new_tokens
@@ -93,13 +110,12 @@ class ChatFormat:
 
     def marked_text(self, messages: list[Message], tools: list[Tool], **options: Any) -> str:
         """Apply the chat template to messages and tools that have already been `marked`."""
-        options = {"add_generation_prompt": True} | self._template_args | options
-        return self.tokenizer.apply_chat_template(messages, tools or None, tokenize=False, **options)
+        return self.template.text(messages, tools, **options)
 
     def marked(self, value: Any) -> Any:
         """Copy messages or tools, with a marker in place of each special token that their text spells."""
         if isinstance(value, str):
-            return self._special_pattern.sub(self._marker, value)
+            return self._reserved_pattern.sub(self._marker, value)
         if isinstance(value, dict):
             return {self.marked(key): self.marked(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -108,7 +124,7 @@ class ChatFormat:
 
     def _marker(self, spelling: re.Match[str]) -> str:
         """Return the marker that stands for the spelling of a special token."""
-        return f"{self.mark}{self._special_ids[spelling[0]]}{self.mark}"
+        return f"{self.mark}{self._reserved_ids[spelling[0]]}{self.mark}"
 
     def ids(self, text: str) -> list[int]:
         """Encode the template's text, or a part of it. Markers become plain text again."""
@@ -117,8 +133,13 @@ class ChatFormat:
         for index, piece in enumerate(re.split(rf"{self.mark}(\d+){self.mark}", text)):
             if index % 2 == 0:
                 ids += self.encode(piece, literal=False)
-            else:
-                ids += self.encode(self.tokenizer.decode([int(piece)]), literal=True)
+                continue
+            spelling = self.tokenizer.decode([int(piece)])
+            plain = self.encode(spelling)
+            # The tokenizer finds a token that it does not count as special, unless it is given in parts.
+            if int(piece) in plain:
+                plain = self.encode(spelling[0]) + self.encode(spelling[1:])
+            ids += plain
         return ids
 
     def encode(self, text: str, *, literal: bool = True) -> list[int]:
@@ -140,13 +161,30 @@ class ChatFormat:
 
         Args:
             ids: The sampled ids.
-            special: Whether to keep every special token. Otherwise only those of `MARKUP` are kept.
+            special: Whether to keep every special token. Otherwise only the reply's markup is kept.
         """
+        return self.tokenizer.decode(self.shown(ids, special=special), clean_up_tokenization_spaces=False)
+
+    def shown(self, ids: list[int], *, special: bool = False) -> list[int]:
+        """Return the ids that `decode` makes its text of."""
         if ids and ids[-1] in self.stop_ids:
             ids = ids[:-1]
         if not special and not self._hidden_ids.isdisjoint(ids):
             ids = [token for token in ids if token not in self._hidden_ids]
-        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return ids
+
+    def tagged(self, text: str) -> str:
+        """Return a reply's text with its thinking in `<think>` tags, which rewards and environments know."""
+        pieces = []
+        offset = 0
+        for start, end, replacement in self._edits(text):
+            pieces += [text[offset:start], replacement]
+            offset = end
+        return "".join(pieces) + text[offset:]
+
+    def _edits(self, text: str) -> list[tuple[int, int, str]]:
+        """Return the spans that `tagged` replaces, and with what."""
+        return self.template.thinking.edits(text) if self.template.thinking else []
 
     def spans(self, call: Call) -> list[tuple[int, int]]:
         """Return the start and the end, in `call.text`, of each sampled token.
@@ -155,8 +193,11 @@ class ChatFormat:
         """
         sampled_ids = call.sampled_ids
         stream = DecodeStream(skip_special_tokens=False)
-        # The text may begin with something that was not sampled, such as the prompt's `<think>`.
-        start = len(call.text) - len(self.decode(sampled_ids))
+        opened = self.opened(arrays_of(call).prompt_ids)
+        text = opened + self.decode(sampled_ids)
+        # The call's text may also begin with a prefill, such as the opening of a required tool call.
+        unsampled = len(call.text) - len(self.tagged(text))
+        start = unsampled + len(opened)
 
         spans: list[tuple[int, int]] = []
         pending = 0  # The tokens since the last whole character.
@@ -173,7 +214,8 @@ class ChatFormat:
             spans += [(start, end)] * pending
             start = end
             pending = 0
-        return spans + [(start, len(call.text))] * pending
+        spans += [(start, unsampled + len(text))] * pending
+        return _moved(spans, self._edits(text), unsampled)
 
     def fits(self, task: Task) -> bool:
         """Tell whether a task's own messages are within `max_prompt_tokens`."""
@@ -186,65 +228,102 @@ class ChatFormat:
         return len(self.render(task.messages)) <= self.max_prompt_tokens
 
     def opened(self, prompt: Sequence[int]) -> str:
-        """Return "<think>" if a prompt ends with that tag, so that the reply starts inside it, or else ""."""
-        if not self.reasons:
-            return ""
-        tail = self.decode(list(prompt[-PROMPT_TAIL_TOKENS:]))
-        return "<think>" if tail.rstrip().endswith("<think>") else ""
+        """Return the markup with which a prompt opens its reply's thinking, or "" if it does not."""
+        return self._opened_by(self.decode(list(prompt[-PROMPT_TAIL_TOKENS:]), special=True))
+
+    def _opened_by(self, prompt_text: str) -> str:
+        """Return what `opened` does, for a prompt's text."""
+        opening = self.template.thinking.opening.strip() if self.template.thinking else ""
+        return opening if prompt_text.rstrip().endswith(opening) else ""
+
+    def turn_end(self, reply: Message) -> int:
+        """Return the stop token with which the template ends a reply of this kind."""
+        after_text, after_calls = self._turn_ends
+        return after_calls if reply.get("tool_calls") else after_text
+
+    def may_follow(self, last_id: int, stop_text: str) -> bool:
+        """Tell whether a reply that ends with this token can stand in for one that ends with `stop_text`.
+
+        It cannot where the stop token also says who speaks next, as GLM's `<|user|>` does.
+        """
+        if last_id not in self.stop_ids or len(set(self._turn_ends)) == 1:
+            return True
+        return self.tokenizer.decode([last_id]) == stop_text
+
+    @cached_property
+    def _turn_ends(self) -> tuple[int, int]:
+        """The stop token after a reply without tool calls, and after one with them."""
+        template = self.template
+        with_call, tools = template.made_up_calls("called")
+        with_text = [with_call[0], template.made_up("assistant", "answer"), template.made_up("user", "next")]
+        by_text = {self.tokenizer.decode([id_]): id_ for id_ in self.stop_ids}
+
+        def stop_after(name: str, messages: list[Message], tools: list[Tool], default: int) -> int:
+            # GLM's template writes it only with the next message, and gpt-oss's only without one.
+            for conversation in (messages[:-1], messages):
+                rest = template.probe(conversation, tools).partition(template.label(name))[2]
+                stop = self.stop.search(rest.partition(messages[-1]["content"])[0])
+                if stop:
+                    return by_text[stop[0]]
+            return default
+
+        after_text = stop_after("answer", with_text, [], self.tokenizer.eos_token_id)
+        return after_text, stop_after("called", with_call, tools, after_text)
 
     def spelled(self, messages: list[Message], tools: Sequence[Tool]) -> str:
-        """Return what the template writes for the last message's tool calls, up to the stop token."""
+        """Return what the template writes from the last message's text to its stop token: its tool calls."""
         *earlier, last = messages
-        # In place of the message's content, this shows where the calls start.
-        sentinel = f"{self.mark}-"
-        stand_in = {"role": "assistant", "content": sentinel, "tool_calls": last["tool_calls"]}
+        stand_in = self.template.made_up("assistant", "text") | {"tool_calls": last["tool_calls"]}
         whole = self.text([*earlier, stand_in], tools, add_generation_prompt=False)
 
-        if sentinel in whole:
-            calls = whole.partition(sentinel)[2]
-        else:  # This template drops the content of a message with calls, so they follow the prompt directly.
+        _, has_text, calls = whole.partition(stand_in["content"])
+        if not has_text:  # This template drops the text of a reply with calls, so they follow the prompt.
             prompt = self.text(earlier, tools)
-            calls = whole[len(prompt) :] if whole.startswith(prompt) else ""
-        return self.stop.split(calls)[0].strip("\n")
+            calls = "\n" + whole[len(prompt) :] if whole.startswith(prompt) else ""
+        return self.stop.split(calls)[0].rstrip("\n")
+
+    def without_text(self, spelled: str) -> str:
+        """Return what `spelled` gave, for a reply that has no text before its calls."""
+        calls = self.template.calls
+        return spelled.removeprefix(calls.text_frame[1] if calls else "").lstrip("\n")
 
     @cached_property
     def call_opening(self) -> str:
-        """The text with which a reply that calls a tool starts, up to the tool's name.
+        """The text with which a tool call starts, up to the tool's name.
 
         It is found by rendering a made-up call. A template that drops tools, calls or results is refused.
         """
-        listed_name = f"listed{self.mark}"
-        called_name = f"called{self.mark}"
-        result_text = f"result{self.mark}"
-        call_id = "123456789"
-
-        schema = {"name": listed_name, "description": "", "parameters": {"type": "object", "properties": {}}}
-        tools = [{"type": "function", "function": schema}]
-        prompt = Task("?").messages
-        call = {"role": "assistant", "content": "", "tool_calls": [tool_call(call_id, called_name, {})]}
-        result = {"role": "tool", "content": result_text, "tool_call_id": call_id, "name": called_name}
-
+        label = self.template.label
+        messages, tools = self.template.made_up_calls("called")
+        whole_text = self.template.probe(messages, tools)
         try:
-            whole_text = self.text([*prompt, call, result], tools)
-            call_text = self.spelled([*prompt, call], tools)
-        except Exception:  # A template may raise on a role that it does not know.
-            whole_text = ""
+            call_text = self.without_text(self.spelled(messages[:-1], tools))
+        except Exception:  # A template may raise on what it does not know.
             call_text = ""
-        if listed_name not in whole_text or called_name not in call_text or result_text not in whole_text:
+
+        opening, has_call, _ = call_text.partition(label("called"))
+        if not has_call or label("listed") not in whole_text or messages[-1]["content"] not in whole_text:
             raise RunError(
                 f"The chat template of {self.name} drops tools, their calls or their results, so the model "
                 "would not see them. Set model.chat_template=tools, which adds them to it."
             )
-
-        opening = call_text.partition(called_name)[0]
-        if self.opened(self.render(prompt, tools)):
-            return f"</think>\n\n{opening}"
         return opening
 
+    def thinking_closed(self, prompt_text: str) -> str:
+        """Return the text that ends the thinking which a prompt opens, so that the reply has none."""
+        thinking = self.template.thinking
+        return thinking.closing.lstrip("\n") if thinking and self._opened_by(prompt_text) else ""
 
-def _load_tokenizer(model: ModelFiles) -> Any:
+
+def load_tokenizer(folder: Path | str) -> Any:
+    """Load a model's tokenizer."""
+    # With vLLM installed, a Mistral model would get mistral-common's tokenizer, which has no chat template.
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+
+
+def _tokenizer_with_template(model: ModelFiles) -> Any:
     """Load a model's tokenizer, with the chat template that `model.chat_template` asks for."""
-    tokenizer: Any = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+    tokenizer = load_tokenizer(model.folder)
     if model.chat_template == "tools":
         # Our template rewrites tools as ordinary messages, and the model's own then renders those.
         own_template = tokenizer.get_chat_template()
@@ -252,6 +331,19 @@ def _load_tokenizer(model: ModelFiles) -> Any:
     elif model.chat_template:
         tokenizer.chat_template = model.chat_template
     return tokenizer
+
+
+def _role_tokens(tokenizer: Any, template: ChatTemplate) -> dict[str, int]:
+    """Return the ids of the template's tokens such as `<|user|>`. DeepSeek does not declare them special."""
+    source = str(tokenizer.chat_template)
+    call_markup = template.calls.tokens if template.calls else ()
+    return {
+        token.content: id_
+        for id_, token in tokenizer.added_tokens_decoder.items()
+        if re.fullmatch(r"<[|\N{FULLWIDTH VERTICAL LINE}].+>", token.content)
+        and token.content in source
+        and token.content not in call_markup
+    }
 
 
 def _stop_ids(model: ModelFiles, tokenizer: Any) -> frozenset[int]:
@@ -264,9 +356,24 @@ def _stop_ids(model: ModelFiles, tokenizer: Any) -> frozenset[int]:
     return frozenset(id_ for id_ in ids if id_ is not None)
 
 
+def _moved(
+    spans: list[tuple[int, int]], edits: list[tuple[int, int, str]], offset: int
+) -> list[tuple[int, int]]:
+    """Return where spans lie once a text is edited. The edits' own spans count from `offset`."""
+    if not edits:
+        return spans
+    places = [offset]
+    shifts = [0]
+    for start, end, replacement in edits:
+        places += [offset + start, offset + end]
+        shifts += [shifts[-1], shifts[-1] + len(replacement) - (end - start)]
+    moved = np.add(spans, np.interp(spans, places, shifts).round().astype(int))
+    return [(start, end) for start, end in moved.tolist()]
+
+
 def _any_of(texts: list[str]) -> re.Pattern[str]:
     """Compile a pattern that matches any of these texts, and prefers the longest."""
     longest_first = sorted((text for text in texts if text), key=len, reverse=True)
     if not longest_first:
-        return re.compile("(?!)")  # This never matches, where an empty pattern would match everywhere.
+        return re.compile(NEVER)
     return re.compile("|".join(re.escape(text) for text in longest_first))

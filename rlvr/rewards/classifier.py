@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoTokenizer
 
 from rlvr.errors import RunError
-from rlvr.models.chat import ChatFormat
+from rlvr.models.chat import ChatFormat, load_tokenizer
 from rlvr.models.fetch import ModelFiles
 from rlvr.models.hardware import Hardware, is_out_of_memory
 from rlvr.models.loading import load_classifier
@@ -128,7 +127,7 @@ class Classifier:
 
     def _load(self) -> None:
         """Load the model and its tokenizer."""
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(self._files.folder, trust_remote_code=False)
+        self._tokenizer = load_tokenizer(self._files.folder)
         self._max_tokens = self._files.context or self._tokenizer.model_max_length
         self._chat = None
         if self._tokenizer.chat_template:

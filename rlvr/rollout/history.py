@@ -115,9 +115,9 @@ class History:
                 continue
             # The sampled ids stand in for the template's text of the reply, up to its stop token.
             stop = chat.stop.search(text, earlier.prompt_characters)
-            if not stop:
-                break
             arrays = arrays_of(earlier.call)
+            if not stop or not chat.may_follow(int(arrays.sampled_ids[-1]), stop[0]):
+                break
             return Prompt(
                 complete_messages,
                 self._tools,

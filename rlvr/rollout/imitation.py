@@ -14,21 +14,21 @@ from contextlib import contextmanager
 from rlvr.data.demonstrations import is_trained
 from rlvr.errors import RunError, first_line
 from rlvr.models.chat import ChatFormat
+from rlvr.models.markup import HERMES, THINK_TAGS
 from rlvr.rollout.tokenized import Tokenized
-from rlvr.tokens import TokenArray
 from rlvr.types import Message, Sample, Task, Tool
 
 
 def imitate(chat: ChatFormat, task: Task, group: int = 0) -> Iterator[Sample]:
     """Yield a sample for each trained message of a task. Its advantages repeat the conversation's label."""
     for conversation in task.reference:
-        messages = conversation["messages"]
+        messages = _as_sampled(chat, conversation["messages"])
         prompt = Tokenized()
         for index, message in enumerate(messages):
             if not is_trained(message):
                 continue
             with _explain_template_errors(messages):
-                prompt, reply_ids = _prompt_and_reply(
+                prompt, reply_ids = prompt_and_reply(
                     chat, messages[: index + 1], conversation["tools"], prompt
                 )
             yield Sample(
@@ -95,7 +95,19 @@ def _explain_template_errors(messages: list[Message]) -> Iterator[None]:
         ) from error
 
 
-def _prompt_and_reply(
+def _as_sampled(chat: ChatFormat, messages: list[Message]) -> list[Message]:
+    """Return a conversation with the replies that the gateway would have recorded for this model."""
+    markup = chat.template.thinking
+    if markup and not markup.is_tagged:  # Its template would take the data's `<think>` tags for an answer.
+        messages = list(messages)
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" and "</think>" in message["content"]:
+                thinking, answer = _thinking_and_answer(message)
+                messages[index] = message | {"content": answer.lstrip(), "reasoning_content": thinking}
+    return chat.template.turns(messages)
+
+
+def prompt_and_reply(
     chat: ChatFormat, messages: list[Message], tools: Sequence[Tool], previous_prompt: Tokenized
 ) -> tuple[Tokenized, list[int]]:
     """Return the prompt for the last message, and that message's ids up to and including a stop token."""
@@ -112,10 +124,10 @@ def _prompt_and_reply(
         reply_ids = chat.ids(whole_text[reply_start:reply_end])
     else:
         # The template drops thinking, or writes a past reply otherwise than it prompts for one.
-        reply_ids = _assemble_reply(chat, messages, tools, prompt_ids)
+        reply_ids = _assemble_reply(chat, messages, tools, prompt_text)
 
     if not reply_ids or reply_ids[-1] not in chat.stop_ids:
-        reply_ids.append(chat.tokenizer.eos_token_id)
+        reply_ids.append(chat.turn_end(messages[-1]))
     return Tokenized(prompt_text, prompt_ids), reply_ids
 
 
@@ -127,23 +139,25 @@ def _thinking_and_answer(message: Message) -> tuple[str, str]:
 
 
 def _assemble_reply(
-    chat: ChatFormat, messages: list[Message], tools: Sequence[Tool], prompt_ids: TokenArray
+    chat: ChatFormat, messages: list[Message], tools: Sequence[Tool], prompt_text: str
 ) -> list[int]:
     """Return the ids of the last message, put together from its thinking, its answer and its tool calls."""
-    thinking, answer = _thinking_and_answer(messages[-1])
-    prompt_opens_thinking = bool(chat.opened(prompt_ids))
+    markup = chat.template.thinking or THINK_TAGS
+    thinking, answer = map(chat.marked, _thinking_and_answer(messages[-1]))
+    answer = answer.lstrip("\n")
 
-    # `ids` encodes markup, which may be special tokens. `encode` keeps the data's own text plain.
-    ids = []
+    closing = chat.thinking_closed(prompt_text)
+    pieces = [closing]
     if thinking:
-        if not prompt_opens_thinking:
-            ids += chat.ids("<think>\n")
-        ids += chat.encode(thinking + "\n")
-    if thinking or prompt_opens_thinking:
-        ids += chat.ids("</think>\n\n")
+        closing_tag = markup.closing.lstrip("\n")
+        line_end = markup.closing.removesuffix(closing_tag)
+        pieces = ["" if closing else markup.opening, thinking + line_end, closing_tag]
 
-    ids += chat.encode(answer.lstrip("\n"))
-    if "tool_calls" in messages[-1]:
-        separator = "\n" if answer.strip() else ""
-        ids += chat.ids(separator + chat.spelled(messages, tools))
-    return ids
+    if "tool_calls" not in messages[-1]:
+        pieces += [markup.answer_opening, answer]
+    elif answer.strip():
+        text_opening, _ = (chat.template.calls or HERMES).text_frame
+        pieces += [text_opening, answer, chat.spelled(messages, tools)]
+    else:
+        pieces.append(chat.without_text(chat.spelled(messages, tools)))
+    return [id_ for piece in pieces for id_ in chat.ids(piece)]

@@ -1,6 +1,7 @@
 """Parse a sampled reply into a message, with its reasoning and its tool calls.
 
-A model in training writes anything. So no reply may raise, and the time taken is linear in its length.
+transformers' parser does most of it, by the response templates of `models.markup`. A model in training writes
+anything. So no reply may raise, and the time taken is about linear in its length.
 """
 
 import ast
@@ -8,10 +9,15 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import pairwise
 from typing import Any
+
+from transformers.utils.chat_parsing import ResponseParser
 
 from rlvr.errors import first_line
 from rlvr.models.chat import ChatFormat
+from rlvr.models.markup import HERMES
 from rlvr.types import Message, Tool, digest, tool_call
 
 Parser = Callable[[str, Sequence[Tool]], Message]
@@ -19,13 +25,15 @@ Parser = Callable[[str, Sequence[Tool]], Message]
 
 CALL_ID_CHARACTERS = 9
 """Some chat templates refuse a tool call's id of any other length."""
+MARKUP_PER_PIECE = 64
+"""At each token of markup, the parser searches all that it was fed. A reply with more is fed in pieces."""
 
 _CALL_START = re.compile(r"<tool_call>\s*|(?=<function=)")
 _CALL_END = re.compile(r"\s*(?:</tool_call>|\Z)")
 _FUNCTION_START = re.compile(r"<function=([^>\n]+)>\s*")
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>(.*?)</parameter>\s*", re.DOTALL)
-_WORDS = {"true": ("boolean", True), "false": ("boolean", False), "none": ("null", None)}
-"""Python's spellings of JSON's constants, in lower case, each with its type in a schema and its value."""
+_WORDS = {"true": True, "false": False, "none": None}
+"""Python's spellings of JSON's constants, in lower case."""
 
 
 def read_reply(
@@ -37,7 +45,7 @@ def read_reply(
     seed: int,
     text: str | None = None,
 ) -> tuple[Message, str]:
-    """Parse a reply with the user's parser, or else the tokenizer's response template, or else our own.
+    """Parse a reply with the user's parser, or else the tokenizer's response template, or else ours.
 
     Args:
         chat: The policy's chat template and tokenizer.
@@ -54,25 +62,92 @@ def read_reply(
     """
     if text is None:
         text = chat.decode(ids)
-    without_calls: Message = {"content": text}
-    if chat.reasons:
-        without_calls = _split_reasoning(chat.opened(prompt_ids) + text)
+    parse = partial(_parse, chat, chat.opened(prompt_ids), ids, text)
 
     try:
         if parser:
             parsed = parser(chat.decode(ids, special=True), tools)
-        elif getattr(chat.tokenizer, "response_template", None):
-            parsed = chat.tokenizer.parse_response(ids, prefix=list(prompt_ids), tools=list(tools) or None)
-        elif tools:
-            parsed = without_calls | find_calls(without_calls["content"], tools)
         else:
-            parsed = without_calls
-
+            parsed = _by_own_template(chat, prompt_ids, ids, tools) or parse(tools)
         if not tools and parsed.get("tool_calls"):
-            parsed = without_calls
+            parsed = parse([])
         return _as_message(parsed, seed), ""
     except Exception as error:  # A parser of the user's may raise anything on an odd reply.
-        return _as_message(without_calls, seed), f"a tool call cannot be read ({first_line(error)})"
+        return _as_message(parse([]), seed), f"a tool call cannot be read ({first_line(error)})"
+
+
+def _by_own_template(
+    chat: ChatFormat, prompt_ids: Sequence[int], ids: list[int], tools: Sequence[Tool]
+) -> Message | None:
+    """Parse a reply by the tokenizer's response template, or return None to leave it to ours."""
+    if not getattr(chat.tokenizer, "response_template", None):
+        return None
+    try:
+        parsed = chat.tokenizer.parse_response(ids, prefix=list(prompt_ids), tools=list(tools) or None)
+    except ValueError:
+        if chat.template.calls is None:
+            raise
+        return None
+
+    # With `model.chat_template=tools`, the calls are not of the form that the tokenizer knows.
+    if tools and chat.template.calls is HERMES and not parsed.get("tool_calls"):
+        return parsed | find_calls(parsed.get("content") or "", tools)
+    return parsed
+
+
+def _parse(chat: ChatFormat, opened: str, ids: list[int], text: str, tools: Sequence[Tool]) -> Message:
+    """Parse a reply by our own response templates. Without tools, this never raises.
+
+    Raises:
+        ValueError: If a call is malformed.
+    """
+    form = chat.template.calls or HERMES
+    if not tools or not form.field:
+        parsed = _by_template(chat, chat.leaves_calls, opened, ids, text, [])
+        return parsed | find_calls(parsed["content"], tools) if tools else parsed
+
+    parsed = _by_template(chat, chat.reads_calls, opened, ids, text, tools if form.quotes_text else [])
+    if "unread_call" in parsed:
+        raise ValueError("it names no tool, or its markup is out of order")
+    for call in parsed.get("tool_calls", []):
+        function = call["function"]
+        if form.parse_arguments:
+            function["arguments"] = form.parse_arguments(function["arguments"])
+        if "end" in call and (not call["end"] or "" in function["arguments"]):
+            raise ValueError("it is not closed, or holds something else than arguments")
+        if not form.quotes_text:
+            for key, value in function["arguments"].items():
+                function["arguments"][key] = _typed_value(
+                    value, _parameter_types(tools, function["name"], key)
+                )
+    return parsed
+
+
+def _by_template(
+    chat: ChatFormat, template: dict[str, Any], opened: str, ids: list[int], text: str, tools: Sequence[Tool]
+) -> Message:
+    """Run transformers' parser on a reply. Thinking that never ends leaves no content."""
+    # Text is much quicker to parse, but only the ids tell a special token from a quotation of it.
+    quotes_markup = any(text.count(token) != ids.count(id_) for token, id_ in chat.special_markup.items())
+    if quotes_markup:
+        reply = chat.shown(ids)
+        prefix = chat.encode(opened, literal=False)
+        parser = ResponseParser(template, prefix, tools=list(tools), tokenizer=chat.tokenizer)
+        markup_ids = set(chat.special_markup.values())
+        markup_starts = [index for index, id_ in enumerate(reply) if id_ in markup_ids]
+    else:
+        reply = text
+        parser = ResponseParser(template, opened, tools=list(tools))
+        markup_starts = [match.start() for match in chat.markup_pattern.finditer(text)] if chat.markup else []
+
+    events = list(parser.initial_events)
+    for start, end in pairwise([0, *markup_starts[MARKUP_PER_PIECE::MARKUP_PER_PIECE], len(reply)]):
+        events += parser.feed(reply[start:end])
+    parsed, last_events = parser.finalize()
+
+    content = parsed.get("content", "")
+    has_other_parts = any(event["field"] != "content" for event in events + last_events)
+    return parsed | {"content": content.strip() if has_other_parts else content}
 
 
 def find_calls(text: str, tools: Sequence[Tool]) -> Message:
@@ -126,57 +201,61 @@ def _read_tagged_call(text: str, offset: int, tools: Sequence[Tool]) -> tuple[di
         value = parameter[2].removeprefix("\n").removesuffix("\n")
         if "<parameter=" in value.partition("</function>")[2]:
             raise ValueError("<parameter=...> is not closed before the next call")
-        arguments[key] = _typed_value(value, _parameter_schema(tools, name, key))
+        arguments[key] = _typed_value(value, _parameter_types(tools, name, key))
     return {"name": name, "arguments": arguments}, offset + len("</function>")
 
 
-def _typed_value(text: str, schema: Any) -> Any:
-    """Read a parameter. This format has no quotes, so only the schema tells the number 3 from the text "3".
+def _typed_value(text: str, types: set[str] | None) -> Any:
+    """Read a parameter that has no quotes, so that only its types tell the number 3 from the text "3".
 
     Chat templates write past calls with Python's `str`, so models learn `True` and `['a']` as well as JSON.
     A text that is neither stays as it is, for the tool to refuse.
     """
-    if not isinstance(schema, dict):
+    if types is None:
         return text
-    types = _types_of(schema)
     if "string" in types:
-        return text
+        return None if "null" in types and text in ("null", "None") else text
 
     with suppress(ValueError):
         return json.loads(text)
-    word_type, word_value = _WORDS.get(text.strip().lower(), ("", None))
-    if word_type in types:
-        return word_value
     if text.lstrip().startswith(("[", "{")):
         with suppress(SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
             return json.loads(json.dumps(ast.literal_eval(text.strip())))  # This turns tuples into lists.
-    return text
+    return _WORDS.get(text.strip().lower(), text)
 
 
-def _parameter_schema(tools: Sequence[Tool], name: str, key: str) -> Any:
-    """Return the JSON schema of one parameter of the tool `name`, or None if there is no such thing."""
+def _parameter_types(tools: Sequence[Tool], name: str, key: str) -> set[str] | None:
+    """Return the types of one parameter of the tool `name`, or None if there is no such parameter."""
     for tool in tools:
         if tool["function"]["name"] == name:
-            parameters = tool["function"].get("parameters") or {}
-            return parameters.get("properties", {}).get(key)
+            return parameter_types(tool).get(key)
     return None
 
 
-def _types_of(schema: dict[str, Any]) -> list[str]:
+def parameter_types(tool: Tool) -> dict[str, set[str]]:
+    """Return the names of the JSON types that each of a tool's parameters may have."""
+    parameters = tool["function"].get("parameters") or {}
+    definitions = parameters.get("$defs") or parameters.get("definitions") or {}
+    properties = parameters.get("properties") or {}
+    return {key: _types_of(schema, definitions) for key, schema in properties.items()}
+
+
+def _types_of(schema: Any, definitions: dict[str, Any]) -> set[str]:
     """Return the names of the types that a JSON schema allows."""
-    types = []
-    for alternative in [schema, *schema.get("anyOf", []), *schema.get("oneOf", [])]:
-        named = alternative.get("type", [])
-        types += [named] if isinstance(named, str) else named
+    if not isinstance(schema, dict):
+        return set()
+    named = schema.get("type", [])
+    types = {named} if isinstance(named, str) else set(named)
+    if schema.get("nullable"):
+        types.add("null")
+    if any(isinstance(value, str) for value in schema.get("enum", [schema.get("const")])):
+        types.add("string")
+
+    for alternative in [*schema.get("anyOf", []), *schema.get("oneOf", []), *schema.get("allOf", [])]:
+        types |= _types_of(alternative, definitions)
+    if "$ref" in schema:  # Only one is followed, since a definition may refer to itself.
+        types |= _types_of(definitions.get(schema["$ref"].rpartition("/")[2]), {})
     return types
-
-
-def _split_reasoning(text: str) -> Message:
-    """Set apart the thinking that a reply starts with. If that never ends, there is no content."""
-    if not text.lstrip().startswith("<think>"):
-        return {"content": text}
-    reasoning, _, content = text.lstrip().removeprefix("<think>").partition("</think>")
-    return {"content": content.strip(), "reasoning_content": reasoning.strip()}
 
 
 def _as_message(parsed: Message, seed: int) -> Message:

@@ -11,12 +11,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rlvr.engines.base import NOTHING, Completion, Engine, Request
-from rlvr.errors import RunError, first_line
+from rlvr.errors import first_line
 from rlvr.models.chat import ChatFormat
 from rlvr.rollout.encoder import PromptEncoder
 from rlvr.rollout.history import Prompt
 from rlvr.rollout.protocol import ChatRequest, RequestError
 from rlvr.rollout.replies import Parser, read_reply
+from rlvr.rollout.round_trip import RoundTrip
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession, calling_agent, tightest_limit
 from rlvr.tokens import TokenArray, as_field
 from rlvr.types import Call, Message, derive_seed
@@ -39,6 +40,8 @@ class Sampler:
         self._chat = chat
         self._parser = parser
         self._encoder = PromptEncoder(chat)
+        self._round_trip = RoundTrip(chat, parser)
+        self._round_trip.check_replies()
 
     def expect(self, *, first: bool) -> Callable[[], None]:
         """Tell the engine that a request may come. Call the result when it does, or if none will."""
@@ -53,8 +56,10 @@ class Sampler:
         """Sample a reply. `max_tokens` is the limit of the request and the episode, if they have one."""
         chat = self._chat
         start = time.time()
-        prefill_ids = chat.encode(self._prefill(request), literal=False)
+        if request.tools:
+            self._round_trip.check_calls(request.schemas)
         prompt = self._render(session, request)
+        prefill_ids = chat.encode(self._prefill(request, prompt), literal=False)
         seed = derive_seed(session.seed, session.requests)
         session.requests += 1  # Before anything is awaited, so that parallel calls are numbered as they came.
 
@@ -84,7 +89,7 @@ class Sampler:
 
         call = Call(
             messages=prompt.messages,
-            text=chat.opened(new_ids) + text,
+            text=chat.tagged(chat.opened(new_ids) + text),
             prompt_ids=as_field(prompt_ids),
             sampled_ids=completion.ids,
             logprobs=completion.logprobs,
@@ -101,23 +106,12 @@ class Sampler:
         )
         return call
 
-    def _prefill(self, request: ChatRequest) -> str:
+    def _prefill(self, request: ChatRequest, prompt: Prompt) -> str:
         """Return the text with which `tool_choice` makes the reply start. It is prompt, and not trained."""
-        if not request.tools:
-            return ""
-
-        opening = self._chat.call_opening
-        has_parser = self._parser or getattr(self._chat.tokenizer, "response_template", None)
-        is_known_format = "<tool_call>" in opening or "<function=" in opening
-        if not has_parser and not is_known_format:
-            raise RunError(
-                f"{self._chat.name} starts a tool call with {opening!r}, a form that the gateway cannot "
-                "read. Set model.reply_parser, or model.chat_template=tools to ask for one that it can."
-            )
-
         choice = request.tool_choice
-        if choice in (None, "auto", "none"):
+        if not request.tools or choice in (None, "auto", "none"):
             return ""
+        opening = self._chat.thinking_closed(prompt.text) + self._chat.call_opening
         if choice == "required":
             return opening
         return opening + choice.function.name

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoTokenizer
 
 from rlvr.errors import RunError, first_line
+from rlvr.models.chat import load_tokenizer
 from rlvr.models.deferred import DeferredWeights
 from rlvr.models.loading import copy_processor, load_model, load_scalar_model, stored_dtype, untied_state
 from rlvr.models.probe import own_logits, probe_tokens
@@ -49,7 +49,7 @@ def complete_export(
     """
     _declare_dtype(folder / "config.json", dtype)
 
-    AutoTokenizer.from_pretrained(base).save_pretrained(folder)
+    load_tokenizer(base).save_pretrained(folder)
     copy_processor(base, folder)
 
     # What was saved is the blank generation config that `load_model` gives a model.

@@ -77,7 +77,7 @@ def test_that_holds_too_where_old_thinking_is_stripped(tiny, tokenized, monkeypa
     calls = groups[0].episodes[0].calls
     assert len(calls) == TURNS and not any(map(extends, calls[1:], calls))
     assert sum(tokenized) < 2 * len(calls[-1].prompt_ids)
-    assert len(renders) < 4 * TURNS
+    assert len(renders) < 4 * TURNS + 10  # The launch renders a few replies of its own.
 
     chat, _ = chat_of(tiny(), STRIPS_THINKING)
     assert [call.prompt_ids for call in calls] == [chat.render(call.messages) for call in calls]

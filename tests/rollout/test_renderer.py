@@ -2,8 +2,6 @@
 
 import json
 import random
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +9,7 @@ from rlvr.rollout.history import History
 from rlvr.rollout.protocol import ChatRequest, RequestError, RequestReader, to_openai
 from rlvr.rollout.renderer import Renderer
 from rlvr.types import tool_call
-from tests.conftest import needs
+from tests.rollout.families import real_template
 from tests.rollout.playing import ODD, ScriptedEngine, call, chat_of, extends, roll_out
 
 SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "any"}}}
@@ -34,12 +32,6 @@ def windows(monkeypatch):
 
     monkeypatch.setattr(Renderer, "_render_by_window", noted)
     return lengths
-
-
-def real_template(name):
-    trl = find_spec("trl")
-    needs(trl, "TRL, for its copies of models' chat templates")
-    return Path(trl.origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
 
 
 def requests(turns, rng, *, tool_share, thinking_share):

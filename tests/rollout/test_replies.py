@@ -8,7 +8,8 @@ from rlvr.rollout.replies import find_calls
 
 
 def tools_with(schema):
-    return [{"function": {"name": "f", "parameters": {"properties": {"a": schema}}}}]
+    parameters = {"properties": {"a": schema}, "$defs": {"Digit": {"type": "string"}}}
+    return [{"function": {"name": "f", "parameters": parameters}}]
 
 
 def tagged(value):
@@ -31,6 +32,13 @@ def tagged(value):
         ({"type": "string"}, "True", "True"),
         ({"oneOf": [{"type": "string"}, {"type": "integer"}]}, "3", "3"),
         ({"enum": ["True", "None"]}, "True", "True"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/Digit"}, "1", "1"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"type": "string"}, "None", "None"),
+        ({"type": "integer"}, "None", None),
+        ({}, "False", False),
     ],
 )
 def test_a_parameter_gets_the_type_of_its_schema(schema, text, value):
