@@ -16,9 +16,12 @@ from os.path import commonprefix
 from typing import Any
 
 from rlvr.models.markup import CALL_FORMS, THINK_TAGS, THINKING, CallForm, Thinking, thinking_between
-from rlvr.types import Message, Tool, tool_call
+from rlvr.types import Message, Tool, digest, tool_call
 
 Rewrite = Callable[[list[Message]], list[Message]]
+
+CALL_ID_CHARACTERS = 9
+"""Some of Mistral's templates refuse a tool call's id of any other length."""
 
 
 class ChatTemplate:
@@ -79,12 +82,14 @@ class ChatTemplate:
         """Return a message whose content is a label."""
         return {"role": role, "content": self.label(name)}
 
-    def made_up_calls(self, *names: str) -> tuple[list[Message], list[Tool]]:
+    def made_up_calls(
+        self, *names: str, id_length: int = CALL_ID_CHARACTERS
+    ) -> tuple[list[Message], list[Tool]]:
         """Return a question, a reply that calls these tools, and their results; and a list of tools."""
         calls = []
         results = []
         for index, name in enumerate(names):
-            call_id = f"{index:09}"  # Mistral's templates refuse any other length.
+            call_id = str(index).zfill(id_length)
             calls.append(tool_call(call_id, self.label(name), {self.label("key"): self.label("value")}))
             result = self.made_up("tool", f"result_of_{index}")
             results.append(result | {"tool_call_id": call_id, "name": self.label(name)})
@@ -130,14 +135,14 @@ class ChatTemplate:
 
         before, _, after = self.probe([question, reply]).partition(self.label("thought"))
         closing, has_answer, _ = after.partition(self.label("answer"))
+        prompt = self.probe([question], prompt=True)
         source = str(self._tokenizer.chat_template)
         known = next((thinking for text, thinking in THINKING.items() if text in source), None)
-        if known is THINK_TAGS and has_answer and closing.strip() == "</think>":
+        if known is THINK_TAGS and before.startswith(prompt) and closing.strip() == "</think>":
             return replace(THINK_TAGS, closing=closing)  # Templates differ in the blank lines around it.
         if known or not has_answer:
             return known
 
-        prompt = self.probe([question], prompt=True)
         shared = commonprefix([before, prompt])  # noqa: RUF071 - these are no paths
         opening = before[len(re.sub(r"<[^<>]*\Z", "", shared)) :]  # Two tags may start alike.
         if not opening.strip():  # The prompt opens the thinking, with its last tag.
@@ -150,6 +155,7 @@ class ChatTemplate:
         """Find out how the template takes tool calls, and which markup it gives them."""
         messages, tools = self.made_up_calls("called")
         self._adopt_if_needed(_arguments_as_text, messages, tools)
+        self._adopt_if_needed(_short_call_ids, *self.made_up_calls("called", id_length=20))
 
         text = self.probe(messages, tools)
         reply = text.partition(self.label("question"))[2].partition(self.label("result_of_0"))[0]
@@ -251,6 +257,24 @@ def _arguments_as_text(messages: list[Message]) -> list[Message]:
                 arguments = json.dumps(arguments, ensure_ascii=False)
             calls.append(call | {"function": call["function"] | {"arguments": arguments}})
         rewritten.append(message | {"tool_calls": calls} if calls else message)
+    return rewritten
+
+
+def _short_call_ids(messages: list[Message]) -> list[Message]:
+    """Give the ids of calls and results `CALL_ID_CHARACTERS`. Data and agents bring ids of their own."""
+
+    def short(call_id: str) -> str:
+        return call_id if len(call_id) == CALL_ID_CHARACTERS else digest(call_id)[:CALL_ID_CHARACTERS]
+
+    rewritten = []
+    for message in messages:
+        if message.get("tool_calls"):
+            message = message | {
+                "tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]
+            }
+        elif "tool_call_id" in message:
+            message = message | {"tool_call_id": short(message["tool_call_id"])}
+        rewritten.append(message)
     return rewritten
 
 

@@ -17,14 +17,13 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from rlvr.errors import first_line
 from rlvr.models.chat import ChatFormat
+from rlvr.models.chat_template import CALL_ID_CHARACTERS
 from rlvr.models.markup import HERMES
 from rlvr.types import Message, Tool, digest, tool_call
 
 Parser = Callable[[str, Sequence[Tool]], Message]
 """A user's `model.reply_parser`: it is given a reply's text with its special tokens, and the tools."""
 
-CALL_ID_CHARACTERS = 9
-"""Some chat templates refuse a tool call's id of any other length."""
 MARKUP_PER_PIECE = 64
 """At each token of markup, the parser searches all that it was fed. A reply with more is fed in pieces."""
 

@@ -225,7 +225,7 @@ def trained(chat, messages, tools=TOOLS):
 
 
 def demonstration(family):
-    calls = [tool_call(f"{index:09}", "find", arguments) for index, arguments in enumerate([FIRST, SECOND])]
+    calls = [tool_call(f"call_{index}", "find", arguments) for index, arguments in enumerate([FIRST, SECOND])]
     results = [
         {"role": "tool", "tool_call_id": call["id"], "name": "find", "content": "Found"} for call in calls
     ]
@@ -512,8 +512,8 @@ def test_the_one_list_of_calls_that_earlier_mistral_models_write(tmp_path):
     calls = [{"name": "find", "arguments": arguments, "id": "abc123XYZ"} for arguments in (FIRST, SECOND)]
     assert arguments_of(read(chat, f"[TOOL_CALLS] {json.dumps(calls)}")[0]) == [FIRST, SECOND]
 
-    # Their templates refuse a reply that has both text and calls.
-    refusal = "{{ raise_exception('Not both.') if m.content }}"
+    # Their templates refuse a reply that has both text and calls, and an id that has not 9 characters.
+    refusal = "{{ raise_exception('No.') if m.content or c.id | length != 9 }}"
     chat = stand_in(tmp_path, vocabulary, template_with(call=refusal + call))
     assert "Let me look.[TOOL_CALLS][" in chat.text(demonstration(FAMILIES["Mistral"]), TOOLS)
 
