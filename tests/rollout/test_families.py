@@ -1,4 +1,4 @@
-"""Each family of models, through the gateway and through SFT. The replies are written out by hand."""
+"""Each family of models, through the gateway and through SFT. The expected replies are spelled out."""
 
 # ruff: noqa: RUF001 - DeepSeek's tokens have a full-width bar.
 
