@@ -125,7 +125,7 @@ def test_any_row_is_read_or_refused(tmp_path_factory, form, row):
 )
 def test_the_gateway_refuses_in_openais_shape_and_goes_on(tiny, monkeypatch, bodies):
     monkeypatch.setattr(gateway_module, "MAX_BODY_BYTES", 10**5)
-    fine = json.dumps({"messages": HELLO, "input": "Hello"}).encode()
+    fine = json.dumps({"messages": HELLO, "input": "Hello", "prompt": "Hello"}).encode()
 
     async def post(gateway, http, route, body):
         with gateway.session(0, Sampling(1)) as session:
@@ -136,7 +136,7 @@ def test_the_gateway_refuses_in_openais_shape_and_goes_on(tiny, monkeypatch, bod
 
     async def main():
         async with serving(tiny(), Scripted([5, EOS])) as gateway, aiohttp.ClientSession() as http:
-            for route in ("chat/completions", "responses"):
+            for route in ("chat/completions", "responses", "completions", "messages"):
                 odd = [b"", b"\xff", b"[" * 50_000, b" " * 200_000]
                 statuses = [await post(gateway, http, route, body) for body in [*odd, *bodies, fine]]
                 assert statuses[:4] + statuses[-1:] == [400, 400, 400, 413, 200]

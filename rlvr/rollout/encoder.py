@@ -28,11 +28,14 @@ class PromptEncoder:
 
     async def new_ids(self, prompt: Prompt) -> TokenArray:
         """Return the ids that follow a prompt's `known_ids`."""
-        result = self._encode(prompt.new_text)
+        ids = await self.ids(prompt.new_text)
+        return ids[1:] if prompt.repeats_stop else ids
+
+    async def ids(self, text: str) -> TokenArray:
+        """Return what `ChatFormat.ids` would."""
+        result = self._encode(text)
         if isinstance(result, Future):
-            result = await asyncio.shield(asyncio.wrap_future(result))  # Others may be waiting for it too.
-        if prompt.repeats_stop:
-            return result[1:]
+            return await asyncio.shield(asyncio.wrap_future(result))  # Others may be waiting for it too.
         return result
 
     def close(self) -> None:

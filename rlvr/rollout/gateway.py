@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server between agents and the policy, with one URL for each episode.
+"""A server of OpenAI's and Anthropic's APIs between agents and the policy, with one URL for each episode.
 
 An agent needs no changes to be trained: it is given a base URL, and the gateway records what it asks there.
 A reply is recorded once, and only if the agent was still there to receive it.
@@ -23,23 +23,25 @@ from openai import AsyncOpenAI
 
 from rlvr.engines.base import Route
 from rlvr.errors import first_line
+from rlvr.rollout.anthropic import error_body, make_message, message_events
 from rlvr.rollout.clock import LoopMeter
+from rlvr.rollout.completions import CompletionRequest, completion_events, completion_response
 from rlvr.rollout.config import RolloutConfig
-from rlvr.rollout.protocol import ChatRequest, RequestError, chat_events, chat_response
+from rlvr.rollout.ignored import IgnoredFields
+from rlvr.rollout.protocol import Answer, ChatRequest, RequestError, chat_events, chat_response
 from rlvr.rollout.responses import ResponsesRequest, make_response, response_events
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession, Sampling, tightest_limit
-from rlvr.types import Call
 
 MAX_BODY_BYTES = 2**26
 RETRY_HEADER = "x-stainless-retry-count"
-"""OpenAI's clients number their retries of a request in this header."""
+"""OpenAI's and Anthropic's clients number their retries of a request in this header."""
 
-Ask = Callable[[ChatRequest], Awaitable[Call]]
-"""Has the policy answer a request, and records the call."""
+Ask = Callable[[ChatRequest | CompletionRequest], Awaitable[list[Answer]]]
+"""Has the policy answer a request, and records the calls."""
 ApiReply = dict[str, Any] | Iterator[str]
 """A JSON body, or the events of a stream."""
 Api = Callable[[EpisodeSession, bytes, Ask], Awaitable[ApiReply]]
-"""Translates one of OpenAI's APIs: it reads a request's body, asks the policy, and writes the reply."""
+"""Serves one route: it reads a request's body, asks the policy, and writes the reply."""
 
 
 class Backend(Protocol):
@@ -49,8 +51,20 @@ class Backend(Protocol):
         """Announce an episode's next request. Call the result when it comes, or if none will."""
         ...
 
-    async def answer(self, session: EpisodeSession, request: ChatRequest, max_tokens: int | None) -> Call:
-        """Return the policy's reply. `max_tokens` is the limit of the request and the episode, if any."""
+    async def answer(
+        self, session: EpisodeSession, request: ChatRequest, max_tokens: int | None
+    ) -> list[Answer]:
+        """Return the policy's replies. `max_tokens` is the limit of the request and the episode, if any."""
+        ...
+
+    async def complete(
+        self, session: EpisodeSession, request: CompletionRequest, max_tokens: int | None
+    ) -> list[Answer]:
+        """Return the texts that follow plain prompts, those of the first prompt first."""
+        ...
+
+    async def count_tokens(self, session: EpisodeSession, request: ChatRequest) -> int:
+        """Return the length of a request's prompt."""
         ...
 
 
@@ -76,16 +90,22 @@ class Gateway:
         self._sessions: dict[str, EpisodeSession] = {}
         """The open sessions, by the token in their URL."""
         self._meter = LoopMeter()
+        self._ignored = IgnoredFields()
 
         self._in_flight = 0
         self._past_idle_seconds = 0.0
         self._idle_since = time.perf_counter()
 
         self._app = fastapi.FastAPI(openapi_url=None, exception_handlers={404: _no_route, 405: _no_route})
-        self._app.add_route(
-            "/episodes/{token}/v1/chat/completions", partial(self._serve, _chat_api), ["POST"]
-        )
-        self._app.add_route("/episodes/{token}/v1/responses", partial(self._serve, _responses_api), ["POST"])
+        routes: dict[str, Api] = {
+            "chat/completions": _chat_api,
+            "responses": _responses_api,
+            "completions": _completions_api,
+            "messages": _messages_api,
+            "messages/count_tokens": self._count_tokens_api,
+        }
+        for path, api in routes.items():
+            self._app.add_route(f"/episodes/{{token}}/v1/{path}", partial(self._serve, api), ["POST"])
 
     @property
     def idle_seconds(self) -> float:
@@ -137,7 +157,7 @@ class Gateway:
             del self._sessions[token]
 
     async def _serve(self, api: Api, http: fastapi.Request) -> Response:
-        """Answer one HTTP request, or refuse it in OpenAI's error format."""
+        """Answer one HTTP request, or refuse it."""
         try:
             session = self._sessions.get(http.path_params["token"])
             if session is None:
@@ -147,53 +167,60 @@ class Gateway:
                 ask = partial(self._answer_and_record, session, http, xxhash.xxh3_128_digest(body))
                 reply = await api(session, body, ask)
         except RequestError as error:
-            return JSONResponse(error.body, error.status)
+            return _refusal(http, error)
 
         if isinstance(reply, dict):
             return JSONResponse(reply)
         return Response("".join(reply), media_type="text/event-stream")
 
     async def _answer_and_record(
-        self, session: EpisodeSession, http: fastapi.Request, body_hash: bytes, request: ChatRequest
-    ) -> Call:
-        """Get a reply, and record it if its caller is still there. A retry gets the reply that it missed."""
+        self,
+        session: EpisodeSession,
+        http: fastapi.Request,
+        body_hash: bytes,
+        request: ChatRequest | CompletionRequest,
+    ) -> list[Answer]:
+        """Get the replies, and record them if their caller is still there. A retry gets those it missed."""
         # An agent may ask the same thing twice on purpose, so an equal body alone does not make a retry.
         is_retry = http.headers.get(RETRY_HEADER, "0") != "0" and body_hash in session.answers
         if not is_retry:
             session.answers[body_hash] = asyncio.create_task(self._answer(session, request))
-        call = await session.answers[body_hash]
+        answers = await session.answers[body_hash]
 
         # A reply that the agent never saw had no part in the reward, so it must not be trained on.
         if await http.is_disconnected() or session.ended.done():
-            return call
-        if not any(recorded is call for recorded in session.calls):
-            session.calls.append(call)
-        return call
+            return answers
+        if not any(recorded is answers[0].call for recorded in session.calls):
+            session.calls.extend(answer.call for answer in answers)
+        return answers
 
-    async def _answer(self, session: EpisodeSession, request: ChatRequest) -> Call:
-        """Ask the backend, within the episode's limits. Any failure but a bad request ends the episode."""
+    async def _answer(
+        self, session: EpisodeSession, request: ChatRequest | CompletionRequest
+    ) -> list[Answer]:
+        """Ask the backend, within the episode's limits."""
+        self._ignored.check(request.unread(), session.sampling)
         session.wants_json = request.wants_json
-        try:
-            if session.ended.done():
-                raise session.ended.result()
-            limit = tightest_limit(session.tokens_left(), request.max_tokens, request.max_completion_tokens)
-            with session.waiting(), self._busy():
-                call = await self._backend.answer(session, request, limit)
-        except RequestError:
-            raise
-        except EpisodeEnd as end:
-            session.end(end)
-            code = "context_length_exceeded" if end.outcome == "prompt_too_long" else end.outcome
-            raise RequestError(f"The episode has ended: {end}.", code) from end
-        except Exception as error:
-            session.end(error)
-            raise RequestError(f"The run has failed ({first_line(error)}).", "engine_failed") from error
+        with _failure_ends(session):
+            tokens_left = session.tokens_left(request.calls)
+            limit = tightest_limit(tokens_left, request.max_tokens, request.max_completion_tokens)
+            with session.waiting(request.calls), self._busy():
+                if isinstance(request, ChatRequest):
+                    answers = await self._backend.answer(session, request, limit)
+                else:
+                    answers = await self._backend.complete(session, request, limit)
 
         # The agent now has all its replies, so its next request may come soon.
         if not session.ended.done() and not session.in_flight:
             session.release_engine()
             session.release_engine = self._backend.expect(first=False)
-        return call
+        return answers
+
+    async def _count_tokens_api(self, session: EpisodeSession, body: bytes, _: Ask) -> ApiReply:
+        """Count the tokens of a request to Anthropic's Messages API. That is no call."""
+        request = session.anthropic_reader.read(body).as_chat(session.reader)
+        self._ignored.check(request.unread(), session.sampling)
+        with _failure_ends(session):
+            return {"input_tokens": await self._backend.count_tokens(session, request)}
 
     @contextmanager
     def _busy(self) -> Iterator[None]:
@@ -205,6 +232,24 @@ class Gateway:
         finally:
             self._in_flight -= 1
             self._idle_since = time.perf_counter()
+
+
+@contextmanager
+def _failure_ends(session: EpisodeSession) -> Iterator[None]:
+    """Run a block unless the episode has ended. Any failure in it but a bad request ends the episode."""
+    try:
+        if session.ended.done():
+            raise session.ended.result()
+        yield
+    except RequestError:
+        raise
+    except EpisodeEnd as end:
+        session.end(end)
+        code = "context_length_exceeded" if end.outcome == "prompt_too_long" else end.outcome
+        raise RequestError(f"The episode has ended: {end}.", code) from end
+    except Exception as error:
+        session.end(error)
+        raise RequestError(f"The run has failed ({first_line(error)}).", "engine_failed") from error
 
 
 def _raise_open_file_limit() -> None:
@@ -227,8 +272,7 @@ async def _read_body(http: fastapi.Request) -> bytes:
 async def _chat_api(session: EpisodeSession, body: bytes, ask: Ask) -> ApiReply:
     """Answer a request to the Chat Completions API."""
     request = session.reader.read(body)
-    call = await ask(request)
-    response = chat_response(call, request)
+    response = chat_response(await ask(request), request)
     return chat_events(response, request) if request.stream else response
 
 
@@ -236,12 +280,37 @@ async def _responses_api(session: EpisodeSession, body: bytes, ask: Ask) -> ApiR
     """Answer a request to the Responses API."""
     request = ResponsesRequest.parse(body)
     items = request.items(session.responses)
-    call = await ask(request.as_chat(items))
-    response = make_response(call, request)
+    (answer,) = await ask(request.as_chat(items))
+    response = make_response(answer, request)
     session.responses[response["id"]] = items + response["output"]
     return response_events(response) if request.stream else response
 
 
+async def _completions_api(session: EpisodeSession, body: bytes, ask: Ask) -> ApiReply:
+    """Answer a request to the Completions API."""
+    request = CompletionRequest.parse(body)
+    response = completion_response(await ask(request), request)
+    return completion_events(response, request) if request.stream else response
+
+
+async def _messages_api(session: EpisodeSession, body: bytes, ask: Ask) -> ApiReply:
+    """Answer a request to Anthropic's Messages API."""
+    request = session.anthropic_reader.read(body)
+    (answer,) = await ask(request.as_chat(session.reader))
+    message = make_message(answer, request)
+    return message_events(message) if request.stream else message
+
+
 async def _no_route(http: fastapi.Request, _: Any) -> Response:
-    """Refuse any other route, in OpenAI's error format."""
-    return JSONResponse(RequestError("Only POST chat/completions and responses are served.").body, 404)
+    """Refuse any other route."""
+    if "/v1/v1/" in http.url.path:
+        reason = "This client adds /v1 itself. Give it the episode's base URL without the /v1 at its end."
+    else:
+        reason = "Only POST chat/completions, responses, completions and messages are served."
+    return _refusal(http, RequestError(reason, status=404))
+
+
+def _refusal(http: fastapi.Request, error: RequestError) -> Response:
+    """Refuse a request in the error format of its API."""
+    body = error_body(error) if "/v1/messages" in http.url.path else error.body
+    return JSONResponse(body, error.status)

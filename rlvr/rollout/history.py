@@ -76,8 +76,8 @@ class History:
     """
 
     def __init__(self) -> None:
-        self._calls: dict[str, _EarlierCall] = {}
-        """By the key of the conversation that ends with the call's reply."""
+        self._calls: dict[str, list[_EarlierCall]] = {}
+        """By the key of the conversation that ends with their reply. With `n`, several may say the same."""
         self._nodes: dict[tuple[str, str, str], _Node] = {}
         """By the key of the conversation before the message, its role and its content."""
         self._renderer = Renderer()
@@ -98,7 +98,8 @@ class History:
         if not prompt.extends_call:
             self._last_branch = Tokenized(prompt.text, ids)
         prompt_hash = hash(prompt.text) if shown_whole else None
-        self._calls[_key_after(prompt.key, call.reply)] = _EarlierCall(call, len(prompt.text), prompt_hash)
+        alike = self._calls.setdefault(_key_after(prompt.key, call.reply), [])
+        alike.append(_EarlierCall(call, len(prompt.text), prompt_hash))
 
     def prompt(self, chat: ChatFormat, messages: list[Message], tools: list[Tool]) -> Prompt:
         """Render a request, and find the ids that it is already known to start with."""
@@ -144,7 +145,8 @@ class History:
                 self._nodes[place] = node
             key = node.key
 
-            earlier = self._calls.get(key) if message["role"] == "assistant" else None
+            alike = self._calls.get(key) if message["role"] == "assistant" else None
+            earlier = _source_of(message, alike) if alike else None
             if not node.complete or earlier is not node.earlier:
                 node.earlier = earlier
                 # Many clients drop reasoning. It is put back, since it is for the template to keep or strip.
@@ -174,6 +176,16 @@ class History:
             for index, earlier in reversed(replies):
                 if outline.keeps(index):
                     yield earlier
+
+
+def _source_of(message: Message, alike: list[_EarlierCall]) -> _EarlierCall:
+    """Of the calls that gave the same reply, return the last with a message's reasoning and calls' ids."""
+    if len(alike) > 1:
+        keys = message.keys() & {"reasoning_content", "tool_calls"}
+        for earlier in reversed(alike):
+            if all(earlier.call.reply.get(key) == message[key] for key in keys):
+                return earlier
+    return alike[-1]
 
 
 def _key_after(key: str, message: Message) -> str:

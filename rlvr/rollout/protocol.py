@@ -8,15 +8,19 @@ import json
 import operator
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PrivateAttr, ValidationError
 from pydantic_core import from_json
 
-from rlvr.types import Call, Message, Tool, arrays_of, tool_call
+from rlvr.types import Call, Message, Tool, tool_call
+
+MAX_CHOICES = 128
+"""The highest `n`, as at OpenAI."""
 
 
 class RequestError(Exception):
@@ -28,6 +32,42 @@ class RequestError(Exception):
         self.body = {
             "error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}
         }
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A call, and what the agent is told of it."""
+
+    call: Call
+    message: Message
+    """The reply, without any start that the agent gave it."""
+    prompt_tokens: int
+    sampled_tokens: int
+    stop: str | None = None
+    """The stop string that ended the reply, if one did."""
+    tokens: list[str] | None = None
+    """The text of each sampled token, if the request asks for log-probabilities and the call has them."""
+
+
+class Fields(BaseModel, extra="allow"):
+    """A request, or a part of one. It keeps the fields that it does not declare, for `rollout.ignored`."""
+
+    def unread(self) -> dict[str, Any]:
+        """Return the fields that the gateway does not act on."""
+        return dict(self.model_extra or {})
+
+
+def is_empty(value: Any) -> bool:
+    """Tell whether a field's value asks for nothing. 0 and false do ask for something."""
+    return value in (None, "", [], {})
+
+
+def unread_in(name: str, parts: Sequence[Fields | None]) -> dict[str, Any]:
+    """Return the unread fields of some parts of a request, each named as `NAME.FIELD`."""
+    unread = {}
+    for part in filter(None, parts):
+        unread |= {f"{name}.{key}": value for key, value in part.unread().items() if not is_empty(value)}
+    return unread
 
 
 def _join_parts(content: Any) -> Any:
@@ -61,7 +101,7 @@ class _FunctionWrapper(BaseModel):
     function: _Function
 
 
-class _Message(BaseModel):
+class _Message(Fields):
     """One message of a request."""
 
     role: str
@@ -69,6 +109,14 @@ class _Message(BaseModel):
     reasoning_content: Text = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[_FunctionWrapper] | None = None
     tool_call_id: str | None = None
+
+    def unread(self) -> dict[str, Any]:
+        """Return the fields that the gateway does not act on."""
+        unread = super().unread()
+        unread.pop("reasoning", None)  # A reply has it under both names.
+        if self.role == "tool":
+            unread.pop("name", None)  # It is known from the call.
+        return unread
 
 
 class _ResponseFormat(BaseModel):
@@ -78,10 +126,10 @@ class _ResponseFormat(BaseModel):
     json_schema: dict[str, Any] = Field(default_factory=dict, exclude_if=lambda schema: not schema)
 
 
-class RequestBody(BaseModel):
-    """What the requests of both APIs share.
+class RequestBody(Fields):
+    """What the requests of all APIs share.
 
-    Sampling settings such as `temperature` are ignored: the trainer's log-probabilities use the run's own.
+    Sampling settings such as `temperature` are left unread: the trainer's log-probabilities use the run's.
     """
 
     model: str = "policy"
@@ -100,7 +148,58 @@ class RequestBody(BaseModel):
             raise RequestError(f"{field}: {problem['msg']}") from error
 
 
-class ChatRequest(RequestBody):
+class Conversation(RequestBody):
+    """A request that brings the whole conversation. A `RequestReader` reads it."""
+
+    messages: list[Any]
+    _repeated: int = PrivateAttr(default=0)
+    """How many of the first messages the episode's last request had too."""
+
+    def follows(self, last: Any, repeated: int) -> None:
+        """Note that this request starts with so many of the last one's messages."""
+        self._repeated = repeated
+
+
+class PolicyRequest(RequestBody):
+    """A request that a backend answers: what chat completions and completions share."""
+
+    stop: str | list[str] | None = None
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    n: int | None = Field(default=None, ge=1, le=MAX_CHOICES)
+    logprobs: Any = None
+    # This is declared so as to refuse it. If it were ignored, the agent would not notice.
+    logit_bias: dict[str, float] | None = Field(default=None, max_length=0)
+    stream_options: dict[str, Any] | None = None
+
+    @property
+    def choices(self) -> int:
+        """How many replies to sample for a prompt."""
+        return self.n or 1
+
+    @property
+    def calls(self) -> int:
+        """How many calls the request makes."""
+        return self.choices
+
+    @property
+    def wants_logprobs(self) -> bool:
+        """Whether the reply is to list its tokens."""
+        return bool(self.logprobs)
+
+    @property
+    def wants_json(self) -> bool:
+        """Whether the request asks for JSON."""
+        return False
+
+    @property
+    def stops(self) -> list[str]:
+        """The stop strings, without empty ones."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return [stop for stop in stops or [] if stop]
+
+
+class ChatRequest(Conversation, PolicyRequest):
     """A request to the Chat Completions API."""
 
     messages: list[_Message] = Field(min_length=1)
@@ -108,21 +207,43 @@ class ChatRequest(RequestBody):
     tool_choice: Literal["auto", "none", "required"] | _FunctionWrapper | None = None
     parallel_tool_calls: bool | None = None
     response_format: _ResponseFormat | None = None
-    stop: str | list[str] | None = None
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
-    # These two are declared so as to refuse them. If they were ignored, the agent would not notice.
-    n: int | None = Field(default=None, ge=1, le=1)
-    logit_bias: dict[str, float] | None = Field(default=None, max_length=0)
-    stream_options: dict[str, Any] | None = None
+    continue_final_message: Any = None
     _plain: list[Message] = PrivateAttr(default_factory=list)
     """As many of `plain_messages` as have been made."""
+    _original: RequestBody | None = PrivateAttr(default=None)
+    """The request to another API that this one was translated from."""
+
+    def follows(self, last: Any, repeated: int) -> None:
+        """Take over the plain messages that the last request has made of the same messages."""
+        super().follows(last, repeated)
+        self._plain = last._plain[:repeated]
+
+    def stands_for(self, original: RequestBody) -> None:
+        """Note that this is the translation of another API's request."""
+        self._original = original
 
     @property
-    def stops(self) -> list[str]:
-        """The stop strings, without empty ones."""
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return [stop for stop in stops or [] if stop]
+    def is_translated(self) -> bool:
+        """Whether the agent sent this to another API."""
+        return self._original is not None
+
+    def unread(self) -> dict[str, Any]:
+        """Return the fields that the gateway does not act on."""
+        if self._original:
+            return self._original.unread()
+
+        unread = super().unread() | unread_in("messages", self.messages[self._repeated :])
+        unread["tools.strict"] = any(tool.function.strict for tool in self.tools or [])
+        if self.is_prefilled:
+            unread.pop("add_generation_prompt", None)  # vLLM wants it turned off for a prefill.
+        elif self.continue_final_message:
+            unread["continue_final_message"] = self.continue_final_message
+        return unread
+
+    @property
+    def is_prefilled(self) -> bool:
+        """Whether the last message is the start of the reply."""
+        return bool(self.continue_final_message) and self.messages[-1].role == "assistant"
 
     @property
     def schemas(self) -> list[Tool]:
@@ -142,38 +263,44 @@ class ChatRequest(RequestBody):
         return list(plain)
 
 
-class RequestReader:
-    """Reads one episode's chat requests, and validates only the messages that the last did not have.
+C = TypeVar("C", bound=Conversation)
+
+
+class RequestReader(Generic[C]):
+    """Reads one episode's requests to an API, and validates only the messages that the last did not have.
 
     Every request brings the whole conversation, so validating all of it would be quadratic in the turns.
     """
 
-    def __init__(self) -> None:
-        self._last: ChatRequest | None = None
+    def __init__(self, kind: type[C] = ChatRequest) -> None:
+        self._kind = kind
+        self._last: C | None = None
         self._last_raw_messages: list[Any] = []
         """The last request's messages, as JSON gave them."""
 
-    def read(self, body: bytes) -> ChatRequest:
-        """Return what `ChatRequest.parse` would."""
+    def read(self, body: bytes) -> C:
+        """Return what `parse` would."""
         try:
             fields = from_json(body)
         except ValueError:
             fields = None
         if not isinstance(fields, dict) or not isinstance(fields.get("messages"), list):
-            return ChatRequest.parse(body)  # This says what is wrong.
+            return self._kind.parse(body)  # This says what is wrong.
+        return self.read_fields(fields)
 
+    def read_fields(self, fields: dict[str, Any]) -> C:
+        """Read a request that is no longer JSON text. Its messages are kept, so they must not change."""
         raw_messages = fields["messages"]
         is_repeated = map(operator.eq, raw_messages, self._last_raw_messages)
         repeated = sum(takewhile(bool, is_repeated))  # No Python runs for each message.
         new_messages = raw_messages[repeated:]
 
         if self._last is None:
-            request = ChatRequest.parse(fields)
+            request = self._kind.parse(fields)
         else:
             # Pydantic takes a message that is already a model as it is.
-            fields["messages"] = self._last.messages[:repeated] + new_messages
-            request = ChatRequest.parse(fields)
-            request._plain = self._last._plain[:repeated]
+            request = self._kind.parse(fields | {"messages": self._last.messages[:repeated] + new_messages})
+            request.follows(self._last, repeated)
 
         self._last = request
         # The old copies are kept, because the plain messages share their strings.
@@ -228,51 +355,79 @@ def to_openai(message: Message) -> Message:
     return wire_message
 
 
-def chat_response(call: Call, request: ChatRequest) -> dict[str, Any]:
-    """Return a recorded call as the body of a chat completion."""
-    message = to_openai(call.reply)
-    if "reasoning_content" in message:
-        message["reasoning"] = message["reasoning_content"]  # Clients know it by either name.
-
-    if "tool_calls" in message:
-        finish_reason = "tool_calls"
-    elif call.truncated:
-        finish_reason = "length"
-    else:
-        finish_reason = "stop"
-
-    arrays = arrays_of(call)
-    prompt_tokens = len(arrays.prompt_ids)
-    completion_tokens = len(arrays.sampled_ids)
+def chat_response(answers: list[Answer], request: ChatRequest) -> dict[str, Any]:
+    """Return the answers to a request as the body of a chat completion."""
     return {
         "id": f"chatcmpl-{secrets.token_hex(12)}",
         "object": "chat.completion",
         "created": int(time.time()),
         "model": request.model,
-        "choices": [{"index": 0, "message": message, "finish_reason": finish_reason}],
-        "usage": {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-        },
+        "choices": [_choice(index, answer) for index, answer in enumerate(answers)],
+        "usage": usage_of(answers, request),
+    }
+
+
+def _choice(index: int, answer: Answer) -> dict[str, Any]:
+    """Return an answer as one choice of a chat completion."""
+    message = to_openai(answer.message)
+    if "reasoning_content" in message:
+        message["reasoning"] = message["reasoning_content"]  # Clients know it by either name.
+
+    if "tool_calls" in message:
+        finish_reason = "tool_calls"
+    elif answer.call.truncated:
+        finish_reason = "length"
+    else:
+        finish_reason = "stop"
+
+    logprobs = {"content": token_logprobs(answer), "refusal": None} if answer.tokens else None
+    return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": finish_reason}
+
+
+def token_logprobs(answer: Answer) -> list[dict[str, Any]]:
+    """Return an entry for each sampled token, or none if the request did not ask for them."""
+    if answer.tokens is None:
+        return []
+    entries = []
+    for token, logprob in zip(answer.tokens, answer.call.logprobs, strict=True):
+        is_whole = "\N{REPLACEMENT CHARACTER}" not in token  # A token may hold only a part of a character.
+        token_bytes = list(token.encode()) if is_whole else None
+        entries.append({"token": token, "logprob": logprob, "bytes": token_bytes, "top_logprobs": []})
+    return entries
+
+
+def usage_of(answers: list[Answer], request: PolicyRequest) -> dict[str, int]:
+    """Count the tokens of the answers to a request. A prompt counts once, however many replies it has."""
+    prompt_tokens = sum(answer.prompt_tokens for answer in answers[:: request.choices])
+    completion_tokens = sum(answer.sampled_tokens for answer in answers)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
     }
 
 
 def chat_events(response: dict[str, Any], request: ChatRequest) -> Iterator[str]:
-    """Yield a finished chat completion as the server-sent events of a stream, its reply in one delta."""
-    (choice,) = response["choices"]
-    delta = dict(choice["message"])
-    if "tool_calls" in delta:
-        delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
+    """Yield a finished chat completion as the server-sent events of a stream, each reply in one delta."""
+    parts = []
+    for choice in response["choices"]:
+        delta = dict(choice["message"])
+        if "tool_calls" in delta:
+            delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
 
-    chunks = [
-        {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
-        {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
-    ]
+        empty = {"index": choice["index"], "delta": {}, "finish_reason": None}
+        parts.append(empty | {"delta": delta})
+        # OpenAI's client may count the log-probabilities of a choice's first part twice.
+        parts.append(empty | {"logprobs": choice["logprobs"], "finish_reason": choice["finish_reason"]})
+    return choice_events(response | {"object": "chat.completion.chunk"}, parts, request)
+
+
+def choice_events(response: dict[str, Any], parts: list[Any], request: PolicyRequest) -> Iterator[str]:
+    """Yield a server-sent event for each part of a choice, and then those that end the stream."""
+    chunks = [{"choices": [part], "usage": None} for part in parts]
     if request.stream_options and request.stream_options.get("include_usage"):
-        chunks.append({"choices": [], "usage": response["usage"]})
+        chunks.append({"choices": []})
 
-    shared_fields = response | {"object": "chat.completion.chunk", "usage": None}
     for chunk in chunks:
-        yield f"data: {json.dumps(shared_fields | chunk)}\n\n"
+        yield f"data: {json.dumps(response | chunk)}\n\n"
     yield "data: [DONE]\n\n"

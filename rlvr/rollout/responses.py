@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import Field
 
-from rlvr.rollout.protocol import ChatRequest, RequestBody, RequestError, to_openai
-from rlvr.types import Call, Message, arrays_of, tool_call
+from rlvr.rollout.protocol import Answer, ChatRequest, RequestBody, RequestError, to_openai, token_logprobs
+from rlvr.types import Message, tool_call
 
 Item = dict[str, Any]
 """A piece of a conversation in this API: a message, reasoning, a function call or its output."""
@@ -26,8 +26,16 @@ class ResponsesRequest(RequestBody):
     text: dict[str, Any] | None = None
     max_output_tokens: int | None = None
     previous_response_id: str | None = None
+    include: Any = None
     conversation: None = Field(default=None)
     """Refused, since the gateway stores no conversations, and to ignore it would lose their messages."""
+
+    def unread(self) -> dict[str, Any]:
+        """Return the fields that the gateway does not act on."""
+        unread = super().unread()
+        unread |= {f"text.{key}": value for key, value in (self.text or {}).items() if key != "format"}
+        unread["tools.strict"] = any(tool.get("strict") for tool in self.tools or [])
+        return unread
 
     def items(self, earlier: dict[str, list[Item]]) -> list[Item]:
         """Return the whole conversation. `earlier` has that of each earlier response, by its id."""
@@ -63,7 +71,7 @@ class ResponsesRequest(RequestBody):
         if isinstance(response_format, dict):  # Chat completions have the schema one level deeper.
             response_format = response_format | {"json_schema": response_format}
 
-        return ChatRequest.parse(
+        request = ChatRequest.parse(
             {
                 "model": self.model,
                 "messages": messages,
@@ -72,8 +80,11 @@ class ResponsesRequest(RequestBody):
                 "parallel_tool_calls": self.parallel_tool_calls,
                 "response_format": response_format,
                 "max_tokens": self.max_output_tokens,
+                "logprobs": isinstance(self.include, list) and "message.output_text.logprobs" in self.include,
             }
         )
+        request.stands_for(self)
+        return request
 
 
 def _as_chat_tool(tool: Item) -> Item:
@@ -121,11 +132,11 @@ def _continues_reply(previous: Message, message: Message) -> bool:
     return "content" in message and "content" not in previous  # A reply has only one text.
 
 
-def make_response(call: Call, request: ResponsesRequest) -> dict[str, Any]:
-    """Return a recorded call as the body of a response."""
-    arrays = arrays_of(call)
-    input_tokens = len(arrays.prompt_ids)
-    output_tokens = len(arrays.sampled_ids)
+def make_response(answer: Answer, request: ResponsesRequest) -> dict[str, Any]:
+    """Return an answer as the body of a response."""
+    call = answer.call
+    input_tokens = answer.prompt_tokens
+    output_tokens = answer.sampled_tokens
     return {
         "id": f"resp_{secrets.token_hex(12)}",
         "object": "response",
@@ -133,7 +144,7 @@ def make_response(call: Call, request: ResponsesRequest) -> dict[str, Any]:
         "model": request.model,
         "status": "incomplete" if call.truncated else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if call.truncated else None,
-        "output": _output_items(call.reply),
+        "output": _output_items(answer),
         "tools": request.tools or [],
         "tool_choice": request.tool_choice or "auto",
         "parallel_tool_calls": request.parallel_tool_calls is not False,
@@ -147,16 +158,18 @@ def make_response(call: Call, request: ResponsesRequest) -> dict[str, Any]:
     }
 
 
-def _output_items(reply: Message) -> list[Item]:
+def _output_items(answer: Answer) -> list[Item]:
     """Split a reply into an item for its reasoning, one for its text, and one for each tool call."""
-    reply = to_openai(reply)
+    reply = to_openai(answer.message)
     items: list[Item] = []
     if reply.get("reasoning_content"):
         content = [{"type": "reasoning_text", "text": reply["reasoning_content"]}]
         items.append({"type": "reasoning", "summary": [], "content": content})
     if reply["content"] is not None:
-        content = [{"type": "output_text", "text": reply["content"], "annotations": []}]
-        items.append({"type": "message", "role": "assistant", "content": content})
+        part = {"type": "output_text", "text": reply["content"], "annotations": []}
+        if answer.tokens:
+            part["logprobs"] = token_logprobs(answer)
+        items.append({"type": "message", "role": "assistant", "content": [part]})
     for call in reply.get("tool_calls", []):
         items.append({"type": "function_call", "call_id": call["id"]} | call["function"])
 
@@ -190,10 +203,11 @@ def _item_events(index: int, item: Item) -> Iterator[dict[str, Any]]:
         yield {"type": "function_call_arguments.delta", "delta": item["arguments"]} | location
     elif item["type"] == "message":
         part = item["content"][0]
+        logprobs = part.get("logprobs", [])
         location["content_index"] = 0
-        yield {"type": "content_part.added", "part": part | {"text": ""}} | location
-        yield {"type": "output_text.delta", "delta": part["text"], "logprobs": []} | location
-        yield {"type": "output_text.done", "text": part["text"], "logprobs": []} | location
+        yield {"type": "content_part.added", "part": part | {"text": "", "logprobs": []}} | location
+        yield {"type": "output_text.delta", "delta": part["text"], "logprobs": logprobs} | location
+        yield {"type": "output_text.done", "text": part["text"], "logprobs": logprobs} | location
         yield {"type": "content_part.done", "part": part} | location
 
     yield {"type": "output_item.done", "output_index": index, "item": item}

@@ -12,11 +12,13 @@ from openai import AsyncOpenAI
 from pydantic_core import to_json
 
 from rlvr.engines.base import Route
+from rlvr.rollout.anthropic import MessagesRequest
 from rlvr.rollout.clock import EpisodeClock, LoopMeter
 from rlvr.rollout.config import RolloutConfig
+from rlvr.rollout.continuations import Continuations
 from rlvr.rollout.history import History
-from rlvr.rollout.protocol import RequestReader, to_openai
-from rlvr.types import Call, Message, Outcome, Tool, arrays_of
+from rlvr.rollout.protocol import Answer, ChatRequest, RequestReader, to_openai
+from rlvr.types import Call, Message, Outcome, Tool, arrays_of, derive_seed
 
 calling_agent = ContextVar("calling_agent", default="")
 """The name of the Agents SDK agent that is making the current call."""
@@ -62,14 +64,15 @@ class EpisodeSession:
 
         self.calls: list[Call] = []
         """The calls whose replies reached the agent. The episode shares this list."""
-        self.reader = RequestReader()
+        self.reader = RequestReader(ChatRequest)
+        self.anthropic_reader = RequestReader(MessagesRequest)
         self.history = History()
-        self.requests = 0
-        """How many requests have been given a sampling seed."""
+        self.continuations = Continuations()
+        self._seeds_taken = 0
         self.in_flight = 0
-        """How many requests the policy is working on."""
-        self.answers: dict[bytes, asyncio.Task[Call]] = {}
-        """The latest answer to each request, by the hash of its body, in case the client retries."""
+        """How many calls the policy is working on."""
+        self.answers: dict[bytes, asyncio.Task[list[Answer]]] = {}
+        """The latest answers to each request, by the hash of its body, in case the client retries."""
         self.responses: dict[str, list[dict[str, Any]]] = {}
         """The conversation up to and including each response of the Responses API, by its id."""
 
@@ -107,32 +110,38 @@ class EpisodeSession:
         self.clock.stop()
         self.release_engine()
 
-    def tokens_left(self) -> int | None:
-        """Return how many more tokens the episode may sample, or None if there is no such limit.
+    def take_seeds(self, calls: int) -> list[int]:
+        """Return the sampling seeds of the episode's next calls."""
+        first = self._seeds_taken
+        self._seeds_taken += calls
+        return [derive_seed(self.seed, number) for number in range(first, self._seeds_taken)]
+
+    def tokens_left(self, calls: int) -> int | None:
+        """Return how many tokens each of so many more calls may sample, or None if there is no such limit.
 
         Raises:
-            EpisodeEnd: If the episode has used up its turns or its tokens.
+            EpisodeEnd: If the episode has too few turns or tokens left for the calls.
         """
         max_turns = self._config.max_turns
-        if max_turns and len(self.calls) + self.in_flight >= max_turns:
+        if max_turns and len(self.calls) + self.in_flight + calls > max_turns:
             raise EpisodeEnd("turn_limit", f"it wanted more than rollout.max_turns={max_turns} calls")
 
         max_tokens = self._config.max_episode_tokens
         if max_tokens is None:
             return None
         sampled = sum(len(arrays_of(call).sampled_ids) for call in self.calls)
-        if sampled >= max_tokens:
+        if sampled + calls > max_tokens:
             raise EpisodeEnd("token_limit", f"it used up rollout.max_episode_tokens={max_tokens}")
-        return max_tokens - sampled
+        return (max_tokens - sampled) // calls
 
     @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Count a request as in flight for the length of the block."""
-        self.in_flight += 1
+    def waiting(self, calls: int) -> Iterator[None]:
+        """Count some calls as in flight for the length of the block."""
+        self.in_flight += calls
         try:
             yield
         finally:
-            self.in_flight -= 1
+            self.in_flight -= calls
 
     def _time_is_up(self) -> None:
         """End the episode for its time limit."""
