@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlvr.cli.new import import_root, shipped_root, templates
-from rlvr.config.schema import Config, validate
+from rlvr.config.schema import validate
 from rlvr.config.template import Template
 from rlvr.errors import RunError
 from rlvr.launch.main import start
 from rlvr.runs.ownership import owned
+from rlvr.runtime.interrupts import Interrupts
 from rlvr.runtime.plan import Plan
 from rlvr.types import Episode, Task
 
@@ -55,15 +56,17 @@ def try_task(template: str, overrides: Sequence[str], task: int) -> None:
                 f"--task: there are {len(tasks)} training tasks. Give a number from 0 to {len(tasks) - 1}."
             )
         with owned(plan.directory):
-            episode = asyncio.run(_roll_out(evaluation, config, task, tasks[task]))
+            episode = asyncio.run(_roll_out(evaluation, plan, task, tasks[task]))
     log.info(transcript(tasks[task], episode, evaluation.chat, config.train.agents))
 
 
-async def _roll_out(evaluation: "StandaloneEval", config: Config, number: int, task: Task) -> Episode:
+async def _roll_out(evaluation: "StandaloneEval", plan: Plan, number: int, task: Task) -> Episode:
     """Start the engine, and roll out one graded episode at the temperature of training."""
     from rlvr.rollout.session import Sampling
 
+    config = plan.config
     async with AsyncExitStack() as stack:
+        stack.enter_context(Interrupts().installed(plan.directory.stop_request, in_job=False))
         await evaluation.start(stack)
         collector = evaluation.rollout_worker.collector
         sampling = Sampling(config.by_stage[0].rollout.temperature)

@@ -65,6 +65,7 @@ class _TimedCoroutine(Coroutine[Any, Any, Any]):
     def __init__(self, work: Coroutine[Any, Any, Any], meter: LoopMeter) -> None:
         self._work = work
         self._meter = meter
+        self.clock = _running_for.get()
 
     def send(self, value: Any, /) -> Any:
         """Run a step."""
@@ -85,6 +86,11 @@ class _TimedCoroutine(Coroutine[Any, Any, Any]):
         return getattr(self._work, name)  # anyio and tracebacks look at a task's frame.
 
 
+def clock_of(task: asyncio.Task[Any]) -> "EpisodeClock | None":
+    """Return the clock of the episode that has started a task, if one has. Any thread may ask."""
+    return getattr(task.get_coro(), "clock", None)
+
+
 class EpisodeClock:
     """A countdown that starts when it is made, and calls `expire` once an episode has used up its time."""
 
@@ -93,7 +99,7 @@ class EpisodeClock:
         """The part of the loop's busy time that went to this episode's tasks."""
         self._seconds_left = seconds
         self._meter = meter
-        self._expire = expire
+        self.expire = expire
         self._pauses = 0
         self._start()
 
@@ -139,4 +145,4 @@ class EpisodeClock:
         if self._seconds_left > 0:
             self._start()
         else:
-            self._expire()
+            self.expire()

@@ -7,7 +7,6 @@ A reply is recorded once, and only if the agent was still there to receive it.
 import asyncio
 import resource
 import secrets
-import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +22,7 @@ from openai import AsyncOpenAI
 
 from rlvr.engines.base import Route
 from rlvr.errors import first_line
+from rlvr.rollout.blocked_loop import BlockedLoopWatch, Listener
 from rlvr.rollout.clock import LoopMeter
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.protocol import ChatRequest, RequestError, chat_events, chat_response
@@ -99,7 +99,9 @@ class Gateway:
         self._meter.install()
         _raise_open_file_limit()
 
-        listener = socket.create_server(("127.0.0.1", 0))
+        listener = Listener()
+        self._watch = BlockedLoopWatch(listener, self._sessions, self._config.max_episode_seconds)
+        self._watch.start()
         self._url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(self._app, lifespan="off", log_config=None, timeout_graceful_shutdown=1)
         self._server = _Server(config)
@@ -112,6 +114,7 @@ class Gateway:
 
     async def close(self) -> None:
         """Stop listening."""
+        self._watch.close()
         self._server.should_exit = True
         await self._serving
 

@@ -9,8 +9,9 @@ import functools
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 
 POLL_SECONDS = 1.0
 SIGNAL = signal.SIGURG
@@ -26,6 +27,7 @@ class _Watch:
 
     def __init__(self) -> None:
         self.deadlines: dict[object, float] = {}
+        self.handlers: list[Callable[[FrameType | None], None]] = []
         self._last_seen: object = None
         signal.signal(SIGNAL, self._on_signal)
         threading.Thread(target=self._poll, name="blocked-loop", daemon=True).start()
@@ -36,10 +38,13 @@ class _Watch:
             time.sleep(POLL_SECONDS)
             now = time.monotonic()
             if any(deadline < now for deadline in self.deadlines.copy().values()):
-                signal.pthread_kill(threading.main_thread().ident or 0, SIGNAL)
+                signal_main_thread()
 
-    def _on_signal(self, *_: object) -> None:
+    def _on_signal(self, _: int, frame: FrameType | None) -> None:
         """Raise in the running task, if it is overdue and was also running at the last signal."""
+        for handler in self.handlers:
+            handler(frame)
+
         task = None
         with suppress(RuntimeError):  # The loop has ended.
             task = asyncio.current_task()
@@ -55,6 +60,16 @@ class _Watch:
 def _watch() -> _Watch:
     """Return the process's one watch."""
     return _Watch()
+
+
+def handlers() -> list[Callable[[FrameType | None], None]]:
+    """Return the list of other functions that the signal calls, with the frame that it has interrupted."""
+    return _watch().handlers
+
+
+def signal_main_thread() -> None:
+    """Have the main thread run the signal's handlers, even if it is waiting in a system call."""
+    signal.pthread_kill(threading.main_thread().ident or 0, SIGNAL)
 
 
 @contextmanager

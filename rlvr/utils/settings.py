@@ -16,6 +16,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, Valida
 from rlvr.errors import RunError, first_line
 from rlvr.utils.exits import exit_as_error
 
+named_packages: set[str] = set()
+"""The top-level packages of the functions that a config has named. They are the user's, even if installed."""
+
 
 class Section(BaseModel):
     """A part of the config. Unknown keys are refused, and attribute docstrings are its reference."""
@@ -67,6 +70,7 @@ def bound(key: str, path: str, template: str, arguments: dict[str, Any]) -> part
             f"{key}: cannot import {path} ({first_line(error)}). "
             "Write package.module.function, or .module.function for a file in the template."
         ) from error
+    named_packages.add(module.__name__.partition(".")[0])
     function.bound_from = (key, path, template, arguments)
     return function
 

@@ -1,0 +1,138 @@
+"""A run can be stopped whatever the user's code is doing to the event loop."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.launching import metrics, output_of, start, wait_for
+
+DRIVER = """
+import asyncio, ctypes, re, sys, time
+from pathlib import Path
+from rlvr.runtime import interrupts
+from rlvr.utils import stalls
+
+stalls.PATIENCE_SECONDS = 0.4
+interrupts.STUCK_SECONDS = 2
+
+def stubborn():
+    while True:
+        try:
+            time.sleep(100)
+        except BaseException:
+            pass
+
+async def block():
+    print("blocking", flush=True)
+    exec(compile(sys.argv[1], __file__, "exec"))
+
+async def main():
+    stops = interrupts.Interrupts()
+    with stops.installed(Path(__file__).with_name("stop"), in_job=False):
+        try:
+            if sys.argv[2] == "tasks":
+                await asyncio.gather(*(block() for _ in range(20)), return_exceptions=True)
+            elif sys.argv[2] == "held":
+                with stops.held():
+                    await block()
+                    await asyncio.sleep(0.1)
+                    print("whole")
+            else:
+                await block()
+        except asyncio.CancelledError:
+            await asyncio.sleep(0.1)
+            print("saved")
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture
+def blocked(tmp_path):
+    """Return a function that starts a small driver, and waits until it runs some blocking code."""
+    processes = []
+
+    def run(code, where="tasks"):
+        (tmp_path / "driver.py").write_text(DRIVER)
+        command = [sys.executable, tmp_path / "driver.py", code, where]
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        processes.append(process)
+        assert process.stdout.readline() == "blocking\n"
+        time.sleep(0.1)
+        return process
+
+    yield run
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+@pytest.mark.parametrize(
+    ("code", "where", "number"),
+    [
+        ("time.sleep(100)", "tasks", signal.SIGINT),
+        ("time.sleep(100)", "loop", signal.SIGTERM),
+        ("time.sleep(100)", "tasks", None),
+        ("while True: pass", "tasks", signal.SIGTERM),
+        ("re.match('(a+)+b', 'a' * 99)", "loop", signal.SIGINT),
+    ],
+)
+def test_one_request_is_enough_and_the_saving_is_not_cut_short(blocked, tmp_path, code, where, number):
+    process = blocked(code, where)
+    if number:
+        process.send_signal(number)
+    else:
+        (tmp_path / "stop").touch()
+    assert process.communicate(timeout=40)[0].endswith("saved\n")
+
+
+def test_a_change_of_state_is_finished_first(blocked):
+    process = blocked("time.sleep(1.5)", "held")
+    process.terminate()
+    assert process.communicate(timeout=40)[0].endswith("whole\nsaved\n")
+
+
+def test_code_that_will_not_let_go_is_named_and_left(blocked):
+    process = blocked("stubborn()")
+    process.terminate()
+    assert "Stopping without saving, since __main__.stubborn" in process.communicate(timeout=40)[0]
+    assert process.returncode == 130
+
+
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [("stubborn()", 130), ("while True: pass", 130), ("list(map(ctypes.PyDLL(None).sleep, [20] * 3))", -9)],
+)
+def test_a_second_ctrl_c_always_exits(blocked, code, status):
+    process = blocked(code, "held")
+    process.send_signal(signal.SIGINT)
+    time.sleep(1.5)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(20) == status
+
+
+async def hangs_later(client, task, run):
+    await client.chat.completions.create(model="policy", messages=task.messages)
+    if len(metrics(Path(run))) > 1:
+        time.sleep(1000)  # noqa: ASYNC251
+
+
+def test_a_launch_names_the_agent_that_blocks_and_ctrl_c_saves_it(tiny, tmp_path):
+    run = tmp_path / "run"
+    agent = f"agent={{_target_:tests.runtime.test_interrupts.hangs_later,run:{run}}}"
+    process = start(tiny(), run, agent, "train.steps=1000", "checkpoint.every=0", "checkpoint.keep_best=0")
+    try:
+        wait_for(lambda: metrics(run) and "blocks the event loop" in output_of(run).read_text())
+        os.kill(process.pid, signal.SIGINT)
+        process.join(60)
+        assert process.exitcode == 130
+    finally:
+        process.kill()
+    assert (run / f"checkpoints/step-{metrics(run)[-1]['step']:06}").exists()
+    assert "hangs_later" in output_of(run).read_text()
+    assert "Traceback" not in output_of(run).read_text()
