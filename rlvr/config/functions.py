@@ -8,8 +8,11 @@ from typing import Any
 from rlvr.algorithms.advantages import Advantages
 from rlvr.config.schema import Config
 from rlvr.config.template import Template
+from rlvr.errors import RunError
 from rlvr.rewards.grader import Grader
-from rlvr.utils.settings import Target, bound, load_target
+from rlvr.rollout.command import Command
+from rlvr.rollout.signatures import takes_client, wants_is_eval
+from rlvr.utils.settings import Target, bound, checked_arguments, load_target
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,21 @@ def make_advantages(config: Config, template: Template) -> Advantages:
 
 def _load_agent(target: Target, template: str, grader: Grader) -> Callable[..., Any]:
     """Import what `agent` names. It is given the run's sandbox if it has a parameter of that name."""
-    function = bound("agent", target["_target_"], template, {})
-    if "sandbox" in inspect.signature(function).parameters:
-        grader.needs_sandbox = True  # The grader starts the sandbox, whether or not the reward uses it.
-        target = target | {"sandbox": grader.tools.sandbox}
+    arguments = dict(target)
+    path = arguments.pop("_target_")
+    if path == "command":
+        return Command(**checked_arguments("agent", path, Command, arguments))
 
-    # An async function is the agent itself. Any other makes an SDK agent or an environment for a task.
-    if inspect.iscoroutinefunction(function):
-        return load_target("agent", target, template, "client", "task")
-    return load_target("agent", target, template, "task")
+    wants_sandbox = "sandbox" in inspect.signature(bound("agent", path, template, {})).parameters
+    if wants_sandbox:
+        grader.needs_sandbox = True  # The grader starts the sandbox, whether or not the reward uses it.
+        arguments["sandbox"] = grader.tools.sandbox
+    agent = bound("agent", path, template, arguments)
+
+    parameters = ["client", "task"] if takes_client(agent) else ["task"]
+    for_each_episode = {"is_eval": False} if wants_is_eval(agent) else {}
+    load_target("agent", target | arguments | for_each_episode, template, *parameters)  # It checks the call.
+
+    if wants_sandbox and "client" in parameters and not inspect.iscoroutinefunction(agent):
+        raise RunError(f"agent: {path} takes the sandbox, whose methods are async. Make it an `async def`.")
+    return agent

@@ -34,7 +34,7 @@ class Config(RewardConfig):
     model: ModelConfig
     data: DataConfig
     agent: Target | None = None
-    """A function, as in docs/agents.md; other keys are its arguments. Left out, one call with the prompt."""
+    """A function or `command`, with its arguments (docs/agents.md). Left out, one call with the prompt."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()

@@ -1,7 +1,7 @@
 """Run one episode of a user's agent, and decide how it ended.
 
-An agent is an async function of an OpenAI client and a task, or a factory that makes an Agents SDK agent or
-an environment from a task. Without an agent, an episode is one call of the policy.
+An agent is a function of an OpenAI client and a task, a factory that makes an Agents SDK agent or an
+environment from a task, or a command. Without an agent, an episode is one call of the policy.
 
 The outcome keeps the policy's mistakes, which are graded, apart from failures of the agent's code, which
 must never become a reward.
@@ -20,8 +20,11 @@ from openai import LengthFinishReasonError
 from pydantic import ValidationError
 
 from rlvr.errors import RunError, first_line
+from rlvr.rollout.command import Command
 from rlvr.rollout.environment import run_environment
+from rlvr.rollout.plain_agent import run_plain_agent
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession
+from rlvr.rollout.signatures import takes_client, with_is_eval
 from rlvr.types import Episode, Outcome, Task
 from rlvr.utils.concurrency import unless_failed
 from rlvr.utils.exits import exit_as_error
@@ -30,7 +33,7 @@ from rlvr.utils.settings import name_of
 log = logging.getLogger(__name__)
 
 Agent = Callable[..., Any]
-"""An async function of a client and a task; or a factory of an SDK agent or an environment, from a task."""
+"""A function of a client and a task; a factory of an SDK agent or an environment; or a `Command`."""
 
 GRACE_SECONDS = 10
 """How long an agent may take to clean up, once its episode has ended."""
@@ -74,6 +77,8 @@ async def _run_agent(agent: Agent | None, task: Task, episode: Episode, session:
     if agent is None:
         await session.ask(task.messages)
         return session.calls[-1].reply["content"]
+    if isinstance(agent, Command):
+        return await agent(task, session)
     with exit_as_error(name_of(agent)):
         return await _run_users_agent(agent, task, episode, session)
 
@@ -81,10 +86,13 @@ async def _run_agent(agent: Agent | None, task: Task, episode: Episode, session:
 async def _run_users_agent(agent: Agent, task: Task, episode: Episode, session: EpisodeSession) -> Any:
     """Run an agent of any kind, and return its final answer."""
     sdk = _sdk_adapter()  # Importing it switches tracing off, which a function that uses the SDK needs too.
+    function = with_is_eval(agent, is_eval=session.sampling.is_eval)
     if inspect.iscoroutinefunction(agent):
-        return await agent(session.client, task)
+        return await function(session.client, task)
+    if takes_client(agent):
+        return await run_plain_agent(function, task, session, GRACE_SECONDS)
 
-    instance = agent(task)
+    instance = function(task)
     sdk = sdk or _sdk_adapter()  # The factory may be the first to import the SDK.
     if sdk and isinstance(instance, sdk.agents.Agent):
         return await sdk.run_sdk_agent(instance, task, session)
@@ -92,7 +100,7 @@ async def _run_users_agent(agent: Agent, task: Task, episode: Episode, session: 
         return await run_environment(instance, episode, session)
     raise RunError(
         f"agent: the function returned {type(instance).__name__}. Return an Agents SDK agent or an object "
-        "with reset and step, or write an async function of a client and a task."
+        "with reset and step, or write a function of a client and a task."
     )
 
 
@@ -118,7 +126,7 @@ def _is_policys_mistake(error: Exception, agent: Agent | None, session: EpisodeS
     sdk = _sdk_adapter()
     if sdk and isinstance(error, sdk.POLICY_MISTAKES):
         return True
-    if not inspect.iscoroutinefunction(agent):
+    if agent is None or isinstance(agent, Command) or not takes_client(agent):
         return False  # An environment has to take any reply.
     if session.parse_error:
         return True

@@ -6,6 +6,7 @@ baseline. A failure of the engine stops the run.
 
 import asyncio
 import logging
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -16,6 +17,7 @@ from rlvr.errors import RunError, first_line
 from rlvr.rewards.base import Attempt, Peers
 from rlvr.rewards.grader import Grader
 from rlvr.rollout.agent import Agent, run_episode
+from rlvr.rollout.command import Command
 from rlvr.rollout.gateway import Gateway
 from rlvr.rollout.session import EpisodeSession, Sampling
 from rlvr.types import Episode, Group, Progress, Task, derive_seed
@@ -38,6 +40,7 @@ class Collector:
         self._grader = grader
         self._unusable_rollouts = 0
         self._starts = asyncio.Semaphore(STARTS_AT_ONCE)
+        self._slots = asyncio.Semaphore(agent.concurrency if isinstance(agent, Command) else sys.maxsize)
 
     async def collect(
         self, tasks: Mapping[int, Task], size: int, sampling: Sampling, seed: int, progress: Progress
@@ -75,10 +78,7 @@ class Collector:
         peers = Peers(size)
 
         async def run_and_grade(index: int) -> Episode:
-            with self._gateway.session(derive_seed(seed, draw, index), sampling, route) as session:
-                await self._wait_to_start(session)
-                episode = await run_episode(self._agent, task, session)
-
+            episode = await self._run(task, derive_seed(seed, draw, index), sampling, route)
             if _is_gradable(episode):
                 peers.add(index, episode)
                 await self._grade(Attempt(task, episode, peers), select=sampling.select and size > 1)
@@ -128,6 +128,17 @@ class Collector:
                 f"No episode of {MAX_UNUSABLE_ROLLOUTS} rollouts in a row could be trained on: "
                 f"{unusable[0].error}. Mend the agent or raise the limit; `rlvr try` shows one episode."
             )
+
+    async def _run(self, task: Task, seed: int, sampling: Sampling, route: Route) -> Episode:
+        """Run one episode, as soon as the agent has room for one more."""
+        await self._slots.acquire()  # Before the session opens, or the engine would wait for its request.
+        with self._gateway.session(seed, sampling, route) as session:
+            try:
+                await self._wait_to_start(session)
+                return await run_episode(self._agent, task, session)
+            finally:
+                # Before the session closes, so that the next episode is always in the engine's next round.
+                self._slots.release()
 
     async def _wait_to_start(self, session: EpisodeSession) -> None:
         """Let only a few episodes start in each round of the event loop.

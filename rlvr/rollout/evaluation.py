@@ -56,5 +56,6 @@ def _evaluation(
         top_p=settings.top_p or defaults.top_p,
         max_new_tokens=settings.max_new_tokens or defaults.max_new_tokens,
         select=bool(defaults.best_by),
+        is_eval=True,
     )
     return Evaluation(name, tasks[:limit], samples, sampling)

@@ -30,6 +30,11 @@ from rlvr.rollout.responses import ResponsesRequest, make_response, response_eve
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession, Sampling, tightest_limit
 from rlvr.types import Call
 
+WAKES_AT_ONCE = 8
+"""The most threads that get a reply in one round of the event loop.
+
+Thousands at once would wait many seconds for the GIL, and that would count towards their time limits.
+"""
 MAX_BODY_BYTES = 2**26
 RETRY_HEADER = "x-stainless-retry-count"
 """OpenAI's clients number their retries of a request in this header."""
@@ -77,6 +82,7 @@ class Gateway:
         """The open sessions, by the token in their URL."""
         self._meter = LoopMeter()
 
+        self._wakes = asyncio.Semaphore(WAKES_AT_ONCE)
         self._in_flight = 0
         self._past_idle_seconds = 0.0
         self._idle_since = time.perf_counter()
@@ -149,6 +155,9 @@ class Gateway:
             with session.clock.paused():
                 ask = partial(self._answer_and_record, session, http, xxhash.xxh3_128_digest(body))
                 reply = await api(session, body, ask)
+                if session.has_thread:
+                    async with self._wakes:
+                        await asyncio.sleep(0)
         except RequestError as error:
             return JSONResponse(error.body, error.status)
 

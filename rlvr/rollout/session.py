@@ -32,6 +32,8 @@ class Sampling:
     """None stands for `rollout.max_new_tokens`."""
     select: bool = False
     """Whether `eval.best_by` scores the episode too."""
+    is_eval: bool = False
+    """Whether the episode is part of an evaluation. An agent may ask for this."""
 
 
 class EpisodeEnd(Exception):
@@ -77,6 +79,8 @@ class EpisodeSession:
         """Why the last reply could not be parsed, if it could not."""
         self.wants_json = False
         """Whether the last request asked for JSON."""
+        self.has_thread = False
+        """Whether the agent runs in a thread of its own."""
         self.release_engine: Callable[[], None] = lambda: None
         """Tells an engine that holds its batch back for this episode's next request to wait no longer."""
 

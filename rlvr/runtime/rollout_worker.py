@@ -1,6 +1,7 @@
 """All that runs and grades episodes: the policy's engine, the gateway, the agent, the reward, the judge."""
 
 import asyncio
+import os
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from rlvr.engines.base import Engine
 from rlvr.models.chat import ChatFormat
 from rlvr.models.hardware import Hardware
 from rlvr.rollout.collector import Collector
+from rlvr.rollout.command import no_proxy_variables
 from rlvr.rollout.endpoint import Endpoint
 from rlvr.rollout.gateway import Gateway
 from rlvr.rollout.sampler import Sampler
@@ -61,6 +63,7 @@ class RolloutWorker:
         """Start all but the servers, which start with their first weights. `stack` closes everything."""
         # A user's function that hangs in a thread must not keep the run from ending.
         asyncio.get_running_loop().set_default_executor(LooseThreads())
+        os.environ.update(no_proxy_variables())  # An agent may make a client of its own.
         stack.push_async_callback(self._children.close)
         stack.push_async_callback(self._backend.close)
         stack.push_async_callback(self._grader.close)
