@@ -93,7 +93,7 @@ def roll_out(
     default_chat, config = chat_of(folder, template, **limits)
     engine = script if isinstance(script, Engine) else ScriptedEngine(script)
     grader = Grader(RewardConfig(reward=reward or CONSTANT_REWARD))
-    tasks_by_draw = dict(enumerate(map(Task, tasks)))
+    tasks_by_draw = {draw: task if isinstance(task, Task) else Task(task) for draw, task in enumerate(tasks)}
 
     async def main():
         asyncio.get_running_loop().set_default_executor(LooseThreads())
