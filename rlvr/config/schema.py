@@ -36,7 +36,7 @@ class Config(RewardConfig):
     models: ModelsConfig = ModelsConfig()
     data: DataConfig
     agent: Target | None = None
-    """A function, as in docs/agents.md; other keys are its arguments. Left out, one call with the prompt."""
+    """A function or `command`, with its arguments (docs/agents.md). Left out, one call with the prompt."""
     algorithm: AlgorithmConfig = AlgorithmConfig()
     loop: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for `train` in the template's `loop.py`: the settings of your own method."""

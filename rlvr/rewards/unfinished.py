@@ -4,6 +4,7 @@ Whatever a verifier finds in a reply that is cut off only happens to stand last.
 would pay for stopping, and the policy would learn to let the limit end its guesses.
 """
 
+import re
 from dataclasses import dataclass
 
 from rlvr.rewards.base import Attempt, Reward
@@ -12,6 +13,8 @@ from rlvr.types import Score, Task
 
 FINISHED = ("finished", "no_calls")
 """The outcomes of an agent that came to its end. Without a call, the answer is the agent's own."""
+ONE_WORD = re.compile(r"\s*-?\w+", re.ASCII)
+"""A reply that is only its answer, as with `max_new_tokens=1` for a letter. It has had no room to ramble."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,15 @@ class FinishedOnly(Reward):
         episode = attempt.episode
         if not score or not score.reward or episode.outcome in FINISHED:
             return score
+        if episode.outcome == "truncated" and ONE_WORD.fullmatch(episode.response):
+            return score
         if self.pays_marked_answers and _has_whole_marked_answer(episode.response):
             return score
         return Score(0.0, False, f"not paid, since the outcome is {episode.outcome}; {score.explanation}")
 
-    def read_reference(self, task: Task) -> None:
+    def read_reference(self, task: Task) -> list[str]:
         """Have the reward read the reference."""
-        self.reward.read_reference(task)
+        return self.reward.read_reference(task)
 
 
 def _has_whole_marked_answer(reply: str) -> bool:

@@ -7,7 +7,6 @@ A reply is recorded once, and only if the agent was still there to receive it.
 import asyncio
 import resource
 import secrets
-import socket
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,6 +23,7 @@ from openai import AsyncOpenAI
 from rlvr.engines.base import Route
 from rlvr.errors import first_line
 from rlvr.rollout.anthropic import error_body, make_message, message_events
+from rlvr.rollout.blocked_loop import BlockedLoopWatch, Listener
 from rlvr.rollout.clock import LoopMeter
 from rlvr.rollout.completions import CompletionRequest, completion_events, completion_response
 from rlvr.rollout.config import RolloutConfig
@@ -32,6 +32,11 @@ from rlvr.rollout.protocol import Answer, ChatRequest, RequestError, chat_events
 from rlvr.rollout.responses import ResponsesRequest, make_response, response_events
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession, Sampling, tightest_limit
 
+WAKES_AT_ONCE = 8
+"""The most threads that get a reply in one round of the event loop.
+
+Thousands at once would wait many seconds for the GIL, and that would count towards their time limits.
+"""
 MAX_BODY_BYTES = 2**26
 RETRY_HEADER = "x-stainless-retry-count"
 """OpenAI's and Anthropic's clients number their retries of a request in this header."""
@@ -92,6 +97,7 @@ class Gateway:
         self._meter = LoopMeter()
         self._ignored = IgnoredFields()
 
+        self._wakes = asyncio.Semaphore(WAKES_AT_ONCE)
         self._in_flight = 0
         self._past_idle_seconds = 0.0
         self._idle_since = time.perf_counter()
@@ -119,7 +125,9 @@ class Gateway:
         self._meter.install()
         _raise_open_file_limit()
 
-        listener = socket.create_server(("127.0.0.1", 0))
+        listener = Listener()
+        self._watch = BlockedLoopWatch(listener, self._sessions, self._config.max_episode_seconds)
+        self._watch.start()
         self._url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = uvicorn.Config(self._app, lifespan="off", log_config=None, timeout_graceful_shutdown=1)
         self._server = _Server(config)
@@ -132,6 +140,7 @@ class Gateway:
 
     async def close(self) -> None:
         """Stop listening."""
+        self._watch.close()
         self._server.should_exit = True
         await self._serving
 
@@ -166,6 +175,9 @@ class Gateway:
             with session.clock.paused():
                 ask = partial(self._answer_and_record, session, http, xxhash.xxh3_128_digest(body))
                 reply = await api(session, body, ask)
+                if session.has_thread:
+                    async with self._wakes:
+                        await asyncio.sleep(0)
         except RequestError as error:
             return _refusal(http, error)
 
