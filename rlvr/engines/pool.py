@@ -148,7 +148,7 @@ class Pool(Engine):
                 raise TimeoutError(self._describe_servers()) from None
 
     async def score(self, request: ScoreRequest) -> TokenScores:
-        """Score given tokens on one server. If that is lost meanwhile, another starts again."""
+        """Score given tokens on one server. If that is lost, it waits for another, without a limit."""
         while True:
             scores = await self._call(request.route, lambda client: client.score(request))
             if scores:
@@ -156,11 +156,11 @@ class Pool(Engine):
 
     async def _sample(self, request: Request) -> Completion:
         """Sample on one server. If that is lost meanwhile, `generate` comes back here for the rest."""
+        await self.wait_until_up()
         return await self._call(request.route, lambda client: client.sample(request)) or NOTHING
 
     async def _call(self, route: Route, ask: Callable[[VllmClient], Awaitable[T]]) -> T | None:
         """Make a request of the route's server. Return None if it was interrupted."""
-        await self.wait_until_up()
         await self._until(self._any_server_takes_calls)
         return await self._choose_server(route).call(ask)
 

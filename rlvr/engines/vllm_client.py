@@ -220,7 +220,8 @@ class VllmClient:
     async def _score(self, request: ScoreRequest) -> TokenScores:
         """Ask once for the scores of a sequence."""
         status, reply = await self._request("POST", scoring.ROUTE, request.body(self._model_name), None)
-        scores = request.read(self._parse_reply(status, reply))
+        # A top-k takes a sort for each token, and the gateway is serving episodes meanwhile.
+        scores = await asyncio.to_thread(request.read, self._parse_reply(status, reply))
         if not scores:
             raise ServerError("left some tokens of a request unscored")
         self.answered += 1

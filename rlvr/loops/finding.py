@@ -53,7 +53,15 @@ def find_loop(template: Template, config: Config) -> Loop:
     if not module:
         module = supervised if config.supervised else reinforcement
     train = partial(module.train, **_arguments(module.train, config.loop, template))
-    return Loop(train, Path(inspect.getfile(module)))
+    file = Path(inspect.getfile(module))
+
+    if hasattr(module, "check_config"):
+        try:
+            for stage in config.by_stage:
+                module.check_config(stage)
+        except ValueError as error:
+            raise RunError(f"{file}: {error}") from error
+    return Loop(train, file)
 
 
 def _arguments(train: Callable[..., object], settings: dict[str, Any], template: Template) -> dict[str, Any]:

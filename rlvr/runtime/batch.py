@@ -190,6 +190,9 @@ class Batch:
             )
         if not (logprobs <= 0).all():  # NaN fails too.
             raise LoopError("batch.set_kl_target was given NaN, or a value above 0. Give log-probabilities.")
+        ids = np.where(np.isfinite(logprobs), ids, 0)  # One that is left out may be padding, such as -1.
+        if (ids < 0).any():
+            raise LoopError("batch.set_kl_target was given a negative id. Pad log-probabilities with -inf.")
         if direction not in ("reverse", "forward") or not 0 <= coef < math.inf:
             raise LoopError("batch.set_kl_target needs a coef of 0 or more, and 'reverse' or 'forward'.")
 

@@ -1,7 +1,7 @@
 """A teacher on vLLM replicas of its own.
 
-It starts on a group as soon as that has been rolled out. So it works beside the rollout, and the loop waits
-only for the last groups. A conversation is scored once, however many calls it has.
+From its second step on, it starts on a group as soon as that has been rolled out. So it works beside the
+rollout, and the loop waits only for the last groups. A conversation is scored once, however many its calls.
 """
 
 import asyncio
@@ -20,6 +20,8 @@ from rlvr.types import Call, Group, Progress, arrays_of
 
 REQUESTS_PER_REPLICA = 64
 """The other requests wait here and not at a server, so that a replica which joins late gets its share."""
+CHECK_SECONDS = 1.0
+"""How often a waiting loop looks whether any replica is still up."""
 
 
 class _Scoring(NamedTuple):
@@ -41,6 +43,7 @@ class ServedTeacher:
         self._requests: set[asyncio.Task[TokenScores]] = set()
         self._scorings: dict[int, _Scoring] = {}
         """By the `id` of the call."""
+        self._has_been_asked = False
         self._top_k = 0
         """The most that the loop has asked for, and so is likely to ask for again."""
 
@@ -49,7 +52,9 @@ class ServedTeacher:
         await self.pool.load(self._folder, 0)
 
     def start_scoring(self, group: Group) -> None:
-        """Start on a group in the background."""
+        """Start on a group in the background, once the loop has shown what it asks for."""
+        if not self._has_been_asked:
+            return
         self._request_missing([call for episode in group.episodes if episode.score for call in episode.calls])
 
     async def scores(
@@ -60,6 +65,7 @@ class ServedTeacher:
         Raises:
             RunError: No replica was up for `wait_minutes`.
         """
+        self._has_been_asked = True
         self._top_k = max(self._top_k, top_k)
         for calls in groups:
             self._request_missing(calls)
@@ -68,8 +74,7 @@ class ServedTeacher:
         results = []
         for request, rows, _ in scorings:
             progress(len(results), len(scorings))
-            # Shielded, since a loop that gives up waiting may ask again.
-            logprobs, top_ids, top_logprobs = await asyncio.shield(request)
+            logprobs, top_ids, top_logprobs = await self._wait_for(request)
             results.append(TokenScores(logprobs[rows], top_ids[rows, :top_k], top_logprobs[rows, :top_k]))
         return results
 
@@ -112,14 +117,20 @@ class ServedTeacher:
             request.exception()
 
     async def _score(self, request: ScoreRequest) -> TokenScores:
-        """Have the pool score one sequence."""
-        try:
-            await self.pool.wait_until_up()  # Here all requests wait at once, and so time out together.
-            async with self._in_flight_limit:
-                return await self.pool.score(request)
-        except TimeoutError as error:
-            raise RunError(
-                f"No teacher was up within models.teacher.wait_minutes={self._config.wait_minutes:g} "
-                f"({error}). Raise that, or ask for other GPUs with models.teacher.replica, "
-                "and run the same command again."
-            ) from None
+        """Have the pool score one sequence, however long that takes."""
+        async with self._in_flight_limit:
+            return await self.pool.score(request)
+
+    async def _wait_for(self, request: asyncio.Task[TokenScores]) -> TokenScores:
+        """Wait for a request. Only the time in which the loop waits, with no replica up, is limited."""
+        while not request.done():
+            try:
+                await self.pool.wait_until_up()
+            except TimeoutError as error:
+                raise RunError(
+                    f"No teacher was up within models.teacher.wait_minutes={self._config.wait_minutes:g} "
+                    f"({error}). Raise that, or ask for other GPUs with models.teacher.replica, "
+                    "and run the same command again."
+                ) from None
+            await asyncio.wait([request], timeout=CHECK_SECONDS)
+        return request.result()

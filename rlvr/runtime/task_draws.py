@@ -4,6 +4,7 @@ A draw fixes the seeds of the task's episodes. The task stream's draws count up 
 as one that the loop has made, gets a negative draw of its own.
 """
 
+import logging
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from rlvr.data.splits import Splits
 from rlvr.data.stream import TaskStream
 from rlvr.errors import LoopError
 from rlvr.types import Task, derive_seed, digest
+
+log = logging.getLogger(__name__)
 
 
 class TaskDraws:
@@ -28,6 +31,7 @@ class TaskDraws:
     def __init__(self, splits: Splits, seed: int, state: dict[str, Any] | None) -> None:
         self._tasks = splits.train
         self._seed = seed
+        self._warns_of_mix = bool(splits.shares)
         data_hash = digest(splits.train.prompt_ids, splits.shares)
         self._stream = TaskStream(splits.train, seed, state, splits.shares, data_hash)
         self._extra_draws: int = state.get("extra_draws", 0) if state else 0
@@ -58,6 +62,11 @@ class TaskDraws:
             )
         if not np.isfinite(weights).all() or weights.min() < 0 or not weights.any():
             raise LoopError("run.take needs weights that are finite, at least 0, and not all 0.")
+        if self._warns_of_mix:
+            self._warns_of_mix = False
+            log.warning(
+                "The loop draws tasks by weights of its own, so those of data.train's mix do not count."
+            )
 
         generator = np.random.default_rng(derive_seed(self._seed, "weighted", self._next_extra_draw()))
         shares = weights / weights.sum()

@@ -1,5 +1,6 @@
 """Find the teacher's files, and refuse a teacher that cannot score the policy's tokens."""
 
+import logging
 from typing import Any
 
 from rlvr.config.schema import Config
@@ -7,6 +8,8 @@ from rlvr.errors import RunError, renamed
 from rlvr.models.config import ModelConfig
 from rlvr.models.fetch import ModelFiles, fetch_model, model_identity, pinned_commit
 from rlvr.runtime.trained_models import trained_model
+
+log = logging.getLogger(__name__)
 
 KEY = "models.teacher.name"
 
@@ -36,6 +39,12 @@ def find_teacher(
 
     _check_vocabulary(teacher, policy)
     _check_context(config, teacher, policy)
+    is_tempered = any(stage.rollout.temperature != 1 for stage in config.by_stage)
+    if is_tempered and weights and not config.supervised:  # A launch comes here first without the weights.
+        log.warning(
+            "The teacher scores at a temperature of 1, so the student learns to match it when sampled at "
+            "rollout.temperature. Set that to 1, unless you will sample the student so."
+        )
     return teacher
 
 

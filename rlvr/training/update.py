@@ -37,6 +37,8 @@ MAX_WEIGHT_SIZE = 5.0
 """Trained weights whose root mean square is over this are ruined. A working model's is well under 1."""
 GAP_SAMPLES = 256
 """The `logprob_gap` takes so many samples at a time, so that a step's log-probabilities are never copied."""
+TOP_K_VALUES = 2**25
+"""The most tokens times k that one call of the model finds a top-k for. That is 256 MB."""
 TOKEN_COUNTS = ("trained_tokens", "tokens_saved_by_packing")
 """The metrics that are summed over an update's optimizer steps. The others are averaged."""
 
@@ -118,9 +120,19 @@ class Updater:
 
     def top_k(self, samples: Sequence[Sample], model: ModelName, k: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids and the log-probabilities of the likeliest tokens, each [all sampled tokens, k]."""
-        rows = torch.cat([each.cpu() for each in self._outputs(samples, model, top_k=k)], -1)
-        ids, logprobs = rows.T.split(k, -1)
-        return ids.int().contiguous().numpy(), logprobs.contiguous().numpy()
+        # Every rank's GPU gets all that one pass returns, which for a whole step could be tens of gigabytes.
+        longest = max(len(sample.sampled_ids) for sample in samples)
+        samples_at_once = max(1, TOP_K_VALUES // (k * longest))
+
+        ids = [np.zeros((0, k), np.int32)]
+        logprobs = [np.zeros((0, k), np.float32)]
+        for start in range(0, len(samples), samples_at_once):
+            outputs = self._outputs(samples[start : start + samples_at_once], model, top_k=k)
+            if self.learner.ranks.rank == 0:  # Only its result reaches the driver.
+                columns = torch.cat(outputs, -1).T.cpu().numpy()
+                ids.append(columns[:, :k].astype(np.int32))
+                logprobs.append(columns[:, k:].copy())
+        return np.concatenate(ids), np.concatenate(logprobs)
 
     def divergences(self, samples: Sequence[Sample], kind: KlEstimator) -> list[np.ndarray]:
         """Return each sample's [sampled tokens] estimates of the KL divergence from the reference."""

@@ -1,10 +1,20 @@
 """The training loop. The launch calls `train`, with the keys under `loop` in config.yaml as arguments."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt
 
 import rlvr
+
+
+def check_config(config: Any) -> None:
+    """Refuse what this loop cannot do. The launch calls this before it queues anything."""
+    if not config.models.teacher.name:
+        raise ValueError("there is no teacher. Set models.teacher.name.")
+    if config.loop.get("direction") == "forward" and not config.loop.get("top_k"):
+        raise ValueError("the student's samples estimate only the reverse KL. Set loop.top_k, to 16 say.")
+    if config.algorithm.estimator["_target_"] in ("gae", "prime"):
+        raise ValueError("this loop trains no critic or process reward model. Choose another algorithm.")
 
 
 async def train(
@@ -14,9 +24,6 @@ async def train(
     direction: Literal["reverse", "forward"] = "reverse",
 ) -> None:
     """Train to the last step. A resumed run starts here again, with `run.step` where it was."""
-    if direction == "forward" and not top_k:
-        raise ValueError("the student's samples estimate only the reverse KL. Set loop.top_k, to 16 say")
-
     await run.evaluate()
     while not run.done:
         async with run.training_step():  # It counts as a whole or not at all.

@@ -1,4 +1,4 @@
-"""A real vLLM judge in a job of its own, on a real SLURM."""
+"""A real vLLM judge and a teacher, each in a job of its own, on a real SLURM."""
 
 import pytest
 
@@ -26,3 +26,13 @@ def test_a_queued_judge_is_waited_for_up_to_a_limit(cluster, tiny, tmp_path):
     cluster.finish(run)
     assert [line["unscored_episodes"] for line in metrics(run)[1:]] == [0] * 4
     assert len(list(run.glob("logs/judge/*_log.out"))) == 1
+
+
+def test_a_teacher_has_a_job_of_its_own(cluster, tiny, tmp_path):
+    run = tmp_path / "run"
+    teacher = save_model(tmp_path / "teacher", **SERVABLE)
+    options = [f"models.teacher={teacher}", "models.teacher.replicas=1", "rollout.max_prompt_tokens=200"]
+    cluster.launch(tiny(), run, *options, "train.steps=2", "eval.limit=0", template="templates.distillation")
+    cluster.finish(run)
+    assert [line["teacher/kl"] > 0 for line in metrics(run)] == [True, True]
+    assert len(list(run.glob("logs/teacher/*_log.out"))) == 1

@@ -39,6 +39,11 @@ def test_the_score_is_not_correct_and_says_why():
     assert score.explanation == "not paid, since the outcome is truncated; answer: 72"
 
 
+def test_a_limit_that_leaves_room_only_for_the_answer_is_no_fault():
+    assert not mistakes("choice", [(cut_off(" C"), "C", 1), (cut_off("B"), "C", 0)])
+    assert not mistakes("gsm8k", [(cut_off("72"), "72", 1), (cut_off("5,72"), "72", 0)])
+
+
 def test_a_bad_reference_is_still_no_zero():
     (error,) = grade("gsm8k", [(cut_off("72"), "x + 1")])
     assert isinstance(error, UnusableError)

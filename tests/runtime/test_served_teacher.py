@@ -26,6 +26,7 @@ class Echo:
             raise TimeoutError("replica 1: JobHeld")
 
     async def score(self, request):
+        await asyncio.sleep(0 if self.is_up else 3600)
         self.requests.append((request.ids.tolist(), request.first, request.top_k))
         ids = np.asarray(request.ids)[request.first :]
         top = np.repeat(ids[:, None], request.top_k, 1)
@@ -46,8 +47,9 @@ def test_a_conversation_is_scored_once_ahead_of_the_loop_and_then_forgotten():
         teacher = teacher_on(pool)
         # The third call's prompt has another token where the second call's reply ended.
         calls = [call([1, 2], [3, 4]), call([1, 2, 3, 4, 5], [6, 7]), call([1, 2, 3, 4, 5, 6, 8], [9])]
+        await teacher.scores([], 0, lambda *_: None)
         teacher.start_scoring(Group(Task("q"), [Episode(calls, score=Score(0)), Episode([call([1], [1])])]))
-        await asyncio.sleep(0)
+        await asyncio.sleep(0.01)
         assert pool.requests == [([1, 2, 3, 4, 5, 6, 7], 2, 0), ([1, 2, 3, 4, 5, 6, 8, 9], 7, 0)]
 
         scores = await teacher.scores([calls], 0, lambda *_: None)

@@ -77,6 +77,7 @@ def test_the_sampled_tokens_loss_is_that_of_plain_transformers(distill, tiny, te
 @pytest.mark.parametrize(("k", "direction"), [(8, "reverse"), (8, "forward"), (VOCABULARY, "reverse")])
 def test_the_top_k_loss_is_that_of_plain_transformers(distill, tiny, teacher, k, direction, monkeypatch):
     monkeypatch.setattr("rlvr.training.scorer.LOGITS_PER_CHUNK", {"cpu": 7 * VOCABULARY})
+    monkeypatch.setattr("rlvr.training.update.TOP_K_VALUES", 150)
     run = distill("train.steps=1", f"loop.top_k={k}", f"loop.direction={direction}", "loop.coef=2.0")
     model, student, taught, _, _ = first_step(run, tiny(), teacher)
 
@@ -142,6 +143,13 @@ def with_config(**changes):
         (lambda folder: (folder / "config.json").unlink(), [], "models.teacher.name: "),
         (with_config(), ["loop.topk=4"], "loop.topk is not a key of `train` in loop.py, which takes: coef"),
         (with_config(), ["loop.top_k=-1"], "loop.top_k=-1: it should be greater than or equal to 0"),
+        (
+            with_config(),
+            ["loop.direction=forward"],
+            "loop.py: the student's samples estimate only the reverse",
+        ),
+        (with_config(), ["algorithm=ppo"], "loop.py: this loop trains no critic"),
+        (with_config(), ["models.teacher.name=null"], "loop.py: there is no teacher"),
         (with_config(), ["algorithm=grpo", "reward=null"], "reward is missing"),
     ],
 )

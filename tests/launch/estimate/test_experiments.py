@@ -66,6 +66,22 @@ def test_a_pages_commands_fit_their_presets(page, estimate):
             assert [need for need in estimate(package, *overrides).needs if not need.fits] == [], overrides
 
 
+def test_a_teacher_counts_on_the_ranks_or_in_its_own_jobs(estimate, run):
+    command = ["templates.distillation", "experiment=qwen3", "compute=killarney/h100_8x"]
+    weights = 2 * 32.76e9
+    on_ranks = estimate(*command, "models.teacher.replicas=0").needs[0]
+    assert on_ranks.parts["teacher"] == pytest.approx(weights / 8, rel=0.01)
+
+    update, *others = estimate(*command).needs
+    replica = next(need for need in others if need.place == "for a teacher's replica")
+    assert "teacher" not in update.parts and replica.parts["weights"] == pytest.approx(weights / 2, rel=0.01)
+    assert "It queues 2 of this models.teacher job" in run(*command, "dry_run=true")[1]
+
+    too_small = ["models.teacher.replica.args.tensor_parallel_size=1", "compute=killarney/l40s_4x"]
+    status, output = run(*command[:2], *too_small, "dry_run=true")
+    assert status == 1 and "for a teacher's replica" in output
+
+
 def test_every_shipped_preset_of_a_cluster_knows_its_gpus():
     template = Template.find(GRPO)
     for name in set(template.choices("compute")) - {"local", "generic/gpu_1x"}:

@@ -1,12 +1,18 @@
 """The training loop. The launch calls `train`, with the keys under `loop` in config.yaml as arguments."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import PositiveInt
 
 import rlvr
 
 from .curricula import Curriculum, Difficulty, MakeTask, PassRates
+
+
+def check_config(config: Any) -> None:
+    """Refuse what this loop cannot do. The launch calls this before it queues anything."""
+    if config.algorithm.estimator["_target_"] in ("gae", "prime"):
+        raise ValueError("this loop trains no critic or process reward model. Choose another algorithm.")
 
 
 async def train(

@@ -3,10 +3,17 @@
 import math
 from collections import Counter
 from statistics import fmean
+from typing import Any
 
 import rlvr
 
 from .roles import proposed_task, proposer_reward
+
+
+def check_config(config: Any) -> None:
+    """Refuse what this loop cannot do. The launch calls this before it queues anything."""
+    if config.algorithm.estimator["_target_"] in ("gae", "prime"):
+        raise ValueError("this loop trains no critic or process reward model. Choose another algorithm.")
 
 
 async def train(run: rlvr.Run) -> None:
