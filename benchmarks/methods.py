@@ -20,7 +20,7 @@ GRPO = "templates.rl.rlvr.grpo"
 DISTILLATION = "templates.distillation"
 CURRICULUM = "templates.rl.rlvr.curriculum"
 
-AGAINST_GRPO = ["reward=gsm8k", "eval.limit=60", "eval.every=2", "train.steps=8"]
+AGAINST_GRPO = ["reward=gsm8k", "eval.limit=60", "eval.every=4"]
 RUNS = {
     "grpo": (GRPO, AGAINST_GRPO),
     "distillation": (DISTILLATION, AGAINST_GRPO),

@@ -55,10 +55,11 @@ def find_loop(template: Template, config: Config) -> Loop:
     train = partial(module.train, **_arguments(module.train, config.loop, template))
     file = Path(inspect.getfile(module))
 
-    if hasattr(module, "check_config"):
+    check_config = getattr(module, "check_config", None)
+    if check_config:
         try:
             for stage in config.by_stage:
-                module.check_config(stage)
+                check_config(stage)
         except ValueError as error:
             raise RunError(f"{file}: {error}") from error
     return Loop(train, file)

@@ -213,4 +213,3 @@ def test_real_vllm_scores_as_the_trainer_does_and_is_replaced_when_lost(
         assert from_vllm == pytest.approx(logprobs, abs=1e-3)
         assert np.sort(vllm_top) == pytest.approx(np.sort(top), abs=1e-3)
         assert (vllm_ids == ids).mean() > 0.99  # Tokens that are all but equally likely may swap.
-        print("GAP", np.abs(from_vllm - logprobs).max())

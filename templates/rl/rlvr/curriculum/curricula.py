@@ -78,9 +78,9 @@ class PassRates(Curriculum):
 
         rates, is_tried = self._estimates()
         shares_of_tasks = {
-            "curriculum/untried": np.mean(~is_tried),
-            "curriculum/too_hard": np.mean(rates < TOO_HARD),
-            "curriculum/too_easy": np.mean(rates > TOO_EASY),
+            "curriculum/untried": float(np.mean(~is_tried)),
+            "curriculum/too_hard": float(np.mean(rates < TOO_HARD)),
+            "curriculum/too_easy": float(np.mean(rates > TOO_EASY)),
         }
         self.run.log(shares_of_tasks)
 
