@@ -1,6 +1,6 @@
 """The config's `grading`, `judge` and `sandbox` sections, and its `reward` and `cost` keys."""
 
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -44,6 +44,8 @@ class JudgeConfig(Section):
     """An OpenAI-compatible base URL, such as `http://host:8000/v1`. Left out, the run serves the model."""
     key_variable: str = "JUDGE_API_KEY"
     """The environment variable that holds the key for `judge.url`. No other is read."""
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+    """More fields for each request to `judge.url`, such as `{reasoning_effort: none}`."""
     engine: Literal["auto", "embedded", "vllm"] = "auto"
     """`auto` is vLLM when it is installed and there is a GPU, or when there are replicas."""
     replicas: int = Field(default=0, ge=0)
@@ -71,6 +73,13 @@ class JudgeConfig(Section):
         """Refuse replicas for a judge that is behind a URL or on the embedded engine."""
         if self.replicas and (self.url or self.engine == "embedded"):
             raise ValueError("replicas are vLLM servers. Set judge.replicas=0, or drop judge.url and engine")
+        return self
+
+    @model_validator(mode="after")
+    def _check_extra_body(self) -> Self:
+        """Refuse fields that no request would carry."""
+        if self.extra_body and not self.url:
+            raise ValueError("extra_body is sent only to a URL. Set judge.url, or drop judge.extra_body")
         return self
 
     @property

@@ -4,7 +4,6 @@ Such a server gives no token ids, so its episodes can be evaluated but not train
 """
 
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from rlvr.rollout.protocol import Answer, ChatRequest, PolicyRequest, RequestErr
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession, calling_agent, tightest_limit
 from rlvr.types import Call, Message, Task
 from rlvr.utils.concurrency import all_of
+from rlvr.utils.hosted import HostedModel, complaint
 
 log = logging.getLogger(__name__)
 
@@ -37,18 +37,18 @@ class Endpoint:
 
     def __init__(self, model: str, config: EvalConfig, max_new_tokens: int) -> None:
         self._model = model
-        self._config = config
         self._max_new_tokens = max_new_tokens
         self._warn_once = cache(log.warning)
 
-        # Given no key, the client would send OPENAI_API_KEY to this other host.
-        key = os.environ.get(config.key_variable) or "none"
+        assert config.url
         longest_reply = max(max_new_tokens, config.longest_reply)
         seconds = BASE_TIMEOUT_SECONDS + longest_reply / SLOWEST_TOKENS_PER_SECOND
-        self._client = openai.AsyncOpenAI(
-            base_url=config.url,
-            api_key=key,
-            max_retries=RETRIES,
+        self._server = HostedModel(
+            config.url,
+            config.key_variable,
+            url_key="eval.url",
+            model_key="model.name",
+            retries=RETRIES,
             timeout=openai.Timeout(seconds, connect=CONNECT_SECONDS),
         )
 
@@ -58,7 +58,7 @@ class Endpoint:
 
     async def close(self) -> None:
         """Close the connections."""
-        await self._client.close()
+        await self._server.close()
 
     async def answer(
         self, session: EpisodeSession, request: ChatRequest, max_tokens: int | None
@@ -71,10 +71,10 @@ class Endpoint:
 
         async def ask() -> Answer:
             start = time.time()
-            with self._explained("chat/completions"):
-                response = await self._client.chat.completions.create(
+            with self._explained():
+                response = await self._server.chat(
                     messages=wire_messages,
-                    max_completion_tokens=self._limit(session, max_tokens),
+                    max_tokens=self._limit(session, max_tokens),
                     **self._settings(session, request),
                 )
                 wire_reply = response.choices[0].message.model_dump()
@@ -94,8 +94,8 @@ class Endpoint:
 
         async def ask(prompt: str | list[int]) -> Answer:
             start = time.time()
-            with self._explained("completions"):
-                response = await self._client.completions.create(
+            with self._explained():
+                response = await self._server.complete(
                     prompt=prompt,
                     max_tokens=self._limit(session, max_tokens),
                     **self._settings(session, request),
@@ -121,18 +121,14 @@ class Endpoint:
         return settings | {name: value for name, value in fields.items() if value not in (None, [])}
 
     @contextmanager
-    def _explained(self, route: str) -> Iterator[None]:
-        """Turn a failed request into the end of its episode, or of the whole evaluation."""
+    def _explained(self) -> Iterator[None]:
+        """Turn a failed request into the end of its episode. A `RunError` ends the whole evaluation."""
         try:
             yield
-        except (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError) as error:
-            # Every other episode would get the same answer, so this stops the evaluation.
-            raise RunError(
-                f"eval.url answered {error.status_code}. Check model.name, that the URL ends in /v1 and "
-                f"serves {route}, and that its key is in the variable {self._config.key_variable}."
-            ) from None
+        except RunError:
+            raise
         except Exception as error:
-            too_long = isinstance(error, openai.BadRequestError) and "context" in error.message
+            too_long = isinstance(error, openai.BadRequestError) and "context" in complaint(error)
             outcome = "prompt_too_long" if too_long else "failed"
             raise EpisodeEnd(outcome, f"eval.url raised {first_line(error)}") from error
 

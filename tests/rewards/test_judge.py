@@ -14,6 +14,7 @@ from rlvr.rewards.base import UnusableError
 from rlvr.rewards.config import JudgeConfig
 from rlvr.rewards.judge.prompt import JudgePrompt, Verdict
 from rlvr.rewards.judge.served import ServedJudge
+from rlvr.runs.changes import result_settings
 from tests.launching import GRPO, arguments, groups, metrics, train
 from tests.rewards.grading import attempt, grade, make_grader
 from tests.rewards.servers import serving
@@ -102,13 +103,78 @@ def test_a_judge_that_keeps_failing_gives_no_score(fault):
     assert len(requests) == 2
 
 
-@pytest.mark.parametrize(("status", "advice"), [(401, "JUDGE_API_KEY"), (404, "judge.model")])
+@pytest.mark.parametrize(
+    ("status", "advice"), [(401, "JUDGE_API_KEY"), (402, "credit"), (404, "judge.model")]
+)
 def test_a_wrong_key_or_model_stops_at_once(status, advice):
     with judging((status, {})) as (judge, requests):
         (error,) = grade("judge", [("7", "7")], judge=judge)
     assert isinstance(error, RunError)
     assert advice in str(error)
     assert len(requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "reason", "advice"),
+    [
+        (403, "Not in your region", "JUDGE_API_KEY"),
+        (400, "Your credit balance is too low", "Add credit"),
+    ],
+)
+def test_a_refusal_of_every_prompt_stops_with_its_reason(status, reason, advice, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "made-up-key")
+    with judging((status, {"error": {"message": f"{reason}, made-up-key"}}), retries=0) as (judge, _):
+        (error,) = grade("judge", [("7", "7")], judge=judge)
+    assert isinstance(error, RunError)
+    assert f"({reason}, ***)" in str(error)
+    assert advice in str(error)
+
+
+def test_a_spent_quota_is_no_rate_limit():
+    refusal = (429, {"error": {"message": "Check your plan.", "code": "insufficient_quota"}})
+    with judging(refusal, retries=0) as (judge, _):
+        (error,) = grade("judge", [("7", "7")], judge=judge)
+    assert isinstance(error, RunError)
+    assert "Add credit" in str(error)
+
+
+@pytest.mark.parametrize("responses", [["rude", "7"], ["7", "rude"]])
+def test_a_content_filter_fails_only_its_case(responses):
+    def filtered(body):
+        return (403, {"error": {"message": "Flagged"}}) if "rude" in str(body["messages"]) else reply(YES)
+
+    with judging(filtered, concurrency=1) as (judge, _):
+        results = grade("judge", [(response, "7") for response in responses], judge=judge)
+    assert results[responses.index("7")].reward == 1
+    error = results[responses.index("rude")]
+    assert isinstance(error, UnusableError)
+    assert "403 (Flagged)" in str(error)
+
+
+def test_a_server_that_takes_only_max_tokens():
+    def older(body):
+        for field in ("max_completion_tokens", "response_format"):
+            if field in body:
+                return 422, {
+                    "detail": [{"type": "extra_forbidden", "loc": ["body", field], "input": "too long"}]
+                }
+        return reply(YES)
+
+    with judging(older, concurrency=1) as (judge, requests):
+        scores = grade("judge", [("7", "7"), ("8", "8")], judge=judge, grading={"retries": 0})
+    assert [score.reward for score in scores] == [1, 1]
+    assert [request.get("max_tokens") for request in requests[-2:]] == [256, 256]
+
+
+def test_extra_body_is_sent_and_is_part_of_the_experiment():
+    extra = {"chat_template_kwargs": {"enable_thinking": False}, "temperature": 1}
+    with judging(reply(YES), extra_body=extra) as (judge, requests):
+        grade("judge", [("7", "7")], judge=judge)
+    assert extra.items() <= requests[0].items()
+    assert result_settings({"judge": {"extra_body": extra}})
+    assert not result_settings({"judge": {"extra_body": {}}})
+    with pytest.raises(RunError, match=r"Set judge\.url"):
+        make_grader("judge", judge={"model": "m", "extra_body": extra})
 
 
 def test_a_server_without_structured_output():

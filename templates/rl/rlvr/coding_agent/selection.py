@@ -4,8 +4,10 @@ import json
 import math
 import os
 import re
+from typing import Any
+from urllib.parse import urlsplit
 
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, omit
 from openai.types.chat.chat_completion_token_logprob import TopLogprob
 
 from rlvr import Episode, Task
@@ -35,7 +37,7 @@ async def verifier(task: Task, episode: Episode, url: str, model: str) -> float 
 
     last_call = episode.calls[-1]  # Its messages are the whole conversation so far.
     attempt = json.dumps([*last_call.messages, last_call.reply], ensure_ascii=False)
-    async with AsyncOpenAI(base_url=url, api_key=os.environ.get("JUDGE_API_KEY") or "none") as client:
+    async with _client(url) as client:
         answer = await client.chat.completions.create(
             model=model,
             messages=[{"role": "system", "content": QUESTION}, {"role": "user", "content": attempt}],
@@ -54,6 +56,19 @@ async def verifier(task: Task, episode: Episode, url: str, model: str) -> float 
     if yes + no == 0:
         return None
     return yes / (yes + no)
+
+
+def _client(url: str) -> AsyncOpenAI:
+    """Make a client. Left alone, it would send what your OPENAI_* variables hold to any host."""
+    key = os.environ.get("JUDGE_API_KEY") or "none"
+    headers: dict[str, Any] = {}
+    if urlsplit(url).hostname != "api.openai.com":
+        custom = re.findall(
+            r"(?im)^\s*(?!authorization\b)([\w-]+)\s*:", os.getenv("OPENAI_CUSTOM_HEADERS", "")
+        )
+        headers = dict.fromkeys(["OpenAI-Organization", "OpenAI-Project", *custom], omit)
+        headers["Authorization"] = f"Bearer {key}"
+    return AsyncOpenAI(base_url=url, api_key=key, default_headers=headers)
 
 
 def _probability_of(word: str, candidates: list[TopLogprob]) -> float:
