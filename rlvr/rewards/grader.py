@@ -17,6 +17,7 @@ from rlvr.rewards.config import RewardConfig
 from rlvr.rewards.functions import FunctionReward, turns, wrap_built_in, wrap_user_function
 from rlvr.rewards.judge.reward import judge
 from rlvr.rewards.reward_model import RewardModel
+from rlvr.rewards.sandbox.remote import CodeJudge
 from rlvr.rewards.sandbox.reward import code
 from rlvr.rewards.tools import Tools
 from rlvr.rewards.unfinished import FinishedOnly
@@ -77,6 +78,7 @@ class Grader:
             best_by: The value of `eval.best_by`, which `select` scores by.
         """
         self._config = config.grading
+        self._limits = config.sandbox
         self._template = template
         self.tools = Tools(config)
         self.max_failure_share = config.grading.max_failure_share
@@ -121,9 +123,11 @@ class Grader:
             references.report_unreadable(self._reward, tasks)
 
     async def start(self) -> None:
-        """Make sure that there is a sandbox, if one is needed."""
+        """Make sure that there is a sandbox, if one is needed, and measure any code-judge server's limits."""
         if self.needs_sandbox:
             await self.tools.sandbox.start()
+        for server in self.tools.code_judges.values():
+            await server.probe(self._limits)
 
     async def grade(self, attempt: Attempt) -> Score | None:
         """Score an episode. A `RunError` must stop the run; any other error fails only this episode."""
@@ -173,6 +177,8 @@ class Grader:
 
         # With the task and the episode bound, the parameters that are left are the config keys.
         arguments = checked_arguments(key, name, partial(function, None, None), arguments)
+        if name == "code" and arguments.get("url"):
+            self.tools.code_judges[arguments["url"]] = CodeJudge(arguments["url"])
         call = wrap_built_in(partial(function, **arguments))
         reward = FunctionReward(call, self._config, reader=partial(references.read, name))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from rlvr.rewards.config import RewardConfig
 from rlvr.rewards.judge.client import JudgeClient
 from rlvr.rewards.reward_model import RewardModel
+from rlvr.rewards.sandbox.remote import CodeJudge
 from rlvr.rewards.sandbox.sandbox import Sandbox
 from rlvr.rewards.workers import WorkerPool
 from rlvr.utils.concurrency import LooseThread
@@ -21,6 +22,7 @@ class Tools:
         thread: Runs the user's plain functions, one at a time.
         sandbox: Runs the policy's programs.
         judge_client: Sends prompts to the judge.
+        code_judges: Every code-judge server in the config, by its URL.
         models: Every reward model in the config.
     """
 
@@ -30,6 +32,7 @@ class Tools:
         self.thread = LooseThread()
         self.sandbox = Sandbox(config.sandbox, self._concurrency)
         self.judge_client = JudgeClient(config.judge)
+        self.code_judges: dict[str, CodeJudge] = {}
         self.models: list[RewardModel] = []
 
     def workers(self, warm_up: Callable[[], object]) -> WorkerPool:

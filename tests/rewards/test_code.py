@@ -460,6 +460,22 @@ def test_inside_a_container_it_works_or_says_why_not(nobody, listener):
         scored_by(python, home, listener, **inside)  # The wrapper leaves root no privileges.
 
 
+@pytest.mark.parametrize(("megabytes", "characters", "reward"), [(384, 1000, 0), (2048, 10**7, 1)])
+def test_a_remote_judges_limits_are_measured(megabytes, characters, reward, warnings_log):
+    def answer(path, body, headers):
+        (job,) = body["submissions"]
+        limit = f"import resource; resource.setrlimit(resource.RLIMIT_AS, [{megabytes} << 20] * 2)\n"
+        output = subprocess.check_output([sys.executable, "-S", "-c", limit + job["solution"]], text=True)
+        return 200, {"results": [{"success": False, "run_success": True, "stdout": output[:characters]}]}
+
+    with serving(answer) as url:
+        pair = ("for _ in range(600): print('1 ')", stdin("", "1\n" * 600))
+        (score,) = grade({"_target_": "code", "url": url}, [pair])
+    assert score.reward == reward
+    for limit in ("384 MB, less than sandbox.memory_mb", "1000 characters"):
+        assert (limit in warnings_log()) == (not reward)
+
+
 def test_a_remote_judge_whose_own_trouble_is_no_wrong_answer(monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda _: None)
 

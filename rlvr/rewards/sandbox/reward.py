@@ -56,9 +56,7 @@ async def code(
     tests = longest_tests(suite.tests, max_tests)
     stdin_tests = [test for test in tests if isinstance(test, StdinTest)]
     if url and len(stdin_tests) == len(tests):
-        from rlvr.rewards.sandbox.remote import remote_failures
-
-        failures = await remote_failures(url, program, stdin_tests, tolerance)
+        failures = await tools.code_judges[url].failures(program, stdin_tests, tolerance)
     else:
         if not fraction:
             tests = _with_asserts_joined(tests)
