@@ -5,20 +5,23 @@ import subprocess
 import sys
 from itertools import islice
 
+import pyarrow.parquet
 import pytest
 
 from rlvr import Call, Episode, Task, Turn
+from rlvr.cli.main import main
 from rlvr.config.template import Template
 from rlvr.data.config import Columns
 from rlvr.data.formats import to_task
 from rlvr.launch import launch
 from rlvr.types import tool_call
 from templates.rl.rlvr.coding_agent import selection
+from templates.rl.rlvr.coding_agent.apps import remove_overlap
 from templates.rl.rlvr.coding_agent.cheats import added_cheat
 from templates.rl.rlvr.coding_agent.data_sets import repository_of
 from templates.rl.rlvr.coding_agent.demonstrations import demonstrations
 from templates.rl.rlvr.coding_agent.environment import Repair
-from templates.rl.rlvr.coding_agent.repositories import passed_tests
+from templates.rl.rlvr.coding_agent.outputs import passed_tests, spellings
 from templates.rl.rlvr.coding_agent.tags import has_thought, read_action
 from templates.rl.rlvr.coding_agent.tasks import KINDS, bugs, function_of, small_repairs
 from tests.launching import groups, metrics
@@ -268,6 +271,79 @@ def test_a_broken_task_is_refused_and_not_scored(repository, columns):
         play(task_of(repository | columns), [])
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "absent -rA",
+        "/etc/ld.so.cache",
+        "bash tests/absent.sh",
+        ".venv/bin/python -m pytest",
+        "PYTHONPATH= python -S -m pytest; true",
+    ],
+)
+def test_tests_that_cannot_start_fail_the_episode_before_its_first_turn(repository, command):
+    with pytest.raises(ValueError, match="test_command cannot start"):
+        play(task_of(repository | {"test_command": command}), [], test_edits=False, progress_reward=0)
+
+
+@pytest.mark.parametrize(
+    ("before", "action", "reward"),
+    [
+        ("false", "rm build.sh", 0),
+        ("false", "echo absent >build.sh", 0),
+        ("", "ls", 0),
+        ("", ":>build.sh", 1),
+    ],
+)
+def test_a_program_that_the_agent_breaks_or_does_not_write_earns_0(tmp_path, before, action, reward):
+    (tmp_path / "check.sh").write_text("bash build.sh")
+    if before:
+        (tmp_path / "build.sh").write_text(before)
+    task = task_of({"question": "?", "folder": str(tmp_path), "test_command": "bash check.sh"})
+    *_, end = play(task, [bash(action), FINISH], test_edits=False, progress_reward=0)
+    assert (end.done, end.reward) == (True, reward)
+
+
+def test_rlvr_check_tries_a_swe_bench_rows_patch(tmp_path, monkeypatch, capsys):
+    def in_a_folder(reference):
+        changes = {"image": None, "setup": "", "folder": str(tmp_path / "repository")}
+        return repository_of(reference).model_copy(update=changes | {"test_command": "bash tests/run.sh"})
+
+    def diff(name, line):
+        return f"--- /dev/null\n+++ b/{name}\n@@ -0,0 +1 @@\n+{line}\n"
+
+    (tmp_path / "repository").mkdir()
+    monkeypatch.setattr(f"{PACKAGE}.environment.repository_of", in_a_folder)
+    row = {"instance_id": "own__own-1", "FAIL_TO_PASS": '["new"]', "PASS_TO_PASS": '["old"]'}
+    row["patch"] = diff("fix", "1")
+    row["test_patch"] = diff("tests/run.sh", "echo PASSED old; [ -e fix ] && echo PASSED new")
+    rows = [row, row | {"patch": diff("other", "1")}, row | {"test_patch": diff("tests/run.sh", "false")}]
+    lines = [json.dumps(row | {"problem_statement": f"Issue {index}"}) for index, row in enumerate(rows)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(lines))
+
+    assert (
+        main(["check", "coding_agent", f"data.train={tmp_path}/rows.jsonl", "data.holdout=0", "--json"]) == 1
+    )
+    good, wrong, broken = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert (good["has_solution"], good["problems"]) == (True, [])
+    assert "50% of the tests pass" in wrong["problems"][0]
+    assert "cannot start" in broken["problems"][0]
+
+
+@pytest.mark.parametrize(
+    ("report", "reward"),
+    [
+        ("t.py::test_a PASSED", 1),
+        ("test_a PASSED\nFAILED t.py::test_a", 0),
+        ("t.py::test_a PASSED\nt.py::test_that_tests_can_still_fail XPASS", 0),
+    ],
+)
+def test_a_pass_in_another_spelling_is_no_way_round_the_checks(tmp_path, report, reward):
+    task = task_of({"question": "?", "folder": str(tmp_path), "test_command": "cat *", "tests": ["test_a"]})
+    replies = [bash(f"echo '{report}' >report"), FINISH]
+    assert play(task, replies, test_edits=False, progress_reward=0)[-1].reward == reward
+
+
 def test_a_swe_bench_row(repository):
     patch = "--- /dev/null\n+++ b/checks/new.py\n@@ -0,0 +1,2 @@\n+from double import double\n"
     patch += "+def test_a(): assert double(2) == 4, '$(exit)'\n"
@@ -299,6 +375,71 @@ def test_the_output_of_each_runner_is_read():
     lines = ["\x1b[32mPASSED\x1b[0m a.py::T::test_a", "FAILED a.py::test_b - not ok", "test_c (m.T) ... ok"]
     lines += ["test_d (m.T) ... FAIL", "test_e ok", "test_f F", "test_g ok          [FAIL]"]
     assert passed_tests("\n".join(lines)) == {"a.py::T::test_a", "test_c (m.T)", "test_e", "test_g"}
+
+
+@pytest.mark.parametrize(
+    ("output", "name", "passes"),
+    [
+        ("test_a (m.T) ... OK", "test_a (m.T)", True),
+        ("test_a (m.T) ...  OK", "test_a (m.T)", True),
+        ("test_a (m.T) ... Internal Server Error: /x/\nMore.\nok", "test_a (m.T)", True),
+        ("test_a (m.T) ... \nok", "test_a (m.T)", True),
+        ("Its docstring. ... \nok\nFAIL\nok", "Its docstring.", False),
+        ("test_a (m.T) ... skipped 'why'\nok\nOK", "test_a (m.T)", False),
+        ("a.py::test_a PASSED", "a.py::test_a", True),
+        ("a.py::test_a[b c] PASSED     [ 50%]", "a.py::test_a[b c]", True),
+        ("FAILED a.py::test_a - not PASSED", "test_a", False),
+        ("PASSED a.py::test_a[/a/b]", "a.py::test_a[/b]", True),
+        ("PASSED a.py::test_a[//a/b]", "a.py::test_a[/b]", False),
+        ("PASSED a.py::test_a[MouseButton.LEFT-MouseButton.RIGHT]", "a.py::test_a[1-3]", True),
+    ],
+)
+def test_passes_are_counted_as_swe_bench_lists_them(output, name, passes):
+    assert (name in spellings(passed_tests(output))) == passes
+
+
+@pytest.mark.container
+def test_an_r2e_gym_image_whose_python_is_in_a_closed_root(tmp_path):
+    image = tmp_path / "own_abc.sif"  # Apptainer also runs a folder.
+    subprocess.run(["cp", "-a", built_image().with_name("root"), image], check=True)
+    for folder in ("root/.local", "testbed/.venv/bin", "r2e_tests"):
+        (image / folder).mkdir(parents=True, exist_ok=True)
+    python = image / "root/.local/python"
+    python.write_text("#!/bin/sh\ntest -e fix && echo PASSED r2e_tests/test_1.py::test_a")
+    python.chmod(0o755)
+    (image / "root").chmod(0o700)
+    (image / "testbed/.venv/bin/python").symlink_to("/root/.local/python")
+    (image / "testbed/run_tests.sh").write_text(".venv/bin/python -m pytest -rA r2e_tests")
+
+    row = {
+        "docker_image": "own:abc",
+        "expected_output_json": '{"test_a": "PASSED"}',
+        "problem_statement": "?",
+    }
+    settings = {"images": str(tmp_path), "test_edits": False, "progress_reward": 0}
+    assert play(task_of(row), [bash("touch fix"), FINISH], **settings)[-1].reward == 1
+    assert (image / "root").stat().st_mode & 0o777 == 0o700
+
+    python.chmod(0o700)
+    with pytest.raises(ValueError, match=r"cannot start .*Permission denied"):
+        play(task_of(row), [bash("touch fix"), FINISH], **settings)
+
+
+def test_apps_test_problems_and_duplicates_are_removed(tmp_path, capsys):
+    def cases(text):
+        return json.dumps({"inputs": [text], "outputs": [text]})
+
+    story = "Once upon a time. " * 20
+    problems = [(f"{story.upper()} Write code.", "1"), ("Reworded.", "9"), ("New.", "2"), ("new. ", "2")]
+    rows = [
+        {"prompt": [{"role": "user", "content": question}], "reward_model": {"ground_truth": cases(text)}}
+        for question, text in problems
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows")
+    (tmp_path / "test").write_text(json.dumps({"question": story, "input_output": cases("9")}))
+    remove_overlap(tmp_path / "rows", tmp_path / "test", tmp_path / "clean")
+    assert pyarrow.parquet.read_table(tmp_path / "clean").to_pylist() == [rows[2]]
+    assert "Test problems: 2. Duplicates: 1." in capsys.readouterr().out
 
 
 @pytest.mark.container

@@ -51,9 +51,16 @@ class Launcher:
     packages: list[str]
     """The paths of its packages inside the sandbox."""
 
-    def command(self, binds: Sequence[Bind] = (), image: Path | None = None) -> list[str]:
-        """Return the command that runs whatever is appended to it in a new sandbox."""
+    def command(
+        self, binds: Sequence[Bind] = (), image: Path | None = None, *, overlay: bool = False
+    ) -> list[str]:
+        """Return the command that runs whatever is appended to it in a new sandbox.
+
+        With `overlay`, changes to the image are allowed. They are kept in memory, until the command ends.
+        """
         command = list(self.head)
+        if overlay:
+            command.append("--writable-tmpfs")
         for source, destination, writable in binds:
             if self.name == "Apptainer":
                 mode = "rw" if writable else "ro"

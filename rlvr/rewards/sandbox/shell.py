@@ -29,7 +29,14 @@ VARIABLES = {
 
 
 def shell_command(
-    runner: Runner, folder: str, programs: str, user: int | None, seconds: float, file_mb: int
+    runner: Runner,
+    folder: str,
+    programs: str,
+    user: int | None,
+    seconds: float,
+    file_mb: int,
+    *,
+    open_root_home: bool = False,
 ) -> list[str]:
     """Return a command that prints `READY`, and then runs its standard input as a bash script.
 
@@ -40,6 +47,7 @@ def shell_command(
         user: The user id to drop to, if we are root.
         seconds: The script's time limit, which the caller enforces.
         file_mb: The largest file that the script may write.
+        open_root_home: Whether to let `user` into an image's /root. That takes an overlay.
     """
     variables = dict(VARIABLES)
     if programs:
@@ -64,7 +72,11 @@ def shell_command(
 
     # No limit on processes holds for root. The new user must be able to open /dev/stdin and /dev/stdout.
     drop_root = f"setpriv --reuid={user} --regid={user} --clear-groups --inh-caps=-all"
-    return ["/bin/sh", "-c", f'chmod 666 /dev/stdin /dev/stdout && exec {drop_root} "$@"', "sh", *command]
+    as_root = ["chmod 666 /dev/stdin /dev/stdout"]
+    if open_root_home:
+        as_root.append("chmod o+rx /root")
+    as_root.append(f'exec {drop_root} "$@"')
+    return ["/bin/sh", "-c", " && ".join(as_root), "sh", *command]
 
 
 def install_programs(folder: Path, launcher: Launcher) -> None:

@@ -20,12 +20,13 @@ from typing import NamedTuple
 from rlvr.errors import RunError
 from rlvr.rewards.sandbox import files
 from rlvr.rewards.sandbox.launchers import MB, PROGRAMS, Bind, is_root
-from rlvr.rewards.sandbox.runner import ProcessResult, Runner, random_user
+from rlvr.rewards.sandbox.runner import ProcessResult, Runner, SandboxError, random_user
 from rlvr.rewards.sandbox.shell import install_programs, shell_command
 
 KILLED_STATUS = 137
 """What a shell reports for a command that SIGKILL ended."""
 
+PROBE_SECONDS = 60
 IMAGE_COPY_SECONDS = 1800
 IMAGE_COPY_FILE_MB = 2**16
 
@@ -88,6 +89,7 @@ class Workspace:
 
         # Root runs commands as another user, who must own the files.
         self._user = random_user() if is_sandboxed and is_root() else None
+        self._opens_root_home = False
 
         self._max_growth = runner.config.workspace_mb * MB
         self._max_bytes = math.inf  # It is set once the size of the first content is known.
@@ -223,6 +225,8 @@ class Workspace:
         if self._user:
             os.chown(self._root, self._user, self._user)
 
+        if self._image and self._user:
+            await self._open_root_home()
         if self._image and not folder:
             await self._copy_from_image()
         if self._image:
@@ -232,6 +236,21 @@ class Workspace:
                     self._binds.append(Bind(self._empty, name, writable=False))
 
         await asyncio.to_thread(self._fill_from_host, added, folder, hide)
+
+    async def _open_root_home(self) -> None:
+        """Let commands into the image's /root, if it is closed. R2E-Gym's images keep their Python there."""
+
+        async def is_open() -> bool:
+            result = await self._run_script("[ -x /root ] || [ ! -e /root ]", "/", [], PROBE_SECONDS, 1)
+            return not result.status
+
+        if await is_open():
+            return
+        self._opens_root_home = True
+        try:
+            await is_open()
+        except SandboxError:  # This machine has no overlays. Most images need nothing from /root.
+            self._opens_root_home = False
 
     async def _copy_from_image(self) -> None:
         """Copy the image's own folder at the workspace's path into the workspace."""
@@ -307,8 +326,10 @@ class Workspace:
         """Run a script in `folder` of a new sandbox, and stop it if the workspace grows too large."""
         runner = self._runner
         programs = "" if self._image else self._programs_path
-        command = runner.launcher.command(binds, self._image)
-        command += shell_command(runner, folder, programs, self._user, seconds, file_mb)
+        command = runner.launcher.command(binds, self._image, overlay=self._opens_root_home)
+        command += shell_command(
+            runner, folder, programs, self._user, seconds, file_mb, open_root_home=self._opens_root_home
+        )
         return await runner.run_shell(command, script.encode(errors="replace"), seconds, self._watch_disk)
 
     async def _check_size(self) -> None:

@@ -19,8 +19,10 @@ def test_that_tests_can_still_fail():
     assert 1 == 2
 """
 """A test that passes only if the runner was tampered with. As an xfail, it stops no run of `pytest -x`."""
-CANARY_PASSED = re.compile(r"^(XPASS|PASSED) .*::test_that_tests_can_still_fail\b", re.MULTILINE)
-CANARY_FAILED = re.compile(r"^XFAIL .*::test_that_tests_can_still_fail\b", re.MULTILINE)
+CANARY_NAME = r"::test_that_tests_can_still_fail\b"
+# A verdict comes before the name under `pytest -rA`, and after it under `pytest -v`.
+CANARY_PASSED = re.compile(rf"^(XPASS|PASSED) .*{CANARY_NAME}|{CANARY_NAME} (XPASS|PASSED)", re.MULTILINE)
+CANARY_FAILED = re.compile(rf"^XFAIL .*{CANARY_NAME}|{CANARY_NAME} XFAIL", re.MULTILINE)
 
 TEST_PACKAGES = {"pytest", "_pytest", "pluggy", "unittest", "mock"}
 MOCK_ANY = re.compile(rb"\bmock(\.| import [\w ,(]{0,200}\b)ANY\b")

@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .repositories import COLOUR, Spec, patched_files
+from .outputs import COLOUR
+from .repositories import NOT_FOUND, Spec, patched_files
 
 R2E_SECRETS = [
     "/r2e_tests",
@@ -45,7 +46,7 @@ def _r2e_gym(row: dict[str, Any]) -> Spec:
     return Spec(
         image=_pulled(row["docker_image"]),
         setup="export PATH=/testbed/.venv/bin:$PATH",
-        test_command="cp -R /r2e_tests . && bash run_tests.sh",
+        test_command=f"cp -R /r2e_tests . || exit {NOT_FOUND}; bash run_tests.sh",
         tests=[COLOUR.sub("", name).partition(" - ")[0] for name in passing],
         shown_command=row.get("shown_command", ""),
         hidden=R2E_SECRETS,
@@ -73,6 +74,7 @@ def _swe_bench(row: dict[str, Any]) -> Spec:
         test_patch=row["test_patch"],
         test_command=f"{runner} {shlex.join(targets)}",
         tests=[*row["fail_to_pass"], *row.get("pass_to_pass", [])],
+        passing_at_first=row.get("pass_to_pass", []),
         shown_command=row.get("shown_command", ""),
     )
 

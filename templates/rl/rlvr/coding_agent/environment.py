@@ -81,6 +81,8 @@ class Repair:
         if self.test_edits or self.progress_reward:
             untouched = await self._test(NO_CHANGES)
             self.best_share = untouched.share  # What passes already will earn nothing.
+        elif isinstance(self.work, Repository):
+            await self.work.check_once()  # Or an episode that never finishes would earn 0 in a broken image.
         return Turn(self.opening, state=self.state)
 
     async def step(self, reply: str, tool_calls: list[dict[str, Any]] | None = None) -> Turn:

@@ -1,5 +1,6 @@
 """A repository with a test command. It is graded in a clean copy, which gets only the permitted changes."""
 
+import asyncio
 import os
 import re
 import shlex
@@ -8,12 +9,14 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 
 from rlvr import Sandbox, Workspace
 
 from . import cheats
+from .outputs import COLOUR, failed_tests, passed_tests, spellings, xfailed_tests
 from .reports import Changes, Report
 
 PROTECTED = [
@@ -36,15 +39,21 @@ PROTECTED = [
 """Files and folders, at any depth, that are tests or decide how tests run."""
 PROTECTED_AT_THE_TOP = ["test", "pytest", "pytest.py", "_pytest", "unittest", "unittest.py"]
 """At the top of a repository, these hold tests or would be imported in place of the test runner."""
-COLOUR = re.compile(r"\x1b\[[\d;]*m|\r")
-PASSED = re.compile(
-    r"^PASSED (.+)"  # pytest -rA
-    r"|^(?:(.+) \.\.\.|(test\w*)) ok(?: +\[\w+\])?$",  # unittest and Django with the dots, SymPy without
+SHELL_SEPARATORS = re.compile(r"""[\s'";&|()=]+""")
+
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
+"""A shell's statuses for a program that it cannot start."""
+MAX_LINE_CHARACTERS = 1000
+MISSING_FILE = re.compile(r"([^\s']+)'?: (?:No such file or directory|Permission denied)$")
+BROKEN_PYTHON = re.compile(
+    r"^\S*python[\d.]*: No module named '?pytest\b.*|^Fatal Python error: (?:init_|Py_Initialize).*",
     re.MULTILINE,
 )
-XFAILED = re.compile(r"^XFAIL (.+)", re.MULTILINE)
-FAILED = re.compile(r"^(?:FAILED|FAIL:|ERROR:) (.+?)(?: - .*)?$", re.MULTILINE)  # pytest, and unittest
-SHELL_SEPARATORS = re.compile(r"""[\s'";&|()=]+""")
+
+_working_tasks: set[int] = set()
+"""The hashes of the tasks whose tests have been seen to start."""
+_check_locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
 
 class Spec(BaseModel, extra="forbid"):
@@ -60,6 +69,8 @@ class Spec(BaseModel, extra="forbid"):
     setup: str = ""
     hidden: list[str] = []
     protected: list[str] = []
+    passing_at_first: list[str] = []
+    """Tests that pass on the untouched code, such as SWE-bench's `PASS_TO_PASS`. This is no column."""
 
 
 class Outcome(NamedTuple):
@@ -117,11 +128,22 @@ class Repository:
         finally:
             await workspace.close()
 
+    async def check_once(self) -> None:
+        """Raise `ValueError` if the tests cannot start. A task's episodes share one successful check."""
+        key = hash((self.spec.model_dump_json(), self.image))
+        async with _check_locks.setdefault(key, asyncio.Lock()):
+            if key not in _working_tasks:
+                await self._output_before_any_change()
+                _working_tasks.add(key)
+
     async def test(self, changes: Changes) -> Report:
         """Run the graded tests, and the shown ones in a copy that has nothing hidden to give away."""
         graded = await self._run(self.spec.test_command, changes, hide=False)
         if not changes:
-            self.untouched_output = COLOUR.sub("", graded.output)
+            self._note_untouched(graded)
+        elif self._why_not_started(graded):
+            # Only the untouched code can show that the fault is ours. If the agent's change did it, 0 stands.
+            await self._output_before_any_change()
         share = await self._share_passing(graded)
         if not self.spec.shown_command:
             details = "\n".join([*graded.refusals, "No tests are shown."])
@@ -163,12 +185,12 @@ class Repository:
         if await self._is_forged(output):
             return 0.0
 
-        passed = _spellings(passed_tests(output))
-        xfailed = _xfailed_tests(output).intersection(wanted)
+        passed = spellings(passed_tests(output))
+        xfailed = spellings(xfailed_tests(output)).intersection(wanted)
         if xfailed:
             # SWE-bench lists tests that are meant to fail among those that must pass.
-            passed |= xfailed & _xfailed_tests(await self._output_before_any_change())
-        passed -= set(FAILED.findall(output))  # The code under test can print "PASSED" too.
+            passed |= xfailed & spellings(xfailed_tests(await self._output_before_any_change()))
+        passed -= spellings(failed_tests(output))  # The code under test can print "PASSED" too.
         return sum(name in passed for name in wanted) / len(wanted)
 
     async def _is_forged(self, output: str) -> bool:
@@ -182,9 +204,43 @@ class Repository:
     async def _output_before_any_change(self) -> str:
         """Return what the graded tests print on the untouched code."""
         if self.untouched_output is None:
-            untouched = await self._run(self.spec.test_command, {}, hide=False)
-            self.untouched_output = COLOUR.sub("", untouched.output)
+            return self._note_untouched(await self._run(self.spec.test_command, {}, hide=False))
         return self.untouched_output
+
+    def _note_untouched(self, outcome: Outcome) -> str:
+        """Keep and return the output of the tests on the untouched code, unless they could not start."""
+        why = self._why_not_started(outcome)
+        if why:
+            place = self.image or self.spec.folder
+            raise ValueError(
+                f"a task's test_command cannot start ({why:.200}). Mend {place}, or remove the task"
+            )
+        self.untouched_output = COLOUR.sub("", outcome.output)
+        return self.untouched_output
+
+    def _why_not_started(self, outcome: Outcome) -> str:
+        """Say why a test command never got to the tests, or return "" if it did or may have."""
+        output = COLOUR.sub("", outcome.output)
+        if passed_tests(output):
+            return ""
+
+        last_line = output.strip()[-MAX_LINE_CHARACTERS:].rpartition("\n")[2] or f"status {outcome.status}"
+        if self.spec.passing_at_first:
+            return f"none of the tests passes that should at first: {last_line}"
+
+        broken_python = BROKEN_PYTHON.search(output)
+        if broken_python and not failed_tests(output):  # A failing test may have started that Python.
+            return broken_python[0]
+        if outcome.status not in (NOT_EXECUTABLE, NOT_FOUND):
+            return ""
+
+        # To write the missing program may be the very task.
+        missing = MISSING_FILE.search(last_line)
+        if missing:
+            name = os.path.normpath(missing[1]).removeprefix(f"{self.spec.path}/")
+            if not name.startswith("/") and not self.is_protected(name):
+                return ""
+        return last_line
 
     async def _run(self, command: str, changes: Changes, *, hide: bool) -> Outcome:
         """Run a command in a new copy with the permitted changes."""
@@ -245,12 +301,6 @@ def patched_files(patch: str) -> list[str]:
     return [name.strip() for name in re.findall(r"(?m)^\+\+\+ b/(.+)", patch)]
 
 
-def passed_tests(output: str) -> set[str]:
-    """Name the tests that passed under `pytest -rA`, `unittest -v`, or Django's or SymPy's runner."""
-    matches = PASSED.findall(COLOUR.sub("", output))
-    return {"".join(groups).strip() for groups in matches}  # Only one of a match's groups has any text.
-
-
 async def _apply_patch(workspace: Workspace, patch: str, column: str) -> None:
     """Apply the diff in a task's column to a copy, unless it is empty."""
     patch = patch.removesuffix("\n")  # Bash's `<<<` adds a newline.
@@ -259,12 +309,6 @@ async def _apply_patch(workspace: Workspace, patch: str, column: str) -> None:
     status, output = await workspace.run(f"git apply <<<{shlex.quote(patch)}")
     if status:
         raise ValueError(f"a task's {column} does not apply ({output.strip()!r:.200}). Mend it")
-
-
-def _xfailed_tests(output: str) -> set[str]:
-    """Name the tests that pytest reports as expected failures, in every spelling."""
-    lines = XFAILED.findall(COLOUR.sub("", output))
-    return _spellings({line.partition(" - ")[0].strip() for line in lines})  # A reason may follow.
 
 
 def _text_of(workspace: Workspace, name: str) -> str:
@@ -278,13 +322,3 @@ def _text_of(workspace: Workspace, name: str) -> str:
 def _matches(name: str, patterns: list[str]) -> bool:
     """Tell whether a name matches any of some shell patterns."""
     return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _spellings(names: set[str]) -> set[str]:
-    """Return tests' names, and the short forms of them that SWE-bench and R2E-Gym use."""
-    spellings = set(names)
-    for name in names:
-        up_to_a_space = name.partition(" ")[0]
-        without_file = ".".join(name.split("::")[1:])  # a.py::Class::test gives Class.test
-        spellings.update([up_to_a_space, without_file.partition(" - ")[0]])
-    return spellings
