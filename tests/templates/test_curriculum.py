@@ -12,7 +12,8 @@ from rlvr.types import Task
 from tests.launching import assert_a_kill_changes_nothing, groups, metrics, train
 
 CURRICULUM = "templates.rl.rlvr.curriculum"
-QUICK = ["agent=null", "rollout.max_new_tokens=2", "eval.limit=0", "checkpoint.every=0"]
+FEW = ["agent=null", "data.train.count=500"]
+QUICK = [*FEW, "rollout.max_new_tokens=2", "eval.limit=0", "checkpoint.every=0"]
 
 
 def only_level_3_has_a_spread(task, episode):
@@ -36,10 +37,10 @@ def run_with(tiny, tmp_path):
 def test_tasks_that_are_sometimes_solved_are_drawn_most(run_with):
     run = run_with("train.steps=16", "rollout.prompts_per_step=4", "rollout.max_staleness=1")
     drawn = Counter(levels_of(run, first_step=9))
-    assert drawn[3] > 0.35 * drawn.total()  # Uniform draws would give it a tenth.
+    assert drawn[3] > 0.35 * drawn.total()  # Uniform draws would give it 2%.
     last = metrics(run)[-1]
     assert last["curriculum/untried"] == 0
-    assert last["curriculum/too_hard"] > 0.4 and last["curriculum/too_easy"] > 0.15
+    assert last["curriculum/too_hard"] > 0.9
 
 
 def test_tasks_without_the_column_are_rated_one_by_one(run_with):
@@ -70,7 +71,7 @@ def test_a_task_that_is_held_out_is_never_made_for_training(run_with, tmp_path):
 
 @pytest.mark.parametrize("strategy", ["pass_rate", "difficulty"])
 def test_a_killed_run_ends_with_the_state_and_the_weights_of_an_unbroken_one(tiny, tmp_path, strategy):
-    options = ["agent=null", f"loop.strategy={strategy}"]
+    options = [*FEW, f"loop.strategy={strategy}"]
     unbroken = assert_a_kill_changes_nothing(tiny(), tmp_path, *options, template=CURRICULUM)
     states = [
         json.loads((run / "checkpoints/step-000012/state.json").read_text())["loop"]

@@ -20,7 +20,12 @@ data:
   train: # or a JSONL file, or {hub: NAME}
     _target_: .tasks.tasks
     levels: ${loop.levels}
-  eval: null # null holds out a part of data.train
+    count: 5000
+    skew: 3.0 # Only 3% of these are of the four lowest levels, which the model sometimes solves.
+  eval: # or null, to hold out a part of data.train
+    _target_: .tasks.tasks
+    levels: ${loop.levels}
+    count: 100
 
 agent:
   _target_: .agent.make_agent
@@ -40,9 +45,6 @@ train:
   steps: 20
   lr: 5.0e-5
   micro_batch_tokens: 1536
-
-eval:
-  limit: 100
 
 checkpoint:
   every: 10

@@ -43,7 +43,9 @@ class Curriculum:
 
 
 class PassRates(Curriculum):
-    """Draws a task in proportion to p (1 - p), where p is the recent pass rate of its pool.
+    """Draws a pool in proportion to p (1 - p)², where p is its recent pass rate, and then one of its tasks.
+
+    That leans toward the hard pools, which may come within reach. One that is mastered stays so.
 
     Args:
         pool_by: Tasks with the same value in this column are a pool. Any other task is a pool by itself.
@@ -59,12 +61,13 @@ class PassRates(Curriculum):
 
         self._pool_index = {pool: index for index, pool in enumerate(dict.fromkeys(pools))}
         self._pool_of_task = np.array([self._pool_index[pool] for pool in pools])
+        self._pool_size_of_task = np.bincount(self._pool_of_task)[self._pool_of_task]
         run.state.setdefault("pools", {})  # For each pool that has been tried: [right episodes, all].
 
     def draw(self, number: int) -> list[rlvr.Task]:
         """Prefer the tasks that are sometimes solved, and those of which nothing is known."""
         rates, _ = self._estimates()
-        return self.run.take(number, weights=rates * (1 - rates))
+        return self.run.take(number, weights=rates * (1 - rates) ** 2 / self._pool_size_of_task)
 
     def observe(self, groups: list[rlvr.Group]) -> None:
         """Count each group's episodes toward its pool."""

@@ -31,8 +31,9 @@ def make_task(level: int, rng: random.Random, name: str) -> Task:
     return Task(entry["question"], reference=entry["answer"], metadata={"level": level})
 
 
-def tasks(name: str, levels: int, count: int) -> Iterator[Task]:
-    """Yield a fixed set with equally many tasks of each level."""
+def tasks(name: str, levels: int, count: int, skew: float = 0.0) -> Iterator[Task]:
+    """Yield a fixed set in which each level's share is in proportion to `(level + 1) ** skew`."""
     rng = random.Random(0)
-    for number in range(count):
-        yield make_task(number % levels, rng, name)
+    shares = [(level + 1) ** skew for level in range(levels)]
+    for level in rng.choices(range(levels), shares, k=count):
+        yield make_task(level, rng, name)

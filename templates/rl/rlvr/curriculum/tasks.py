@@ -1,5 +1,6 @@
 """A generated task with ten levels, of which a very small model at first solves only the lowest."""
 
+import math
 import random
 from collections.abc import Iterator
 
@@ -18,8 +19,10 @@ def make_task(level: int, rng: random.Random) -> Task:
     return Task(prompt, reference=str(number_of[asked]), metadata={"level": level})
 
 
-def tasks(levels: int, count: int = 2000) -> Iterator[Task]:
-    """Yield a fixed set with equally many tasks of each level."""
-    rng = random.Random(0)
-    for number in range(count):
-        yield make_task(number % levels, rng)
+def tasks(levels: int, count: int, skew: float = 0.0) -> Iterator[Task]:
+    """Yield a fixed set in which each level's share is in proportion to `(level + 1) ** skew`."""
+    rng = random.Random(f"{count}/{skew}")
+    shares = [(level + 1) ** skew for level in range(levels)]
+    for level, share in enumerate(shares):
+        for _ in range(math.ceil(count * share / sum(shares))):
+            yield make_task(level, rng)

@@ -14,6 +14,8 @@ data: # With this strategy, only the part that is held out is used.
     _target_: .gym.tasks
     name: ${loop.make_task.name}
     count: 10000
+    skew: 0.0
+  eval: null
 
 agent:
   instructions: Reason step by step, and put your final answer in \boxed{}.
@@ -33,4 +35,3 @@ train:
 
 eval:
   every: 20
-  limit: null
