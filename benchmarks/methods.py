@@ -9,25 +9,24 @@ import json
 import statistics
 import sys
 import tempfile
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from rlvr.launch import launch
-from rlvr.tracking.reading import records
+from benchmarks.processes import measure
 
 GRPO = "templates.rl.rlvr.grpo"
 DISTILLATION = "templates.distillation"
 CURRICULUM = "templates.rl.rlvr.curriculum"
 
 AGAINST_GRPO = ["reward=gsm8k", "eval.limit=60", "eval.every=4"]
+AGAINST_UNIFORM = ["train.steps=12", "eval.every=4"]
 RUNS = {
     "grpo": (GRPO, AGAINST_GRPO),
     "distillation": (DISTILLATION, AGAINST_GRPO),
     "top_k": (DISTILLATION, [*AGAINST_GRPO, "loop.top_k=16"]),
-    "uniform": (CURRICULUM, ["loop.strategy=uniform", "eval.every=10"]),
-    "pass_rate": (CURRICULUM, ["loop.strategy=pass_rate", "eval.every=10"]),
-    "difficulty": (CURRICULUM, ["loop.strategy=difficulty", "eval.every=10"]),
+    "uniform": (CURRICULUM, ["loop.strategy=uniform", *AGAINST_UNIFORM]),
+    "pass_rate": (CURRICULUM, ["loop.strategy=pass_rate", *AGAINST_UNIFORM]),
+    "difficulty": (CURRICULUM, ["loop.strategy=difficulty", *AGAINST_UNIFORM]),
     "self_play": ("templates.rl.rlvr.self_play", ["eval.every=8"]),
 }
 NO_CHECKPOINTS = ["checkpoint.every=0", "checkpoint.keep_best=0"]
@@ -35,11 +34,8 @@ NO_CHECKPOINTS = ["checkpoint.every=0", "checkpoint.keep_best=0"]
 
 def train(template: str, overrides: list[str], folder: Path) -> list[dict[str, Any]]:
     """Run a template, and return its metrics."""
-    with redirect_stdout(sys.stderr):
-        status = launch(template, [*NO_CHECKPOINTS, *overrides, f"run.dir={folder}"])
-    if status:
-        raise SystemExit(status)
-    return list(records(folder / "metrics.jsonl"))
+    command = [sys.executable, "-m", f"{template}.launch", *NO_CHECKPOINTS, *overrides, f"run.dir={folder}"]
+    return measure(command, folder).lines
 
 
 def summary(lines: list[dict[str, Any]]) -> dict[str, Any]:
