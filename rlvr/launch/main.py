@@ -1,6 +1,7 @@
 """From a command line to a run: here, on SLURM, or one for each point of a sweep."""
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -108,6 +109,7 @@ def _start_sweep(sweep: Sweep, template: Template) -> None:
         except RunError as error:
             log.warning(f"error: {error}")
             failed.append(name)
+        gc.collect()  # A local run's models are in reference cycles, and the next run needs their memory.
 
     log.info(f"Follow the sweep with: {rlvr_command()} status {shlex.quote(str(sweep.folder))}")
     if failed:

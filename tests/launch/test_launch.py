@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import weakref
 
 import pytest
 import yaml
@@ -13,6 +14,7 @@ from rlvr.config.template import Template
 from rlvr.launch import launch
 from rlvr.runs.directory import RunDirectory
 from rlvr.runs.ownership import owned
+from rlvr.training.learner import Learner
 from tests.launching import GRPO, arguments, groups, metrics, train, varied
 from tests.tiny import save_model
 
@@ -251,3 +253,18 @@ def test_help_lists_keys_that_no_yaml_file_mentions(capsys):
     assert launch(GRPO, ["--help"]) == 0
     output = capsys.readouterr().out
     assert "train.gradient_checkpointing: false\n    Compute" in output and "\n    None" not in output
+
+
+def test_a_local_sweep_frees_each_runs_model_before_the_next(tiny, tmp_path, monkeypatch):
+    learners = weakref.WeakSet()
+    alive = []
+    initialize = Learner.__init__
+
+    def note(self, *arguments):
+        alive.append(len(learners))
+        initialize(self, *arguments)
+        learners.add(self)
+
+    monkeypatch.setattr(Learner, "__init__", note)
+    assert launch(GRPO, ["-m", *arguments(tiny(), tmp_path, "seed=0,1,2", "train.steps=1")]) == 0
+    assert alive == [0, 0, 0]
