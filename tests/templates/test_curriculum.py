@@ -37,7 +37,8 @@ def run_with(tiny, tmp_path):
 def test_tasks_that_are_sometimes_solved_are_drawn_most(run_with):
     run = run_with("train.steps=16", "rollout.prompts_per_step=4", "rollout.max_staleness=1")
     drawn = Counter(levels_of(run, first_step=9))
-    assert drawn[3] > 0.35 * drawn.total()  # Uniform draws would give it 2%.
+    assert drawn[3] == max(drawn.values()) > 0.25 * drawn.total()  # Uniform draws would give it 2%.
+    assert min(drawn) == 3
     last = metrics(run)[-1]
     assert last["curriculum/untried"] == 0
     assert last["curriculum/too_hard"] > 0.9
