@@ -49,7 +49,12 @@ def test_a_copys_links_lead_where_the_templates_do(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["new", name, "projects/mine"]) == 0
     files = linked_files(tmp_path / "projects/mine/README.md")
-    assert files and files == linked_files(templates()[name] / "README.md")
+    source = templates()[name]
+    expected = [
+        tmp_path / "projects/mine" / file.relative_to(source) if file.is_relative_to(source) else file
+        for file in linked_files(source / "README.md")
+    ]
+    assert files and files == expected
 
 
 def test_a_nested_copy_names_its_own_module(tmp_path, monkeypatch, capsys):

@@ -150,7 +150,7 @@ def test_offloaded_ranks_survive_ctrl_c_and_train_as_one_thread_does(tiny, tmp_p
     finally:
         driver.kill()
     assert driver.exitcode == 130, output_of(run).read_text()
-    assert len(processes) == 2 * ranks
+    assert len(processes) == 2 * ranks + 1  # The last one watches for a second Ctrl-C.
     wait_for(lambda: not any(map(is_alive, processes)), 10)
 
     last = metrics(run)[-1]["step"]

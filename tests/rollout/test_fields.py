@@ -111,7 +111,7 @@ def test_logprobs_are_the_recorded_ones_in_every_api(tiny, warnings_log):
         ("tools", {"content": ""}, "5", "assistant\n", ("5", None)),
         (THINKING, {"reasoning_content": "Hm"}, ", 5</think>5", "assistant\n<think>Hm", ("5", ", 5")),
         (THINKING, {"content": "<think>Hm"}, "m</think>5", "assistant\n<think>Hm", ("5", "m")),
-        (OPENING, {"content": "It is"}, " 5", "<think>\n</think>It is", (" 5", None)),
+        (OPENING, {"content": "It is"}, " 5", "<think>\n</think>\n\nIt is", (" 5", None)),
     ],
 )
 def test_a_prefill_is_context_and_the_agent_gets_the_rest(

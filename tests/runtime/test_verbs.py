@@ -104,7 +104,7 @@ def test_each_verb_out_of_order_says_so_and_harms_nothing(run_loop):
                 await run.rollout([Task("q")])
             first = await under_way
 
-            with refused("takes a batch, not a list"):
+            with refused("takes a batch, not a Group"):
                 await run.update(first)
             batch = run.batch(first)
             with refused("no advantages yet"):

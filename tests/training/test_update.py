@@ -111,7 +111,8 @@ def test_clip_share_and_kl_are_means_over_tokens_under_any_aggregation(loss, agg
     # Two micro-batches. Three ratios are e, far past the clip, but one of those tokens has no advantage.
     terms = objective([short], torch.tensor([[1.0]]), weights, FixedLogprobs(zeros, zeros))
     terms += objective([long, idle], torch.tensor([[1.0, 0, 0, 1]]), weights, FixedLogprobs(zeros, zeros))
-    assert terms[1:].tolist() == pytest.approx([2 / 5, 3 / 5])
+    metrics = dict(zip(objective.terms[1:], terms[1:].tolist(), strict=True))
+    assert metrics == pytest.approx({"clip_share": 2 / 5, "kl": 3 / 5, "target_kl": 0})
 
 
 def test_skipping_a_whole_step_equals_computing_its_zero_gradient(tiny):
