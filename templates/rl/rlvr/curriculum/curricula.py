@@ -29,7 +29,7 @@ MAX_TRIES = 1000
 
 
 class Curriculum:
-    """Takes every task in turn. The others have to beat this one."""
+    """Takes every task in turn, as a baseline for the others."""
 
     def __init__(self, run: rlvr.Run) -> None:
         self.run = run
