@@ -9,6 +9,17 @@ from rlvr.models.config import LoraConfig
 from rlvr.utils.settings import Section
 
 
+class ParallelConfig(Section):
+    """How the ranks split the model and its work. Whatever they do not split here, FSDP2 shards."""
+
+    context: int = Field(default=1, ge=1)
+    """So many ranks share each micro-batch's tokens, and exchange heads for attention, as in Ulysses."""
+    tensor: int = Field(default=1, ge=1)
+    """So many ranks split each layer's matrices, and compute the same micro-batch."""
+    expert: int = Field(default=1, ge=1)
+    """So many ranks split a mixture's experts, and send each token to the rank that holds its expert."""
+
+
 class TrainConfig(Section):
     """The update."""
 
@@ -44,6 +55,11 @@ class TrainConfig(Section):
     """Compile the layers with `torch.compile`. That takes a minute or so, and needs a C++ compiler."""
     cpu_offload: bool = False
     """Keep weights, gradients and optimizer in host memory, and bring each layer to the GPU as needed."""
+    backend: Literal["fsdp2", "deepspeed"] = "fsdp2"
+    """What shards the model among the ranks. `deepspeed` is ZeRO-3, and needs the extra of that name."""
+    router_replay: bool = False
+    """Train each token of a mixture of experts through the experts that sampled it."""
+    parallel: ParallelConfig = ParallelConfig()
     lora: LoraConfig = LoraConfig()
 
     def lr_at(self, step: int) -> float:
