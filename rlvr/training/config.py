@@ -19,6 +19,15 @@ class ParallelConfig(Section):
     expert: int = Field(default=1, ge=1)
     """So many ranks split a mixture's experts, and send each token to the rank that holds its expert."""
 
+    @property
+    def fewest_ranks(self) -> int:
+        """The smallest number of ranks that this layout works on."""
+        return math.lcm(self.context * self.tensor, self.expert)
+
+    def allows(self, ranks: int) -> bool:
+        """Tell whether so many ranks make whole groups of each kind."""
+        return ranks > 0 and ranks % self.fewest_ranks == 0
+
 
 class TrainConfig(Section):
     """The update."""
