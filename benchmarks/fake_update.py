@@ -22,7 +22,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import _sharding_prop
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, masking_utils
@@ -32,9 +31,10 @@ from rlvr.launch.estimate import update_peak_bytes
 from rlvr.models.attention_hook import HOOK
 from rlvr.models.hardware import Hardware
 from rlvr.models.shape import Shape
-from rlvr.training import learner, logprobs, passes, ranks, scorer
+from rlvr.training import learner, logprobs, passes, scorer
 from rlvr.training.attention.tree import TreeAttention
 from rlvr.training.config import TrainConfig
+from rlvr.training.mesh import mesh_of
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater
 from rlvr.types import Sample
@@ -98,8 +98,7 @@ def measure(case: Case) -> int:
         dist.destroy_process_group()
     if case.ranks > 1:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=case.ranks)
-        mesh = init_device_mesh("cpu", (case.ranks,))  # A mesh needs real tensors, so it is made first.
-        _replace(ranks, "init_device_mesh", lambda *_: mesh)
+        mesh_of("cpu", case.spec().train.parallel)  # A mesh needs real tensors, so it is made first.
     _stand_in(case)
     spec = case.spec()
     samples = _samples(case)

@@ -23,6 +23,7 @@ from benchmarks.workloads import random_model
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.models.hardware import Hardware
 from rlvr.training.config import TrainConfig
+from rlvr.training.fsdp import FsdpBackend
 from rlvr.training.learner import Learner
 from rlvr.training.spec import TrainerSpec
 
@@ -38,7 +39,7 @@ def load(rank: int, ranks: int, model: Path, store: Path, whole: bool) -> None:
     before = process.memory_info().rss / 2**30
     start = time.perf_counter()
     forced: Any = mock.patch("rlvr.models.deferred._why_whole", return_value="this is the comparison")
-    with forced if whole else nullcontext(), mock.patch.object(Learner, "_make_optimizer"):
+    with forced if whole else nullcontext(), mock.patch.object(FsdpBackend, "_make_optimizer"):
         learner = Learner(spec, Hardware(torch.device("cpu"), torch.float32))
     figures = {
         "model_gib": sum(weight.nbytes for weight in learner.weights.values()) / 2**30,

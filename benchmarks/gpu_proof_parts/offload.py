@@ -19,7 +19,7 @@ def time_offload(bench: Bench) -> None:
     prefer_expandable_segments()  # as a rank does
     updater = make_updater(bench, TrainConfig(lr=LR))
     learner = updater.learner
-    learner.state_on_gpu = True  # The small form, too, goes through the host's buffers.
+    learner.backend.state_on_gpu = True  # The small form, too, goes through the host's buffers.
     samples = make_samples(bench, 64)
     updater.update(samples, 1)  # Adam's moments are no longer zero.
     before = _checksums(learner)

@@ -169,12 +169,17 @@ def lora_off(model: nn.Module) -> Iterator[None]:
             layer.set_scale("default", 1)
 
 
+def trained_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters that are not frozen, by name."""
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
 def untied_state(model: nn.Module) -> dict[str, Tensor]:
-    """Return the state dict with each tied weight under its first name only."""
+    """Return the live tensors of the state dict, with each tied weight under its first name only."""
     all_names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     first_names = {name for name, _ in model.named_parameters()}
     repeats = all_names - first_names
-    return {name: tensor for name, tensor in model.state_dict().items() if name not in repeats}
+    return {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in repeats}
 
 
 def stored_dtype(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> torch.dtype:

@@ -28,6 +28,11 @@ class ParallelConfig(Section):
         """Tell whether so many ranks make whole groups of each kind."""
         return ranks > 0 and ranks % self.fewest_ranks == 0
 
+    @property
+    def expert_ranks(self) -> int:
+        """How many ranks split a mixture's experts. A tensor group does so even without `expert`."""
+        return max(self.expert, self.tensor)
+
 
 class TrainConfig(Section):
     """The update."""

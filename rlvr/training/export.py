@@ -32,7 +32,7 @@ ADVICE = "The last checkpoint has the trained weights. Please report this, with 
 
 def first_rows(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copy what `complete_export` compares of each weight."""
-    return {name: tensor[FIRST_ROW].clone() for name, tensor in state.items() if tensor.ndim}
+    return {name: tensor.detach()[FIRST_ROW].clone() for name, tensor in state.items() if tensor.ndim}
 
 
 def complete_export(

@@ -4,15 +4,13 @@ Trained weights and the optimizer's state are fp32, since RL-sized updates round
 are kept in the compute type.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rlvr.errors import RunError
@@ -26,13 +24,14 @@ from rlvr.models.loading import (
     load_scalar_model,
     lora_off,
     stored_dtype,
+    trained_weights,
     untied_state,
 )
 from rlvr.training.attention.flex import flex_works
-from rlvr.training.checkpointer import Checkpointer
+from rlvr.training.backend import Backend
 from rlvr.training.export import complete_export, first_rows, merge_adapter
-from rlvr.training.offload import Offload
-from rlvr.training.ranks import Ranks, full_tensor, local_shard
+from rlvr.training.fsdp import FsdpBackend
+from rlvr.training.ranks import Ranks
 from rlvr.training.scorer import Scorer, ValueScorer
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.storage import load_state
@@ -52,7 +51,8 @@ class Learner:
     def __init__(self, spec: TrainerSpec, hardware: Hardware, policy: "Learner | None" = None) -> None:
         self.spec = spec
         self.hardware = hardware
-        self.ranks = Ranks(hardware, cpu_offload=spec.train.cpu_offload)
+        self.ranks = Ranks(hardware, spec.train)
+        self.backend = _make_backend(spec, self.ranks)
         self._policy = policy
         lora = spec.train.lora
         on_gpu = hardware.device.type == "cuda"
@@ -65,7 +65,7 @@ class Learner:
         if lora.rank:
             self.adapter = add_lora(scorer.model, lora, scalar=spec.scalar).eval()
         self._wrap_layers(scorer)
-        self.scorer = self.ranks.place(scorer)
+        self.scorer = self._place(scorer)
         scorers = [self.scorer]
 
         # With LoRA, the model without its adapters is the reference, so no copy is needed.
@@ -84,17 +84,22 @@ class Learner:
             self.teacher = self._load_teacher(spec.teacher)
             scorers.append(self.teacher)
 
-        self.weights = _trained_weights(self.scorer.model)
+        self.backend.prepare(self.scorer, frozen=scorers[1:])
+        self.weights = trained_weights(self.scorer.model)
         """The parameters that are trained, by name. With several ranks, they are sharded."""
-        self.optimizer = self._make_optimizer()
 
-        self.state_on_gpu = on_gpu and not spec.train.cpu_offload
-        """Whether the weights and the optimizer's state are on a GPU, unless `offload` has moved them."""
-        self._offload = Offload(scorers, self.optimizer, hardware.device)
-        self.checkpointer = Checkpointer(self.ranks, self._offload)
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """The back end's optimizer."""
+        return self.backend.optimizer
+
+    def _place(self, scorer: Scorer) -> Scorer:
+        """Hand a model that has been read and probed to the back end. Return the same model."""
+        scorer.device = self.hardware.device
+        return self.backend.place(scorer)
 
     def _load(self, dtype: torch.dtype) -> Scorer:
-        """Read this rank's part of the starting model, and probe its fast paths. `Ranks.place` comes next."""
+        """Read this rank's part of the starting model, and probe its fast paths. `_place` comes next."""
         spec = self.spec
         deferred = DeferredWeights()
         if spec.scalar:
@@ -103,7 +108,7 @@ class Learner:
         else:
             model = load_model(spec.model, dtype, deferred)
             scorer_class = Scorer
-        with self.ranks.reading(model, deferred):
+        with self.backend.reading(model, deferred):
             return scorer_class(model, spec.temperature)
 
     def _load_reference(self) -> Scorer:
@@ -118,19 +123,19 @@ class Learner:
 
         reference = self._load(dtype)
         reference.requires_grad_(False)
-        return self.ranks.place(reference)
+        return self._place(reference)
 
     def _load_teacher(self, folder: Path) -> Scorer:
         """Read this rank's part of the teacher. It may be of another family, so it has its own probes."""
         deferred = DeferredWeights()
         model = load_model(folder, self.hardware.dtype, deferred)
-        with self.ranks.reading(model, deferred):
+        with self.backend.reading(model, deferred):
             teacher = Scorer(model, temperature=1.0)  # vLLM can score at no other temperature.
         teacher.requires_grad_(False)
 
         on_gpu = self.hardware.device.type == "cuda"
         teacher.flex = on_gpu and teacher.tree and flex_works(teacher.attention_shapes, self.hardware)
-        return self.ranks.place(teacher)
+        return self._place(teacher)
 
     def _wrap_layers(self, scorer: Scorer) -> None:
         """Apply `train.compile` and `train.gradient_checkpointing` to each decoder layer."""
@@ -141,22 +146,6 @@ class Learner:
             if train.gradient_checkpointing:
                 # transformers' own switch acts only in training mode, which would turn dropout on.
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-
-    def _make_optimizer(self) -> torch.optim.AdamW:
-        """Make AdamW, with its state in place."""
-        train = self.spec.train
-        beta1, beta2 = train.betas
-        optimizer = torch.optim.AdamW(
-            self.weights.values(), train.lr, (beta1, beta2), weight_decay=train.weight_decay, fused=True
-        )
-        # torch would make the state in the first step. Before that, there would be none to save or to fill.
-        for weight in self.weights.values():
-            optimizer.state[weight] = {
-                "step": torch.zeros((), device=weight.device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
-        return optimizer
 
     @contextmanager
     def reference(self) -> Iterator[Scorer]:
@@ -181,56 +170,23 @@ class Learner:
             The gradient's norm before clipping. If that or the loss is not finite, no step is taken, and the
             result is NaN.
         """
-        gradients = self._local_gradients()
-        squared_norm = torch.nn.utils.get_total_norm(gradients).square().to(self.hardware.device)
-        grad_norm = self.ranks.all_reduce(squared_norm).sqrt().item()
-        if not math.isfinite(grad_norm + loss.item()):
-            self.optimizer.zero_grad()
-            return math.nan
-
-        max_norm = self.spec.train.max_grad_norm
-        if max_norm is not None and grad_norm > max_norm:
-            for gradient in gradients:
-                gradient.mul_(max_norm / (grad_norm + 1e-6))  # as in torch's `clip_grad_norm_`
-
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.checkpointer.before_step()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return grad_norm
+        return self.backend.step(lr, loss)
 
     def weight_size(self) -> float:
         """Return the root mean square of the trained weights, over all ranks."""
-        shards = [local_shard(weight.detach()) for weight in self.weights.values()]
-        squared_norm = torch.nn.utils.get_total_norm(shards).square().to(self.hardware.device)
-        count = sum(weight.numel() for weight in self.weights.values())
-        return math.sqrt(self.ranks.all_reduce(squared_norm).item() / count)
-
-    def _local_gradients(self) -> list[Tensor]:
-        """Return this rank's part of each trained weight's gradient."""
-        gradients = []
-        for weight in self.weights.values():
-            if weight.grad is None:
-                # Skipped work is a gradient of zero, under which Adam still moves. With None, it would not.
-                weight.grad = torch.zeros_like(weight)
-            gradients.append(local_shard(weight.grad))
-        return gradients
+        return self.backend.weight_size()
 
     def offload(self) -> None:
         """Move all the state to pinned host memory, and hand the GPU's memory back."""
-        if self.state_on_gpu and not self._offload.offloaded:
-            # A checkpoint may be reading the buffers that this overwrites, or the GPU memory that it frees.
-            self.checkpointer.release()
-            self._offload.to_host()
-        torch.cuda.empty_cache()
+        self.backend.offload()
 
     def onload(self) -> None:
         """Bring the state back to the GPU, if it is offloaded."""
-        self._offload.to_device()
+        self.backend.onload()
 
     def export(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Write a whole Hugging Face model folder, with weights of this type. An adapter stays in fp32."""
-        self._offload.drop_idle_buffers()  # Rank 0 needs the room.
+        self.backend.free_host_memory()  # Rank 0 needs the room.
         state = self._gather(torch.float32 if self.adapter else dtype, copy=False)
         if self.ranks.rank != 0:
             return
@@ -263,13 +219,10 @@ class Learner:
             if self.adapter is not None and not in_adapter:
                 continue
 
-            cast = tensor.to(stored_dtype(self.scorer.model, name, tensor, dtype))
-            is_live = cast is tensor  # A cast to another type has made a copy already.
-            if self.ranks.sharded:
-                cast = cast.to(self.hardware.device)  # An offloaded shard is gathered on its mesh's device.
-            gathered = full_tensor(cast)
+            gathered = self.backend.gather(tensor, stored_dtype(self.scorer.model, name, tensor, dtype))
             if self.ranks.rank == 0:
-                state[name] = gathered.to("cpu", copy=copy and is_live)
+                may_be_live = gathered.dtype == tensor.dtype  # A cast has made a copy already.
+                state[name] = gathered.to("cpu", copy=copy and may_be_live)
         return state
 
     def _save_pretrained(self, state: dict[str, Tensor], folder: Path) -> None:
@@ -279,14 +232,6 @@ class Learner:
         else:
             self.scorer.model.save_pretrained(folder, state_dict=state)
 
-    def _state(self) -> dict[str, Any]:
-        """Return the live tensors of a checkpoint. Their names do not depend on the number of ranks."""
-        return {
-            "model": dict(self.weights),
-            "optimizer": {name: self.optimizer.state[weight] for name, weight in self.weights.items()},
-            "random": torch.get_rng_state(),
-        }
-
     def save(self, folder: Path) -> None:
         """Write a distributed checkpoint, and wait for it."""
         wait = self.stage_checkpoint(folder)
@@ -294,15 +239,16 @@ class Learner:
 
     def stage_checkpoint(self, folder: Path) -> Callable[[], None]:
         """Start writing the present state while training goes on. Return a function that waits for that."""
-        return self.checkpointer.stage(self._state(), folder, on_gpu=self.state_on_gpu)
+        return self.backend.stage_checkpoint(folder)
 
     def restore(self, folder: Path) -> None:
         """Load a checkpoint that any number of ranks wrote."""
-        self.checkpointer.release()  # A checkpoint may still be reading the tensors that this overwrites.
-        state = self._state()
-        state["model"] = {name: weight.detach() for name, weight in self.weights.items()}
-        load_state(state, folder)
-        torch.set_rng_state(state["random"])
+        self.backend.restore(folder)
+
+
+def _make_backend(spec: TrainerSpec, ranks: Ranks) -> Backend:
+    """Return the back end that `train.backend` names."""
+    return FsdpBackend(spec.train, ranks)
 
 
 def publish_checkpoint(base: Path, saved: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
@@ -321,15 +267,10 @@ def publish_checkpoint(base: Path, saved: Checkpoint, folder: Path, dtype: torch
     model = load_model(base, dtype)
     adapter = add_lora(model, saved.lora) if saved.lora.rank else None
 
-    weights = {name: weight.detach() for name, weight in _trained_weights(model).items()}
+    weights = {name: weight.detach() for name, weight in trained_weights(model).items()}
     load_state({"model": weights}, saved.folder)
 
     if adapter:
         adapter.save_pretrained(folder, save_embedding_layers=False)
     else:
         model.save_pretrained(folder)
-
-
-def _trained_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Return the parameters that are not frozen, by name."""
-    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

@@ -1,7 +1,7 @@
 """Run samples through a model in micro-batches, within memory, and with every rank in every pass.
 
-Every rank is given all the samples and works out the same split, of which it computes its own share. FSDP2
-gathers each layer from all the ranks, so they must make the same number of passes, or they deadlock.
+Every rank is given all the samples and works out the same split, of which it computes its data rank's share.
+Each layer is gathered from all the ranks, so they must make the same number of passes, or they deadlock.
 """
 
 import logging
@@ -55,7 +55,7 @@ class Passes:
 
         In the last round the list may be empty. The caller must then make its passes on `DUMMY_SAMPLE`.
         """
-        rank = self._learner.ranks.rank
+        rank = self._learner.ranks.data_rank
         rounds = self._rounds(samples, unit, scorer)
         self.packed_tokens = sum(batch.tokens for batches in rounds for batch in batches)
         for done, batches in enumerate(rounds):
@@ -86,7 +86,7 @@ class Passes:
     def shared(self, own: dict[Sample, Tensor], samples: Sequence[Sample]) -> dict[Sample, Tensor]:
         """All-gather per-token values: given this rank's for some of the samples, return every rank's."""
         ranks = self._learner.ranks
-        if ranks.size == 1:
+        if ranks.data_size == 1:
             return own
 
         # Samples are compared by identity, so between processes they go by their indices.
@@ -96,7 +96,7 @@ class Passes:
             own_values = torch.cat([own[samples[index]] for index in own_indices], -1).cpu()
 
         gathered = {}
-        for indices, values in ranks.all_gather((own_indices, own_values)):
+        for indices, values in ranks.gather_over_data((own_indices, own_values)):
             if indices:
                 rank_samples = [samples[index] for index in indices]
                 gathered |= split_by_sample(rank_samples, values.to(self._learner.hardware.device))
@@ -126,7 +126,7 @@ class Passes:
             log.warning(
                 f"Out of memory in the update: trying again with train.micro_batch_tokens={self.budget}."
             )
-            self._learner.optimizer.zero_grad()  # The failed attempt may have added a part of the gradient.
+            self._learner.backend.zero_grad()  # The failed attempt may have added a part of the gradient.
             torch.cuda.empty_cache()
 
     def _halved_budget(self, samples: Sequence[Sample]) -> int:
@@ -147,7 +147,7 @@ class Passes:
         """Split samples into every rank's micro-batches, under the present budget."""
         learner = self._learner
         tree = (scorer or learner.scorer).tree  # A teacher may need plain rows where the policy does not.
-        return split_into_rounds(samples, self.budget, learner.ranks.size, unit, tree=tree)
+        return split_into_rounds(samples, self.budget, learner.ranks.data_size, unit, tree=tree)
 
 
 def split_by_sample(samples: Sequence[Sample], values: Tensor) -> dict[Sample, Tensor]:

@@ -26,7 +26,7 @@ from rlvr.cluster.heartbeat import INTERVAL
 from rlvr.errors import LostError, RunError, disk_full, full_path, is_disk_full
 from rlvr.models.hardware import Hardware
 from rlvr.training.messages import receive, send
-from rlvr.training.ranks import DISK_TIMEOUT
+from rlvr.training.ranks import DISK_TIMEOUT, Ranks
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.worker import Notify, Worker
 from rlvr.utils.concurrency import rare_garbage_collection
@@ -126,14 +126,15 @@ class RankJob:
         hardware = self._take_hardware()
         store = self._connect_store(incoming, notify, secret)
         self._join_process_group(store)
+        groups = Ranks(hardware, self.spec.train).mesh.groups if self.ranks > 1 else []
 
         worker = Worker(self.spec, hardware, notify)
         with rare_garbage_collection():
             connected = True
             while connected:
-                connected = self._serve_one(worker, incoming, notify)
+                connected = self._serve_one(worker, groups, incoming, notify)
 
-    def _serve_one(self, worker: Worker, incoming: BinaryIO, notify: Notify) -> bool:
+    def _serve_one(self, worker: Worker, groups: list[Any], incoming: BinaryIO, notify: Notify) -> bool:
         """Carry out the driver's next message. Return False if the driver has hung up.
 
         This is a method of its own, so that a step's samples are freed before the next message is awaited.
@@ -144,8 +145,8 @@ class RankJob:
             return False
 
         computing = message in COMPUTING
-        if self.ranks > 1:
-            _set_timeout(timedelta(seconds=self.hang_seconds) if computing else DISK_TIMEOUT)
+        for group in groups:
+            _set_timeout(group, timedelta(seconds=self.hang_seconds) if computing else DISK_TIMEOUT)
 
         try:
             result = worker.handle(message, *arguments)
@@ -219,8 +220,8 @@ class RankJob:
         )
 
 
-def _set_timeout(timeout: timedelta) -> None:
-    """Limit the default group's next collectives, FSDP2's among them. gloo raises; NCCL ends the process."""
+def _set_timeout(group: Any, timeout: timedelta) -> None:
+    """Limit a group's next collectives, FSDP2's among them. gloo raises; NCCL ends the process."""
     # A wrapper's environment may have an older torch, in which this function is private.
     set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-    set_timeout(timeout)
+    set_timeout(timeout, group)

@@ -1,30 +1,23 @@
-"""All that differs between one process and many FSDP2 ranks: sharding a model, and the collectives.
+"""This process's place among the trainer's ranks, and the collectives between them.
 
 With a single process, the collectives do nothing, so the rest of the trainer has one path for both.
 """
 
-import logging
-import math
 import socket
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from rlvr.models.deferred import DeferredWeights, placeholder
+from rlvr.errors import RunError
 from rlvr.models.hardware import Hardware
-from rlvr.models.loading import decoder_layers
-from rlvr.training.scorer import Scorer
+from rlvr.training.config import TrainConfig
+from rlvr.training.mesh import Mesh, mesh_of
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DISK_TIMEOUT = timedelta(hours=1)
@@ -34,128 +27,51 @@ DISK_TIMEOUT = timedelta(hours=1)
 class Ranks:
     """This process's place in the default process group. Without one, it is rank 0 of 1.
 
-    A model comes to the ranks in two steps, between which it can be given adapters: `reading`, then `place`.
-    Each rank reads only its own rows of each weight from the disk, so none needs room for the whole model.
+    Work is dealt out to data ranks. The `context * tensor` ranks that make up one of those get the same
+    micro-batches, and all of them end up with the same scores and the same loss. `mesh.py` has a picture.
     """
 
-    def __init__(self, hardware: Hardware, *, cpu_offload: bool) -> None:
+    def __init__(self, hardware: Hardware, train: TrainConfig) -> None:
         self.hardware = hardware
-        self.cpu_offload = cpu_offload
+        self.parallel = train.parallel
+        self.cpu_offload = train.cpu_offload
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
-        self.sharded = self.size > 1 or cpu_offload
-        """Whether models go through FSDP2. A single rank uses it too, for `train.cpu_offload`."""
-        self._shards: dict[nn.Parameter, Tensor] = {}
-        """This rank's rows of the weights that have been read, and not yet placed."""
+        self.sharded = self.size > 1 or self.cpu_offload
+        """Whether models are sharded. With `train.cpu_offload`, even those of a single rank are."""
 
-    @contextmanager
-    def reading(self, model: Any, deferred: DeferredWeights) -> Iterator[None]:
-        """Read this rank's part of a model. Inside the block, the model can run the start-up probes.
-
-        A sharded model then gathers each layer as it computes. FSDP2 could do so too, but it would compute in
-        bf16, which hides small errors, and it does not survive a probe that raises.
-        """
-        device = self.hardware.device
-        if not self.sharded:
-            for weight in deferred.unread:
-                weight.data = deferred.read(weight, device)
-            model.to(device)
-            yield
-            return
-        if deferred.why_whole:
-            log.warning(f"Every rank loads the whole model into host memory, because {deferred.why_whole}.")
-            yield
-            return
-
-        shard_device = torch.device("cpu") if self.cpu_offload else device
-        for weight in deferred.unread:
-            self._shards[weight] = deferred.read(weight, shard_device, self._rows(weight))
-        self._release(model.parameters())
-        model.to(device)  # The placeholders are there already, so this moves only the buffers.
-        with self._gathering_layers(model):
-            yield
-
-    @contextmanager
-    def _gathering_layers(self, model: Any) -> Iterator[None]:
-        """Let a model run on shards: each layer is whole while it computes, and the rest of it throughout."""
-
-        def before_layer(layer: nn.Module, *_: Any) -> None:
-            self._assemble(layer.parameters())
-
-        def after_layer(layer: nn.Module, *_: Any) -> None:
-            self._release(layer.parameters())
-
-        layers = decoder_layers(model)
-        in_layers = {weight for layer in layers for weight in layer.parameters()}
-        with ExitStack() as stack:
-            stack.callback(self._release, list(model.parameters()))
-            self._assemble(weight for weight in model.parameters() if weight not in in_layers)
-            for layer in layers:
-                stack.enter_context(layer.register_forward_pre_hook(before_layer))
-                stack.enter_context(layer.register_forward_hook(after_layer))
-            yield
-
-    def place(self, scorer: Scorer) -> Scorer:
-        """Move a model to the device, or shard it layer by layer with FSDP2. Return the same model."""
-        device = self.hardware.device
-        scorer.device = device
-        if not self.sharded:
-            return scorer.to(device)
-
-        mesh = init_device_mesh(device.type, (self.size,))
-        precision = MixedPrecisionPolicy(
-            param_dtype=self.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
-        )
-        offload = OffloadPolicy()
-        if self.cpu_offload:
-            offload = CPUOffloadPolicy(pin_memory=device.type == "cuda")
-
-        # The root comes last, and takes the weights that are in no layer: the embeddings and the head.
-        for module in [*reversed(decoder_layers(scorer.model)), scorer]:
-            self._fill_own_rows(module.parameters())
-            # The root reshards too, or a forward pass without a backward one would leave stale weights.
-            fully_shard(
-                module, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=True
+        ranks_per_batch = self.parallel.context * self.parallel.tensor
+        if not self.parallel.allows(self.size):
+            raise RunError(
+                f"train.parallel ({self.parallel}) does not divide the trainer's {self.size} ranks. "
+                f"Give it a multiple of {self.parallel.fewest_ranks}."
             )
-        return scorer
+        self.data_size = self.size // ranks_per_batch
+        self.data_rank, place_in_batch = divmod(self.rank, ranks_per_batch)
+        self.context_size = self.parallel.context
+        self.context_rank = place_in_batch // self.parallel.tensor
+        self._speaks_for_data_rank = place_in_batch == 0
 
-    def _rows_per_rank(self, weight: Tensor) -> int:
-        """Return the rows of a full shard. As in `torch.chunk`, the last ranks get fewer, or none."""
-        return math.ceil(len(weight) / self.size)
+    @property
+    def mesh(self) -> Mesh:
+        """The device mesh, if models are sharded. The first use in a process is a collective."""
+        return mesh_of(self.hardware.device.type, self.parallel)
 
-    def _rows(self, weight: Tensor) -> slice:
-        """Return this rank's rows of a weight."""
-        count = self._rows_per_rank(weight)
-        start = min(self.rank * count, len(weight))
-        stop = min(start + count, len(weight))
-        return slice(start, stop)
+    @property
+    def context_group(self) -> Any:
+        """The process group of the ranks that split a micro-batch's tokens, or None if they are not split."""
+        return self.mesh.context_group if self.context_size > 1 else None
 
-    def _assemble(self, weights: Iterable[nn.Parameter]) -> None:
-        """Give weights their whole values, by gathering every rank's rows."""
-        for weight in weights:
-            if weight not in self._shards:
-                continue
-            # An all-gather takes parts of one size, so those of the last ranks are padded.
-            shape = (self.size, self._rows_per_rank(weight), *weight.shape[1:])
-            padded = torch.empty(shape, dtype=weight.dtype, device=self.hardware.device)
-            shard = self._shards[weight]
-            padded[self.rank, : len(shard)] = shard
-            if self.size > 1:
-                dist.all_gather(list(padded), padded[self.rank].clone())
-            weight.data = padded.flatten(0, 1)[: len(weight)]
+    def sum_over_data(self, tensor: Tensor) -> Tensor:
+        """Sum a tensor over the data ranks, in place, and return it. Every rank gets the very same sum."""
+        if not self._speaks_for_data_rank:
+            tensor.zero_()
+        return self.all_reduce(tensor)
 
-    def _release(self, weights: Iterable[nn.Parameter]) -> None:
-        """Leave placeholders on the device in place of whole weights."""
-        for weight in weights:
-            if weight in self._shards:
-                weight.data = placeholder(weight, self.hardware.device)
-
-    def _fill_own_rows(self, weights: Iterable[nn.Parameter]) -> None:
-        """Prepare weights for `fully_shard`, which wants them whole but keeps only this rank's rows."""
-        for weight in weights:
-            if weight in self._shards:
-                weight.data = torch.empty(weight.shape, dtype=weight.dtype, device=self.hardware.device)
-                weight.data[self._rows(weight)] = self._shards.pop(weight)
+    def gather_over_data(self, value: T) -> list[T]:
+        """Return every data rank's value, by data rank. It may be anything that can be pickled."""
+        values: list[Any] = self.all_gather(value if self._speaks_for_data_rank else None)
+        return values[:: self.size // self.data_size]
 
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value, by rank. It may be anything that can be pickled."""

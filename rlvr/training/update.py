@@ -197,7 +197,7 @@ class Updater:
             terms = torch.zeros(len(self._objective.terms), device=self.learner.hardware.device)
             for micro_batch in self.passes.micro_batches(samples, self._objective.unit, progress):
                 terms += self._backward(micro_batch, weights, fixed)
-            return self.learner.ranks.all_reduce(terms)
+            return self.learner.ranks.sum_over_data(terms)
 
         terms = self.passes.retry_out_of_memory(accumulate, samples)
 
@@ -217,7 +217,7 @@ class Updater:
 
         if not samples:
             # This rank has no work in this round, but the others wait for it in FSDP2's backward pass too.
-            (scores.sum() * 0).backward()
+            self.learner.backend.backward(scores.sum() * 0)
             return scores.new_zeros(len(self._objective.terms))
 
         # A sample that was not scored first is in the first mini-batch, so these are its old values.
@@ -225,9 +225,7 @@ class Updater:
             fixed.old.setdefault(sample, logprobs)
 
         terms = self._objective(samples, scores, weights, fixed)
-        # FSDP2 averages gradients over the ranks, but the weights are made for a sum.
-        loss = terms[0] * self.learner.ranks.size
-        loss.backward()
+        self.learner.backend.backward(terms[0])
         return terms.detach()
 
     def _optimizer_step(self, lr: float, loss: Tensor) -> float:
@@ -267,11 +265,11 @@ class Updater:
 
         Args:
             old_logprobs: The trainer's, for the samples that this rank has them for.
-            on_every_rank: The samples that all ranks have. Only rank 0 counts them, so that they count once.
+            on_every_rank: The samples that all ranks have. Only the first data rank counts them.
         """
         ranks = self.learner.ranks
         device = self.learner.hardware.device
-        samples = [sample for sample in old_logprobs if ranks.rank == 0 or sample not in on_every_rank]
+        samples = [sample for sample in old_logprobs if ranks.data_rank == 0 or sample not in on_every_rank]
         samples = [sample for sample in samples if sample.was_sampled]
 
         totals = torch.zeros(2, dtype=torch.float64, device=device)  # the sum, and the number of tokens
@@ -282,7 +280,7 @@ class Updater:
             totals[0] += (trainer - on_device(sampler, device)).abs().sum()
             totals[1] += len(sampler)
 
-        difference, tokens = ranks.all_reduce(totals).tolist()
+        difference, tokens = ranks.sum_over_data(totals).tolist()
         return difference / max(1, tokens)
 
     def _name_terms(self, terms: Tensor) -> Metrics:

@@ -98,7 +98,7 @@ class Worker:
 
         metrics = self._onloaded(role).update(samples, step, progress, max_gap)
         if role == "policy":
-            waits = [updater.learner.checkpointer.take_wait() for updater in self._updaters.values()]
+            waits = [updater.learner.backend.take_checkpoint_wait() for updater in self._updaters.values()]
             metrics["checkpoint_wait_seconds"] = sum(waits)
         return metrics
 

@@ -150,7 +150,7 @@ def check_shards(models):
         policy = make_policy(models["tied"])
     assert not policy.scorer.tree
     assert_identical(tensors_of(policy.scorer.model), plain(models["tied"]))
-    with mock.patch("rlvr.training.ranks.log") as log:
+    with mock.patch("rlvr.training.shard_reader.log") as log:
         make_policy(models["rwkv"])
     assert "Every rank loads the whole model" in log.warning.call_args.args[0]
 

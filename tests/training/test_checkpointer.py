@@ -69,7 +69,7 @@ CASES = {
 def check_case(model, folder, name, hardware=CPU, **train):
     on_gpu, colocated, free_before, free_after, must_wait = CASES[name]
     policy = make_policy(model, hardware=hardware, mini_batches=2, **train)
-    policy.state_on_gpu = on_gpu
+    policy.backend.state_on_gpu = on_gpu
     updater = Updater(policy)
 
     def step(number):
@@ -92,8 +92,8 @@ def check_case(model, folder, name, hardware=CPU, **train):
         opened.set()
         wait()
     if must_wait:
-        assert policy.checkpointer.take_wait() > 0
-        assert policy.checkpointer.take_wait() == 0
+        assert policy.backend.checkpointer.take_wait() > 0
+        assert policy.backend.checkpointer.take_wait() == 0
 
     resumed = make_policy(model, hardware=hardware, mini_batches=2, **train)
     resumed.restore(folder)
@@ -143,7 +143,7 @@ def check_a_step_waits_for_the_slowest_disk(model, folder):
         wait = policy.stage_checkpoint(folder / "checkpoint")
         if slow:
             threading.Timer(0.3, lambda: [(folder / "opened").touch(), opened.set()]).start()
-        policy.checkpointer.before_step()
+        policy.backend.checkpointer.before_step()
         assert (folder / "opened").exists()
         opened.set()
         wait()

@@ -70,7 +70,7 @@ def test_no_loss_depends_on_micro_batches_or_packing(tiny, loss):
         if not tree:
             policy.scorer.model.set_attn_implementation("sdpa")
             policy.scorer.tree = False
-        policy.optimizer = torch.optim.SGD(policy.weights.values())
+        policy.backend.optimizer = torch.optim.SGD(policy.weights.values())
         seen = []
         policy.optimizer.register_step_pre_hook(
             lambda *_: seen.append(torch.cat([w.grad.flatten() for w in policy.weights.values()]))

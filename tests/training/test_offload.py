@@ -23,7 +23,7 @@ GIB = 2**30
 
 def offloading_policy(folder, hardware=CPU, **train):
     policy = make_policy(folder, KL, hardware=hardware, **train)
-    policy.state_on_gpu = True
+    policy.backend.state_on_gpu = True
     return policy
 
 

@@ -19,7 +19,7 @@ def test_no_preference_loss_depends_on_micro_batches_or_packing(tiny, loss):
         if not tree:
             learner.scorer.model.set_attn_implementation("sdpa")
             learner.scorer.tree = False
-        learner.optimizer = torch.optim.SGD(learner.weights.values())
+        learner.backend.optimizer = torch.optim.SGD(learner.weights.values())
         updater = Updater(learner)
         updater.update(random_pairs(), 1)
         before = updater.assess(random_pairs())

@@ -20,7 +20,6 @@ from transformers.core_model_loading import revert_weight_conversion
 from rlvr.models.loading import copy_processor, stored_dtype, untied_state
 from rlvr.training.host_memory import pin, round_up
 from rlvr.training.learner import Learner
-from rlvr.training.ranks import full_tensor
 from rlvr.training.weight_sync.manifest import (
     ADAPTER_FILE,
     WEIGHTS_FILE,
@@ -49,6 +48,7 @@ class StagedWeights:
 
     def __init__(self, learner: Learner, *, holds: bool, shared: bool) -> None:
         self._learner = learner
+        self._backend = learner.backend
         self._model: Any = learner.scorer.model
         self._adapter: Any = learner.adapter
         self._dtype = learner.hardware.dtype
@@ -74,9 +74,8 @@ class StagedWeights:
             self._memory.description = b""  # A server must not take half of each version.
         for layer in self._layers():
             if self._learner.ranks.sharded:
-                # Casting first halves what the ranks send.
                 layer = {
-                    name: full_tensor(tensor.to(device).to(self._served_type(name, tensor)))
+                    name: self._backend.gather(tensor, self._served_type(name, tensor))
                     for name, tensor in layer.items()
                 }
             if self.tensors:
@@ -142,7 +141,9 @@ class StagedWeights:
         for layer in self._layers():
             # Tensors without data show the checkpoint's names and shapes, such as one for each expert.
             blank = {
-                name: torch.empty(tensor.shape, dtype=self._served_type(name, tensor), device="meta")
+                name: torch.empty(
+                    self._backend.shape_of(tensor), dtype=self._served_type(name, tensor), device="meta"
+                )
                 for name, tensor in layer.items()
             }
             for name, tensor in self._as_saved(blank).items():

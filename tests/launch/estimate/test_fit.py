@@ -128,8 +128,9 @@ def test_episodes_are_counted_for_each_stage_and_can_be_thinned(estimate):
 @pytest.mark.parametrize("rank", [0, 16])
 def test_the_hosts_buffers_have_the_sizes_that_are_counted(rank, estimate, wide):
     learner = make_policy(wide, {"kl_coef": 0.1}, lora={"rank": rank})
-    learner._offload.to_host()
-    buffers = learner._offload._trained_buffers.buffers + learner._offload._frozen_buffers.buffers
+    offload = learner.backend._offload
+    offload.to_host()
+    buffers = offload._trained_buffers.buffers + offload._frozen_buffers.buffers
     offloaded = sum(buffer.nbytes for buffer in buffers)
     staged = StagedWeights(learner, holds=True, shared=False)
     synced = sum(tensor.nbytes for tensor in staged.tensors.values())
