@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import accelerate.utils.other
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -27,6 +28,9 @@ _LOADING = threading.Lock()
 """One model is loaded at a time, because transformers patches globals while it loads."""
 
 transformers_logging.disable_progress_bar()
+# `save_pretrained` would import DeepSpeed wherever it is installed, only to see if the model is one of its
+# engines. None is, and the import takes time, prints a warning and changes the environment.
+accelerate.utils.other.is_deepspeed_available = lambda: False
 
 
 def load_model(
