@@ -171,7 +171,7 @@ def _make_scorer(case: Case, scalar: bool, dtype: torch.dtype) -> scorer.Scorer:
     return made
 
 
-def _attend(_: TreeAttention, query: Tensor, key: Tensor, value: Tensor, *__: Any) -> Tensor:
+def _attend(_: TreeAttention, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any) -> Tensor:
     """Attend causally. Tensors are [heads, tokens, width]."""
     operands = [x.contiguous()[None] for x in (query, key, value)]
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*operands, is_causal=True)[0][0]

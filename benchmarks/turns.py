@@ -4,6 +4,7 @@ import json
 import random
 import statistics
 import time
+from dataclasses import replace
 
 from benchmarks.workloads import MODEL
 from rlvr.algorithms.config import AlgorithmConfig
@@ -32,19 +33,21 @@ def episode() -> list[Sample]:
 
 def main() -> None:
     """Print each side's median of three updates after one to warm up, taken in turn."""
-    folder, hardware, samples = fetch_model(ModelConfig(name=MODEL)).folder, Hardware.choose(), episode()
+    folder, hardware, calls = fetch_model(ModelConfig(name=MODEL)).folder, Hardware.choose(), episode()
     sides = {}
     for name, budget in {"tree": 4096, "rows": 1}.items():  # A budget of 1 gives each row a pass, unpadded.
         spec = TrainerSpec(
             folder, TrainConfig(lr=0, micro_batch_tokens=budget), AlgorithmConfig(mismatch="none")
         )
         sides[name] = Updater(Learner(spec, hardware))
+    # As episodes of their own, the calls are not joined into one row.
+    samples = {"tree": calls, "rows": [replace(call, episode=turn) for turn, call in enumerate(calls)]}
     sides["rows"].learner.scorer.tree = False
     sides["rows"].learner.scorer.model.set_attn_implementation("sdpa")
     seconds, results = {name: list[float]() for name in sides}, {}
     for _ in range(4):
         for name, updater in sides.items():
-            start, metrics = time.perf_counter(), updater.update(samples, 1)
+            start, metrics = time.perf_counter(), updater.update(samples[name], 1)
             seconds[name].append(time.perf_counter() - start)
             results[name] = {key: metrics[key] for key in ("trained_tokens", "grad_norm")}
     medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}

@@ -65,6 +65,9 @@ FAMILIES = {
     "rwkv": {"attention_hidden_size": 32},
 }
 FALL_BACK = {"gemma2", "gpt_oss", "lfm2", "qwen3_5_text", "mamba", "rwkv"}
+"""The embedded engine decodes these one prompt at a time."""
+OFF_THE_TREE = {"mamba", "rwkv"}
+"""The trainer computes these on packed rows."""
 
 
 def make_tokenizer():

@@ -6,6 +6,7 @@ its own. Importing this module registers the hook.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,6 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 HOOK = "rlvr"
-
-UNSUPPORTED_OPTIONS = {"s_aux": "sinks", "softcap": "capped scores", "position_bias": "a bias"}
-"""The arguments with which some models change the attention scores, and what they mean."""
 
 Attend = Callable[[Tensor, Tensor, Tensor, float, int | None], Tensor]
 """(query, key, value, scale, sliding window) -> output. Tensors are [heads, tokens, head_dim]."""
@@ -30,10 +28,14 @@ def _hook(
     window: int | None,
     *,
     attend: Attend,
+    sinks_and_caps: bool = False,
     scaling: float | None = None,
+    s_aux: Tensor | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Compute one layer's attention with `attend`. An option that changes the scores is refused, not ignored.
+    """Compute one layer's attention with `attend`. What that cannot apply is refused, not ignored.
 
     Args:
         module: The attention layer. transformers passes it, and it is not needed.
@@ -42,15 +44,23 @@ def _hook(
         value: [1, key_heads, tokens, head_dim]
         window: What `_window_as_mask` returned, where transformers would pass the mask.
         attend: The function that the model's caller passed to `forward`.
+        sinks_and_caps: Whether `attend` also takes `sinks` and `cap`. It comes from the model's caller too.
         scaling: The factor of the scores, if it is not 1 / sqrt(head_dim).
+        s_aux: [heads], the layer's attention sinks.
+        softcap: The soft limit of the layer's scores.
+        position_bias: What the layer adds to its scores.
         **options: Whatever else the layer passes.
 
     Returns:
         The output [1, tokens, heads, head_dim], and None for the attention weights.
     """
-    for name, meaning in UNSUPPORTED_OPTIONS.items():
-        if options.get(name) is not None:
-            raise NotImplementedError(f"its attention has {meaning}")
+    if position_bias is not None:
+        raise NotImplementedError("its attention has a bias")
+    if s_aux is not None or softcap is not None:
+        if not sinks_and_caps:
+            raise NotImplementedError(f"its attention has {'capped scores' if softcap else 'sinks'}")
+        with_options: Callable[..., Tensor] = attend
+        attend = partial(with_options, sinks=s_aux, cap=softcap)
 
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # Under autocast, the rotary embedding can leave queries and keys in fp32 while the values are bf16.

@@ -5,7 +5,7 @@ is used only if it gives the logits that transformers does.
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -65,20 +65,27 @@ def objection(model: Any, expected: Tensor, compute: Callable[[], Tensor]) -> st
     return f"its logits would be off by {relative_error:.2%}"
 
 
-def try_hook(model: Any, expected: Tensor, compute: Callable[[], Tensor]) -> str | None:
+def layer_types(model: Any) -> list[str]:
+    """Return the type of each layer, if the model's config lists them."""
+    return list(getattr(model.config.get_text_config(), "layer_types", None) or [])
+
+
+def try_hook(
+    model: Any, expected: Tensor, compute: Callable[[], Tensor], other_layers: Iterable[str] = ()
+) -> str | None:
     """Switch a model to our attention hook, if its logits stay the same with it.
 
     Args:
         model: The model to switch, in place.
         expected: The logits [..., vocabulary] of the model's own forward pass.
         compute: Returns the same logits through the hook.
+        other_layers: The types of layer that `compute` serves, beside attention.
 
     Returns:
         None if the model now uses the hook. Otherwise the reason, and the model keeps its own attention.
     """
     # A short probe could miss attention in long chunks, or a weak recurrence, so the config rules those out.
-    layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or [])
-    unsupported = layer_types - {"full_attention", "sliding_attention"}
+    unsupported = set(layer_types(model)) - {"full_attention", "sliding_attention", *other_layers}
     if unsupported:
         return f"it has layers of type {', '.join(sorted(unsupported))}"
     if not model._can_set_attn_implementation():

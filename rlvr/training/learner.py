@@ -96,6 +96,7 @@ class Learner:
     def _place(self, scorer: Scorer) -> Scorer:
         """Hand a model that has been read and probed to the back end. Return the same model."""
         scorer.device = self.hardware.device
+        scorer.split_context(self.ranks.context_group, self.spec.train.parallel.tensor)
         return self.backend.place(scorer)
 
     def _load(self, dtype: torch.dtype) -> Scorer:
@@ -132,10 +133,11 @@ class Learner:
         with self.backend.reading(model, deferred):
             teacher = Scorer(model, temperature=1.0)  # vLLM can score at no other temperature.
         teacher.requires_grad_(False)
+        teacher = self._place(teacher)
 
         on_gpu = self.hardware.device.type == "cuda"
         teacher.flex = on_gpu and teacher.tree and flex_works(teacher.attention_shapes, self.hardware)
-        return self._place(teacher)
+        return teacher
 
     def _wrap_layers(self, scorer: Scorer) -> None:
         """Apply `train.compile` and `train.gradient_checkpointing` to each decoder layer."""

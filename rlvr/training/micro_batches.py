@@ -14,7 +14,7 @@ from functools import partial
 from itertools import pairwise
 
 from rlvr.tokens import TokenArray
-from rlvr.training.packing import path_length, path_of
+from rlvr.training.packing import path_of
 from rlvr.types import Sample
 
 UnitKey = Callable[[Sample], Hashable] | None
@@ -57,9 +57,9 @@ class _Item:
 
     samples: list[Sample]
     tokens: int
-    """In a tree, the tokens that they take if they are alone. In rows, the length of the longest row."""
-    shared_tokens: int = 0
-    """How many of those tokens the previous item has put into the tree already."""
+    """The tokens that they take if they are alone."""
+    shared_tokens: int
+    """How many of those tokens the previous item has put into the micro-batch already."""
 
 
 def split_micro_batches(
@@ -71,7 +71,7 @@ def split_micro_batches(
         samples: What to split.
         budget: The most tokens that one forward pass should compute.
         unit: Which samples must stay together.
-        tree: Whether a micro-batch will be a token tree, rather than padded rows.
+        tree: Whether a micro-batch will be a token tree, rather than packed rows.
     """
     split = _make_splitter(samples, unit, tree=tree)
     return split(budget)
@@ -132,9 +132,13 @@ def _make_splitter(
     samples: Sequence[Sample], unit: UnitKey, *, tree: bool
 ) -> Callable[[int], list[MicroBatch]]:
     """Compare the samples' tokens once, and return a function that splits for any budget without them."""
-    if tree:
-        return partial(_fill_trees, _tree_items(samples, unit))
-    return partial(_fill_rows, _row_items(samples, unit))
+    shared_length = TokenArray.shared_length if tree else _shared_in_rows
+    return partial(_fill, _items(samples, unit, shared_length))
+
+
+def _shared_in_rows(before: TokenArray, after: TokenArray) -> int:
+    """Count the tokens that two paths share in rows, where only one that extends the other shares any."""
+    return len(before) if after.starts_with(before) else 0
 
 
 def _chains(samples: Sequence[Sample]) -> list[_Chain]:
@@ -163,7 +167,9 @@ def _extended_chain(chains: list[_Chain], path: TokenArray) -> _Chain | None:
     return None
 
 
-def _tree_items(samples: Sequence[Sample], unit: UnitKey) -> list[_Item]:
+def _items(
+    samples: Sequence[Sample], unit: UnitKey, shared_length: Callable[[TokenArray, TokenArray], int]
+) -> list[_Item]:
     """Make an item of each unit, in depth-first order, so that neighbours share the most tokens."""
     by_unit = defaultdict[Hashable, list[_Chain]](list)
     for chain in sorted(_chains(samples), key=lambda chain: chain.path):
@@ -176,16 +182,16 @@ def _tree_items(samples: Sequence[Sample], unit: UnitKey) -> list[_Item]:
         unit_samples = [sample for chain in chains for sample in chain.samples]
         paths = [chain.path for chain in chains]
 
-        # In sorted order, each path adds to the tree what it does not share with the one before it.
-        repeated = sum(before.shared_length(after) for before, after in pairwise(paths))
+        # In sorted order, each path adds what it does not share with the one before it.
+        repeated = sum(shared_length(before, after) for before, after in pairwise(paths))
         tokens = sum(map(len, paths)) - repeated
 
-        items.append(_Item(unit_samples, tokens, shared_tokens=previous_path.shared_length(paths[0])))
+        items.append(_Item(unit_samples, tokens, shared_tokens=shared_length(previous_path, paths[0])))
         previous_path = paths[-1]
     return items
 
 
-def _fill_trees(items: Iterable[_Item], budget: int) -> list[MicroBatch]:
+def _fill(items: Iterable[_Item], budget: int) -> list[MicroBatch]:
     """Fill micro-batches in order, so that a tree over the budget is split between its paths."""
     batches: list[MicroBatch] = []
     for item in items:
@@ -196,28 +202,4 @@ def _fill_trees(items: Iterable[_Item], budget: int) -> list[MicroBatch]:
             batches[-1].tokens += added
         else:
             batches.append(MicroBatch(list(item.samples), item.tokens))
-    return batches
-
-
-def _row_items(samples: Sequence[Sample], unit: UnitKey) -> list[_Item]:
-    """Make an item of each unit, the longest first, so that neighbours need the least padding."""
-    by_unit = defaultdict[Hashable, list[Sample]](list)
-    for sample in sorted(samples, key=path_length, reverse=True):
-        key = unit(sample) if unit else id(sample)
-        by_unit[key].append(sample)
-    return [_Item(unit_samples, path_length(unit_samples[0])) for unit_samples in by_unit.values()]
-
-
-def _fill_rows(items: Iterable[_Item], budget: int) -> list[MicroBatch]:
-    """Fill micro-batches of padded rows in order. Padding counts against the budget."""
-    batches: list[MicroBatch] = []
-    row_length = 0  # in the open micro-batch, whose first row is its longest
-    for item in items:
-        added = row_length * len(item.samples)
-        if batches and batches[-1].tokens + added <= budget:
-            batches[-1].samples += item.samples
-            batches[-1].tokens += added
-        else:
-            row_length = item.tokens
-            batches.append(MicroBatch(list(item.samples), row_length * len(item.samples)))
     return batches

@@ -1,4 +1,4 @@
-"""Lay token sequences out for one forward pass: as a tree that shares their prefixes, or as padded rows.
+"""Lay token sequences out for one forward pass: as a tree that shares their prefixes, or as packed rows.
 
 In either layout, a token has the position and sees the tokens that it would if its sequence were alone. So
 the layout changes how much is computed, and not the result.
@@ -6,6 +6,7 @@ the layout changes how much is computed, and not the result.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -92,6 +93,36 @@ class Tree:
             paths=[paths[index] for index in range(len(arrays))],
         )
 
+    def padded(self, multiple: int) -> "Tree":
+        """Return the tree with a length that is a multiple of this.
+
+        Each token of the padding is a root without descendants: it sees itself, and no other sees it.
+        """
+        length = len(self.tokens)
+        padding = -length % multiple
+        return Tree(
+            tokens=np.pad(self.tokens, (0, padding)),
+            positions=np.pad(self.positions, (0, padding)),
+            ends=np.concatenate([self.ends, np.arange(length, length + padding) + 1]),
+            paths=self.paths,
+        )
+
+    def segments(self) -> list[range]:
+        """Return the stretches without a fork, as ranges of indices, in order."""
+        # Neighbours have the same end exactly when the second is the first one's only child.
+        starts = np.flatnonzero(np.diff(self.ends)) + 1
+        return [range(start, stop) for start, stop in pairwise([0, *starts.tolist(), len(self.ends)])]
+
+    def parents(self) -> np.ndarray:
+        """Return [tokens]: the index of the token that comes before each in its sequences, or -1."""
+        parents = np.arange(len(self.tokens)) - 1
+        # In depth-first order, a segment hangs from the latest token that is one position above it.
+        latest_at = {-1: -1}
+        for segment in self.segments():
+            parents[segment.start] = latest_at[self.positions[segment.start] - 1]
+            latest_at[self.positions[segment[-1]]] = segment[-1]
+        return parents
+
 
 def group_by_leaf(sequences: list[TokenArray]) -> list[list[int]]:
     """Sort the sequences' indices, and group them so that each group's last sequence extends the others.
@@ -109,19 +140,24 @@ def group_by_leaf(sequences: list[TokenArray]) -> list[list[int]]:
     return groups
 
 
-def pad_rows(sequences: Sequence[Sequence[int]]) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Lay sequences out as rows of one length, for the models that cannot attend over a tree.
+def pack_rows(sequences: Sequence[Sequence[int]]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Lay sequences end to end, for the models that cannot compute a tree.
 
-    The padding is on the right, where no real token of a causal model can see it, so no mask is needed.
+    A sequence that another extends needs no row of its own, since a causal model's outputs for it are the
+    first of that other's.
 
     Returns:
-        The token ids, [sequences, longest], and for each sequence the indices of its tokens in the
-        flattened rows.
+        The token ids of each row, and for each sequence the indices of its tokens in the joined rows.
     """
-    longest = max(map(len, sequences))
-    rows = np.zeros((len(sequences), longest), dtype=np.int64)
-    paths = []
-    for row, sequence in enumerate(sequences):
-        rows[row, : len(sequence)] = np.asarray(sequence)
-        paths.append(row * longest + np.arange(len(sequence)))
-    return rows, paths
+    arrays = [TokenArray.of(sequence) for sequence in sequences]
+    rows = []
+    paths: dict[int, np.ndarray] = {}
+    length = 0
+    for indices in group_by_leaf(arrays):
+        row = np.asarray(arrays[indices[-1]], dtype=np.int64)
+        path = np.arange(length, length + len(row))
+        for index in indices:
+            paths[index] = path[: len(arrays[index])]
+        rows.append(row)
+        length += len(row)
+    return rows, [paths[index] for index in range(len(arrays))]

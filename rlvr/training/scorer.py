@@ -4,25 +4,35 @@ Two fast paths plug into the transformers model, which is not rewritten. The tok
 prefix once. The chunked head makes logits only where a token was sampled, and only a chunk at a time. Each is
 silently wrong for some families of models, so it is used only if it has matched the model's own forward pass
 at start-up.
+
+With context parallelism, the layers compute this rank's slice of the tree, and the head an equal share of the
+sampled tokens. Every rank of the group returns the results for all of them.
 """
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlvr.algorithms.distillation import target_ids
 from rlvr.algorithms.tensors import on_device
-from rlvr.models.attention_hook import row_inputs
-from rlvr.models.probe import objection, probe_tokens, try_hook
+from rlvr.errors import RunError
+from rlvr.models.probe import layer_types, objection, probe_tokens, try_hook
+from rlvr.models.recurrence_hook import hook_recurrence
 from rlvr.training.attention.flex import AttentionShape
-from rlvr.training.attention.tree import TreeAttention
+from rlvr.training.context import Context
+from rlvr.training.layout import Layout, as_packed_rows, as_single_rows, as_tree
 from rlvr.training.logprobs import logprobs_from_logits, top_k_from_logits
-from rlvr.training.packing import Tree, pad_rows, path_of
+from rlvr.training.packing import path_of
+from rlvr.training.recurrence.check import DeltaLayer, check_kernels
+from rlvr.training.recurrence.tree import RECURRENT_LAYERS
+from rlvr.training.rows import RowSplitter
 from rlvr.types import Sample
 
 log = logging.getLogger(__name__)
@@ -54,18 +64,68 @@ class Scorer(nn.Module):
         """Where the model computes. Its weights may be offloaded to the host meanwhile."""
 
         self.tree = False
-        """Whether a micro-batch is a token tree. Otherwise it is padded rows."""
+        """Whether a micro-batch is a token tree. Otherwise each sequence is a row."""
+        self.packed_rows = False
+        """Whether rows lie end to end in one call of the model. Otherwise each has a call of its own."""
         self.chunked_head = False
         """Whether the head runs in chunks. Otherwise the model makes the logits of all positions at once."""
         self.flex = False
         """Whether a tree's attention may use FlexAttention. The `Learner` checks that, and sets this."""
         self.attention_shapes: set[AttentionShape] = set()
         """The shapes of the model's attention layers, as the tree's probe saw them."""
+        self._delta_layers: set[DeltaLayer] = set()
+        """The same for the recurrent layers."""
+        self._varlen = False
+        """Whether the delta rule's kernel takes sequences end to end."""
+        self._why_no_tree = "its fast paths are off"
+        self._splitter = RowSplitter()
+        self._context_group: dist.ProcessGroup | None = None
 
         if fast:
             with torch.no_grad():
-                self._probe_tree()
+                self._probe_layouts()
                 self._probe_head()
+
+    def split_context(self, group: dist.ProcessGroup | None, tensor_ranks: int = 1) -> None:
+        """Share every later micro-batch with the other ranks of a group, who must be given the same samples.
+
+        Args:
+            group: The context-parallel ranks, or None for no others.
+            tensor_ranks: How many ranks tensor parallelism splits the attention heads among first.
+
+        Raises:
+            RunError: The model cannot be split among so many ranks.
+        """
+        self._context_group = group
+        context = self._context
+        if context.size == 1:
+            return
+
+        refusal = (
+            f"train.parallel.context={context.size} cannot split this {self.model.config.model_type} model"
+        )
+        if not self.tree:
+            raise RunError(
+                f"{refusal}, which does not train on the token tree: {self._why_no_tree}. "
+                "Set train.parallel.context=1."
+            )
+        head_counts = {shape.operands[0][0] // tensor_ranks for shape in self.attention_shapes}
+        head_counts |= {layer.heads for layer in self._delta_layers}
+        if any(heads % context.size for heads in head_counts):
+            counts = " and ".join(map(str, sorted(head_counts)))
+            raise RunError(f"{refusal}. Choose a number that divides the heads of its layers: {counts}.")
+
+        # FlexAttention is to be checked with the heads that it will get.
+        shapes = set()
+        for shape in self.attention_shapes:
+            operands = [(context.own_heads(heads // tensor_ranks), size) for heads, size in shape.operands]
+            shapes.add(shape._replace(operands=tuple(operands)))
+        self.attention_shapes = shapes
+
+    @property
+    def _context(self) -> Context:
+        """This rank's place among those that share a micro-batch."""
+        return Context(self.device, self._context_group)
 
     def forward(self, samples: Sequence[Sample], *, entropy: bool = False, top_k: int = 0) -> Tensor:
         """Return the log-probabilities of the samples' sampled tokens, one sample after another.
@@ -79,12 +139,14 @@ class Scorer(nn.Module):
             [sampled tokens] in fp32. With `entropy` or a sample's `kl_target`, there are more rows, as
             `logprobs_from_logits` gives them.
         """
-        inputs, indices = self._places(samples)
+        layout, select = self._places(samples)
         sampled_ids = np.concatenate([np.asarray(sample.sampled_ids) for sample in samples], dtype=np.int64)
-        targets = on_device(sampled_ids, self.device)
+        context = self._context
+        share = context.shares(len(sampled_ids))[context.rank]
+        targets = on_device(sampled_ids[share], self.device)
         # Only the update's own pass compares the policy with a target.
         other_ids = target_ids(samples) if torch.is_grad_enabled() else None
-        others = None if other_ids is None else on_device(other_ids, self.device)
+        others = None if other_ids is None else on_device(other_ids[share], self.device)
 
         def read(logits: Tensor, rows: slice) -> Tensor:
             if top_k:
@@ -94,13 +156,15 @@ class Scorer(nn.Module):
                 logits, targets[rows], self.temperature, entropy=entropy, others=other_rows
             )
 
-        if not self.chunked_head:
-            return read(_select_tokens(self._model_output(inputs), indices), slice(None))
-
-        # For more than the sampled tokens, autograd saves several fp32 tensors of the logits' size.
-        kept_chunks = 0 if entropy or others is not None else KEPT_CHUNKS
-        hidden = _select_tokens(self._hidden_states(inputs), indices)
-        return self._read_in_chunks(hidden, read, kept_chunks)
+        if self.chunked_head:
+            # For more than the sampled tokens, autograd saves several fp32 tensors of the logits' size. And
+            # kept chunks would be memory that context parallelism does not divide.
+            keeps_none = entropy or others is not None or context.size > 1
+            hidden = select(_run(self._hidden_states, layout))
+            results = self._read_in_chunks(hidden, read, kept_chunks=0 if keeps_none else KEPT_CHUNKS)
+        else:
+            results = read(select(_run(self._model_output, layout)), slice(None))
+        return context.join_shares(results, len(sampled_ids))
 
     def _read_in_chunks(
         self, hidden: Tensor, read: Callable[[Tensor, slice], Tensor], kept_chunks: int
@@ -127,27 +191,32 @@ class Scorer(nn.Module):
                 results.append(checkpoint(score, chunk, rows, use_reentrant=False))
         return torch.cat(results, -1)
 
-    def _places(self, samples: Sequence[Sample]) -> tuple[dict[str, Any], Tensor]:
+    def _places(self, samples: Sequence[Sample]) -> tuple[Layout, Callable[[Tensor], Tensor]]:
         """Lay samples out for the model, and find the outputs that predict their sampled tokens.
 
         Returns:
-            The model's arguments, and [sampled tokens] indices into its flattened output. In a tree an index
-            can repeat: a prompt's last token predicts the first token of every reply.
+            The layout, and a function from this rank's outputs, [tokens, dim], to those for its share of the
+            sampled tokens. In a tree an output can repeat: a prompt's last token predicts the first token of
+            every reply.
         """
-        inputs, paths = self._lay_out([path_of(sample) for sample in samples])
+        layout = self._lay_out([path_of(sample) for sample in samples])
         # The output at one token predicts the next, so a reply's outputs start at its prompt's last token.
-        indices = [path[len(sample.prompt_ids) - 1 :] for path, sample in zip(paths, samples, strict=True)]
-        return inputs, on_device(np.concatenate(indices), self.device)
+        pairs = zip(layout.paths, samples, strict=True)
+        indices = np.concatenate([path[len(sample.prompt_ids) - 1 :] for path, sample in pairs])
 
-    def _lay_out(self, sequences: Sequence[Any]) -> tuple[dict[str, Any], list[np.ndarray]]:
-        """Return the model's arguments, and where each sequence's tokens are in its flattened output."""
+        # Sampled tokens cluster, so one rank's slice may be all prompt and another's all reply. The ranks
+        # therefore trade outputs, until each has as many for the head.
+        context = self._context
+        wanted = [indices[share] for share in context.shares(len(indices))]
+        return layout, context.fetcher(layout.length, wanted)
+
+    def _lay_out(self, sequences: Sequence[Any]) -> Layout:
+        """Lay sequences out in the fastest way that is right for this model."""
         if self.tree:
-            tree = Tree.of(sequences)
-            attention = TreeAttention(tree, self.device, flex=self.flex)
-            return row_inputs(attention.tokens, attention.positions, attention), tree.paths
-
-        rows, paths = pad_rows(sequences)
-        return {"input_ids": on_device(rows, self.device), "use_cache": False}, paths
+            return as_tree(sequences, self._context, flex=self.flex, varlen=self._varlen)
+        if self.packed_rows:
+            return as_packed_rows(sequences, self.device, self._splitter)
+        return as_single_rows(sequences, self.device)
 
     def _model_output(self, inputs: dict[str, Any]) -> Tensor:
         """Return the model's own logits at every position, [rows, tokens, vocabulary]."""
@@ -192,36 +261,54 @@ class Scorer(nn.Module):
             logits = (logits / cap).tanh() * cap
         return logits
 
-    def _probe_tree(self) -> None:
-        """Turn the tree on if two branches and a second root give the outputs that each gives alone.
-
-        They do not with recurrent layers, for example, which carry one branch's state into the next.
-        """
+    def _probe_layouts(self) -> None:
+        """Choose the fastest layout in which two branches and a second root give what each gives alone."""
         trunk, left, right, other_root = probe_tokens(self.model, 6, 5, 4, 7)
         sequences = [trunk + left, trunk + right, other_root]
-
-        # `self.tree` is still off, so these are plain rows.
         outputs_alone = []
         for sequence in sequences:
-            inputs, _ = self._lay_out([sequence])
+            inputs = {"input_ids": on_device([sequence], self.device), "use_cache": False}
             outputs_alone.append(self._model_output(inputs)[0])
+        expected = torch.cat(outputs_alone)
 
-        def outputs_in_tree() -> Tensor:
-            inputs, paths = self._lay_out(sequences)
-            self.attention_shapes = inputs["attend"].shapes  # The forward pass fills this set.
-            return self._model_output(inputs)[0, np.concatenate(paths)]
+        hook_recurrence(self.model)
+        reason = try_hook(self.model, expected, partial(self._try_tree, sequences), RECURRENT_LAYERS)
+        self.tree = reason is None
+        if reason is None:
+            return
+        self._why_no_tree = reason
+        log.warning(f"Training on plain rows, which is slower: this model cannot share prompts ({reason}).")
 
-        self.tree = True
-        reason = try_hook(self.model, torch.cat(outputs_alone), outputs_in_tree)
+        reason = objection(self.model, expected, partial(self._try_packed_rows, sequences))
+        self.packed_rows = reason is None
         if reason:
-            self.tree = False
-            log.warning(
-                f"Training on plain rows, which is slower: this model cannot share prompts ({reason})."
-            )
+            self._splitter.lengths = []
+            log.warning(f"Each row has a forward pass of its own: this model cannot pack them ({reason}).")
+
+    def _try_tree(self, sequences: list[list[int]]) -> Tensor:
+        """Return the sequences' outputs from a tree. Raise an error if it cannot serve the recurrence."""
+        layout = as_tree(sequences, self._context, flex=False, varlen=False)
+        outputs = _run(self._model_output, layout)
+        layout.recurrence.check_served(layer_types(self.model))
+
+        self.attention_shapes = layout.attention.shapes
+        self._delta_layers = set(layout.recurrence.delta_layers)
+        if self._delta_layers:
+            self._varlen = check_kernels(self._delta_layers, self.device)
+        return outputs[np.concatenate(layout.paths)]
+
+    def _try_packed_rows(self, sequences: list[list[int]]) -> Tensor:
+        """Return the sequences' outputs from packed rows."""
+        if "chunked_attention" in layer_types(self.model):
+            # Its mask would count the chunks from the first row's start, which a short probe cannot show.
+            raise NotImplementedError("its attention is in chunks")
+        self._splitter.attach(self.model)
+        layout = as_packed_rows(sequences, self.device, self._splitter)
+        return _run(self._model_output, layout)[np.concatenate(layout.paths)]
 
     def _probe_head(self) -> None:
         """Turn the chunked head on if `_head` gives the model's own logits, both ordinary and large ones."""
-        inputs, _ = self._lay_out(probe_tokens(self.model, 4))
+        (inputs,) = self._lay_out(probe_tokens(self.model, 4)).calls
 
         def magnify(hidden: Tensor) -> Tensor:
             return hidden * PROBE_MAGNIFICATION
@@ -245,9 +332,10 @@ class ValueScorer(Scorer):
 
         Values have no distribution, so `entropy` and `top_k` are ignored.
         """
-        inputs, indices = self._places(samples)
-        hidden = _select_tokens(self._model_output(inputs), indices)
-        return self.model.score(hidden)[:, 0].float()
+        layout, select = self._places(samples)
+        hidden = select(_run(self._model_output, layout))
+        values = self.model.score(hidden)[:, 0].float()
+        return self._context.join_shares(values, sum(len(sample.sampled_ids) for sample in samples))
 
     def _model_output(self, inputs: dict[str, Any]) -> Tensor:
         """Return the last hidden states, [rows, tokens, hidden_size].
@@ -260,6 +348,7 @@ class ValueScorer(Scorer):
         """Leave the chunked head off: one number for each token needs no chunks."""
 
 
-def _select_tokens(output: Tensor, indices: Tensor) -> Tensor:
-    """Take [indices, dim] from a model's output of [rows, tokens, dim], by index into its flattened rows."""
-    return output.flatten(0, 1).index_select(0, indices)
+def _run(compute: Callable[[dict[str, Any]], Tensor], layout: Layout) -> Tensor:
+    """Make a layout's calls of a model, and return the outputs at this rank's tokens, [tokens, dim]."""
+    outputs = [compute(inputs).squeeze(0) for inputs in layout.calls]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -21,8 +21,8 @@ from rlvr.training.ranks import full_tensor
 from tests.tiny import (
     COMMON,
     CPU,
-    FALL_BACK,
     FAMILIES,
+    OFF_THE_TREE,
     PREFERENCES,
     assert_identical,
     make_model,
@@ -90,7 +90,7 @@ def models(tiny, tmp_path_factory):
 def test_one_process_has_the_weights_that_transformers_loads(tiny, family):
     scorer = make_policy(tiny(family)).scorer
     assert_identical(tensors_of(scorer.model), plain(tiny(family)))
-    assert scorer.tree == (family not in FALL_BACK)
+    assert scorer.tree == (family not in OFF_THE_TREE)
 
 
 def check_every_role(models, hardware=BF16):
@@ -146,7 +146,7 @@ def check_shards(models):
     assert read_bytes == stored_bytes
 
     # A failed probe leaves the ranks in step, and a model that cannot be read in parts still loads.
-    with mock.patch("rlvr.training.scorer.TreeAttention.__call__", side_effect=NotImplementedError):
+    with mock.patch("rlvr.training.layout.TreeAttention.__call__", side_effect=NotImplementedError):
         policy = make_policy(models["tied"])
     assert not policy.scorer.tree
     assert_identical(tensors_of(policy.scorer.model), plain(models["tied"]))

@@ -30,8 +30,9 @@ def group(prompt, reply):
     return [sample(shared, [4 + i, *tokens(k=reply - 1)], i - 0.7, episode=i) for i in range(3)]
 
 
-def test_the_kernel_that_the_start_checks_gives_the_gradient_at_every_length(hardware, tmp_path):
-    model = save_model(tmp_path, "qwen3", head_dim=16)
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss", "gemma2"], ids=["plain", "sinks", "capped"])
+def test_the_kernel_that_the_start_checks_gives_the_gradient_at_every_length(hardware, tmp_path, family):
+    model = save_model(tmp_path, family, head_dim=16, query_pre_attn_scalar=16)
     fused, plain = (
         Updater(
             make_policy(model, {"mismatch": "none"}, hardware=hardware, lr=0.0, gradient_checkpointing=on)
@@ -51,5 +52,5 @@ def test_the_kernel_that_the_start_checks_gives_the_gradient_at_every_length(har
 
 
 def test_heads_that_triton_cannot_multiply_are_not_compiled(hardware, warnings_log):
-    assert not flex.flex_works([((4, 8), (2, 8), (2, 8))], hardware)
+    assert not flex.flex_works([flex.AttentionShape(((4, 8), (2, 8), (2, 8)))], hardware)
     assert not warnings_log()

@@ -10,13 +10,13 @@ from transformers import AutoModelForCausalLM
 
 from rlvr.training import scorer as scorer_module
 from rlvr.training.micro_batches import split_into_rounds, split_micro_batches
-from rlvr.training.packing import Tree, path_of
+from rlvr.training.packing import Tree, pack_rows, path_of
 from rlvr.training.scorer import Scorer
 from rlvr.training.update import Updater
 from tests.tiny import (
-    FALL_BACK,
     FAMILIES,
     LOSSES,
+    OFF_THE_TREE,
     assert_same,
     gradient_of,
     make_model,
@@ -98,7 +98,8 @@ def test_the_entropy_bonus_has_the_gradient_of_the_whole_distributions_entropy(t
 def test_gradient_equals_the_plain_one(tiny, family, samples, budget, aggregation):
     updater, oracle = pair(tiny(family), aggregation)
     updater.passes.budget = budget
-    assert updater.learner.scorer.tree == (family not in FALL_BACK)
+    assert updater.learner.scorer.tree == (family not in OFF_THE_TREE)
+    assert updater.learner.scorer.packed_rows == (family in OFF_THE_TREE)
     assert updater.learner.scorer.chunked_head
     assert_same(gradient_of(updater, samples)[0], plain_gradient(oracle, samples, 0.7, aggregation), 2e-5)
 
@@ -175,7 +176,8 @@ def test_micro_batches_keep_to_the_budget(samples, budget, tree):
     assert sorted(id(s) for batch in batches for s in batch.samples) == sorted(map(id, samples))
     for batch in batches:
         paths = [path_of(s) for s in batch.samples]
-        assert batch.tokens == (len(Tree.of(paths).tokens) if tree else len(paths) * max(map(len, paths)))
+        rows, _ = pack_rows(paths)
+        assert batch.tokens == (len(Tree.of(paths).tokens) if tree else sum(map(len, rows)))
         assert batch.tokens <= max(budget, *map(len, paths))
 
 

@@ -33,7 +33,7 @@ CASES = {
     "a mini-batch without signal": ("llama", random_samples(2), {"mini_batches": 2}),
     "lora": ("llama", random_samples(), {"algorithm": KL, "lora": {"rank": 4}}),
     "experts": ("qwen3_moe", random_samples(), {}),
-    "plain rows": ("lfm2", random_samples(), {}),
+    "plain rows": ("mamba", random_samples(), {}),
 } | {
     loss: (
         "llama",

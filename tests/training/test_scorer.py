@@ -11,7 +11,7 @@ from rlvr.training.update import Updater
 from tests.tiny import make_policy, off_policy_samples
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"], ids=["tree", "rows"])
+@pytest.mark.parametrize("family", ["llama", "mamba"], ids=["tree", "rows"])
 def test_scoring_never_turns_token_arrays_into_python_numbers(tiny, family):
     updater = Updater(make_policy(tiny(family), micro_batch_tokens=60))
     lists = off_policy_samples()

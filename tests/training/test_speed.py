@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from rlvr.models.hardware import Hardware
 from rlvr.training.attention.blocks import BlockAttention
-from rlvr.training.attention.flex import FlexAttention, flex_works
+from rlvr.training.attention.flex import AttentionShape, FlexAttention, flex_works
 from rlvr.training.attention.segments import SegmentAttention
 from rlvr.training.micro_batches import split_into_rounds
 from rlvr.training.packing import Tree
@@ -48,13 +48,15 @@ def test_the_gpus_mask_is_the_one_that_torch_would_make():
 
 
 def test_flex_attention_is_left_where_it_has_no_backward_pass(warnings_log):
-    assert not flex_works([SHAPE], CPU)
+    assert not flex_works([AttentionShape(SHAPE)], CPU)
     assert "Attention runs in blocks" in warnings_log()
 
 
 @pytest.mark.gpu
 def test_flex_attention_works_on_a_gpu():
-    assert flex_works([((16, 128), (8, 128), (8, 128))], Hardware.choose("cuda"))
+    plain = AttentionShape(((16, 128), (8, 128), (8, 128)))
+    shapes = [plain, plain._replace(has_sinks=True), plain._replace(cap=50.0)]
+    assert flex_works(shapes, Hardware.choose("cuda"))
 
 
 class Waits(TorchFunctionMode):

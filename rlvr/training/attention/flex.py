@@ -7,13 +7,13 @@ compared it with attention in blocks.
 import logging
 import random
 from collections.abc import Callable, Iterable
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from rlvr.algorithms.tensors import on_device
@@ -33,8 +33,14 @@ KERNEL_OPTIONS = {"IS_DIVISIBLE": True}
 TOLERANCE = 0.03
 """The relative error that the start-up check allows. It may run in bf16."""
 
-AttentionShape = tuple[tuple[int, int], ...]
-"""The number of heads and the size of each, for a layer's queries, keys and values."""
+
+class AttentionShape(NamedTuple):
+    """What a layer's kernel is compiled for."""
+
+    operands: tuple[tuple[int, int], ...]
+    """The number of heads and the size of each, for the queries, the keys and the values."""
+    has_sinks: bool = False
+    cap: float | None = None
 
 
 class FlexAttention:
@@ -42,12 +48,9 @@ class FlexAttention:
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
         self._length = len(tree.ends)
-        self._padding = -self._length % TILE
-        padded_length = self._length + self._padding
-
-        # Each token of the padding is a root without descendants: it sees itself, and no other sees it.
-        padding_ends = np.arange(self._length, padded_length) + 1
-        ends = np.concatenate([tree.ends, padding_ends])
+        ends = tree.padded(TILE).ends
+        padded_length = len(ends)
+        self._padding = padded_length - self._length
         ends_on_device = on_device(ends, device, torch.int32)
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -62,17 +65,36 @@ class FlexAttention:
             seq_lengths=(padded_length, padded_length),
         )
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        *,
+        sinks: Tensor | None = None,
+        cap: float | None = None,
+    ) -> Tensor:
         """Compute one layer's attention. The arguments and the result are those of `TreeAttention`."""
-        output = _kernel()(
+        attend = partial(
+            _kernel(),
             self._padded(query),
             self._padded(key),
             self._padded(value),
+            score_mod=None if cap is None else _capping(cap, query.device),
             block_mask=self.mask,
             scale=scale,
             enable_gqa=True,
             kernel_options=KERNEL_OPTIONS,
         )
+        if sinks is None:
+            output = attend()
+        else:
+            # A sink takes a share of the softmax and adds no value. The keys keep the rest.
+            output, statistics = attend(return_aux=AuxRequest(lse=True))
+            share_of_keys = (statistics.lse - sinks[:, None]).sigmoid()  # [1, heads, padded tokens]
+            output = output * share_of_keys[..., None].to(output.dtype)
+
         # The padding is cut off token by token, so that the gradient too arrives in the kernel's layout.
         by_token = output.squeeze(0).transpose(0, 1)  # [padded tokens, heads, value_dim]
         return by_token[: self._length].transpose(0, 1)
@@ -85,6 +107,18 @@ class FlexAttention:
         """
         by_token = pad(operand.transpose(0, 1), (0, 0, 0, 0, 0, self._padding)).contiguous()
         return by_token[None].transpose(1, 2)
+
+
+@cache
+def _capping(cap: float, device: torch.device) -> Callable[..., Tensor]:
+    """Return the `score_mod` that keeps scores softly between `-cap` and `cap`."""
+    # Compiled for any length, a Python float would become a symbol, which the kernel cannot take.
+    limit = torch.tensor(cap, dtype=torch.float32, device=device)
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (score / limit).tanh() * limit
+
+    return capped
 
 
 def _classify_tiles(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -135,7 +169,7 @@ def flex_works(shapes: Iterable[AttentionShape], hardware: Hardware) -> bool:
 
     try:
         for shape in shapes:
-            if min(head_dim for _, head_dim in shape) < MIN_HEAD_DIM:
+            if min(head_dim for _, head_dim in shape.operands) < MIN_HEAD_DIM:
                 log.debug("Attention runs in blocks: the heads are too narrow for FlexAttention.")
                 return False
             _compare_with_blocks(tree, shape, hardware)
@@ -149,19 +183,25 @@ def _compare_with_blocks(tree: Tree, shape: AttentionShape, hardware: Hardware) 
     """Raise an error unless the outputs, with and without gradients, and the gradients are close."""
     generator = torch.Generator().manual_seed(0)  # The run's own random state stays untouched.
     operands = []
-    for heads, head_dim in shape:
+    for heads, head_dim in shape.operands:
         operand = torch.randn(heads, len(tree.ends), head_dim, generator=generator)
         operands.append(operand.to(hardware.device, hardware.dtype).requires_grad_())
     query, key, value = operands
+    options: dict[str, Any] = {"cap": shape.cap}
+    if shape.has_sinks:
+        # These are about as large as the keys' log-sum-exp, so that they take a real share.
+        sinks = 5 + torch.randn(len(query), generator=generator)
+        options["sinks"] = sinks.to(hardware.device).requires_grad_()
+        operands.append(options["sinks"])
     # The scale is compiled in. With nearly every model's, the first update need not compile again.
     scale = query.shape[-1] ** -0.5
 
     flex = FlexAttention(tree, hardware.device)
     with hardware.autocast():
-        expected_output = BlockAttention(tree, hardware.device)(query, key, value, scale, None)
-        output = flex(query, key, value, scale)
+        expected_output = BlockAttention(tree, hardware.device)(query, key, value, scale, None, **options)
+        output = flex(query, key, value, scale, **options)
         with torch.no_grad():  # Without gradients, torch compiles another kernel.
-            no_grad_output = flex(query, key, value, scale)
+            no_grad_output = flex(query, key, value, scale, **options)
 
     gradients = torch.autograd.grad(output.square().sum(), operands)
     expected_gradients = torch.autograd.grad(expected_output.square().sum(), operands)

@@ -7,10 +7,8 @@ A query gets a partial result from each segment on its path. Those are merged by
 attention merges its own tiles, which gives exactly the softmax over the whole path.
 """
 
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,26 +22,24 @@ _ATEN: Any = torch.ops.aten
 
 
 class SegmentAttention:
-    """Attention over one tree, a segment of keys at a time. It cannot apply a sliding window."""
+    """Attention over one tree, a segment of keys at a time. It can apply neither a window nor a cap."""
 
     def __init__(self, tree: Tree) -> None:
-        # Neighbours have the same end exactly when the second is the first one's only child.
-        run_starts = np.flatnonzero(np.diff(tree.ends)) + 1
-        borders = [0, *run_starts.tolist(), len(tree.ends)]
-
         self._segments: list[tuple[slice, slice]] = []
         """For each segment, the range of the queries that see it, and its own range."""
-        for run_start, run_stop in pairwise(borders):
-            for start in range(run_start, run_stop, MAX_SEGMENT_TOKENS):
+        for run in tree.segments():
+            for start in run[::MAX_SEGMENT_TOKENS]:
                 # Both start at the same token, so the kernel's causal mask is the right one.
                 queries = slice(start, int(tree.ends[start]))
-                keys = slice(start, min(start + MAX_SEGMENT_TOKENS, run_stop))
+                keys = slice(start, min(start + MAX_SEGMENT_TOKENS, run.stop))
                 self._segments.append((queries, keys))
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, *, sinks: Tensor | None = None
+    ) -> Tensor:
         """Compute one layer's attention. The arguments and the result are those of `TreeAttention`."""
         with torch.autocast("cpu", enabled=False):  # On a CPU, attention in fp32 takes half the time of bf16.
-            output = _MergedSegments.apply(query, key, value, self._segments, scale)
+            output = _MergedSegments.apply(query, key, value, sinks, self._segments, scale)
         assert isinstance(output, Tensor)
         return output
 
@@ -53,7 +49,13 @@ class _MergedSegments(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: list[tuple[slice, slice]], scale: float
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        segments: list[tuple[slice, slice]],
+        scale: float,
     ) -> Tensor:
         """Return the merged output, [heads, tokens, head_dim]."""
         q, k, v = _kernel_operands(query, key, value)
@@ -62,6 +64,9 @@ class _MergedSegments(torch.autograd.Function):
         _, heads, tokens, head_dim = q.shape
         output = q.new_zeros(1, tokens, heads, head_dim).transpose(1, 2)  # [1, heads, tokens, head_dim]
         logsumexp = q.new_full((1, tokens, heads), -torch.inf).transpose(1, 2)  # [1, heads, tokens]
+        if sinks is not None:
+            # A sink is a key that every query sees, with a fixed score and a value of zero.
+            logsumexp[:] = sinks[:, None]
 
         for queries, keys in segments:
             segment_output, segment_logsumexp = _ATEN._scaled_dot_product_flash_attention_for_cpu(
@@ -75,19 +80,19 @@ class _MergedSegments(torch.autograd.Function):
 
         result = output[0].to(query.dtype)
         # The inputs are saved as they came, since the kernel's operands can be several times as large.
-        ctx.save_for_backward(query, key, value, result, logsumexp)
+        ctx.save_for_backward(query, key, value, sinks, result, logsumexp)
         ctx.segments = segments
         ctx.scale = scale
         return result
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        """Return the gradients of the queries, the keys and the values.
+        """Return the gradients of the queries, the keys, the values and the sinks.
 
         The kernel is given the merged output and log-sum-exps, rather than the segment's own. It then works
         with the probabilities of the whole softmax, and returns that segment's exact part of the gradient.
         """
-        query, key, value, output, logsumexp = ctx.saved_tensors
+        query, key, value, sinks, output, logsumexp = ctx.saved_tensors
         q, k, v = _kernel_operands(query, key, value)
         grad_output = grad_outputs[0].float()[None]
         output = output.float()[None]
@@ -115,7 +120,13 @@ class _MergedSegments(torch.autograd.Function):
         grad_query = grad_q[0].to(query.dtype)
         grad_key = _sum_repeated_heads(grad_k[0], len(key)).to(key.dtype)
         grad_value = _sum_repeated_heads(grad_v[0], len(value)).to(value.dtype)
-        return grad_query, grad_key, grad_value, None, None
+
+        grad_sinks = None
+        if sinks is not None:
+            # Raising a sink shrinks each output, by the sink's share of that query's softmax.
+            share = (sinks[:, None] - logsumexp[0]).exp()  # [heads, tokens]
+            grad_sinks = -(share * (grad_output * output)[0].sum(-1)).sum(-1).to(sinks.dtype)
+        return grad_query, grad_key, grad_value, grad_sinks, None, None
 
 
 def _kernel_operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -40,7 +40,17 @@ class TreeAttention:
         if flex and len(tree.tokens) > 2 * TILE:
             self._flex = FlexAttention(tree, device)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        *,
+        sinks: Tensor | None = None,
+        cap: float | None = None,
+    ) -> Tensor:
         """Compute one layer's attention.
 
         Args:
@@ -49,21 +59,24 @@ class TreeAttention:
             value: [kv_heads, tokens, value_dim]
             scale: The factor of the scores, before the softmax.
             window: The size of the layer's sliding window, or None if it has none.
+            sinks: [heads], a score that joins each query's softmax but has no value, as in gpt-oss.
+            cap: The scores become `cap * tanh(score / cap)`, as in Gemma 2.
 
         Returns:
             [heads, tokens, value_dim]
         """
-        shape = tuple((len(operand), operand.shape[-1]) for operand in (query, key, value))
-        self.shapes.add(shape)
+        operands = tuple((len(operand), operand.shape[-1]) for operand in (query, key, value))
+        self.shapes.add(AttentionShape(operands, has_sinks=sinks is not None, cap=cap))
 
         # Only blocks can apply a window. But one that spans the longest path hides nothing.
-        sees_all_ancestors = window is None or window >= self._longest_path
-        if sees_all_ancestors and self._flex:
-            return self._flex(query, key, value, scale)
-        # The CPU's flash kernel takes only keys and values of one size.
-        if sees_all_ancestors and query.is_cpu and key.shape == value.shape:
-            return self._segments(query, key, value, scale)
-        return self._blocks(query, key, value, scale, window)
+        if window is not None and window >= self._longest_path:
+            window = None
+        if window is None and self._flex:
+            return self._flex(query, key, value, scale, sinks=sinks, cap=cap)
+        # The CPU's flash kernel takes only keys and values of one size, and cannot change a score.
+        if window is None and cap is None and query.is_cpu and key.shape == value.shape:
+            return self._segments(query, key, value, scale, sinks=sinks)
+        return self._blocks(query, key, value, scale, window, sinks=sinks, cap=cap)
 
     @cached_property
     def _segments(self) -> SegmentAttention:
