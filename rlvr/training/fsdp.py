@@ -1,6 +1,7 @@
 """The default back end: torch's AdamW, on one device or on models that FSDP2 shards among the ranks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from rlvr.models.loading import decoder_layers, trained_weights
 from rlvr.training.backend import Backend
 from rlvr.training.checkpointer import Checkpointer
+from rlvr.training.model_parallel import ModelSplitter, is_experts
 from rlvr.training.offload import Offload
 from rlvr.training.ranks import full_tensor, local_shard
 from rlvr.training.scorer import Scorer
@@ -27,7 +30,8 @@ class FsdpBackend(Backend):
         if not self.ranks.sharded:
             return scorer.to(device)
 
-        mesh = self.ranks.mesh.everyone
+        mesh = self.ranks.mesh
+        splitter = ModelSplitter(scorer.model, self.train.parallel, mesh) if mesh.matrices else None
         precision = MixedPrecisionPolicy(
             param_dtype=self.hardware.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
         )
@@ -37,10 +41,19 @@ class FsdpBackend(Backend):
 
         # The root comes last, and takes the weights that are in no layer: the embeddings and the head.
         for module in [*reversed(decoder_layers(scorer.model)), scorer]:
-            self.reader.take_own_rows(module.parameters())
-            # The root reshards too, or a forward pass without a backward one would leave stale weights.
+            if splitter:
+                self.reader.take_whole(module.parameters())
+                splitter.split(module)
+            else:
+                self.reader.take_own_rows(module.parameters())
             fully_shard(
-                module, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=True
+                module,
+                mesh=mesh.everyone,
+                shard_placement_fn=splitter.sharding_of if splitter else None,
+                mp_policy=precision,
+                offload_policy=offload,
+                # The root reshards too, or a forward pass without a backward one would leave stale weights.
+                reshard_after_forward=True,
             )
         return scorer
 
@@ -57,9 +70,13 @@ class FsdpBackend(Backend):
         """Make AdamW, with its state in place."""
         train = self.train
         beta1, beta2 = train.betas
-        optimizer = torch.optim.AdamW(
-            self.weights.values(), train.lr, (beta1, beta2), weight_decay=train.weight_decay, fused=True
-        )
+        # One call of the fused kernel takes only weights that lie on the same mesh.
+        by_mesh = defaultdict(list)
+        for weight in self.weights.values():
+            by_mesh[getattr(weight, "device_mesh", None)].append(weight)
+        groups = [{"params": weights} for weights in by_mesh.values()]
+        optimizer = torch.optim.AdamW(groups, train.lr, (beta1, beta2), weight_decay=train.weight_decay, fused=True)
+
         # torch would make the state in the first step. Before that, there would be none to save or to fill.
         for weight in self.weights.values():
             optimizer.state[weight] = {
@@ -77,9 +94,8 @@ class FsdpBackend(Backend):
 
     def step(self, lr: float, loss: Tensor) -> float:
         """Clip the gradient, take an optimizer step and clear the gradient. See `Learner.step`."""
-        gradients = self._local_gradients()
-        squared_norm = torch.nn.utils.get_total_norm(gradients).square().to(self.hardware.device)
-        grad_norm = self.ranks.all_reduce(squared_norm).sqrt().item()
+        gradients = self._finish_gradients()
+        grad_norm = self._norm(gradients)
         if not math.isfinite(grad_norm + loss.item()):
             self.optimizer.zero_grad()
             return math.nan
@@ -87,9 +103,10 @@ class FsdpBackend(Backend):
         max_norm = self.train.max_grad_norm
         if max_norm is not None and grad_norm > max_norm:
             for gradient in gradients:
-                gradient.mul_(max_norm / (grad_norm + 1e-6))  # as in torch's `clip_grad_norm_`
+                local_shard(gradient).mul_(max_norm / (grad_norm + 1e-6))  # as in torch's `clip_grad_norm_`
 
-        self.optimizer.param_groups[0]["lr"] = lr
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
         self.checkpointer.before_step()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -101,19 +118,29 @@ class FsdpBackend(Backend):
 
     def weight_size(self) -> float:
         """Return the root mean square of the trained weights, over all ranks."""
-        shards = [local_shard(weight.detach()) for weight in self.weights.values()]
-        squared_norm = torch.nn.utils.get_total_norm(shards).square().to(self.hardware.device)
-        count = sum(weight.numel() for weight in self.weights.values())
-        return math.sqrt(self.ranks.all_reduce(squared_norm).item() / count)
+        weights = [weight.detach() for weight in self.weights.values()]
+        return self._norm(weights) / math.sqrt(sum(weight.numel() for weight in weights))
 
-    def _local_gradients(self) -> list[Tensor]:
-        """Return this rank's part of each trained weight's gradient."""
+    def _norm(self, tensors: list[Tensor]) -> float:
+        """Return the norm of all the values of some tensors, over all ranks."""
+        shards = [local_shard(tensor) for tensor in tensors if not _is_replica(tensor)]
+        squared_norm = torch.nn.utils.get_total_norm(shards).square().to(self.hardware.device)
+        return self.ranks.all_reduce(squared_norm).sqrt().item()
+
+    def _finish_gradients(self) -> list[Tensor]:
+        """Make each trained weight's gradient that of the mini-batch, and return them all."""
+        # `backward` has made up for an average over size / tensor ranks. That of experts is over size / expert.
+        parallel = self.train.parallel
+        expert_scale = parallel.tensor / parallel.expert_ranks
+
         gradients = []
         for weight in self.weights.values():
             if weight.grad is None:
                 # Skipped work is a gradient of zero, under which Adam still moves. With None, it would not.
                 weight.grad = torch.zeros_like(weight)
-            gradients.append(local_shard(weight.grad))
+            if is_experts(weight):
+                local_shard(weight.grad).mul_(expert_scale)
+            gradients.append(weight.grad)
         return gradients
 
     def gather(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -163,3 +190,14 @@ class FsdpBackend(Backend):
         state["model"] = {name: weight.detach() for name, weight in self.weights.items()}
         load_state(state, folder)
         torch.set_rng_state(state["random"])
+
+
+def _is_replica(tensor: Tensor) -> bool:
+    """Tell whether an earlier rank has the same part of a tensor, as tensor ranks do of a few biases."""
+    if not isinstance(tensor, DTensor):
+        return False
+    mesh = tensor.device_mesh
+    return any(
+        placement.is_replicate() and mesh.get_local_rank(dim) > 0
+        for dim, placement in enumerate(tensor.placements)
+    )

@@ -50,6 +50,7 @@ class ShardReader:
         shard_device = torch.device("cpu") if self._ranks.cpu_offload else device
         for weight in deferred.unread:
             self._shards[weight] = deferred.read(weight, shard_device, self._rows(weight))
+        deferred.unread.clear()  # Or it would keep each layer's whole weights alive once they are sharded.
         self._release(model.parameters())
         model.to(device)  # The placeholders are there already, so this moves only the buffers.
         with self._gathering_layers(model):
