@@ -1,0 +1,167 @@
+"""Train under a parallel layout, and compare with one process on plain rows.
+
+tests/training/test_layouts.py runs some cases, and benchmarks/layouts.py all of them.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import partialmethod
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.training.config import TrainConfig
+from rlvr.training.ranks import full_tensor
+from rlvr.training.scorer import Scorer
+from rlvr.training.spec import TrainerSpec
+from rlvr.training.worker import Worker
+from tests.tiny import COMMON, CPU, FAMILIES, gradient_of, make_tokenizer, on_ranks, random_samples, sample
+
+TOLERANCE = 1e-5
+HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4}
+MIXTURE = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+DELTA_NET = FAMILIES["qwen3_5_text"] | {"linear_num_value_heads": 4}
+SHARED_EXPERT = MIXTURE | {"num_experts": 4, "shared_expert_intermediate_size": 16}
+GROUPED_ROUTER = MIXTURE | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+CONFIGS = FAMILIES | {
+    "deepseek_v3": GROUPED_ROUTER | LATENT | {"num_key_value_heads": 8},
+    "glm4": {},
+    "glm4_moe": GROUPED_ROUTER | {"use_qk_norm": True},
+    "gpt_oss": FAMILIES["gpt_oss"] | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "olmo2": {},
+    "olmo3": {},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "head_dim": 4},
+    "phi3": {},
+    "qwen2_moe": SHARED_EXPERT,
+    "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_next": DELTA_NET | SHARED_EXPERT,
+    "smollm3": {},
+    # Its embeddings are tied, some biases are on every tensor rank, and no number of ranks divides two sizes.
+    "awkward": {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "mlp_bias": True,
+        "vocab_size": 263,
+        "intermediate_size": 61,
+    },
+    # A few tokens leave most of its experts idle, and whole ranks without a token.
+    "sparse": MIXTURE | {"model_type": "qwen3_moe", "num_experts": 12, "num_experts_per_tok": 1},
+}
+"""What each model's config has beside `COMMON` and `HEADS`. Its name is its `model_type`, unless it gives one."""
+
+
+def save_models(folder, names):
+    """Save tiny models in folders of their names."""
+    for name in names:
+        torch.manual_seed(0)
+        settings = {"model_type": name} | COMMON | HEADS | CONFIGS[name]
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+        with torch.no_grad():
+            for weight in model.parameters():  # Biases of 0 and norms of 1 would hide mistakes.
+                weight.add_(0.05 * torch.randn_like(weight))
+        model.save_pretrained(folder / name)
+        make_tokenizer().save_pretrained(folder / name)
+
+
+@dataclass
+class Case:
+    """What is trained, under whichever layout."""
+
+    model: str
+    samples: list = field(default_factory=random_samples)
+    train: dict = field(default_factory=dict)
+    algorithm: dict = field(default_factory=dict)
+    teacher: str = ""
+
+    def start(self, folder, layout, hardware=CPU, checkpoint=None):
+        """Return a worker that holds the case's models."""
+        spec = TrainerSpec(
+            folder / self.model,
+            TrainConfig(lr=1e-4, parallel=layout, **self.train),
+            AlgorithmConfig(**self.algorithm),
+            teacher=folder / self.teacher if self.teacher else None,
+        )
+        worker = Worker(spec, hardware, notify=lambda *_: None)
+        worker.start(checkpoint)
+        return worker
+
+
+ROUNDS = {"micro_batch_tokens": 40, "gradient_checkpointing": True}
+KL = {"kl_coef": 0.1}
+CRITIC = {"estimator": {"_target_": "gae"}}
+CASES = {
+    "dense": Case("qwen3", train=ROUNDS, algorithm=KL),
+    "awkward sizes": Case("awkward", train={"max_grad_norm": 0.01}),
+    "hybrid": Case("qwen3_5_text"),
+    "mixture": Case("qwen3_moe", train=ROUNDS, algorithm=KL),
+    "idle experts and ranks": Case("sparse", [sample([4], [6])], train={"gradient_checkpointing": True}),
+    "critic and teacher": Case("qwen3_moe", algorithm=CRITIC, teacher="awkward"),
+    "cpu_offload": Case("qwen3_moe", train={"cpu_offload": True}),
+}
+
+
+def train(worker, samples):
+    """Take two steps with each trained model, and return all that is compared, as lists of tensors."""
+    results = {"loss": [], "grad_norm": [], "gradient": [], "weights": [], "weight_size": [], "scores": []}
+    for updater in worker._updaters.values():
+        for _ in range(2):
+            gradient, metrics = gradient_of(updater, samples)
+            results["gradient"].append(gradient)
+            results["loss"].append(torch.tensor(metrics["loss"]))
+            results["grad_norm"].append(torch.tensor(metrics["grad_norm"]))
+        results["weights"] += [full_tensor(weight.detach()) for weight in updater.learner.weights.values()]
+        results["weight_size"].append(torch.tensor(updater.learner.weight_size()))
+
+    for model in ["policy", "teacher"] if worker._spec.teacher else ["policy"]:
+        results["scores"].append(torch.cat([torch.tensor(each) for each in worker.scores(model, samples)]))
+    return results
+
+
+def train_on_plain_rows(case, folder):
+    """The oracle: one process, with the model's own forward pass."""
+    on_device = replace(case, train=case.train | {"cpu_offload": False})
+    with mock.patch.object(Scorer, "__init__", partialmethod(Scorer.__init__, fast=False)):
+        return train(on_device.start(folder, {}), case.samples)
+
+
+def errors(actual, expected):
+    """Return the largest error of each kind. Those of the loss and the weights are absolute, the rest relative."""
+    found = {}
+    for kind in expected:
+        pairs = list(zip(actual[kind], expected[kind], strict=True))
+        if kind in ("loss", "weights"):
+            each = [(ours - theirs).abs().max() for ours, theirs in pairs]
+        else:
+            each = [(ours - theirs).norm() / theirs.norm() for ours, theirs in pairs]
+        found[kind] = torch.stack(each).max().item()  # Unlike Python's `max`, this keeps a NaN.
+    return found
+
+
+def _compare_on_rank(runs, folder):
+    """Train every run under its layout, and save this rank's errors."""
+    found = []
+    for number, (case, layout) in enumerate(runs):
+        actual = train(case.start(folder, layout), case.samples)
+        found.append(errors(actual, torch.load(folder / f"expected-{number}.pt")))
+    torch.save(found, folder / f"errors-{dist.get_rank()}.pt")
+
+
+def compare(runs, ranks, folder):
+    """Train each `(case, layout)` on one set of real ranks. Return each one's errors, by rank."""
+    names = {case.model for case, _ in runs} | {case.teacher for case, _ in runs if case.teacher}
+    save_models(folder, names)
+    expected = {}
+    for number, (case, _) in enumerate(runs):
+        if id(case) not in expected:
+            expected[id(case)] = train_on_plain_rows(case, folder)
+        torch.save(expected[id(case)], folder / f"expected-{number}.pt")
+
+    on_ranks(_compare_on_rank, runs, folder, ranks=ranks)
+    by_rank = [torch.load(folder / f"errors-{rank}.pt") for rank in range(ranks)]
+    return list(zip(*by_rank, strict=True))
