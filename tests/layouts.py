@@ -52,6 +52,7 @@ CONFIGS = FAMILIES | {
     },
     # A few tokens leave most of its experts idle, and whole ranks without a token.
     "sparse": MIXTURE | {"model_type": "qwen3_moe", "num_experts": 12, "num_experts_per_tok": 1},
+    "two of each": MIXTURE | {"model_type": "qwen3_moe", "num_experts": 2, "num_key_value_heads": 2},
 }
 """What each model's config has beside `COMMON` and `HEADS`. Its name is its `model_type`, unless it gives one."""
 
@@ -95,13 +96,15 @@ class Case:
 ROUNDS = {"micro_batch_tokens": 40, "gradient_checkpointing": True}
 KL = {"kl_coef": 0.1}
 CRITIC = {"estimator": {"_target_": "gae"}}
+NEAR_ZERO = [replace(each, logprobs=[-0.01] * len(each.sampled_ids)) for each in random_samples()]
+"""A critic takes these as its old values. Far from its own, they would have its whole gradient clipped."""
 CASES = {
     "dense": Case("qwen3", train=ROUNDS, algorithm=KL),
     "awkward sizes": Case("awkward", train={"max_grad_norm": 0.01}),
     "hybrid": Case("qwen3_5_text"),
     "mixture": Case("qwen3_moe", train=ROUNDS, algorithm=KL),
-    "idle experts and ranks": Case("sparse", [sample([4], [6])], train={"gradient_checkpointing": True}),
-    "critic and teacher": Case("qwen3_moe", algorithm=CRITIC, teacher="awkward"),
+    "idle experts and ranks": Case("sparse", [sample([4, 5], [6])], train={"gradient_checkpointing": True}),
+    "critic and teacher": Case("qwen3_moe", NEAR_ZERO, algorithm=CRITIC, teacher="awkward"),
     "cpu_offload": Case("qwen3_moe", train={"cpu_offload": True}),
 }
 

@@ -49,19 +49,28 @@ class ModelSplitter:
         self._tensor_plan: Plan = model._expand_parallel_plan(model.tp_plan) if parallel.tensor > 1 else {}
         self._expert_plan: Plan = model._expand_parallel_plan(model.ep_plan)
 
+        # This has a linear layer multiply plain tensors, which transformers does by itself only if it is
+        # quantized. DTensor would plan each product anew for each new number of tokens, and keep the plans.
+        for module in model.modules():
+            if isinstance(module, nn.Linear):
+                module._hf_quantized_needs_local_tp = True  # pyright: ignore[reportArgumentType]
+
     def split(self, module: nn.Module) -> None:
         """Split what is not yet split of a layer, or of the model. Those weights must be whole."""
-        tied_names = _tied_names(self._model)
+        # transformers splits a head and an embedding as two weights, and ties them afterwards.
+        tied_names = _tied_names(module)
+        for name in tied_names:
+            weight = module.get_parameter(name)
+            _set_weight(module, name, nn.Parameter(weight.detach(), weight.requires_grad))
+
         inside = set(module.modules())
         apply_tensor_parallelism(self._model, self._tensor_mesh, self._take(self._tensor_plan, inside))
         # By default, a pass without gradients may take another path. Its rounding would show in the ratios.
         expert_plan = self._take(self._expert_plan, inside)
         apply_expert_parallelism(self._model, self._expert_mesh, self._tensor_mesh, expert_plan, "all_to_all")
 
-        # The head and the embedding have each been given a new weight.
         for name, first_name in tied_names.items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(self._model.get_submodule(owner), attribute, self._model.get_parameter(first_name))
+            _set_weight(module, name, module.get_parameter(first_name))
 
     def sharding_of(self, weight: nn.Parameter) -> ShardPlacementResult | None:
         """Tell FSDP2 among which ranks to shard a weight. None stands for all of them."""
@@ -89,6 +98,12 @@ def _tied_names(model: nn.Module) -> dict[str, str]:
     first_names = {weight: name for name, weight in model.named_parameters()}
     everyone = model.named_parameters(remove_duplicate=False)
     return {name: first_names[weight] for name, weight in everyone if name != first_names[weight]}
+
+
+def _set_weight(model: nn.Module, name: str, weight: nn.Parameter) -> None:
+    """Replace the weight that has this dotted name."""
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, weight)
 
 
 def _check_fits(model: Any, parallel: ParallelConfig) -> None:
