@@ -1,7 +1,7 @@
 """Compare every parallel layout, on real ranks over gloo, with one process on plain rows.
 
-Each row is two updates of a tiny random model in fp32. It gives the largest error on any rank: absolute for the
-loss and the weights, and relative for the rest. The exit status is 1 if any is over 1e-5.
+Each row is two updates of a tiny random model in fp32. It gives the largest error on any rank: absolute for
+the loss and the weights, and relative for the rest. The exit status is 1 if any is over 1e-5.
 """
 
 import argparse
@@ -43,7 +43,9 @@ def main() -> int:
     """Print the table, and return the exit status."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
-    parser.add_argument("--families", action="store_true", help="try each family, under tensor and expert alone")
+    parser.add_argument(
+        "--families", action="store_true", help="try each family, under tensor and expert alone"
+    )
     parser.add_argument("--only", nargs="+", help="the names of the cases or the families to run")
     options = parser.parse_args()
 
@@ -66,7 +68,9 @@ def main() -> int:
             worst = [np.max([errors[column] for errors in by_rank]) for column in COLUMNS]
             passed &= all(error <= TOLERANCE for error in worst)
             keys = " ".join(f"{key}={size}" for key, size in layout.items()) or "FSDP2 alone"
-            print(f"| {ranks} | {keys} | {name} | {' | '.join(f'{error:.0e}' for error in worst)} |", flush=True)
+            print(
+                f"| {ranks} | {keys} | {name} | {' | '.join(f'{error:.0e}' for error in worst)} |", flush=True
+            )
     return 0 if passed else 1
 
 

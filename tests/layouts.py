@@ -25,7 +25,13 @@ MIXTURE = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 DELTA_NET = FAMILIES["qwen3_5_text"] | {"linear_num_value_heads": 4}
 SHARED_EXPERT = MIXTURE | {"num_experts": 4, "shared_expert_intermediate_size": 16}
 GROUPED_ROUTER = MIXTURE | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+LATENT = {
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+}
 CONFIGS = FAMILIES | {
     "deepseek_v3": GROUPED_ROUTER | LATENT | {"num_key_value_heads": 8},
     "glm4": {},
@@ -54,7 +60,7 @@ CONFIGS = FAMILIES | {
     "sparse": MIXTURE | {"model_type": "qwen3_moe", "num_experts": 12, "num_experts_per_tok": 1},
     "two of each": MIXTURE | {"model_type": "qwen3_moe", "num_experts": 2, "num_key_value_heads": 2},
 }
-"""What each model's config has beside `COMMON` and `HEADS`. Its name is its `model_type`, unless it gives one."""
+"""What each model's config has beside `COMMON` and `HEADS`. By default its name is its `model_type`."""
 
 
 def save_models(folder, names):
@@ -134,7 +140,7 @@ def train_on_plain_rows(case, folder):
 
 
 def errors(actual, expected):
-    """Return the largest error of each kind. Those of the loss and the weights are absolute, the rest relative."""
+    """Return the largest error of each kind. The loss's and the weights' are absolute, the rest relative."""
     found = {}
     for kind in expected:
         pairs = list(zip(actual[kind], expected[kind], strict=True))

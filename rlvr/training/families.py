@@ -1,7 +1,8 @@
 """The families of models that `train.parallel.tensor` and `train.parallel.expert` can split.
 
 transformers has plans for more. But a wrong plan can give the right logits and a wrong gradient, which no
-check at start-up would see. So a family is listed only once `benchmarks/layouts.py --families` has passed on it.
+check at start-up would see. So a family is listed only once it has passed the comparison with one process,
+`python -m benchmarks.layouts --families`.
 
 A name is the `model_type` of a model's config, or of its `text_config` if it has one. The launcher reads this
 file, so it imports no torch.
@@ -39,5 +40,5 @@ EXPERT_FAMILIES = frozenset(
         "qwen3_next",
     }
 )
-# transformers' plan for gpt-oss leaves its attention whole, so tensor ranks would only repeat each other's work.
+# transformers' plan for gpt-oss leaves its attention whole, so tensor ranks would repeat each other's work.
 TENSOR_FAMILIES = DENSE_FAMILIES | (EXPERT_FAMILIES - {"gpt_oss"})

@@ -75,7 +75,9 @@ class FsdpBackend(Backend):
         for weight in self.weights.values():
             by_mesh[getattr(weight, "device_mesh", None)].append(weight)
         groups = [{"params": weights} for weights in by_mesh.values()]
-        optimizer = torch.optim.AdamW(groups, train.lr, (beta1, beta2), weight_decay=train.weight_decay, fused=True)
+        optimizer = torch.optim.AdamW(
+            groups, train.lr, (beta1, beta2), weight_decay=train.weight_decay, fused=True
+        )
 
         # torch would make the state in the first step. Before that, there would be none to save or to fill.
         for weight in self.weights.values():
@@ -129,7 +131,7 @@ class FsdpBackend(Backend):
 
     def _finish_gradients(self) -> list[Tensor]:
         """Make each trained weight's gradient that of the mini-batch, and return them all."""
-        # `backward` has made up for an average over size / tensor ranks. That of experts is over size / expert.
+        # `backward` made up for an average over size / tensor ranks, but experts' is over size / expert.
         parallel = self.train.parallel
         expert_scale = parallel.tensor / parallel.expert_ranks
 

@@ -1,15 +1,16 @@
 """Tensor and expert parallelism: split a model's weights by transformers' plans, a layer at a time.
 
-transformers would do this in `from_pretrained`, with a mesh and an FSDP2 of its own. Here its plans are applied
-later, to a model that has been read by shards and probed unsplit. The modules still take and give plain tensors.
+transformers would do this in `from_pretrained`, with a mesh and an FSDP2 of its own. Here its plans are
+applied later, to a model that has been read by shards and probed unsplit. The modules still take and give
+plain tensors.
 
-Each weight is then of one of three kinds, and FSDP2 shards it among the ranks that compute with the same part:
+Each weight is then of one of three kinds. FSDP2 shards it among the ranks that compute with the same part:
 
     a matrix   split over the tensor ranks   sharded over the data and context ranks
     experts    split over the expert ranks   sharded over the ranks that have the same experts
     the rest   whole, as norms and routers   sharded over all ranks
 
-Tensor ranks each compute the same gradient for the rest. It is averaged too, so their copies cannot drift apart.
+Tensor ranks each compute the same gradient for the rest. It is averaged too, so they cannot drift apart.
 """
 
 from typing import Any
@@ -33,7 +34,7 @@ class ModelSplitter:
     """Splits one model as `train.parallel` says. Every rank makes one, and calls `split` in the same order.
 
     Raises:
-        RunError: The model cannot be split so. The launcher checks the same for a model whose config it can read.
+        RunError: The model cannot be split so. The launcher checks the same, if it has the config.
     """
 
     def __init__(self, model: Any, parallel: ParallelConfig, mesh: Mesh) -> None:
@@ -76,7 +77,9 @@ class ModelSplitter:
         """Tell FSDP2 among which ranks to shard a weight. None stands for all of them."""
         if not isinstance(weight, DTensor):
             return None
-        return ShardPlacementResult(Shard(0), self._expert_sharding if is_experts(weight) else self._matrix_sharding)
+        return ShardPlacementResult(
+            Shard(0), self._expert_sharding if is_experts(weight) else self._matrix_sharding
+        )
 
     def _take(self, plan: Plan, modules: set[nn.Module]) -> Plan:
         """Remove from a plan the rules for some modules and for their weights, and return those rules."""
@@ -112,7 +115,8 @@ def _check_fits(model: Any, parallel: ParallelConfig) -> None:
     family = config.model_type
     if any("lora_" in name for name, _ in model.named_parameters()):
         raise RunError(
-            "train.lora.rank does not combine with train.parallel.tensor or train.parallel.expert. Set those to 1."
+            "train.lora.rank does not combine with train.parallel.tensor or train.parallel.expert. "
+            "Set those to 1: FSDP2 still shards the model."
         )
 
     if parallel.tensor > 1:
@@ -134,6 +138,6 @@ def _check_fits(model: Any, parallel: ParallelConfig) -> None:
         experts = len(model.get_parameter(name))
         if experts % parallel.expert_ranks:
             raise RunError(
-                f"The {family} model's {experts} experts cannot be split among {parallel.expert_ranks} ranks. "
-                "Change train.parallel.expert or train.parallel.tensor."
+                f"The {family} model's {experts} experts cannot be split among {parallel.expert_ranks} "
+                "ranks. Change train.parallel.expert or train.parallel.tensor."
             )

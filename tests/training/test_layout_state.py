@@ -48,7 +48,10 @@ def as_transformers_saves(weights, base, folder):
 
 def check_resuming(folder):
     """Hand checkpoints from one process through several layouts. The test then loads the last."""
-    for model, layouts in [("awkward", [TENSOR, {"tensor": 4}]), ("sparse", [BOTH, {"expert": 2}, {}, TENSOR])]:
+    for model, layouts in [
+        ("awkward", [TENSOR, {"tensor": 4}]),
+        ("sparse", [BOTH, {"expert": 2}, {}, TENSOR]),
+    ]:
         checkpoint = folder / f"{model}-alone"
         for number, layout in enumerate(layouts):
             worker = Case(model).start(folder, layout, checkpoint=checkpoint)
@@ -110,7 +113,9 @@ def check_offloading(folder):
         moving.offload()
         for tensor in left_behind:
             tensor.fill_(torch.nan)
-        assert moving.update("policy", SAMPLES, step)["loss"] == staying.update("policy", SAMPLES, step)["loss"]
+        assert (
+            moving.update("policy", SAMPLES, step)["loss"] == staying.update("policy", SAMPLES, step)["loss"]
+        )
     assert_identical(state_of(moving._policy), state_of(staying._policy))
 
 
@@ -167,7 +172,11 @@ def check_grouped_kernels(folder):
 def check_refusals(folder):
     """What the launcher could not see, as in a teacher that was not yet downloaded, stops the start."""
     for case, layout, message in [
-        (Case("sparse", train={"lora": {"rank": 2, "modules": ["q_proj"]}}), EXPERT, "train.lora.rank does not"),
+        (
+            Case("sparse", train={"lora": {"rank": 2, "modules": ["q_proj"]}}),
+            EXPERT,
+            "train.lora.rank does not",
+        ),
         (Case("awkward", teacher="gpt2"), TENSOR, "tensor cannot split a gpt2 model"),
         (Case("sparse"), {"tensor": 4, "expert": 2}, "a multiple of train.parallel.tensor"),
         (Case("two of each"), {"tensor": 4}, "must divide the qwen3_moe model's 2 key-value heads"),
@@ -182,7 +191,14 @@ def run_checks(folder):
         check(folder)
 
 
-CHECKS = [check_resuming, check_publishing, check_offloading, check_loading, check_grouped_kernels, check_refusals]
+CHECKS = [
+    check_resuming,
+    check_publishing,
+    check_offloading,
+    check_loading,
+    check_grouped_kernels,
+    check_refusals,
+]
 
 
 def test_state_comes_and_goes_unchanged_under_every_layout(tmp_path):

@@ -1,4 +1,4 @@
-"""Tensor, expert and context parallelism on real ranks over gloo. benchmarks/layouts.py has the whole matrix."""
+"""Tensor, expert and context parallelism on real ranks. benchmarks/layouts.py has the whole matrix."""
 
 import pytest
 
@@ -30,5 +30,5 @@ def test_a_layout_gives_the_update_of_one_process_on_plain_rows(ranks, tmp_path)
 
 
 def test_a_layout_that_does_not_divide_the_ranks_is_refused(tiny):
-    with pytest.raises(RunError, match="does not divide the trainer's 1 ranks. Give it a multiple of 2"):
+    with pytest.raises(RunError, match=r"does not divide the trainer's 1 ranks\. Give it a multiple of 2"):
         make_policy(tiny(), parallel={"tensor": 2})
