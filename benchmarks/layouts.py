@@ -8,6 +8,7 @@ import argparse
 import itertools
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,14 @@ def suits(case: Case, layout: Layout) -> bool:
     return "tensor" not in layout or family in TENSOR_FAMILIES
 
 
+def print_row(rows: list[tuple[str, Layout]], number: int, by_rank: list[dict[str, float]]) -> None:
+    """Print one of the rows, with the largest errors of any rank."""
+    name, layout = rows[number]
+    keys = " ".join(f"{key}={size}" for key, size in layout.items()) or "FSDP2 alone"
+    worst = [f"{np.max([errors[column] for errors in by_rank]):.0e}" for column in COLUMNS]
+    print(f"| {len(by_rank)} | {keys} | {name} | {' | '.join(worst)} |", flush=True)
+
+
 def main() -> int:
     """Print the table, and return the exit status."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -57,20 +66,15 @@ def main() -> int:
 
     passed = True
     print(f"| ranks | layout | case | {' | '.join(COLUMNS)} |")
-    print("|---" * (3 + len(COLUMNS)) + "|")
+    print("|---" * (3 + len(COLUMNS)) + "|", flush=True)
     for ranks in options.ranks:
         chosen = [{"tensor": 2}, {"expert": 2}] if options.families else layouts(ranks)
         rows = [(name, layout) for layout in chosen for name in cases if suits(cases[name], layout)]
+        runs = [(cases[name], layout) for name, layout in rows]
         with tempfile.TemporaryDirectory() as folder:
-            results = compare([(cases[name], layout) for name, layout in rows], ranks, Path(folder))
-
-        for (name, layout), by_rank in zip(rows, results, strict=True):
-            worst = [np.max([errors[column] for errors in by_rank]) for column in COLUMNS]
-            passed &= all(error <= TOLERANCE for error in worst)
-            keys = " ".join(f"{key}={size}" for key, size in layout.items()) or "FSDP2 alone"
-            print(
-                f"| {ranks} | {keys} | {name} | {' | '.join(f'{error:.0e}' for error in worst)} |", flush=True
-            )
+            results = compare(runs, ranks, Path(folder), partial(print_row, rows))
+        for by_rank in results:
+            passed &= all(error <= TOLERANCE for errors in by_rank for error in errors.values())
     return 0 if passed else 1
 
 

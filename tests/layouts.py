@@ -152,17 +152,25 @@ def errors(actual, expected):
     return found
 
 
-def _compare_on_rank(runs, folder):
-    """Train every run under its layout, and save this rank's errors."""
-    found = []
+def _compare_on_rank(runs, folder, report):
+    """Train every run under its layout. Rank 0 reports and saves the errors of all ranks."""
+    results = []
     for number, (case, layout) in enumerate(runs):
         actual = train(case.start(folder, layout), case.samples)
-        found.append(errors(actual, torch.load(folder / f"expected-{number}.pt")))
-    torch.save(found, folder / f"errors-{dist.get_rank()}.pt")
+        by_rank = [None] * dist.get_world_size()
+        dist.all_gather_object(by_rank, errors(actual, torch.load(folder / f"expected-{number}.pt")))
+        results.append(by_rank)
+        if report and dist.get_rank() == 0:
+            report(number, by_rank)
+    if dist.get_rank() == 0:
+        torch.save(results, folder / "errors.pt")
 
 
-def compare(runs, ranks, folder):
-    """Train each `(case, layout)` on one set of real ranks. Return each one's errors, by rank."""
+def compare(runs, ranks, folder, report=None):
+    """Train each `(case, layout)` on one set of real ranks. Return each one's errors, by rank.
+
+    `report` is called in rank 0 as each run ends, with its number and those errors.
+    """
     names = {case.model for case, _ in runs} | {case.teacher for case, _ in runs if case.teacher}
     save_models(folder, names)
     expected = {}
@@ -171,6 +179,5 @@ def compare(runs, ranks, folder):
             expected[id(case)] = train_on_plain_rows(case, folder)
         torch.save(expected[id(case)], folder / f"expected-{number}.pt")
 
-    on_ranks(_compare_on_rank, runs, folder, ranks=ranks)
-    by_rank = [torch.load(folder / f"errors-{rank}.pt") for rank in range(ranks)]
-    return list(zip(*by_rank, strict=True))
+    on_ranks(_compare_on_rank, runs, folder, report, ranks=ranks)
+    return torch.load(folder / "errors.pt")
