@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
+from rlvr.experts import NO_EXPERTS, LentExperts, RoutedExperts
 from rlvr.tokens import ListsInArrays, TokenArray, kept_array, kept_in_arrays
 
 Message = dict[str, Any]
@@ -156,6 +157,19 @@ def arrays_of(call: Call) -> CallArrays:
         kept_array(call, "logprobs"),
         kept_array(call, "versions"),
     )
+
+
+def keep_experts(call: Call, experts: RoutedExperts) -> None:
+    """Give a new call the experts of all its tokens but the last, for router replay.
+
+    They are no field, so they are not stored, and a call that is made anew with other tokens has none.
+    """
+    object.__setattr__(call, "_experts", experts)
+
+
+def experts_of(call: Call) -> RoutedExperts:
+    """Return what `keep_experts` gave a call, or else an empty record."""
+    return getattr(call, "_experts", NO_EXPERTS)
 
 
 @dataclass(frozen=True)
@@ -319,3 +333,5 @@ class Sample:
     """What `batch.set_kl_target` has given it."""
     was_sampled: bool = True
     """False for a demonstration in an RL step, whose `logprobs` mean nothing."""
+    experts: RoutedExperts | LentExperts = NO_EXPERTS
+    """For router replay, the experts of its tokens from the prompt's first on. Any others route freely."""

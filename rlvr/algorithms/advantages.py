@@ -14,8 +14,9 @@ from rlvr.algorithms import estimators, learned, step_credit
 from rlvr.algorithms.batch_group import BatchGroup, Row, Spans, Trajectory
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.errors import RunError, first_line
+from rlvr.experts import NO_EXPERTS
 from rlvr.tokens import TokenArray
-from rlvr.types import LIMITS, Group, Role, Sample, arrays_of
+from rlvr.types import LIMITS, Group, Role, Sample, arrays_of, experts_of
 from rlvr.utils.settings import checked_arguments, load_target
 
 log = logging.getLogger(__name__)
@@ -227,6 +228,7 @@ def samples_of(
                     episode=trajectory.place,
                     kl_target=row.kl_target if role == "policy" else None,
                     was_sampled=row.was_sampled,
+                    experts=experts_of(row.call) if role == "policy" else NO_EXPERTS,
                 )
                 samples.append(sample)
     return samples

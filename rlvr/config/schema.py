@@ -13,7 +13,7 @@ from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.cluster.config import ComputeConfig, RequeueConfig, SweepConfig, UserConfig
 from rlvr.config.stages import Stage
 from rlvr.data.config import DataConfig
-from rlvr.engines.config import ModelsConfig, TeacherConfig
+from rlvr.engines.config import ModelsConfig, TeacherConfig, flag_against_routed_experts
 from rlvr.errors import RunError
 from rlvr.models.config import ModelConfig
 from rlvr.rewards.config import JudgeConfig, RewardConfig
@@ -74,6 +74,11 @@ class Config(RewardConfig):
     def supervised(self) -> bool:
         """Whether the run learns from stored answers, as SFT and DPO do, and rolls nothing out."""
         return self.algorithm.source != "rollouts"
+
+    @property
+    def replays_routers(self) -> bool:
+        """Whether the run records and replays experts. An evaluation of such a run's config does not."""
+        return self.train.router_replay and not self.eval.only
 
     def of_stage(self, number: int) -> "Config":
         """Return the config that holds in a stage, counted from 0. It has no stages of its own."""
@@ -144,6 +149,22 @@ class Config(RewardConfig):
             raise ValueError(
                 "train.mini_batches is more than rollout.prompts_per_step, and groups stay whole. Lower it"
             )
+
+    @model_validator(mode="after")
+    def _check_router_replay(self) -> Self:
+        """Refuse router replay where no engine would say which experts it sampled with."""
+        if not self.replays_routers:
+            return self
+        if self.supervised:
+            raise ValueError("train.router_replay has nothing to replay in supervised training. Unset it")
+        for flags in (self.rollout.vllm.args, self.rollout.replica.args):
+            flag = flag_against_routed_experts(flags)
+            if flag:
+                raise ValueError(
+                    f"train.router_replay needs vLLM to return its experts, which it cannot with "
+                    f"{flag}={flags[flag]}. Remove either"
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

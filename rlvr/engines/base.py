@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rlvr.experts import NO_EXPERTS, RoutedExperts
 from rlvr.tokens import ListsInArrays, TokenArray, as_field, kept_array, kept_in_arrays
 from rlvr.types import derive_seed
 
@@ -38,21 +39,31 @@ class Request(ListsInArrays):
     """Only evaluations set it. Training samples from the whole distribution, as its loss assumes."""
     allowed_ids: frozenset[int] = frozenset()
     """If there are any, no other token is sampled."""
+    experts_from: int | None = None
+    """For router replay, the first token of the prompt whose experts are wanted. None asks for none."""
 
     @property
     def prompt(self) -> TokenArray:
         """`prompt_ids` as the array in which they are stored, without the cost of making a list."""
         return kept_array(self, "prompt_ids")
 
+    @property
+    def max_cached(self) -> int:
+        """How many of the prompt's tokens are wanted neither for their logits nor for their experts."""
+        return len(self.prompt) - 1 if self.experts_from is None else self.experts_from
+
     def after(self, done: "Completion") -> "Request":
         """Return the request that continues this one, after the tokens in `done`."""
         # With the same seed, the continuation would repeat the random draws of the first tokens.
         seed = derive_seed(self.seed, len(done.ids)) if done.ids else self.seed
+        # The model has not read the last token of `done` yet, so that has no experts.
+        experts_from = None if self.experts_from is None else self.experts_from + len(done.experts)
         return replace(
             self,
             prompt_ids=as_field(self.prompt + done.ids),
             max_tokens=self.max_tokens - len(done.ids),
             seed=seed,
+            experts_from=experts_from,
         )
 
 
@@ -66,9 +77,22 @@ class Completion:
     """Under the distribution that each token was drawn from, so after the temperature."""
     versions: list[int]
     """The version of the weights that sampled each token."""
+    experts: RoutedExperts = field(default=NO_EXPERTS, compare=False)
+    """Those of the tokens that the model read, from the request's `experts_from` to the last but one."""
 
     def __add__(self, more: "Completion") -> "Completion":
-        return Completion(self.ids + more.ids, self.logprobs + more.logprobs, self.versions + more.versions)
+        return Completion(
+            self.ids + more.ids,
+            self.logprobs + more.logprobs,
+            self.versions + more.versions,
+            self.experts + more.experts,
+        )
+
+    def first(self, tokens: int) -> "Completion":
+        """Return the completion as if it had ended after so many tokens."""
+        dropped = len(self.ids) - tokens
+        experts = self.experts[: len(self.experts) - dropped]
+        return Completion(self.ids[:tokens], self.logprobs[:tokens], self.versions[:tokens], experts)
 
 
 NOTHING = Completion([], [], [])

@@ -76,6 +76,18 @@ def _needs_real_weights(flag: str, value: Any) -> bool:
     return is_speculation and DRAFT_MODEL.search(f"{flag} {value}") is not None
 
 
+def flag_against_routed_experts(flags: dict[str, Any]) -> str | None:
+    """Return a flag with which vLLM refuses `--enable-return-routed-experts`, if there is one."""
+    if flags.get("enable_prefix_caching") is False:
+        return "enable_prefix_caching"
+    if flags.get("no_enable_prefix_caching"):
+        return "no_enable_prefix_caching"
+    for flag in ("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"):
+        if flags.get(flag) not in (None, 1):
+            return flag
+    return None
+
+
 VllmFlags = Annotated[
     dict[str, Any],
     AfterValidator(_normalize_flag_names),

@@ -23,17 +23,8 @@ Chat templates rewrite those in the next turn, such as an opening `<think>`, and
 Prompts = Sequence[Sequence[int]]
 
 
-class Decoder(Protocol):
-    """Decodes one batch: `start` once, then `step` for each further token, then perhaps `store`.
-
-    Args:
-        model: A transformers causal language model.
-        prompts: A prompt for each sequence, with equal prompts side by side.
-        max_tokens: The most tokens that any sequence will sample.
-        prefix_cache: The cache that `choose_prefix_cache` made for this decoder, or None to use none.
-    """
-
-    def __init__(self, model: Any, prompts: Prompts, max_tokens: int, prefix_cache: Any = None) -> None: ...
+class Stepper(Protocol):
+    """Turns a batch of sequences into next-token logits, step by step."""
 
     def start(self) -> Tensor:
         """Prefill the prompts, and return the logits that follow each: [sequence, vocabulary]."""
@@ -51,6 +42,34 @@ class Decoder(Protocol):
         """
         ...
 
+
+class Decoder(Stepper, Protocol):
+    """Decodes one batch: `start` once, then `step` for each further token, then perhaps `store`.
+
+    Args:
+        model: A transformers causal language model.
+        prompts: A prompt for each sequence, with equal prompts side by side.
+        max_tokens: The most tokens that any sequence will sample.
+        prefix_cache: The cache that `choose_prefix_cache` made for this decoder, or None to use none.
+        max_cached: For each sequence, the most tokens of its prompt to take from that cache. Left out, all
+            but the last may be.
+    """
+
+    prefilled: list[np.ndarray]
+    """For each sequence, where the tokens that `start` computed of its prompt were in the model's input.
+
+    They are the prompt's last tokens. The indices run on from one forward pass to the next.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        prompts: Prompts,
+        max_tokens: int,
+        prefix_cache: Any = None,
+        max_cached: Sequence[int] | None = None,
+    ) -> None: ...
+
     def store(self, prefix_cache: Any, replies: Sequence[list[int]]) -> None:
         """Put what the next turns can use into a prefix cache, given each sequence's sampled tokens."""
         ...
@@ -64,13 +83,16 @@ class CachedDecoder:
     """
 
     def __init__(
-        self, model: Any, prompts: Prompts, max_tokens: int, prefix_cache: Snapshots | None = None
+        self,
+ model: Any, prompts: Prompts, max_tokens: int, prefix_cache: Snapshots | None = None, max_cached: Sequence[int] | None = None,
     ) -> None:
         self.model = model
         self.prompt = np.asarray(prompts[0])
         self.running = len(prompts)
         """The number of sequences that have not ended."""
         self.prefix_cache = prefix_cache
+        self.max_cached = min(max_cached or [len(self.prompt) - 1])
+        self.prefilled: list[np.ndarray] = []
         self.cache: Any = None
         """The transformers cache of this batch."""
 
@@ -78,7 +100,10 @@ class CachedDecoder:
         """Prefill the prompt once, and copy its cache for each sequence."""
         known = 0
         if self.prefix_cache:
-            self.cache, known = self.prefix_cache.find(self.prompt)
+            self.cache, known = self.prefix_cache.find(self.prompt[: self.max_cached + 1])
+        self.prefilled = [np.arange(len(self.prompt) - known)] * self.running
+
+        if self.prefix_cache:
             # The cache cannot go back, so the prefill stops on its way for the next turn's snapshot.
             snapshot_length = len(self.prompt) - SNAPSHOT_MARGIN
             if snapshot_length > known:
@@ -116,10 +141,11 @@ class PlainDecoder:
     It computes every sequence again at every step. That is the last resort, which any model supports.
     """
 
-    def __init__(self, model: Any, prompts: Prompts, max_tokens: int, prefix_cache: None = None) -> None:
+    def __init__(self, model: Any, prompts: Prompts, max_tokens: int, prefix_cache: None = None, max_cached: Sequence[int] | None = None,) -> None:
         self.model = model
         self.tokens = torch.tensor([list(prompt) for prompt in prompts], device=model.device)
         """All tokens of the running sequences: [sequence, token]."""
+        self.prefilled = [np.arange(len(prompts[0]))] * len(prompts)
 
     def start(self) -> Tensor:
         """Compute the prompt once, and return its last logits for each sequence."""

@@ -30,9 +30,11 @@ from rlvr.engines.decoder_probes import choose_decoder, choose_prefix_cache
 from rlvr.engines.decoders import Decoder
 from rlvr.engines.few_rows import fast_linears
 from rlvr.engines.prefix_cache import PrefixCache, Round
+from rlvr.engines.recording_decoder import RecordingDecoder
 from rlvr.engines.sampling import decode, plan_batches
 from rlvr.engines.shared_decoder import SharedDecoder
 from rlvr.errors import RunError
+from rlvr.experts import NO_EXPERTS
 from rlvr.models.attention_hook import HOOK
 from rlvr.models.hardware import Hardware, is_out_of_memory
 from rlvr.models.loading import ADAPTER_CONFIG, load_model
@@ -311,14 +313,19 @@ class EmbeddedEngine(Engine):
 
         prompts = [request.prompt for request in requests]
         max_tokens = max(request.max_tokens for request in requests)
-        decoder = self._decoder_class(self._model, prompts, max_tokens, prefix_cache)
+        max_cached = [request.max_cached for request in requests]
+        decoder = self._decoder_class(self._model, prompts, max_tokens, prefix_cache, max_cached)
+        recording = None
+        if any(request.experts_from is not None for request in requests):
+            recording = RecordingDecoder(decoder, self._model, requests)
 
         replies: list[list[int]] = [[] for _ in requests]
-        for index, ids, logprobs in decode(decoder, requests, abandoned):
+        for index, ids, logprobs in decode(recording or decoder, requests, abandoned):
             replies[index] = ids.copy()  # The caller may change its list.
             if not self._interrupted:
                 self._answered_routes.add(requests[index].route)
-            _answer(futures[index], Completion(ids, logprobs, [self._version] * len(ids)))
+            experts = recording.experts(index) if recording else NO_EXPERTS
+            _answer(futures[index], Completion(ids, logprobs, [self._version] * len(ids), experts))
 
         if self._interrupted:  # These keys and values are about to be stale.
             return

@@ -60,8 +60,10 @@ class Continuation:
         row_states[:, len(self.prompt) :] = 0  # Padding is masked, but a NaN left in it would pass the mask.
 
 
-def plan_continuations(prompts: Sequence[Sequence[int]], prefix_cache: PrefixTree) -> list[Continuation]:
+def plan_continuations(prompts: Sequence[Sequence[int]], prefix_cache: PrefixTree, max_cached: Sequence[int]) -> list[Continuation]:
     """Start each row's prompt from the prefix cache or from another row, whichever has more of it.
+
+    A row takes no more tokens from either than its `max_cached`.
 
     Returns:
         A continuation for each row, in the order in which they must be computed.
@@ -73,7 +75,7 @@ def plan_continuations(prompts: Sequence[Sequence[int]], prefix_cache: PrefixTre
     plan: list[Continuation] = []
     for row in sorted_rows:
         prompt = arrays[row]
-        reusable = prompt[:-1]  # The last token is always computed, for its logits.
+        reusable = prompt[: max_cached[row]]
         pieces = prefix_cache.find(reusable)
         in_cache = sum(piece[0].shape[1] for piece in pieces)
         in_previous_row = shared_length(plan[-1].prompt, reusable) if plan else 0

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rlvr.engines.base import Request
-from rlvr.engines.decoders import Decoder
+from rlvr.engines.decoders import Stepper
 from rlvr.engines.shared_decoder import SLOTS
 from rlvr.errors import DivergedError
 
@@ -143,7 +143,7 @@ def restrict(logits: Tensor, request: Request) -> Tensor:
 
 
 def decode(
-    decoder: Decoder, requests: Sequence[Request], abandoned: Callable[[int], bool]
+    decoder: Stepper, requests: Sequence[Request], abandoned: Callable[[int], bool]
 ) -> Iterator[tuple[int, list[int], list[float]]]:
     """Sample a batch, token by token, until all of its requests have ended.
 

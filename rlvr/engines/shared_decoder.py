@@ -57,7 +57,7 @@ class SharedDecoder:
     """
 
     def __init__(
-        self, model: Any, prompts: Prompts, max_tokens: int, prefix_cache: PrefixTree | None = None
+        self, model: Any, prompts: Prompts, max_tokens: int, prefix_cache: PrefixTree | None = None, max_cached: Sequence[int] | None = None,
     ) -> None:
         self.model = model
         self.device = model.device
@@ -76,6 +76,14 @@ class SharedDecoder:
                 row = len(self.prompts) - 1
                 self.places.append((row, slot))
 
+        self.max_cached = [len(prompt) - 1 for prompt in self.prompts]
+        """For each row. The last token is always computed, for its logits."""
+        for (row, _), limit in zip(self.places, max_cached or [], strict=False):
+            self.max_cached[row] = min(self.max_cached[row], limit)
+        self.prefilled: list[np.ndarray] = []
+        self._prefilled_rows: dict[int, np.ndarray] = {}
+        self._tokens_prefilled = 0
+
         self.slots = max(slot for _, slot in self.places) + 1
         """The number of slots in every row."""
         self.longest_prompt = max(len(prompt) for prompt in prompts)
@@ -92,7 +100,15 @@ class SharedDecoder:
 
     def start(self) -> Tensor:
         """Prefill what the prefix cache lacks of the prompts, and return logits: [sequence, vocabulary]."""
-        plan = plan_continuations(self.prompts, self.prefix_cache) if self.prefix_cache else []
+        logits = self._prefill()
+        self.prefilled = [self._prefilled_rows[row] for row, _ in self.places]
+        return logits
+
+    def _prefill(self) -> Tensor:
+        """Prefill whole prompts, or if the prefix cache has a part of any, only what is new."""
+        plan = []
+        if self.prefix_cache:
+            plan = plan_continuations(self.prompts, self.prefix_cache, self.max_cached)
         if not any(continuation.cached_pieces for continuation in plan):
             return self._prefill_whole_prompts()[self.row_of]
 
@@ -124,6 +140,7 @@ class SharedDecoder:
         The prompts are packed into a tree, as in training, so that a prefix they share is computed once.
         """
         tree = Tree.of(self.prompts[rows])
+        self._note_pass(range(rows.start, rows.stop), tree.paths, len(tree.tokens))
         attention = TreeAttention(tree, self.device)
         # Where each token of each prompt is in the tree: [row, prompt token]. The padding repeats the last
         # token, so its keys and values are finite, and the last column is where each prompt ends.
@@ -149,6 +166,8 @@ class SharedDecoder:
         sizes = [each.new_tokens for each in continuations]
         tokens = np.concatenate([each.prompt[each.start :] for each in continuations])
         positions = np.concatenate([np.arange(each.start, len(each.prompt)) for each in continuations])
+        indices = np.split(np.arange(len(tokens)), np.cumsum(sizes)[:-1])
+        self._note_pass([each.row for each in continuations], indices, len(tokens))
         layer_numbers = count()
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -172,6 +191,12 @@ class SharedDecoder:
         inputs = row_inputs(self.row_of.new_tensor(tokens), self.row_of.new_tensor(positions), attend)
         last_tokens = self.row_of.new_tensor(sizes).cumsum(0) - 1
         return self.model(**inputs, logits_to_keep=last_tokens).logits[0]
+
+    def _note_pass(self, rows: Sequence[int], indices: Sequence[np.ndarray], tokens: int) -> None:
+        """Note where some rows' tokens are in a forward pass of so many tokens, for `prefilled`."""
+        for row, row_indices in zip(rows, indices, strict=True):
+            self._prefilled_rows[row] = self._tokens_prefilled + row_indices
+        self._tokens_prefilled += tokens
 
     def _layer_cache(self, layer: int, key: Tensor, value: Tensor) -> LayerCache:
         """Return a layer's cache. The first call allocates it, for the prompts and for all steps.

@@ -52,6 +52,8 @@ class VllmServers:
     """What messages call the servers."""
     kind: str = "vllm"
     """The kind of job, which names the folder of its logs."""
+    returns_experts: bool = False
+    """Whether the servers say which experts each token was routed to, for router replay."""
 
     def colocated(self, config: VllmConfig) -> list[PoolServer]:
         """Return a server for each tensor-parallel group of the trainer's GPUs."""
@@ -182,6 +184,8 @@ class VllmServers:
             # None leaves the flag out. The watchdog needs the token counters that it would switch off.
             "disable_log_stats": None,
         }
+        if self.returns_experts:
+            flags["enable_return_routed_experts"] = True
         if not weights.kept_in_sleep:  # The whole model is replaced at each step.
             flags["weight_transfer_config"] = {"backend": TRANSFER_BACKEND}
         if weights.blank:

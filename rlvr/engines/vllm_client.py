@@ -5,6 +5,7 @@ did. No request is left running when the weights change, so all tokens of one re
 """
 
 import asyncio
+import io
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import aiohttp
 import numpy as np
 import orjson
+import pybase64
 
 from rlvr.engines import scoring
 from rlvr.engines.base import NOTHING, Completion, Request
@@ -22,6 +24,7 @@ from rlvr.engines.config import VllmConfig
 from rlvr.engines.scoring import ScoreRequest, TokenScores
 from rlvr.engines.weights import REFUSAL, Weights
 from rlvr.errors import RunError, first_line
+from rlvr.experts import NO_EXPERTS, RoutedExperts
 
 T = TypeVar("T")
 
@@ -244,13 +247,20 @@ class VllmClient:
             "return_token_ids": True,
             "top_p": request.top_p,
             "allowed_token_ids": sorted(request.allowed_ids) or None,
+            "routed_experts_prompt_start": request.max_cached,  # Only a server that returns them reads this.
         }
         # A long reply may take any time. It is the watchdog that notices a server that is stuck.
         status, reply = await self._request("POST", "/v1/completions", body, seconds=None)
 
-        ids, logprobs = self._parse_completion(request, status, reply)
+        choice = self._parse_reply(status, reply)["choices"][0]
+        ids, logprobs = self._parse_completion(request, choice)
+        experts = NO_EXPERTS
+        if request.experts_from is not None:
+            tokens_read = len(request.prompt) - request.experts_from + len(ids) - 1
+            # A long reply has ten megabytes of them.
+            experts = await asyncio.to_thread(_parse_experts, choice.get("routed_experts"), tokens_read)
         self.answered += 1
-        return Completion(ids, logprobs, [version] * len(ids))
+        return Completion(ids, logprobs, [version] * len(ids), experts)
 
     def _parse_reply(self, status: int, reply: bytes) -> dict[str, Any]:
         """Return the JSON of a reply to a request with tokens.
@@ -269,10 +279,9 @@ class VllmClient:
         except orjson.JSONDecodeError as error:
             raise ServerError(f"answered a request with something other than JSON ({error})") from error
 
-    def _parse_completion(self, request: Request, status: int, reply: bytes) -> tuple[list[int], list[float]]:
+    def _parse_completion(self, request: Request, choice: dict[str, Any]) -> tuple[list[int], list[float]]:
         """Return the token ids and the log-probabilities in a reply of /v1/completions."""
         section = self._config.section
-        choice = self._parse_reply(status, reply)["choices"][0]
         ids = choice["token_ids"] or []
         finish_reason = choice["finish_reason"]
         # At the end of its context, vLLM cuts a reply short without an error.
@@ -317,6 +326,20 @@ class VllmClient:
                 return reply.status, await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ServerError(f"did not answer {route} ({first_line(error)})") from error
+
+
+def _parse_experts(encoded: str | None, tokens: int) -> RoutedExperts:
+    """Decode a reply's `routed_experts`, a .npy file in base64, which must be of so many tokens."""
+    if not encoded:
+        raise ServerError("returned no routed experts")
+    try:
+        # Unlike the standard library's, this decoder lets the event loop run meanwhile.
+        experts = np.load(io.BytesIO(pybase64.b64decode(encoded, validate=True)))
+    except (ValueError, EOFError) as error:
+        raise ServerError(f"returned routed experts that cannot be read ({first_line(error)})") from error
+    if len(experts) != tokens:
+        raise ServerError(f"returned the routed experts of {len(experts)} tokens, in place of {tokens}")
+    return RoutedExperts(experts)
 
 
 def _text(reply: bytes) -> str:

@@ -10,13 +10,16 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from weakref import WeakKeyDictionary
 
-from rlvr.engines.base import NOTHING, Completion, Engine, Request
+from rlvr.engines.base import NOTHING, Completion, Engine, Request, Route
 from rlvr.errors import first_line
+from rlvr.experts import NO_EXPERTS, RoutedExperts
 from rlvr.models.chat import ChatFormat
 from rlvr.rollout.completions import CompletionRequest
 from rlvr.rollout.continuations import TextEncoder, text_after
 from rlvr.rollout.encoder import PromptEncoder
+from rlvr.rollout.group_experts import GroupExperts
 from rlvr.rollout.history import Prompt
 from rlvr.rollout.prefill import Prefill
 from rlvr.rollout.protocol import Answer, ChatRequest, PolicyRequest, RequestError
@@ -24,7 +27,7 @@ from rlvr.rollout.replies import Parser, read_reply
 from rlvr.rollout.round_trip import RoundTrip
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession, calling_agent, tightest_limit
 from rlvr.tokens import TokenArray, as_field
-from rlvr.types import Call, Message, Tool, arrays_of
+from rlvr.types import Call, Message, Tool, arrays_of, keep_experts
 from rlvr.utils.concurrency import all_of
 
 FIRST_CHUNK_TOKENS = 64
@@ -58,6 +61,8 @@ class _Sampled:
     stop: str | None
     """The stop string that ended it, if one did."""
     start: float
+    experts: RoutedExperts
+    """Those of the whole prompt and reply, if the request asked for any."""
 
 
 class Sampler:
@@ -79,6 +84,8 @@ class Sampler:
         self._text_encoder = TextEncoder(chat, self._encoder)
         self._token_text = cache(self._decode_token)
         self._any_text = TokenArray.of(chat.encode("a"))
+        # A route stands for a group. The keys are weak, since nobody says when a group has ended.
+        self._group_experts: WeakKeyDictionary[Route, GroupExperts] = WeakKeyDictionary()
 
     def expect(self, *, first: bool) -> Callable[[], None]:
         """Tell the engine that a request may come. Call the result when it does, or if none will."""
@@ -180,7 +187,7 @@ class Sampler:
     ) -> Call:
         """Return the record of what was sampled."""
         completion = sampled.completion
-        return Call(
+        call = Call(
             messages=messages,
             text=text,
             prompt_ids=as_field(sampled.request.prompt),
@@ -194,6 +201,8 @@ class Sampler:
             start=sampled.start,
             end=time.time(),
         )
+        keep_experts(call, sampled.experts)
+        return call
 
     def _as_answer(self, request: PolicyRequest, call: Call, message: Message, stop: str | None) -> Answer:
         """Return a call with what the agent is told of it."""
@@ -251,6 +260,11 @@ class Sampler:
             reason = f"the prompt has {len(prompt_ids)} tokens, and the limit is {chat.max_prompt_tokens}"
             raise EpisodeEnd("prompt_too_long", reason)
 
+        experts_from = None
+        if session.sampling.records_experts:
+            group_experts = self._group_experts.setdefault(session.route, GroupExperts())
+            experts_from = len(group_experts.known(prompt_ids))
+
         max_new_tokens = session.sampling.max_new_tokens or chat.max_new_tokens
         context_left = chat.context - len(prompt_ids)
         return Request(
@@ -261,6 +275,7 @@ class Sampler:
             stop_ids=chat.stop_ids,
             route=session.route,
             top_p=session.sampling.top_p,
+            experts_from=experts_from,
         )
 
     async def _sample(
@@ -271,7 +286,10 @@ class Sampler:
         async def sample(request: Request) -> _Sampled:
             session.release_engine()
             completion, stop = await self._generate(request, stops)
-            return _Sampled(request, completion, stop, start)
+            experts = NO_EXPERTS
+            if request.experts_from is not None:
+                experts = self._group_experts[request.route].add(request, completion)
+            return _Sampled(request, completion, stop, start, experts)
 
         if len(requests) == 1:  # This spares the usual request a task.
             return [await sample(requests[0])]
@@ -304,7 +322,7 @@ class Sampler:
 
         # The last chunk went past the stop string. Keep the shortest prefix that holds it.
         end = bisect_left(range(len(completion.ids)), True, key=has_stop_string)
-        kept = Completion(completion.ids[:end], completion.logprobs[:end], completion.versions[:end])
+        kept = completion.first(end)
         return kept, self._first_stop(kept.ids, stops)
 
     def _first_stop(self, ids: list[int], stops: list[str]) -> str | None:

@@ -26,7 +26,7 @@ calling_agent = ContextVar("calling_agent", default="")
 
 @dataclass(frozen=True)
 class Sampling:
-    """How an episode's calls are sampled, whatever its agent asks for. Training sets only `temperature`."""
+    """How an episode's calls are sampled, whatever its agent asks for. Training keeps `top_p` at 1."""
 
     temperature: float
     top_p: float = 1.0
@@ -36,6 +36,8 @@ class Sampling:
     """Whether `eval.best_by` scores the episode too."""
     is_eval: bool = False
     """Whether the episode is part of an evaluation. An agent may ask for this."""
+    records_experts: bool = False
+    """Whether its calls keep the experts of their tokens, for router replay."""
 
 
 class EpisodeEnd(Exception):

@@ -76,7 +76,9 @@ def make_engine(
         return EmbeddedEngine(plan.model.folder, hardware, rollout.embedded)
 
     gpu_share = _policy_gpu_share(plan, hardware, reserved)
-    servers = VllmServers(plan.model.folder, hardware, plan.nodes(), max_length, gpu_share)
+    servers = VllmServers(
+        plan.model.folder, hardware, plan.nodes(), max_length, gpu_share, returns_experts=config.replays_routers
+    )
     colocated = servers.colocated(rollout.vllm) if rollout.colocate else []
     replicas = _replicas(servers, rollout, plan, children)
     return Pool(colocated + replicas)

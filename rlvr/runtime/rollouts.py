@@ -99,7 +99,7 @@ class Rollouts:
         collector = self.worker.collector
         rollout = self._config.rollout
         seed = derive_seed(self._config.seed, "train")
-        sampling = Sampling(rollout.temperature)
+        sampling = Sampling(rollout.temperature, records_experts=self._config.replays_routers)
         on_group = self.worker.teacher.start_scoring if self.worker.teacher else None
 
         sampled = collector.collect(tasks, rollout.group_size, sampling, seed, progress, on_group)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -21,6 +21,7 @@ from rlvr.runtime.batch import Batch, check_has_advantages, groups_of, offered_g
 from rlvr.runtime.demonstrations import Demonstrations, with_reply
 from rlvr.runtime.health import Health
 from rlvr.training.gap import explainable_gap
+from rlvr.training.routing.agreement import agree_on_experts
 from rlvr.training.trainer import Trainer
 from rlvr.types import LIMITS, Group, Metrics, ModelName, Progress, Role, Sample, Task
 
@@ -100,7 +101,7 @@ class Updates:
 
     async def forward(self, batch: Batch, model: ModelName) -> np.ndarray:
         """Return a model's output for each token of a batch."""
-        samples = samples_of(groups_of(batch))
+        samples = await _policy_samples(groups_of(batch))
         if not samples:
             return np.zeros(0)
         if model == "process":  # PRIME's implicit reward is the log-ratio to the reference.
@@ -109,18 +110,18 @@ class Updates:
 
     async def entropy(self, batch: Batch) -> np.ndarray:
         """Return the policy's entropy at each token of a batch."""
-        samples = samples_of(groups_of(batch))
+        samples = await _policy_samples(groups_of(batch))
         if not samples:
             return np.zeros(0)
         return np.concatenate(await self._trainer.entropies(samples))
 
     async def top_k(self, batch: Batch, model: ModelName, k: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids and the log-probabilities of a model's likeliest tokens at each token of a batch."""
-        return await self._trainer.top_k(model, samples_of(groups_of(batch)), k)
+        return await self._trainer.top_k(model, await _policy_samples(groups_of(batch)), k)
 
     async def kl(self, batch: Batch, estimator: KlEstimator) -> np.ndarray:
         """Return the policy's KL from the reference for each token of a batch."""
-        samples = samples_of(groups_of(batch))
+        samples = await _policy_samples(groups_of(batch))
         if not samples:
             return np.zeros(0)
         return np.concatenate(await self._trainer.divergences("policy", samples, estimator))
@@ -156,7 +157,7 @@ class Updates:
 
         # These take seconds at real size, and with staleness the gateway is serving episodes meanwhile.
         await asyncio.to_thread(note_mean_advantages, groups)
-        samples = await asyncio.to_thread(samples_of, groups, self._masked_outcomes)
+        samples = await _policy_samples(groups, self._masked_outcomes)
         metrics = await self._update("policy", samples, version, progress, self._max_gap(staleness + again))
 
         full_batch = sum(map(self._wanted_groups, batches))
@@ -247,3 +248,9 @@ class Updates:
             temperature=rollout.temperature,
             staleness=staleness,
         )
+
+
+async def _policy_samples(groups: Sequence[BatchGroup], masked: Collection[str] = ()) -> list[Sample]:
+    """Return the policy's samples of a batch, but for episodes with a `masked` outcome."""
+    # This takes seconds at real size, and with staleness the gateway is serving episodes meanwhile.
+    return await asyncio.to_thread(lambda: agree_on_experts(samples_of(groups, masked)))
