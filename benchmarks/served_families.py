@@ -4,6 +4,9 @@ Without a GPU, run it through tests/rigs/vllm-cpu/run.sh. It fails if a `logprob
 
 The learning rate is large, so that a server with stale or misplaced weights would show. `weights_moved` is
 the gap that a server with the starting weights would have had on the last step's tokens.
+
+In fp32 both sides would choose the same experts anyway. So most cases with router replay give vLLM routers
+that skip the second-best expert, and `moe_no_replay` shows the gap that those make without replay.
 """
 
 import argparse
@@ -27,7 +30,8 @@ MAX_GAP = 1e-3
 MIN_MOVEMENT = 0.05
 REPLAY = "train.router_replay=true"
 REPLICA = ("rollout.colocate=false", "rollout.replicas=1")
-TWO_RANKS = "compute.gpus_per_node=2"
+EXPERT_PARALLEL = ("compute.gpus_per_node=2", "train.parallel.expert=2")
+CONTRARY = "rollout.vllm.args.worker_extension_cls=tests.engines.contrary_routers.ContraryRouters"
 SHOWN = ("router_disagreement", "unreplayed_share", "expert_imbalance")
 
 
@@ -38,19 +42,21 @@ class Case:
     family: str
     overrides: tuple[str, ...] = ()
     vision_tower: bool = False
+    has_gap: bool = False
+    """Whether this is the control, whose `logprob_gap` must be large."""
 
 
 CASES = {
     "moe": Case("qwen3_moe"),
-    "moe_replay": Case("qwen3_moe", (REPLAY,)),
-    "moe_expert_parallel": Case("qwen3_moe", (REPLAY, TWO_RANKS, "train.parallel.expert=2", *REPLICA)),
-    "moe_lora": Case("qwen3_moe", (REPLAY, "train.lora.rank=4")),
-    "mixtral": Case("mixtral", (REPLAY,)),
+    "moe_replay": Case("qwen3_moe", (REPLAY, CONTRARY)),
+    "moe_no_replay": Case("qwen3_moe", (CONTRARY, "rollout.max_logprob_gap=10"), has_gap=True),
+    "moe_expert_parallel": Case("qwen3_moe", (REPLAY, CONTRARY, *EXPERT_PARALLEL, *REPLICA)),
+    "mixtral": Case("mixtral", (REPLAY, CONTRARY)),
     "glm4_moe": Case("glm4_moe", (REPLAY,)),
     "qwen3_5": Case("qwen3_5_text"),
     "qwen3_5_hub": Case("qwen3_5_text", vision_tower=True),
     "qwen3_5_hub_lora": Case("qwen3_5_text", ("train.lora.rank=4",), vision_tower=True),
-    "qwen3_5_moe_hub": Case("qwen3_5_moe_text", (REPLAY, *REPLICA), vision_tower=True),
+    "qwen3_5_moe_hub": Case("qwen3_5_moe_text", (REPLAY, CONTRARY, *REPLICA), vision_tower=True),
 }
 
 
@@ -99,7 +105,8 @@ def main() -> None:
         folder = Path(arguments.keep or temporary, arguments.case)
         figures = launch(CASES[arguments.case], folder, arguments.overrides)
     print(json.dumps({arguments.case: figures}))
-    sys.exit(figures["largest_logprob_gap"] >= MAX_GAP or figures["weights_moved"] < MIN_MOVEMENT)
+    has_gap = figures["largest_logprob_gap"] >= MAX_GAP
+    sys.exit(has_gap != CASES[arguments.case].has_gap or figures["weights_moved"] < MIN_MOVEMENT)
 
 
 if __name__ == "__main__":

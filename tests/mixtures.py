@@ -1,11 +1,17 @@
 """Tiny mixtures of experts of each family that router replay serves, and tiny hybrids."""
 
 import json
+from dataclasses import replace
 
+import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.tiny import COMMON, make_tokenizer
+from rlvr.experts import RoutedExperts
+from rlvr.training.packing import path_length
+from rlvr.types import Turn
+from tests.tiny import COMMON, make_tokenizer, own_logprobs
 
 EXPERTS = 8
 TOP_K = 2
@@ -75,6 +81,74 @@ def save_with_vision_tower(folder, family, **changes):
     processor = {"processor_class": "Qwen3VLProcessor", "image_processor_type": "Qwen2VLImageProcessorFast"}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
+
+
+class Choices(TorchFunctionMode):
+    """The oracle. It notes or replaces the top-k inside a router, and leaves the family's code to weigh it.
+
+    Args:
+        forced: [tokens, layers with experts, top k], for as many of the first tokens as are to be forced.
+    """
+
+    def __init__(self, forced=None):
+        super().__init__()
+        self.forced = forced
+        self.made = []
+        """The [tokens, top k] of each layer so far."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if function is not torch.topk or arguments[0].shape[-1] != EXPERTS:
+            return result
+        chosen = result.indices.clone()
+        if self.forced is not None:
+            chosen[: len(self.forced)] = torch.as_tensor(self.forced[: len(chosen), len(self.made)])
+        self.made.append(chosen)
+        return arguments[0].gather(-1, chosen), chosen
+
+
+def layers_with_experts(model):
+    return [number for number, layer in enumerate(model.model.layers) if hasattr(layer.mlp, "experts")]
+
+
+@torch.no_grad()
+def own_experts(model, tokens):
+    """Return the [tokens, layers with experts, top k] that a model chooses for one sequence, sorted."""
+    with Choices() as choices:
+        model(input_ids=torch.tensor([list(tokens)]), use_cache=False)
+    return torch.stack(choices.made, 1).sort().values.numpy()
+
+
+def forced_logprobs(model, sample):
+    """Return a sample's log-probabilities from the model's own forward pass, through its recorded experts."""
+    forced = sample.experts.array()[:, layers_with_experts(model)] if sample.experts else None
+    with Choices(forced):
+        return own_logprobs(model, list(sample.prompt_ids), list(sample.sampled_ids))
+
+
+def with_random_experts(samples, layers=2):
+    """Give each sample experts of its own, so that those of a group disagree about their prompt."""
+    rng = np.random.default_rng(0)
+    recorded = []
+    for sample in samples:
+        experts = rng.random((path_length(sample), layers, EXPERTS)).argsort()[..., :TOP_K]
+        recorded.append(replace(sample, experts=RoutedExperts(experts.astype(np.uint8))))
+    return recorded
+
+
+class ThreeTurns:
+    """An environment whose conversation grows."""
+
+    def __init__(self, task):
+        self.task = task
+        self.turns = 0
+
+    def reset(self):
+        return self.task.messages
+
+    def step(self, reply):
+        self.turns += 1
+        return Turn("Go on.", done=self.turns == 3)
 
 
 @torch.no_grad()

@@ -84,7 +84,11 @@ class CachedDecoder:
 
     def __init__(
         self,
- model: Any, prompts: Prompts, max_tokens: int, prefix_cache: Snapshots | None = None, max_cached: Sequence[int] | None = None,
+        model: Any,
+        prompts: Prompts,
+        max_tokens: int,
+        prefix_cache: Snapshots | None = None,
+        max_cached: Sequence[int] | None = None,
     ) -> None:
         self.model = model
         self.prompt = np.asarray(prompts[0])
@@ -141,7 +145,14 @@ class PlainDecoder:
     It computes every sequence again at every step. That is the last resort, which any model supports.
     """
 
-    def __init__(self, model: Any, prompts: Prompts, max_tokens: int, prefix_cache: None = None, max_cached: Sequence[int] | None = None,) -> None:
+    def __init__(
+        self,
+        model: Any,
+        prompts: Prompts,
+        max_tokens: int,
+        prefix_cache: None = None,
+        max_cached: Sequence[int] | None = None,
+    ) -> None:
         self.model = model
         self.tokens = torch.tensor([list(prompt) for prompt in prompts], device=model.device)
         """All tokens of the running sequences: [sequence, token]."""

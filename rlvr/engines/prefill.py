@@ -60,7 +60,9 @@ class Continuation:
         row_states[:, len(self.prompt) :] = 0  # Padding is masked, but a NaN left in it would pass the mask.
 
 
-def plan_continuations(prompts: Sequence[Sequence[int]], prefix_cache: PrefixTree, max_cached: Sequence[int]) -> list[Continuation]:
+def plan_continuations(
+    prompts: Sequence[Sequence[int]], prefix_cache: PrefixTree, max_cached: Sequence[int]
+) -> list[Continuation]:
     """Start each row's prompt from the prefix cache or from another row, whichever has more of it.
 
     A row takes no more tokens from either than its `max_cached`.

@@ -57,7 +57,12 @@ class SharedDecoder:
     """
 
     def __init__(
-        self, model: Any, prompts: Prompts, max_tokens: int, prefix_cache: PrefixTree | None = None, max_cached: Sequence[int] | None = None,
+        self,
+        model: Any,
+        prompts: Prompts,
+        max_tokens: int,
+        prefix_cache: PrefixTree | None = None,
+        max_cached: Sequence[int] | None = None,
     ) -> None:
         self.model = model
         self.device = model.device

@@ -30,6 +30,7 @@ from rlvr.runs.status import Status
 from rlvr.runtime.plan import Models, Plan, load_data
 from rlvr.runtime.run_paths import directory_of
 from rlvr.runtime.trained_models import find_model, hold_checkpoint
+from rlvr.training.routing.families import check_replayable
 
 log = logging.getLogger(__name__)
 
@@ -124,6 +125,8 @@ def dry_run(config: Config, template: Template, presets: Presets, lane: str | No
     log.info(f"Run directory: {directory.path}")
 
     models = _models_at_hand(config, grader)
+    if models and config.replays_routers:
+        check_replayable(models.policy)
     if config.compute.scheduler == "slurm":
         files = [models.policy, models.judge, models.teacher, *models.critics.values()] if models else []
         _show_jobs(config, Jobs.describe(config, template, directory, lane, files))

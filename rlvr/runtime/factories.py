@@ -77,7 +77,12 @@ def make_engine(
 
     gpu_share = _policy_gpu_share(plan, hardware, reserved)
     servers = VllmServers(
-        plan.model.folder, hardware, plan.nodes(), max_length, gpu_share, returns_experts=config.replays_routers
+        plan.model.folder,
+        hardware,
+        plan.nodes(),
+        max_length,
+        gpu_share,
+        returns_experts=config.replays_routers,
     )
     colocated = servers.colocated(rollout.vllm) if rollout.colocate else []
     replicas = _replicas(servers, rollout, plan, children)

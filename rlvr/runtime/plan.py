@@ -27,6 +27,7 @@ from rlvr.runs.directory import RunDirectory
 from rlvr.runtime.run_paths import container_folders, directory_of, evaluation_hash
 from rlvr.runtime.teacher_files import find_teacher
 from rlvr.runtime.trained_models import find_critics, find_model, trained_model
+from rlvr.training.routing.families import check_replayable
 from rlvr.types import Role, digest
 
 log = logging.getLogger(__name__)
@@ -102,6 +103,8 @@ class Plan:
 
         model = find_model(config, pinned_commit(known, "revision"))
         _check_context(config, model)
+        if config.replays_routers:
+            check_replayable(model)
         judge = _find_judge(config, grader, known)
         reward_models = _fetch_reward_models(grader, known)
         critics = find_critics(config, model)

@@ -5,7 +5,7 @@ are kept in the compute type.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +32,7 @@ from rlvr.training.backend import Backend
 from rlvr.training.export import complete_export, first_rows, merge_adapter
 from rlvr.training.fsdp import FsdpBackend
 from rlvr.training.ranks import Ranks
+from rlvr.training.routing.routing import Routing
 from rlvr.training.scorer import Scorer, ValueScorer
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.storage import load_state
@@ -59,7 +60,7 @@ class Learner:
 
         # Every rank must start a new adapter or head from the same random values.
         torch.manual_seed(spec.seed)
-        scorer = self._load(hardware.dtype if lora.rank else torch.float32)
+        scorer = self._load(hardware.dtype if lora.rank else torch.float32, is_policy=spec.role == "policy")
         self.adapter = None
         """With LoRA, peft's wrapper around `scorer.model`."""
         if lora.rank:
@@ -99,7 +100,7 @@ class Learner:
         scorer.split_context(self.ranks.context_group, self.spec.train.parallel.tensor)
         return self.backend.place(scorer)
 
-    def _load(self, dtype: torch.dtype) -> Scorer:
+    def _load(self, dtype: torch.dtype, *, is_policy: bool = False) -> Scorer:
         """Read this rank's part of the starting model, and probe its fast paths. `_place` comes next."""
         spec = self.spec
         deferred = DeferredWeights()
@@ -110,7 +111,10 @@ class Learner:
             model = load_model(spec.model, dtype, deferred)
             scorer_class = Scorer
         with self.backend.reading(model, deferred):
-            return scorer_class(model, spec.temperature)
+            # Any other model routes by itself, and its load is not logged.
+            replay = spec.train.router_replay
+            routing = Routing.of(model, self.hardware.device, replay=replay) if is_policy else None
+            return scorer_class(model, spec.temperature, routing=routing)
 
     def _load_reference(self) -> Scorer:
         """Load a frozen copy of the starting model."""
@@ -142,12 +146,14 @@ class Learner:
     def _wrap_layers(self, scorer: Scorer) -> None:
         """Apply `train.compile` and `train.gradient_checkpointing` to each decoder layer."""
         train = self.spec.train
+        # A layer that is computed again must go through the same experts.
+        options: dict[str, Any] = {"context_fn": scorer.routing.checkpoint_contexts} if scorer.routing else {}
         for layer in decoder_layers(scorer.model):
             if train.compile:
                 layer.forward = compiled(layer.forward)
             if train.gradient_checkpointing:
                 # transformers' own switch acts only in training mode, which would turn dropout on.
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, **options)
 
     @contextmanager
     def reference(self) -> Iterator[Scorer]:
@@ -158,7 +164,8 @@ class Learner:
         elif self._reference is not None:
             yield self._reference
         else:
-            with lora_off(self.scorer):
+            routing = self.scorer.routing
+            with lora_off(self.scorer), routing.free() if routing else nullcontext():
                 yield self.scorer
 
     def step(self, lr: float, loss: Tensor) -> float:

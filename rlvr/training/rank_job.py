@@ -2,7 +2,7 @@
 
 The rank opens the connection with the run's secret. All that follows, in both directions, is `messages`. The
 driver sends `(method of Worker, *arguments)`. The rank sends `(kind, value)`, where the kind is `result`,
-`error`, `alive`, `warning`, `store`, or that of a `Worker`'s notice.
+`error`, `alive`, `warning`, `store`, `experts`, or that of a `Worker`'s notice. The driver answers `experts`.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
@@ -24,14 +25,16 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 from rlvr.cluster.environment import prefer_expandable_segments
 from rlvr.cluster.heartbeat import INTERVAL
 from rlvr.errors import LostError, RunError, disk_full, full_path, is_disk_full
+from rlvr.experts import LentSpan
 from rlvr.models.hardware import Hardware
 from rlvr.training.messages import receive, send
 from rlvr.training.ranks import DISK_TIMEOUT, Ranks
+from rlvr.training.routing.lending import borrow
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.worker import Notify, Worker
 from rlvr.utils.concurrency import rare_garbage_collection
 
-FROM_EVERY_RANK = ("result", "error", "alive")
+FROM_EVERY_RANK = ("result", "error", "alive", "experts")
 """The kinds that every rank sends. Any other would be the same from all, so only rank 0 sends it."""
 COMPUTING = ("update", "scores", "entropies", "top_k", "divergences", "assess")
 """The messages in which ranks meet at every layer, so that a long wait in a collective is a hang."""
@@ -144,6 +147,11 @@ class RankJob:
         except EOFError:
             return False
 
+        def fetch_experts(spans: list[LentSpan]) -> list[np.ndarray]:
+            notify("experts", spans)
+            return receive(incoming)  # The driver sends nothing else until it has this message's results.
+
+        arguments = borrow(arguments, fetch_experts)
         computing = message in COMPUTING
         for group in groups:
             _set_timeout(group, timedelta(seconds=self.hang_seconds) if computing else DISK_TIMEOUT)

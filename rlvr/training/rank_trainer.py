@@ -21,6 +21,7 @@ from rlvr.errors import LostError, RunError
 from rlvr.models.hardware import Hardware
 from rlvr.training.messages import receive, send
 from rlvr.training.rank_job import TIMED_OUT, RankJob, hang_message
+from rlvr.training.routing.lending import Lender
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.trainer import Trainer
 from rlvr.utils.concurrency import unless_failed
@@ -49,6 +50,7 @@ class RankTrainer(Trainer):
         self._connections: list[socket.socket] = []
         """The ranks' sockets, in the order in which they connected."""
         self._results: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
+        self._lender = Lender()
         self._tasks: list[asyncio.Task[Any]] = []
         self._exchange: asyncio.Task[Any] | None = None
         """The last message, from its sending to the last rank's result."""
@@ -90,12 +92,13 @@ class RankTrainer(Trainer):
         """Broadcast a message, and take one result from each rank."""
         if not self._jobs:
             await self._start_ranks()
-        await self._broadcast((message, *arguments))
+        await self._broadcast((message, *self._lender.lend(arguments)))
 
         results = {}
         for _ in self._connections:
             rank, result = await self._results.get()
             results[rank] = result
+        self._lender.release()
         if isinstance(results[0], RunError):  # A single rank returns its error, and lives on.
             raise results[0]
         return results[0]
@@ -183,7 +186,14 @@ class RankTrainer(Trainer):
         with connection, connection.makefile("rb") as incoming, suppress(EOFError, OSError, RuntimeError):
             while True:
                 # No variable holds the message, which may be large, while the next one is awaited.
-                self._loop.call_soon_threadsafe(self._dispatch, *receive(incoming))
+                self._take(connection, *receive(incoming))
+
+    def _take(self, connection: socket.socket, kind: str, value: Any) -> None:
+        """Hand a message to the event loop. A request for experts is answered here, since its rank waits."""
+        if kind == "experts":
+            send(self._lender.read(value), [connection])
+        else:
+            self._loop.call_soon_threadsafe(self._dispatch, kind, value)
 
     def _dispatch(self, kind: str, value: Any) -> None:
         """Act on a rank's message."""

@@ -32,6 +32,7 @@ from rlvr.training.logprobs import logprobs_from_logits, top_k_from_logits
 from rlvr.training.packing import path_of
 from rlvr.training.recurrence.check import DeltaLayer, check_kernels
 from rlvr.training.recurrence.tree import RECURRENT_LAYERS
+from rlvr.training.routing.routing import Routing
 from rlvr.training.rows import RowSplitter
 from rlvr.types import Sample
 
@@ -54,12 +55,16 @@ class Scorer(nn.Module):
         model: A transformers model.
         temperature: The temperature at which the tokens were sampled.
         fast: Whether to probe the fast paths, and turn on those that are right for this model.
+        routing: The hooks on the routers of a policy that is a mixture of experts.
     """
 
-    def __init__(self, model: Any, temperature: float, *, fast: bool = True) -> None:
+    def __init__(
+        self, model: Any, temperature: float, *, fast: bool = True, routing: Routing | None = None
+    ) -> None:
         super().__init__()
         self.model: Any = model.eval()  # Dropout would make the trainer disagree with the sampler.
         self.temperature = temperature
+        self.routing = routing
         self.device: torch.device = model.device
         """Where the model computes. Its weights may be offloaded to the host meanwhile."""
 
@@ -200,6 +205,9 @@ class Scorer(nn.Module):
             every reply.
         """
         layout = self._lay_out([path_of(sample) for sample in samples])
+        if self.routing:
+            self.routing.lay_out(samples, layout.paths, layout.held)
+
         # The output at one token predicts the next, so a reply's outputs start at its prompt's last token.
         pairs = zip(layout.paths, samples, strict=True)
         indices = np.concatenate([path[len(sample.prompt_ids) - 1 :] for path, sample in pairs])

@@ -103,6 +103,8 @@ class Updater:
         metrics = _combine_metrics(step_metrics, summary)
         if not any(sample.kl_target for sample in samples):
             metrics.pop("target_kl", None)
+        if self.learner.scorer.routing:
+            metrics |= self.learner.scorer.routing.finish_update(samples, self.learner.ranks.all_reduce)
         return metrics
 
     def scores(self, samples: Sequence[Sample], model: ModelName = "policy") -> list[np.ndarray]:
@@ -211,7 +213,8 @@ class Updater:
 
     def _backward(self, samples: list[Sample], weights: dict[Sample, float], fixed: FixedLogprobs) -> Tensor:
         """Add one micro-batch to the gradient, and return its part of each of the objective's [terms]."""
-        with self.learner.hardware.autocast():
+        routing = self.learner.scorer.routing
+        with self.learner.hardware.autocast(), routing.counting() if routing and samples else nullcontext():
             scores = self.learner.scorer(samples or [DUMMY_SAMPLE], entropy=self._objective.needs_entropy)
             scores = torch.atleast_2d(scores)  # [rows, sampled tokens], as the objective takes them
 

@@ -87,7 +87,17 @@ def chat_of(folder, template="tools", **limits):
 
 
 def roll_out(
-    folder, agent, script, *, template="tools", tasks=("Hi",), reward=None, parser=None, chat=None, **limits
+    folder,
+    agent,
+    script,
+    *,
+    template="tools",
+    tasks=("Hi",),
+    reward=None,
+    parser=None,
+    chat=None,
+    sampling=None,
+    **limits,
 ):
     """Return a group of one episode for each task, and the engine. `script` may be an engine too."""
     default_chat, config = chat_of(folder, template, **limits)
@@ -101,7 +111,7 @@ def roll_out(
         await gateway.start()
         try:
             collector = Collector(gateway, agent, grader)
-            return await collector.collect(tasks_by_draw, 1, Sampling(1.0), 0, lambda *_: None)
+            return await collector.collect(tasks_by_draw, 1, sampling or Sampling(1.0), 0, lambda *_: None)
         finally:
             await gateway.close()
             await grader.close()

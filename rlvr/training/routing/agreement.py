@@ -35,7 +35,9 @@ def agree_on_experts(samples: Sequence[Sample]) -> list[Sample]:
 
     conversations = _conversations(samples)
     ordered = sorted(conversations, key=lambda conversation: conversation.tokens)
-    neighbours = [(first, second, first.tokens.shared_length(second.tokens)) for first, second in pairwise(ordered)]
+    neighbours = [
+        (first, second, first.tokens.shared_length(second.tokens)) for first, second in pairwise(ordered)
+    ]
     for first, second, shared in neighbours:
         second.experts = _laid_over(first.experts[:shared], second.experts)
     # A sample without a record, such as a demonstration, may come before those that share its prompt.

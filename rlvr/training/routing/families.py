@@ -28,7 +28,9 @@ def check_replayable(model: ModelFiles) -> None:
     if family in REPLAYED_FAMILIES:
         return
     if not any("expert" in key and value for key, value in config.items()):
-        raise RunError(f"train.router_replay needs a mixture of experts, and {model.name} is dense. Unset it.")
+        raise RunError(
+            f"train.router_replay needs a mixture of experts, and {model.name} is dense. Unset it."
+        )
     raise RunError(
         f"train.router_replay does not know the routers of {family} models, only those of "
         f"{', '.join(REPLAYED_FAMILIES)}. Unset it."

@@ -52,8 +52,10 @@ class Lender:
 
 
 def borrow(arguments: Sequence[Any], fetch: Fetch) -> list[Any]:
-    """Return the arguments of a message that a rank has received, with samples that can fetch their experts."""
-    return [_with_lent_experts(each, fetch) if isinstance(each, _SamplesOnLoan) else each for each in arguments]
+    """Return the arguments that a rank has received, with samples that can fetch their experts."""
+    return [
+        _with_lent_experts(each, fetch) if isinstance(each, _SamplesOnLoan) else each for each in arguments
+    ]
 
 
 def _with_lent_experts(loan: _SamplesOnLoan, fetch: Fetch) -> list[Sample]:

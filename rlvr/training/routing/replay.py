@@ -4,8 +4,10 @@ The weights come from the logits of this very pass, so the router keeps its grad
 Replay, R3 (Ma et al., 2025).
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +22,15 @@ RouterOutput = tuple[Tensor, Tensor, Tensor]
 """The logits, [tokens, experts], and the weights and the ids of the chosen experts, each [tokens, top k]."""
 
 
+class Record(NamedTuple):
+    """The experts to replay for the tokens of one call of the model."""
+
+    experts: Tensor
+    """[tokens, layers, top k]."""
+    recorded: Tensor
+    """[tokens]. Where it is false, the routers choose for themselves."""
+
+
 class RouterReplay:
     """Hooks into the routers of a model of one of the `REPLAYED_FAMILIES`.
 
@@ -29,8 +40,8 @@ class RouterReplay:
 
     def __init__(self, model: Any, layers: list[ExpertLayer]) -> None:
         self._scoring = REPLAYED_FAMILIES[model.config.get_text_config().model_type]
-        self._experts: Tensor | None = None
-        self._recorded: Tensor | None = None
+        self.record: Record | None = None
+        """What the routers follow. With None, they choose for themselves."""
         self.comparisons: list[Tensor] | None = None
         """While this is a list, each layer adds how many given experts its router would not have chosen."""
 
@@ -39,28 +50,24 @@ class RouterReplay:
             layer.router.register_forward_hook(partial(self._route, layer.number))
         self._probe(model)
 
-    def follow(self, experts: Tensor, recorded: Tensor) -> None:
-        """Set the experts for the next pass, and for the layers that its backward pass computes again.
-
-        Args:
-            experts: [tokens, layers, top k].
-            recorded: [tokens]. Where it is false, the routers choose for themselves.
-        """
-        self._experts = experts
-        self._recorded = recorded
-
-    def release(self) -> None:
-        """Let the routers choose for themselves."""
-        self._experts = None
-        self._recorded = None
+    @contextmanager
+    def following(self, record: Record | None) -> Iterator[None]:
+        """Follow another record inside the block."""
+        before = self.record
+        self.record = record
+        try:
+            yield
+        finally:
+            self.record = before
 
     @torch.compiler.disable  # Or each layer would be compiled anew for its number.
     def _route(self, layer: int, router: nn.Module, _: Any, output: RouterOutput) -> RouterOutput:
         """Replace a router's choice."""
-        if self._experts is None or self._recorded is None:
+        if self.record is None:
             return output
         logits, own_weights, own_choice = output
-        chosen = torch.where(self._recorded[:, None], self._experts[:, layer].long(), own_choice)
+        experts, recorded = self.record
+        chosen = torch.where(recorded[:, None], experts[:, layer].long(), own_choice)
 
         if self.comparisons is not None:
             is_own = (chosen[:, :, None] == own_choice[:, None, :]).any(-1)
@@ -90,8 +97,9 @@ class RouterReplay:
         expected, own_choice = ExpertRecorder(model).run(partial(own_logits, model, tokens))
 
         experts = torch.from_numpy(own_choice).to(expected.device)
-        self.follow(experts, recorded=experts.new_ones(PROBE_TOKENS, dtype=torch.bool))
-        reason = objection(model, expected, partial(own_logits, model, tokens))
-        self.release()
+        with self.following(Record(experts, recorded=experts.new_ones(PROBE_TOKENS, dtype=torch.bool))):
+            reason = objection(model, expected, partial(own_logits, model, tokens))
         if reason:
-            raise RunError(f"train.router_replay cannot replay this model's own choices ({reason}). Unset it.")
+            raise RunError(
+                f"train.router_replay cannot replay this model's own choices ({reason}). Unset it."
+            )

@@ -1,33 +1,29 @@
-"""What a trained mixture of experts needs in each pass: the experts to replay, and the counting of their load."""
+"""Prepare each pass of a trained mixture of experts: the experts to replay, and the counting of the load."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlvr.algorithms.tensors import on_device
-from rlvr.experts import Span, read_spans
 from rlvr.models.experts import ExpertLayer, expert_layers
 from rlvr.training.packing import path_length
 from rlvr.training.routing.load import ExpertLoad
-from rlvr.training.routing.replay import RouterReplay
+from rlvr.training.routing.placement import is_token, recorded_experts
+from rlvr.training.routing.replay import Record, RouterReplay
 from rlvr.types import Metrics, Sample
 
 
 class Routing:
-    """The hooks on one model's routers and experts, on this rank. `of` makes it.
+    """The hooks on one model's routers and experts, on this rank. `of` makes it."""
 
-    A backward pass must follow its own forward pass: with gradient checkpointing, it computes the layers
-    again through the experts of the last `lay_out`.
-    """
-
-    def __init__(self, layers: list[ExpertLayer], replay: RouterReplay | None, device: torch.device) -> None:
+    def __init__(self, model: Any, layers: list[ExpertLayer], device: torch.device, *, replay: bool) -> None:
         self._device = device
         self._load = ExpertLoad(layers, device)
-        self._replay = replay
+        self._replay = RouterReplay(model, layers) if replay else None
         self._routes_freely = False
         self._is_counting = False
         self._replayed_choices = 0
@@ -35,35 +31,55 @@ class Routing:
         self._other_choices = torch.zeros((), dtype=torch.int64, device=device)
         """How many of those the model's own routers would not have chosen."""
 
+        # These two cover the tokens of the micro-batch that no call of the model has taken yet.
+        self._is_token: Tensor | None = None
+        self._record: Record | None = None
+        model.get_input_embeddings().register_forward_pre_hook(self._begin_call)
+
     @classmethod
     def of(cls, model: Any, device: torch.device, *, replay: bool) -> "Routing | None":
         """Hook into a model that can run the start-up probes. Return None if it is dense."""
         layers = expert_layers(model)
-        if not layers:
-            return None
-        return cls(layers, RouterReplay(model, layers) if replay else None, device)
+        return cls(model, layers, device, replay=replay) if layers else None
 
     def lay_out(self, samples: Sequence[Sample], paths: Sequence[np.ndarray], held: range) -> None:
-        """Prepare the next forward pass.
+        """Prepare the forward pass of a micro-batch. `paths` and `held` are those of its `Layout`."""
+        self._is_token = on_device(is_token(paths, held), self._device) if self._is_counting else None
+        self._record = None
+        if not self._replay or self._routes_freely:
+            return
 
-        Args:
-            samples: The micro-batch.
-            paths: For each sample, the indices of its tokens in the flattened rows or the tree.
-            held: The indices of the tokens that this rank's layers compute, padding included.
+        found = recorded_experts(samples, paths, held)
+        if found:
+            experts, recorded = found
+            self._record = Record(on_device(experts, self._device), on_device(recorded, self._device))
+            if self._is_counting:
+                self._replayed_choices += int(recorded.sum()) * len(self._load.counts) * experts.shape[-1]
+
+    def _begin_call(self, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        """Give the hooks the part of the micro-batch that a call of the model is about to compute.
+
+        That is all of it, unless each row has a call of its own. A call after the last gets nothing.
         """
-        if self._is_counting:
-            self._load.counted = on_device(_is_token(paths, held), self._device)
+        tokens = arguments[0].numel()
+        self._load.counted = None
+        if self._is_token is not None and len(self._is_token):
+            self._load.counted = self._is_token[:tokens]
+            self._is_token = self._is_token[tokens:]
+
         if not self._replay:
             return
+        self._replay.record = None
+        if self._record and len(self._record.recorded):
+            experts, recorded = self._record
+            self._replay.record = Record(experts[:tokens], recorded[:tokens])
+            self._record = Record(experts[tokens:], recorded[tokens:])
 
-        found = None if self._routes_freely else _recorded_experts(samples, paths, held)
-        if found is None:
-            self._replay.release()
-            return
-        experts, recorded = found
-        self._replay.follow(on_device(experts, self._device), on_device(recorded, self._device))
-        if self._is_counting:
-            self._replayed_choices += int(recorded.sum()) * len(self._load.counts) * experts.shape[-1]
+    def checkpoint_contexts(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        """Return the contexts of a layer's first computation and of its second, for torch's `checkpoint`."""
+        if not self._replay:
+            return nullcontext(), nullcontext()
+        return nullcontext(), self._replay.following(self._replay.record)
 
     @contextmanager
     def free(self) -> Iterator[None]:
@@ -108,68 +124,13 @@ class Routing:
         others, replayed = all_reduce(totals).tolist()
         self._other_choices.zero_()
         self._replayed_choices = 0
-        self._replay.release()
+        self._record = None  # The engines may need the device's memory next.
+        self._replay.record = None
 
         if replayed:
             metrics["router_disagreement"] = others / replayed
         metrics["unreplayed_share"] = _unreplayed_share(samples)
         return metrics
-
-
-def _longest_first(paths: Sequence[np.ndarray]) -> list[int]:
-    """Order paths so that a conversation's last call comes first, and leaves nothing for its earlier ones."""
-    return sorted(range(len(paths)), key=lambda index: -len(paths[index]))
-
-
-def _row_length(paths: Sequence[np.ndarray], held: range) -> int:
-    """Return a length that holds every path's indices, which ascend, and all that this rank computes."""
-    return max(held.stop, *(path[-1] + 1 for path in paths))
-
-
-def _is_token(paths: Sequence[np.ndarray], held: range) -> np.ndarray:
-    """Return [held tokens], which is false for padding."""
-    is_token = np.zeros(_row_length(paths, held), bool)
-    for index in _longest_first(paths):
-        if not is_token[paths[index][-1]]:
-            is_token[paths[index]] = True
-    return is_token[held.start : held.stop]
-
-
-def _recorded_experts(
-    samples: Sequence[Sample], paths: Sequence[np.ndarray], held: range
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Read the records of the tokens that this rank computes, each token once.
-
-    Returns:
-        The experts, [held tokens, layers, top k], and whether each token has any, [held tokens]. None if
-        no token has.
-    """
-    recorded = np.zeros(_row_length(paths, held), bool)
-    spans: list[Span] = []
-    destinations = []
-    for index in _longest_first(paths):
-        experts = samples[index].experts
-        path = paths[index][: len(experts)]
-        if len(path) == 0 or recorded[path[-1]]:
-            continue
-        # What earlier paths have covered of this one is a prefix of it.
-        first_new = np.count_nonzero(recorded[path])
-        recorded[path] = True
-
-        first_held, stop = path.searchsorted([held.start, held.stop])
-        start = max(first_new, first_held)
-        if start < stop:
-            spans.append((experts, int(start), int(stop)))
-            destinations.append(path[start:stop] - held.start)
-    if not spans:
-        return None
-
-    arrays = read_spans(spans)
-    dtype = np.uint8 if arrays[0].itemsize == 1 else np.int16  # torch can do little with vLLM's uint16.
-    laid_out = np.zeros((len(held), *arrays[0].shape[1:]), dtype)
-    for destination, array in zip(destinations, arrays, strict=True):
-        laid_out[destination] = array
-    return laid_out, recorded[held.start : held.stop]
 
 
 def _unreplayed_share(samples: Sequence[Sample]) -> float:

@@ -1,0 +1,67 @@
+"""Put what is known of each sample's tokens in the order in which a rank computes a micro-batch.
+
+The arguments `paths` and `held` are those of a `Layout`.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlvr.experts import Span, read_spans
+from rlvr.types import Sample
+
+
+def is_token(paths: Sequence[np.ndarray], held: range) -> np.ndarray:
+    """Return [held tokens], which is false for padding."""
+    found = np.zeros(_row_length(paths, held), bool)
+    for index in _longest_first(paths):
+        if not found[paths[index][-1]]:
+            found[paths[index]] = True
+    return found[held.start : held.stop]
+
+
+def recorded_experts(
+    samples: Sequence[Sample], paths: Sequence[np.ndarray], held: range
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Read the records of the tokens that this rank computes, each token once.
+
+    Returns:
+        The experts, [held tokens, layers, top k], and whether each token has any, [held tokens]. None if
+        no token has.
+    """
+    recorded = np.zeros(_row_length(paths, held), bool)
+    spans: list[Span] = []
+    destinations = []
+    for index in _longest_first(paths):
+        experts = samples[index].experts
+        path = paths[index][: len(experts)]
+        if len(path) == 0 or recorded[path[-1]]:
+            continue
+        # What earlier paths have covered of this one is a prefix of it.
+        first_new = np.count_nonzero(recorded[path])
+        recorded[path] = True
+
+        first_held, stop = path.searchsorted([held.start, held.stop])
+        start = max(first_new, first_held)
+        if start < stop:
+            spans.append((experts, int(start), int(stop)))
+            destinations.append(path[start:stop] - held.start)
+    if not spans:
+        return None
+
+    arrays = read_spans(spans)
+    dtype = np.uint8 if arrays[0].itemsize == 1 else np.int16  # torch can do little with vLLM's uint16.
+    laid_out = np.zeros((len(held), *arrays[0].shape[1:]), dtype)
+    for destination, array in zip(destinations, arrays, strict=True):
+        laid_out[destination] = array
+    return laid_out, recorded[held.start : held.stop]
+
+
+def _longest_first(paths: Sequence[np.ndarray]) -> list[int]:
+    """Order paths so that a conversation's last call comes first, and leaves nothing for its earlier ones."""
+    return sorted(range(len(paths)), key=lambda index: -len(paths[index]))
+
+
+def _row_length(paths: Sequence[np.ndarray], held: range) -> int:
+    """Return a length that holds every path's indices, which ascend, and all that this rank computes."""
+    return max(held.stop, *(path[-1] + 1 for path in paths))
