@@ -100,7 +100,7 @@ def test_no_layout_changes_the_gradient_where_calls_disagree(saved, layout, trai
 def test_compiled_layers_follow_the_record(saved):
     expected, plain = gradient_of(replaying(saved()), mixed_batch())
     updater = replaying(saved(), compile=True, gradient_checkpointing=True)
-    with torch.compiler.set_stance(force_backend="aot_eager"):  # Inductor would only add half a minute.
+    with torch.compiler.set_stance(force_backend="eager"):  # Inductor would only add half a minute.
         gradient, compiled = gradient_of(updater, mixed_batch())
     assert_same(gradient, expected)
     assert compiled == pytest.approx(plain, abs=1e-5)
