@@ -67,6 +67,7 @@ def run_tests(bench: Bench) -> None:
     on_gpu = bench.size.device == "cuda"
     if not on_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["HIP_VISIBLE_DEVICES"] = "-1"  # On AMD's GPUs, this one wins.
 
     # Collecting the whole suite takes a while, and imports packages that the GPU's host may lack.
     sources = {path: path.read_text() for path in sorted(ROOT.glob("tests/**/test_*.py"))}

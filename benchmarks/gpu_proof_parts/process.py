@@ -26,6 +26,7 @@ import psutil
 
 from benchmarks.gpu_proof_parts.bench import SIZES, Bench, SkippedError
 from benchmarks.gpu_proof_parts.privacy import ROOT, is_secret
+from rlvr.cluster.devices import visible_gpu_variables
 from rlvr.cluster.local import end_this_job, is_alive
 from rlvr.errors import RunError, first_line
 from rlvr.utils.files import read_json, write_text
@@ -112,7 +113,7 @@ def _environment(folder: Path, form: str) -> dict[str, str]:
         "COLUMNS": "400",  # A path that is wrapped over two lines could not be removed from the log.
     }
     if SIZES[form].device == "cuda":  # TRL would spread its step over all the GPUs that it sees.
-        own["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        own |= visible_gpu_variables(range(1))
     return kept | OFFLINE | own
 
 

@@ -18,8 +18,8 @@ from rlvr.cli.status import POLL_SECONDS, describe
 from rlvr.cluster import slurm
 from rlvr.cluster.batch import Submission, sbatch_options
 from rlvr.cluster.config import expand_path
-from rlvr.cluster.node_checks import SlowerError
-from rlvr.cluster.wrappers import wrapped_python
+from rlvr.cluster.node_checks import DoubtError, SlowerError
+from rlvr.cluster.wrappers import wrapped_python, wrapper_of
 from rlvr.config.schema import Config, validate
 from rlvr.config.template import Template, shipped
 from rlvr.errors import RunError
@@ -63,6 +63,7 @@ def doctor(overrides: Sequence[str], job: bool) -> None:
         "SLURM": partial(_check_slurm, config),
         "scratch": partial(_check_scratch, config),
         "head wrapper": partial(_check_wrapper, "head", config),
+        "SLURM in the head wrapper": partial(_check_slurm_in_wrapper, config),
         "trainer wrapper": partial(_check_wrapper, "trainer", config),
         "vllm wrapper": partial(_check_wrapper, "vllm", config),
         "sandbox": partial(_check_sandbox, template, config),
@@ -80,13 +81,15 @@ def doctor(overrides: Sequence[str], job: bool) -> None:
 
 
 def _run_checks(checks: Checks) -> list[str]:
-    """Run and print each check, and return the names of those that failed. Being slow is no failure."""
+    """Run and print each check, and return the names of those that failed. SLOW and WARN are no failures."""
     failed = []
     for name, check in checks.items():
         try:
             log.info(f"ok    {name}: {check()}")
         except SlowerError as error:
             log.warning(f"SLOW  {name}: {error}")
+        except DoubtError as error:
+            log.warning(f"WARN  {name}: {error}")
         except RunError as error:
             log.warning(f"FAIL  {name}: {error}")
             failed.append(name)
@@ -131,24 +134,50 @@ def _check_wrapper(kind: str, config: Config) -> str:
             f"its Python lacks {', '.join(missing)}. Run `uv sync --extra vllm`, or rebuild the image."
         )
 
-    result = f"{getattr(compute.wrappers, kind)} has {', '.join(found)}"
+    result = f"{wrapper_of(kind, compute)} has {', '.join(found)}"
     if serves and "vllm" not in found:
         result += "; without vLLM, rollouts are slow: `uv sync --extra vllm`"
     return result
 
 
+def _check_slurm_in_wrapper(config: Config) -> str:
+    """Check that the head job could call SLURM, as it does to queue replicas and to requeue itself."""
+    compute = config.compute
+    if compute.scheduler == "local" or not slurm.available():
+        return "not needed" if compute.scheduler == "local" else "not tried, since there is no SLURM here"
+    python = wrapped_python("head", compute, shipped("run_in_venv.sh").parent, [])
+    assert python  # The head job always has a wrapper.
+
+    code = "import os; os.execvp('squeue', ['squeue', '--noheader', '--name=rlvr-doctor'])"
+    try:
+        _run_python(python, code, compute.setup)
+    except RunError as error:
+        if "GLIBC_" in str(error):
+            cure = (
+                "The host's Linux is newer than the image's. Build it on a newer base: see docs/clusters.md."
+            )
+        else:
+            cure = "Add the folders of SLURM and munge to compute.binds, or set SLURM_CONF in compute.setup."
+        raise RunError(f"squeue fails there ({error}). {cure}") from error
+    return "squeue answers"
+
+
 def _installed_packages(python: str, setup: Sequence[str]) -> list[str]:
     """Return those of `SERVING_PACKAGES` that a Python has, after the shell commands in `setup`."""
     code = f"import importlib.util as u; print(*filter(u.find_spec, {SERVING_PACKAGES}))"
+    # The setup and the wrapper may print lines of their own first.
+    lines = _run_python(python, code, setup).splitlines()
+    return lines[-1].split() if lines else []
+
+
+def _run_python(python: str, code: str, setup: Sequence[str]) -> str:
+    """Run some code with a wrapper's Python, after the shell commands in `setup`, and return its output."""
     script = "\n".join([*setup, f"{python} -c {shlex.quote(code)}"])
     result = subprocess.run(["bash", "-c", script], capture_output=True, text=True, check=False)
     if result.returncode:
         last_errors = result.stderr.strip().splitlines()[-SHOWN_ERROR_LINES:]
         raise RunError(" ".join(last_errors) or "bash failed.")
-
-    # The setup and the wrapper may print lines of their own first.
-    lines = result.stdout.splitlines()
-    return lines[-1].split() if lines else []
+    return result.stdout
 
 
 def _check_sandbox(template: Template, config: Config) -> str:

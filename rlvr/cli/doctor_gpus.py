@@ -6,9 +6,12 @@ from functools import partial
 
 from rlvr.cluster.inspection import Inspected, inspect_here, inspect_nodes
 from rlvr.cluster.node_checks import (
+    SlowerError,
+    check_amd_vllm,
     check_compiler,
     check_driver,
     check_flashinfer,
+    check_gpu_memory,
     check_network,
     driver_needed,
 )
@@ -69,10 +72,16 @@ def _checks_of(inspected: Inspected, config: Config) -> Checks:
             needs_compiler = serves or config.train.compile
             checks[f"GPUs{place}"] = partial(check_driver, facts)
             checks[f"C compiler{place}"] = partial(check_compiler, facts, required=needs_compiler)
-            if serves:
+            if on_slurm and facts.gpu_bytes:
+                checks[f"GPU memory{place}"] = partial(check_gpu_memory, facts, config.compute.gpu_gb)
+            if serves and facts.amd_gpus:
+                checks[f"vLLM{place}"] = partial(check_amd_vllm, facts, sleeps=config.rollout.colocate)
+            elif serves:
                 checks[f"FlashInfer{place}"] = partial(check_flashinfer, facts)
         elif config.device == "cpu":
             checks[f"GPUs{place}"] = lambda: "not used, since device=cpu"
+        elif facts.amd_gpus:
+            checks[f"GPUs{place}"] = partial(_unused_amd_gpus, facts)
         else:
             checks[f"GPUs{place}"] = lambda: "none, so runs use the CPU"
 
@@ -81,10 +90,18 @@ def _checks_of(inspected: Inspected, config: Config) -> Checks:
     return checks
 
 
+def _unused_amd_gpus(facts: NodeFacts) -> str:
+    """Say why a run would leave AMD's GPUs idle. It is no failure, since many laptops have a small one."""
+    try:
+        return check_driver(facts)
+    except RunError as error:
+        raise SlowerError(f"runs use the CPU. {error}") from error
+
+
 def _uses_gpus(config: Config, facts: NodeFacts) -> bool:
     """Tell whether a run is meant for GPUs. With `device=auto`, a broken one must not pass for none."""
     if config.device != "auto":
         return config.device == "cuda"
     if config.compute.scheduler == "slurm":
         return config.compute.gpus_per_node > 0
-    return bool(facts.gpus or facts.driver_error)
+    return bool(facts.gpus or facts.driver_error or (facts.amd_gpus and facts.torch_hip))

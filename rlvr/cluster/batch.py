@@ -16,7 +16,7 @@ from rlvr.cluster.config import ComputeConfig, SlurmUserConfig
 from rlvr.cluster.wrappers import in_container
 from rlvr.errors import RunError
 
-JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "RLVR_HOST_PATH")
+JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "RLVR_HOST_")
 """The variables of the job that we may be in, which a job submitted from it must not inherit.
 
 With the parent's memory, GPU or CPU-binding variables, the child's srun fails. With an array task's, the
@@ -178,6 +178,11 @@ class Submission:
         host_path = os.environ.get("RLVR_HOST_PATH")
         if host_path:
             command.append(f"PATH={host_path}:{os.environ['PATH']}")
+        # Its srun may need the host's libraries too. They come last, since this sbatch runs in the image.
+        host_libraries = os.environ.get("RLVR_HOST_LIBRARIES")
+        if host_libraries:
+            folders = filter(None, [os.environ.get("LD_LIBRARY_PATH"), host_libraries])
+            command.append(f"LD_LIBRARY_PATH={':'.join(folders)}")
         return [*command, "sbatch"]
 
     def _variables_to_unset(self) -> list[str]:

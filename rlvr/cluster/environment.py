@@ -8,6 +8,7 @@ import tempfile
 from importlib.metadata import distributions
 from pathlib import Path
 
+from rlvr.cluster.devices import on_amd, reconcile_visible_gpus
 from rlvr.utils.files import write_text
 
 COMPILE_CACHES = (
@@ -16,9 +17,11 @@ COMPILE_CACHES = (
     "VLLM_CACHE_ROOT",
     "CUDA_CACHE_PATH",
     "FLASHINFER_WORKSPACE_BASE",
+    "MIOPEN_USER_DB_PATH",  # MIOpen is AMD's counterpart of cuDNN.
+    "MIOPEN_CUSTOM_CACHE_DIR",
 )
 CACHE_PREFIX = "rlvr-cache-"
-ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def prepare_node() -> None:
@@ -32,8 +35,7 @@ def prepare_node() -> None:
         if name not in os.environ or f"/{CACHE_PREFIX}" in os.environ[name]:
             os.environ[name] = str(root / name.lower())
 
-    # Some sites set this beside CUDA_VISIBLE_DEVICES, which vLLM refuses.
-    os.environ.pop("ROCR_VISIBLE_DEVICES", None)
+    reconcile_visible_gpus()
 
 
 def _private_cache_folder() -> Path:
@@ -59,6 +61,8 @@ def prefer_expandable_segments() -> None:
 
     Every micro-batch has another length, which leaves fixed segments full of holes.
     """
+    if on_amd():
+        return  # Only ROCm 7 and later have them, so there it is the user's choice.
     if not any(name in os.environ for name in ALLOCATOR_VARIABLES):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 

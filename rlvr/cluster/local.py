@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from rlvr.cluster.devices import CUDA, visible_gpu_variables
+
 FOREVER_MINUTES = 10 * 365 * 24 * 60
 """submitit's local executor always has a time limit, which is two minutes by default."""
 OWNER_POLL_SECONDS = 0.5
@@ -60,16 +62,15 @@ class _JobMain:
 
     function: Callable[[], None]
     owner_pid: int
-    visible_gpus: str | None
+    gpu_variables: dict[str, str]
 
     def __call__(self) -> None:
         """Call the function, while a thread watches the owner."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
         # submitit overwrites this variable with "", which hides the GPUs and makes vLLM expect Triton.
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-        if self.visible_gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = self.visible_gpus
+        os.environ.pop(CUDA, None)
+        os.environ.update(self.gpu_variables)
 
         owner = psutil.Process(self.owner_pid)
         threading.Thread(target=self._end_with_owner, args=[owner], daemon=True).start()
@@ -80,15 +81,6 @@ class _JobMain:
         while is_alive(owner):
             time.sleep(OWNER_POLL_SECONDS)
         end_this_job()
-
-
-def _visible_gpus(gpus: range | None) -> str | None:
-    """Return the `CUDA_VISIBLE_DEVICES` that picks `gpus` from those that this process sees."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if gpus is None:
-        return visible
-    names = visible.split(",") if visible else [str(index) for index in range(gpus.stop)]
-    return ",".join(names[gpus.start : gpus.stop])
 
 
 class LocalJob:
@@ -104,7 +96,7 @@ class LocalJob:
     def __init__(self, spec: JobSpec) -> None:
         import submitit
 
-        main = _JobMain(spec.function, os.getpid(), _visible_gpus(spec.gpus))
+        main = _JobMain(spec.function, os.getpid(), visible_gpu_variables(spec.gpus))
         executor = submitit.LocalExecutor(spec.logs, python=spec.python)
         executor.update_parameters(timeout_min=FOREVER_MINUTES, stderr_to_stdout=True)
 

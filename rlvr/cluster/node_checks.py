@@ -1,7 +1,7 @@
 """Judge the facts of a node: can torch use its GPUs, and will the fast paths be on?
 
-Each check returns what it found. It raises `RunError` if a run would fail, and `SlowerError` if a run would
-work but lose speed.
+Each check returns what it found. It raises `RunError` if a run would fail, `SlowerError` if a run would work
+but lose speed, and `DoubtError` if only a run can tell.
 """
 
 from collections import Counter
@@ -13,10 +13,23 @@ OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 """For each major version of CUDA, the oldest Linux driver that runs it."""
 OLDEST_CAPABILITY = {13: (7, 5)}
 """CUDA 13 dropped the GPUs before Turing, such as the V100."""
+AMD_SLEEPERS = ("gfx94", "gfx95")
+"""The starts of the architectures of the MI300 and MI350 series. By vLLM's source, no others can sleep."""
+WITHOUT_SLEEP = (
+    "Give vLLM GPUs of its own, with rollout.colocate=false rollout.replicas=1, and judge.replicas=1 for a "
+    "judge; or set rollout.engine=embedded."
+)
+AMD_INSTALL = "Install the ROCm builds as docs/gpus.md describes"
+SOLD_OVER_USABLE = 1.15
+"""A card that is sold with 48 GB shows about 45 GiB."""
 
 
 class SlowerError(RunError):
     """A run would work on this node, but more slowly than it could."""
+
+
+class DoubtError(RunError):
+    """A run may or may not work on this node."""
 
 
 def _major(version: str) -> int:
@@ -26,6 +39,8 @@ def _major(version: str) -> int:
 
 def driver_needed(facts: NodeFacts) -> str:
     """Say which driver this torch needs."""
+    if facts.torch_hip:
+        return f"torch {facts.torch} is built for ROCm, which needs AMD's GPUs and their amdgpu driver"
     if not facts.torch_cuda:
         return f"torch {facts.torch} is built without CUDA"
     oldest = OLDEST_DRIVER.get(_major(facts.torch_cuda))
@@ -35,6 +50,13 @@ def driver_needed(facts: NodeFacts) -> str:
 
 def check_driver(facts: NodeFacts) -> str:
     """Check that there are GPUs, and that they and their driver are new enough for torch's CUDA."""
+    if facts.amd_gpus:
+        return _check_amd_driver(facts)
+    if facts.torch_hip:
+        raise RunError(
+            f"{driver_needed(facts)}, but the kernel lists no such GPU. "
+            "Choose a node that has one, use an environment with a CUDA build, or set device=cpu."
+        )
     if facts.driver_error:
         raise RunError(f"nvidia-smi fails ({facts.driver_error}). Have the driver mended, or set device=cpu.")
     if not facts.driver:
@@ -66,6 +88,47 @@ def check_driver(facts: NodeFacts) -> str:
         "(VLLM_ENABLE_CUDA_COMPATIBILITY=1 does that for vLLM alone); on any GPU, "
         "install torch and vLLM built for an older CUDA. docs/gpus.md has the steps."
     )
+
+
+def _check_amd_driver(facts: NodeFacts) -> str:
+    """Check that torch is built for AMD's GPUs, and that this user may use them."""
+    found = ", ".join(f"{count} x AMD {name}" for name, count in Counter(facts.amd_gpus).items())
+    if not facts.torch:
+        raise RunError(f"{found}, but this Python lacks torch. {AMD_INSTALL}.")
+    if not facts.torch_hip:
+        raise RunError(
+            f"{found}, but torch {facts.torch} is no ROCm build. {AMD_INSTALL}, or set device=cpu."
+        )
+    if not facts.amd_access:
+        raise RunError(
+            f"{found}, but you cannot open /dev/kfd. Ask to join its group, which is `render` or `video`. "
+            "A container needs --rocm."
+        )
+    return f"{found}; torch {facts.torch} is built for ROCm"
+
+
+def check_amd_vllm(facts: NodeFacts, *, sleeps: bool) -> str:
+    """Check that vLLM can use AMD's GPUs. `sleeps` tells whether it takes turns with the trainer on them."""
+    if not facts.vllm_rocm:
+        raise RunError(f"this is no ROCm build. {AMD_INSTALL}, or set rollout.engine=embedded.")
+    if not facts.amdsmi:
+        raise RunError("it finds AMD's GPUs through the package amdsmi, which is missing. Install it.")
+
+    sleepless = sorted({name for name in facts.amd_gpus if not name.startswith(AMD_SLEEPERS)})
+    if sleeps and sleepless:
+        raise DoubtError(f"its sleep mode is not known to work on {', '.join(sleepless)}. {WITHOUT_SLEEP}")
+    return "it is built for ROCm"
+
+
+def check_gpu_memory(facts: NodeFacts, stated_gb: float | None) -> str:
+    """Compare the smallest GPU's memory with what the preset states, on which the check of fit relies."""
+    gib = min(facts.gpu_bytes) / 2**30
+    found = f"{gib:.0f} GiB"
+    if stated_gb is None:
+        return f"{found}; set compute.gpu_memory_gb={gib:.0f} in the preset, to have launches checked for fit"
+    if not stated_gb / SOLD_OVER_USABLE <= gib <= stated_gb * SOLD_OVER_USABLE:
+        raise DoubtError(f"{found}, but compute.gpu_memory_gb says {stated_gb:g}. Correct the preset.")
+    return f"{found}, which agrees with the preset"
 
 
 def check_compiler(facts: NodeFacts, *, required: bool) -> str:

@@ -19,6 +19,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
+AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
+"""Where AMD's kernel driver describes each processor and GPU. Unlike `amd-smi`, every node has it."""
+AMD_DEVICE = Path("/dev/kfd")
 COMMAND_SECONDS = 30
 
 
@@ -29,7 +32,9 @@ class NodeFacts:
     host: str = ""
     """The node's name. It stays the first field, by which the line of JSON is found in a wrapper's output."""
     gpus: list[str] = field(default_factory=list)
-    """The name of each GPU."""
+    """The name of each of NVIDIA's GPUs."""
+    gpu_bytes: list[int] = field(default_factory=list)
+    """The memory of each GPU that tells it."""
     capabilities: list[str] = field(default_factory=list)
     """Their compute capabilities, such as "9.0". Old drivers do not tell."""
     driver: str | None = None
@@ -38,16 +43,26 @@ class NodeFacts:
     """What `nvidia-smi` said, if it is there and fails."""
     libcuda: str | None = None
     """The CUDA version of the libcuda that loads and starts. With `cuda-compat`, it is above the driver's."""
+    amd_gpus: list[str] = field(default_factory=list)
+    """The architecture of each of AMD's GPUs, such as "gfx942"."""
+    amd_access: bool = False
+    """Whether this user may open AMD's driver."""
     torch: str | None = None
     """torch's version, if it is installed."""
     torch_cuda: str | None = None
     """The CUDA version that torch was built for."""
+    torch_hip: str | None = None
+    """The version of HIP that torch was built for, if it is a ROCm build."""
     compiler: str | None = None
     """The name of the C compiler that Triton would use."""
     compiler_error: str | None = None
     """Why Triton could not build its launchers."""
     vllm: bool = False
     """Whether vLLM is installed."""
+    vllm_rocm: bool = False
+    """Whether that vLLM has the kernels for AMD's GPUs."""
+    amdsmi: bool = False
+    """Whether the package by which vLLM finds AMD's GPUs is installed."""
     flashinfer_cubin: bool = False
     """Whether FlashInfer's ready-built kernels are installed."""
     nvcc: bool = False
@@ -64,12 +79,16 @@ class NodeFacts:
 def inspect_node() -> NodeFacts:
     """Gather the facts in this process."""
     facts = NodeFacts(host=socket.gethostname())
-    _note_gpus(facts)
     note_torch(facts)
+    _note_nvidia_gpus(facts)
+    if facts.torch_hip or not facts.gpus:  # Beside NVIDIA's cards, it is often just a processor's graphics.
+        note_amd_gpus(facts)
     _note_compiler(facts)
     facts.libcuda = _libcuda_version()
 
     facts.vllm = _is_installed("vllm")
+    facts.vllm_rocm = _has_rocm_kernels()
+    facts.amdsmi = _is_installed("amdsmi")
     facts.flashinfer_cubin = _is_installed("flashinfer_cubin")
     facts.nvcc = _has_nvcc()
     facts.ninja = shutil.which("ninja") is not None
@@ -103,7 +122,7 @@ def _run(command: list[str]) -> tuple[bool, str]:
     return False, " ".join(complaint.splitlines()[:2])
 
 
-def _note_gpus(facts: NodeFacts) -> None:
+def _note_nvidia_gpus(facts: NodeFacts) -> None:
     """Ask `nvidia-smi` for the GPUs and the driver."""
     if not shutil.which("nvidia-smi"):
         return
@@ -124,6 +143,46 @@ def _note_gpus(facts: NodeFacts) -> None:
         lines = [line.strip() for line in output.splitlines()]
         facts.capabilities = [line for line in lines if line.replace(".", "", 1).isdecimal()]
 
+    worked, output = _run(["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"])
+    if worked:
+        facts.gpu_bytes = [int(line) * 2**20 for line in output.splitlines() if line.strip().isdecimal()]
+
+
+def note_amd_gpus(facts: NodeFacts) -> None:
+    """Read AMD's GPUs from what the kernel's driver publishes."""
+    sizes = []
+    for node in sorted(AMD_TOPOLOGY.glob("*")):
+        version = _amd_properties(node).get("gfx_target_version", 0)
+        if not version:  # It is a processor, or a GPU of another job.
+            continue
+        major, minor, stepping = version // 10_000, version // 100 % 100, version % 100
+        facts.amd_gpus.append(f"gfx{major}{minor:x}{stepping:x}")  # 90010 is gfx90a.
+
+        banks = [_amd_properties(bank) for bank in node.glob("mem_banks/*")]
+        sizes.append(sum(bank.get("size_in_bytes", 0) for bank in banks))
+
+    if facts.amd_gpus:
+        facts.gpu_bytes = [size for size in sizes if size]
+        facts.amd_access = os.access(AMD_DEVICE, os.R_OK | os.W_OK)
+
+
+def _amd_properties(folder: Path) -> dict[str, int]:
+    """Read the lines of `NAME NUMBER` that describe a part of AMD's topology."""
+    try:
+        lines = (folder / "properties").read_text().splitlines()
+    except OSError:  # The driver refuses for a GPU that the job's cgroup hides.
+        return {}
+    pairs = [line.partition(" ") for line in lines]
+    return {name: int(value) for name, _, value in pairs if value.isdecimal()}
+
+
+def _has_rocm_kernels() -> bool:
+    """Look for the library that only a ROCm build of vLLM has."""
+    spec = importlib.util.find_spec("vllm")
+    if spec is None or spec.origin is None:
+        return False
+    return any(Path(spec.origin).parent.glob("_rocm_C*.so"))
+
 
 def note_torch(facts: NodeFacts) -> None:
     """Read torch's versions from its `version.py`."""
@@ -133,6 +192,7 @@ def note_torch(facts: NodeFacts) -> None:
     versions = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
     facts.torch = versions["__version__"]
     facts.torch_cuda = versions.get("cuda")
+    facts.torch_hip = versions.get("hip")
 
 
 def _libcuda_version() -> str | None:

@@ -27,6 +27,16 @@ def venv_of(compute: ComputeConfig) -> Path:
     return expand_path(compute.venv or os.environ.get("RLVR_VENV") or sys.prefix)
 
 
+def wrapper_of(kind: str, compute: ComputeConfig) -> str | None:
+    """Return the wrapper of "head", "trainer" or "vllm" jobs, or None if that kind has none."""
+    wrapper = getattr(compute.wrappers, kind)
+    # `venv` alone means the environment that launched the run. One in an image does not exist outside it.
+    names_no_venv = not compute.venv and not os.environ.get("RLVR_VENV")
+    if wrapper == "venv" and names_no_venv and in_container() and image_of(compute):
+        return "container"
+    return wrapper
+
+
 def wrapped_python(kind: str, compute: ComputeConfig, scripts: Path, folders: Sequence[Path]) -> str | None:
     """Return the shell command for a kind of job's Python, or None if that kind has no wrapper.
 
@@ -39,7 +49,7 @@ def wrapped_python(kind: str, compute: ComputeConfig, scripts: Path, folders: Se
     Raises:
         RunError: The script, the environment or the image is missing.
     """
-    wrapper = getattr(compute.wrappers, kind)
+    wrapper = wrapper_of(kind, compute)
     if wrapper is None:
         return None
     script = _find_script(kind, wrapper, scripts)

@@ -15,6 +15,7 @@ import torch
 
 from rlvr.cluster.batch import Submission
 from rlvr.cluster.children import Children
+from rlvr.cluster.node_checks import AMD_SLEEPERS, WITHOUT_SLEEP
 from rlvr.cluster.nodes import Nodes
 from rlvr.engines.config import PolicyVllmConfig, TeacherVllmConfig, VllmConfig
 from rlvr.engines.pool_server import PoolServer, StartProcess
@@ -57,6 +58,7 @@ class VllmServers:
 
     def colocated(self, config: VllmConfig) -> list[PoolServer]:
         """Return a server for each tensor-parallel group of the trainer's GPUs."""
+        self._warn_of_sleep_on_amd()
         compute = self.nodes.compute
         first_gpus = range(0, compute.ranks_per_node, config.tensor_parallel)
         several = compute.nodes * len(first_gpus) > 1
@@ -97,6 +99,14 @@ class VllmServers:
             start = partial(self._start_in_head_job, config, DRIVER_NODE, first_gpu, colocated=False)
             servers.append(self._replica(index, start, config))
         return servers
+
+    def _warn_of_sleep_on_amd(self) -> None:
+        """Warn of a GPU on which vLLM offers its sleep mode without supporting it."""
+        if self.hardware.device.type != "cuda" or not torch.version.hip:
+            return
+        architecture = torch.cuda.get_device_properties(self.hardware.device).gcnArchName
+        if not architecture.startswith(AMD_SLEEPERS):
+            log.warning(f"vLLM's sleep mode is not known to work on {architecture}. {WITHOUT_SLEEP}")
 
     def _replica(self, index: int, start: StartProcess, config: VllmConfig) -> PoolServer:
         """Return the replica with this index. Messages count replicas from 1."""

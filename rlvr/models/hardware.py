@@ -13,12 +13,14 @@ import torch
 from rlvr.errors import RunError, first_line
 
 MEND_GPU = (
-    "Check that `nvidia-smi` works there and that its driver is new enough for torch's CUDA version. "
-    "`rlvr doctor` compares the two; see docs/gpus.md. device=cpu trains without a GPU."
+    "Check that `nvidia-smi` works there and that its driver is new enough for torch's CUDA version; "
+    "AMD's GPUs need a ROCm build of torch. `rlvr doctor` checks both; see docs/gpus.md. "
+    "device=cpu trains without a GPU."
 )
 HOST_OUT_OF_MEMORY = re.compile("can't allocate memory|Cannot allocate memory")  # from malloc, and from mmap
 LIBRARY_OUT_OF_MEMORY = re.compile(
-    r"CU[A-Z]+_STATUS_\w*ALLOC\w*_FAILED|(CUDA|NCCL).*out of memory", re.DOTALL
+    r"(CU|HIP)[A-Z]+_STATUS_\w*ALLOC\w*_FAILED|(CUDA|NCCL|HIP).*out of memory|rocblas_status_memory_error",
+    re.DOTALL,
 )
 RECOMPILE_LIMIT = 64
 """The most variants of a compiled function. Past torch's own limit of 8, it would run uncompiled."""
@@ -83,7 +85,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_library_out_of_memory(error: BaseException) -> bool:
-    """Tell whether CUDA, cuBLAS or NCCL ran out of memory itself.
+    """Tell whether CUDA, cuBLAS or NCCL, or AMD's counterpart of one, ran out of memory itself.
 
     torch's allocator fails cleanly. These may leave a handle or a communicator half made, so the process
     should start again rather than go on.

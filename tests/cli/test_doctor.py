@@ -5,26 +5,33 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.machinery import PathFinder
+from types import SimpleNamespace
 
 import pytest
 
 from rlvr.cli.main import main
 from rlvr.cluster import node_facts
 from rlvr.cluster.node_checks import (
+    DoubtError,
     SlowerError,
+    check_amd_vllm,
     check_compiler,
     check_driver,
     check_flashinfer,
+    check_gpu_memory,
     check_network,
 )
 from rlvr.cluster.node_facts import NodeFacts
 from rlvr.errors import RunError
+from rlvr.launch.estimate.limits import local_gpu_memory
 from tests.cluster.rig import REPOSITORY, RIGS, started
 
 NVIDIA_SMI = """#!/bin/sh
 case $1 in
   --query-gpu=name,driver_version) for gpu in 0 1; do echo "NVIDIA H100 80GB HBM3, {driver}"; done ;;
   --query-gpu=compute_cap) echo 9.0; echo 9.0 ;;
+  --query-gpu=memory.total) echo 81559; echo 81559 ;;
   *) exit 2 ;;
 esac
 """
@@ -66,6 +73,18 @@ class Machine:
 
     def driver(self, version):
         self.write("nvidia-smi", NVIDIA_SMI.format(driver=version))
+
+    def amd(self, gfx_target_version):
+        """Add a processor, two of AMD's GPUs and one that is another job's, as the kernel lists them."""
+        self.write("kfd", "")
+        self.write("nodes/0/properties", "cpu_cores_count 48\ngfx_target_version 0\n")
+        self.write("nodes/0/mem_banks/0/properties", f"size_in_bytes {2**40}\n")
+        for node in (1, 2):
+            self.write(
+                f"nodes/{node}/properties", f"simd_count 1216\ngfx_target_version {gfx_target_version}\n"
+            )
+            self.write(f"nodes/{node}/mem_banks/0/properties", f"heap_type 1\nsize_in_bytes {192 * 2**30}\n")
+        self.write("nodes/3/name", "")
 
     def library(self, name, source):
         command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", self.folder / name]
@@ -158,6 +177,71 @@ def test_other_reasons_why_torch_cannot_use_a_gpu(changes, message):
         check_driver(replace(HEALTHY, **changes))
 
 
+@pytest.fixture
+def amd_machine(machine, monkeypatch):
+    """A machine with AMD's GPUs. It is inspected in this process, where the kernel's folders can be moved."""
+    machine.amd(90402)
+    monkeypatch.setattr(node_facts, "AMD_TOPOLOGY", machine.folder / "nodes")
+    monkeypatch.setattr(node_facts, "AMD_DEVICE", machine.folder / "kfd")
+    monkeypatch.setattr(node_facts, "_note_nvidia_gpus", lambda _: None)
+
+    def find_spec(name):
+        return PathFinder.find_spec(name, [str(machine.folder)])
+
+    def inspect_here(*_):
+        PathFinder.invalidate_caches()
+        return [(["trainer", "vllm"], node_facts.inspect_node())]
+
+    monkeypatch.setattr(node_facts, "importlib", SimpleNamespace(util=SimpleNamespace(find_spec=find_spec)))
+    monkeypatch.setattr("rlvr.cli.doctor_gpus.inspect_here", inspect_here)
+    return machine
+
+
+def test_the_doctor_leads_from_a_cuda_install_to_a_rocm_one(amd_machine, doctor, monkeypatch):
+    status, output = doctor()
+    assert status == 0 and "SLOW GPUs: runs use the CPU. 2 x AMD gfx942, but torch" in output
+    status, output = doctor("device=cuda")
+    assert status == 1 and "2.14.0+cu130 is no ROCm build" in output
+
+    amd_machine.write("torch/version.py", "__version__ = '2.14.0+rocm7.2'\ncuda = None\nhip = '7.2.1'")
+    status, output = doctor()
+    assert status == 1 and "ok GPUs: 2 x AMD gfx942" in output and "FAIL vLLM: this is no ROCm" in output
+
+    amd_machine.write("vllm/_rocm_C.abi3.so", "")
+    amd_machine.write("amdsmi.py", "")
+    status, output = doctor()
+    assert status == 0 and "ok vLLM: it is built for ROCm" in output and "FlashInfer" not in output
+
+    amd_machine.amd(90010)
+    status, output = doctor()
+    assert status == 0 and "WARN vLLM: its sleep mode is not known to work on gfx90a" in output
+    assert "WARN" not in doctor("rollout.colocate=false", "rollout.replicas=1")[1]
+
+    for name in ("CUDA", "HIP", "ROCR"):
+        monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
+    assert local_gpu_memory() == 192 * 2**30
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "-1")
+    assert local_gpu_memory() is None
+
+
+def test_other_reasons_why_amds_gpus_cannot_be_used():
+    facts = NodeFacts(amd_gpus=["gfx942"], torch="2.14.0+rocm7.2", torch_hip="7.2.1", vllm_rocm=True)
+    with pytest.raises(RunError, match="cannot open /dev/kfd"):
+        check_driver(facts)
+    with pytest.raises(RunError, match=r"built for ROCm.*no such GPU"):
+        check_driver(replace(facts, amd_gpus=[]))
+    with pytest.raises(RunError, match="amdsmi"):
+        check_amd_vllm(facts, sleeps=True)
+
+
+def test_a_gpus_memory_is_held_against_the_preset():
+    l40s = NodeFacts(gpu_bytes=[46068 * 2**20])
+    assert "agrees" in check_gpu_memory(l40s, 48)
+    assert "set compute.gpu_memory_gb=45" in check_gpu_memory(l40s, None)
+    with pytest.raises(DoubtError, match="says 80"):
+        check_gpu_memory(l40s, 80)
+
+
 def test_what_has_a_fallback_is_slow_and_no_failure():
     with pytest.raises(SlowerError, match="module load gcc"):
         check_compiler(NodeFacts(compiler_error="there is none"), required=False)
@@ -215,6 +299,8 @@ def test_a_job_checks_every_node_and_an_old_driver_stops_the_trial(machine, tmp_
         assert not cluster.queue()
     assert len(set(re.findall(r"FAIL  GPUs on (\S+): .* driver 535.104.05", output))) == 2, output
     assert output.count("SLOW  NCCL between nodes") == 2
+    assert output.count("WARN  GPU memory") == 2  # The preset is for cards of 48 GB.
+    assert "ok    SLURM in the head wrapper: squeue answers" in output
     assert "trial run" not in output
 
 

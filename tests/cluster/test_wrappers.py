@@ -9,7 +9,7 @@ import pytest
 from rlvr.cluster.batch import Submission, sbatch_options
 from rlvr.cluster.config import ComputeConfig, SlurmUserConfig
 from rlvr.cluster.slurm import TIME_LIMIT_SIGNAL
-from rlvr.cluster.wrappers import in_container
+from rlvr.cluster.wrappers import in_container, wrapper_of
 from tests.cluster.rig import REPOSITORY, RIGS, job_id, logs
 from tests.launching import metrics, varied
 
@@ -56,6 +56,69 @@ def test_a_missing_environment_is_explained(script, cure):
     variables = os.environ | {"RLVR_VENV": "/nowhere", "RLVR_IMAGE": "/nowhere"}
     result = subprocess.run([script, "true"], env=variables, capture_output=True, text=True)
     assert result.returncode == 127 and cure in result.stderr
+
+
+@pytest.mark.container
+@pytest.mark.parametrize(
+    ("drivers", "flags"),
+    [("", []), ("nvidiactl", ["--nv"]), ("kfd", ["--rocm"]), ("kfd nvidiactl", ["--nv"])],
+)
+def test_the_container_gets_the_nodes_kind_of_gpu(drivers, flags, tmp_path):
+    (tmp_path / "apptainer").write_text('#!/bin/sh\necho "$@"')
+    (tmp_path / "apptainer").chmod(0o755)
+    variables = os.environ | {"RLVR_IMAGE": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    script = f"mount -t tmpfs none /dev && (cd /dev && touch null {drivers}) && {CONTAINER} true"
+    words = subprocess.check_output(
+        ["unshare", "--mount", "sh", "-c", script], env=variables, text=True
+    ).split()
+    assert [word for word in words if word in ("--nv", "--rocm")] == flags
+
+
+def test_a_launch_from_inside_an_image_runs_its_jobs_in_that_image(monkeypatch):
+    monkeypatch.delenv("RLVR_VENV", raising=False)
+    monkeypatch.setenv("RLVR_IMAGE", "rlvr.sif")
+    assert wrapper_of("head", ComputeConfig()) == "venv"
+    monkeypatch.setattr("rlvr.cluster.wrappers.in_container", lambda: True)
+    assert wrapper_of("head", ComputeConfig()) == "container"
+    assert wrapper_of("head", ComputeConfig(venv="/on/the/host")) == "venv"
+
+
+MOVE_SLURM = """
+mount -t tmpfs none /srv
+mkdir -p /srv/slurm/bin /srv/slurm/etc /srv/slurm/lib /srv/munge/lib /srv/munge/var/run/munge
+cp /usr/bin/sbatch /usr/bin/squeue /srv/slurm/bin
+cp -r /usr/lib/*/slurm-wlm /srv/slurm/lib/slurm
+cp /usr/lib/*/libmunge.so.2 /srv/munge/lib
+mount --bind /run/munge /srv/munge/var/run/munge
+grep -v AuthInfo "$SLURM_CONF" >/srv/slurm/etc/slurm.conf
+echo PluginDir=/srv/slurm/lib/slurm >>/srv/slurm/etc/slurm.conf
+echo AuthInfo=socket=/srv/munge/var/run/munge/munge.socket.2 >>/srv/slurm/etc/slurm.conf
+for usual in /run/munge /etc/slurm /usr/lib/*/slurm-wlm; do mount -t tmpfs none "$usual"; done
+mount --bind /dev/null /usr/lib/*/libmunge.so.2
+unset SLURM_CONF
+export PATH=/srv/slurm/bin:$PATH LD_LIBRARY_PATH=/srv/slurm/lib/slurm:/srv/munge/lib
+exec "$@"
+"""
+"""Runs a command where SLURM and munge are only in folders of their own, as Bon Echo has them under /opt."""
+
+
+@pytest.mark.slurm
+@pytest.mark.container
+def test_the_doctor_runs_squeue_in_the_image_where_slurm_has_a_folder_of_its_own(cluster, image, tmp_path):
+    moved = ["unshare", "--mount", "bash", "-ec", MOVE_SLURM, "bash"]
+    # With a flag for GPUs, the runtime mounts a folder of libraries of its own, which must not displace ours.
+    assert "JOBID" in cluster.run(*moved, CONTAINER, "squeue", RLVR_CONTAINER_FLAGS="--rocm", **image)
+
+    doctor = ["python", "-m", "rlvr", "doctor", "compute=killarney/l40s_1x", f"compute.scratch={tmp_path}"]
+    output = cluster.run(*moved, CONTAINER, *doctor, **image)
+    assert "ok    head wrapper: container has" in output
+    assert "ok    SLURM in the head wrapper: squeue answers" in output
+
+    lost = "compute.setup=['export SLURM_CONF=/dev/null']"
+    output = cluster.run(
+        sys.executable, *doctor[1:], "compute.wrappers.head=container", lost, status=1, **image
+    )
+    assert "FAIL  SLURM in the head wrapper: squeue fails there" in output
 
 
 def child():

@@ -17,6 +17,8 @@ LIBRARY_ERRORS = [
     "CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported at some other API call",
     "NCCL error in: NCCLUtils.cpp:77, unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'",
     "Triton Error [CUDA]: out of memory",
+    "HIP error: out of memory",
+    "CUDA error: HIPBLAS_STATUS_ALLOC_FAILED when calling `hipblasCreate(handle)`",
 ]
 
 

@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 
 from rlvr.cluster.config import ComputeConfig, expand_path
+from rlvr.cluster.devices import CUDA, HIP, ROCR, torch_is_for_amd
+from rlvr.cluster.node_facts import NodeFacts, note_amd_gpus
 from rlvr.config.schema import Config
 from rlvr.engines.config import ReplicaConfig, VllmConfig
 from rlvr.launch.estimate.needs import GIB
@@ -18,6 +20,8 @@ from rlvr.runs.directory import RunDirectory
 
 SLURM_UNITS = {"K": 2**10, "M": 2**20, "": 2**20, "G": 2**30, "T": 2**40}
 NVIDIA_SMI_SECONDS = 20
+NO_GPUS = ("", "-1")
+"""The values of a variable such as `CUDA_VISIBLE_DEVICES` that hide every GPU."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,13 @@ def asked_memory(compute: ComputeConfig) -> int | None:
 
 def local_gpu_memory() -> int | None:
     """Return the memory of this machine's largest GPU, without starting CUDA."""
-    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if torch_is_for_amd():
+        facts = NodeFacts()
+        if all(os.environ.get(name) not in NO_GPUS for name in (CUDA, HIP, ROCR)):
+            note_amd_gpus(facts)
+        return max(facts.gpu_bytes, default=None)
+
+    if not shutil.which("nvidia-smi") or os.environ.get(CUDA) in NO_GPUS:
         return None
 
     command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]

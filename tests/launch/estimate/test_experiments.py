@@ -85,7 +85,7 @@ def test_a_teacher_counts_on_the_ranks_or_in_its_own_jobs(estimate, run):
 def test_every_shipped_preset_of_a_cluster_knows_its_gpus():
     template = Template.find(GRPO)
     for name in set(template.choices("compute")) - {"local", "generic/gpu_1x"}:
-        assert validate(template.compose([f"compute={name}"])).compute.gpu_gb in (48, 80), name
+        assert validate(template.compose([f"compute={name}"])).compute.gpu_gb in (48, 80, 192), name
 
 
 def test_the_sizes_of_gpus_and_servers_do_not_change_which_run_a_command_finds():
