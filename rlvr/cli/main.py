@@ -15,6 +15,7 @@ from rlvr.cli.check import check
 from rlvr.cli.data import FORMS, data
 from rlvr.cli.doctor import doctor
 from rlvr.cli.evaluate import evaluate, try_task
+from rlvr.cli.init import init
 from rlvr.cli.new import new, templates
 from rlvr.cli.report import report
 from rlvr.cli.score import score
@@ -90,6 +91,27 @@ def make_parser() -> argparse.ArgumentParser:
         "overrides", nargs="*", help="as for a launch, such as model.name=RUN eval.samples=8"
     )
     command.set_defaults(function=evaluate)
+
+    command = commands.add_parser("init", help="write presets and a user.yaml for this SLURM cluster")
+    command.add_argument("-y", "--yes", action="store_true", help="write the files without asking")
+    command.add_argument("--account", help="the only account to charge (default: yours, where it may go)")
+    command.add_argument(
+        "--partition",
+        dest="partitions",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="use only this partition, even if it is hidden; it can be repeated",
+    )
+    command.add_argument("--scratch", metavar="FOLDER", help="for runs and downloads; all nodes must see it")
+    command.add_argument(
+        "--gpu-memory",
+        action="append",
+        default=[],
+        metavar="GPU=GB",
+        help="the memory of a GPU that SLURM does not tell, such as a100=80; it can be repeated",
+    )
+    command.set_defaults(function=init)
 
     command = commands.add_parser("doctor", help="check SLURM, GPUs, wrappers, the sandbox and Langfuse")
     command.add_argument("overrides", nargs="*", help="as for a launch, such as compute=killarney/l40s_1x")

@@ -113,7 +113,7 @@ def run(command: Sequence[str], text: str = "", explain: Callable[[str], str] | 
     name = "sbatch" if command[0] == "env" else command[0]
 
     # The user's default filters, such as SQUEUE_PARTITION, could hide our jobs.
-    filters = ("SQUEUE_", "SCANCEL_")
+    filters = ("SQUEUE_", "SCANCEL_", "SINFO_")
     environment = {key: value for key, value in os.environ.items() if not key.startswith(filters)}
     try:
         result = subprocess.run(

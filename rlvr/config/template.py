@@ -28,10 +28,15 @@ def shipped(name: str) -> Path:
     return package.parent / name
 
 
+def user_config_folder() -> Path:
+    """Return the folder of the user's own `user.yaml` and presets, which need not exist."""
+    config_home = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    return Path(config_home, "rlvr")
+
+
 def config_folders() -> list[Path]:
     """Return the folders of shared configs, the first of which wins: any of the user's, and the shipped."""
-    config_home = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
-    folders = [Path(config_home, "rlvr"), shipped("configs")]
+    folders = [user_config_folder(), shipped("configs")]
     return [folder for folder in folders if os.path.isdir(folder)]  # noqa: PTH112 - Path.is_dir can raise
 
 

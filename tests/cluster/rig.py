@@ -133,10 +133,13 @@ class SharedCluster:
 
 
 @contextmanager
-def started(accounting):
-    """Boot a cluster, with accounting ("dbd") or without ("none"). Its jobs all end with the block."""
+def started(accounting, site=""):
+    """Boot a cluster, with accounting ("dbd") or without ("none"). Its jobs all end with the block.
+
+    `site` is a file that gives it other GPUs, partitions and accounts, as `up.sh` describes.
+    """
     folder = Path(tempfile.mkdtemp(prefix="slurm-")) / "rig"  # short, for the database's socket
-    variables = os.environ | {"D": str(folder), "ACCT": accounting, "TASKPLUGIN": ""}
+    variables = os.environ | {"D": str(folder), "ACCT": accounting, "TASKPLUGIN": "", "SITE": str(site)}
     try:
         subprocess.run([RIGS / "slurm" / "up.sh"], env=variables, check=True)
         yield Cluster(folder)

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Throw-away 3-node SLURM (Debian 12: slurm-wlm slurmdbd munge mariadb-server) in private net+mount+pid
 # namespaces that hold only `lo`. Needs root. Usage: [D=dir] [ACCT=dbd|none] [TASKPLUGIN=task/affinity] up.sh
+# SITE=FILE replaces the functions site_* below, which name the cluster's GPUs, partitions and accounts.
 # Then: $D/in CMD (as root) or $D/as CMD (as the unprivileged user tester). Stop with down.sh.
 set -euo pipefail
 export D=${D:-${TMPDIR:-/tmp}/slurm-rig} ACCT=${ACCT:-dbd}
@@ -9,7 +10,7 @@ if [ "${1:-}" != inside ]; then
   [ -e "$D" ] && [ ! -e "$D/.scratch-slurm" ] && { echo "$D is not ours" >&2; exit 1; }
   rm -rf "$D"; mkdir -p "$D"/{etc,log,state,spool,dev,munge,db,home}; touch "$D/.scratch-slurm"
   # env -i: the daemons inherit nothing. The inner bash is pid 1: when it dies, every daemon and job dies.
-  env -i PATH=/usr/sbin:/usr/bin D="$D" ACCT="$ACCT" TASKPLUGIN="${TASKPLUGIN:-}" setsid unshare --net --mount --pid --fork --mount-proc --kill-child \
+  env -i PATH=/usr/sbin:/usr/bin D="$D" ACCT="$ACCT" TASKPLUGIN="${TASKPLUGIN:-}" SITE="${SITE:+$(realpath "$SITE")}" setsid unshare --net --mount --pid --fork --mount-proc --kill-child \
     bash "$(realpath "$0")" inside </dev/null >"$D/log/up.log" 2>&1 &
   echo $! >"$D/ns.pid"; P=$!
   for _ in $(seq 900); do [ -e "$D/ready" ] && break; kill -0 $P 2>/dev/null || break; sleep .1; done
@@ -32,13 +33,26 @@ mount -t tmpfs -o mode=755 tmpfs /run; mkdir /run/munge     # private /run: mung
 mungekey -c -k munge/key
 munged -F -f --key-file=$D/munge/key --seed-file=$D/munge/seed --pid-file=$D/munge/pid 2>log/munge.log &
 for n in 1 2 3; do for g in 0 1; do mknod dev/n$n-gpu$g c 1 3; done; done
-cat >etc/gres.conf <<E
+CLUSTER=lab
+site_gres() { cat <<E; }
 NodeName=n1 Name=gpu Type=l40s File=$D/dev/n1-gpu[0-1] Flags=nvidia_gpu_env
 NodeName=n2 Name=gpu Type=l40s File=$D/dev/n2-gpu[0-1] Flags=nvidia_gpu_env
 NodeName=n3 Name=gpu Type=a100 File=$D/dev/n3-gpu[0-1]
 E
+site_nodes() { cat <<E; }
+GresTypes=gpu
+NodeName=n1 NodeAddr=127.0.0.11 Port=17001 CPUs=64 RealMemory=2000000 Gres=gpu:l40s:2
+NodeName=n2 NodeAddr=127.0.0.12 Port=17002 CPUs=64 RealMemory=2000000 Gres=gpu:l40s:2
+NodeName=n3 NodeAddr=127.0.0.13 Port=17003 CPUs=64 RealMemory=2000000 Gres=gpu:a100:2
+PartitionName=low Nodes=ALL Default=YES PriorityTier=1
+PartitionName=high Nodes=ALL PriorityTier=10 PreemptMode=OFF
+E
+site_accounts() { sacctmgr -i add account lab; sacctmgr -i add user root tester account=lab; }
+site_limits() { :; } # The database knows of GPUs only once the controller is up.
+[ -z "$SITE" ] || . "$SITE"
+site_gres >etc/gres.conf
 cat >etc/slurm.conf <<E
-ClusterName=lab
+ClusterName=$CLUSTER
 SlurmctldHost=localhost
 SlurmUser=root
 StateSaveLocation=$D/state
@@ -55,17 +69,11 @@ SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=100
 SlurmdParameters=config_overrides
 ReturnToService=2
-GresTypes=gpu
 KillWait=5
 AuthInfo=cred_expire=5
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=n1 NodeAddr=127.0.0.11 Port=17001 CPUs=64 RealMemory=2000000 Gres=gpu:l40s:2
-NodeName=n2 NodeAddr=127.0.0.12 Port=17002 CPUs=64 RealMemory=2000000 Gres=gpu:l40s:2
-NodeName=n3 NodeAddr=127.0.0.13 Port=17003 CPUs=64 RealMemory=2000000 Gres=gpu:a100:2
-PartitionName=low Nodes=ALL Default=YES PriorityTier=1
-PartitionName=high Nodes=ALL PriorityTier=10 PreemptMode=OFF
 E
 case $ACCT in
 dbd)
@@ -81,11 +89,13 @@ dbd)
   until_ok mariadb-admin --no-defaults -S $D/db/sock ping
   slurmdbd -D 2>/dev/null &
   until_ok sacctmgr -n list cluster
-  sacctmgr -i add cluster lab; sacctmgr -i add account lab; sacctmgr -i add user root tester account=lab ;;
+  sacctmgr -i add cluster "$CLUSTER"; site_accounts ;;
 esac
+site_nodes >>etc/slurm.conf
 slurmctld -D -c 2>/dev/null &
 until_ok sh -c 'ss -ltn | grep -q :6817'
 for n in n1 n2 n3; do mkdir spool/$n; unshare --uts sh -c "hostname $n; exec slurmd -D -N $n" 2>/dev/null & done
-until_ok sh -c '[ "$(sinfo -h -p low -o %t:%D)" = idle:3 ]'
+until_ok sh -c '[ "$(sinfo -h -a -N -n n1,n2,n3 -o %t | sort -u)" = idle ]'
+site_limits
 touch ready
 while :; do sleep 3600 & wait $!; done
