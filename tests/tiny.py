@@ -5,6 +5,7 @@ import os
 import random
 import tempfile
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -90,8 +91,16 @@ def make_tokenizer():
 
 def make_model(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
+    config = AutoConfig.for_model(**{"model_type": family} | COMMON | FAMILIES[family] | changes)
     return AutoModelForCausalLM.from_config(config).eval()
+
+
+def slow_decay(model):
+    """Make a gated delta net's state last. At its random rate it fades at once, which would hide mistakes."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.fill_(-4)
+    return model
 
 
 def save_model(folder, family="llama", **changes):
@@ -126,6 +135,21 @@ def random_samples(groups=4, size=4, seed=0):
         pairs = zip([*replies, replies[0]], advantages, strict=True)
         samples += [sample(prompt, reply, a, group, episode) for episode, (reply, a) in enumerate(pairs)]
     return samples
+
+
+def forking_samples():
+    """Two groups with prompts longer than the delta rule's chunk, whose replies fork both early and late."""
+    tokens = partial(random.Random(0).choices, range(4, VOCABULARY))
+    prompt = tokens(k=70)
+    reply = tokens(k=80)
+    replies = [reply, reply[:2] + tokens(k=9), reply[:1] + tokens(k=3), reply[:75] + tokens(k=2), tokens(k=2)]
+    samples = [sample(prompt, each, 1.0 - 0.4 * number, 0, number) for number, each in enumerate(replies)]
+    other_prompt = tokens(k=90)
+    return [
+        *samples,
+        sample(other_prompt, tokens(k=6), 1.0, 1),
+        sample(other_prompt, tokens(k=4), -1.0, 1, 1),
+    ]
 
 
 def off_policy_samples():

@@ -154,7 +154,7 @@ def pack_rows(sequences: Sequence[Sequence[int]]) -> tuple[list[np.ndarray], lis
     paths: dict[int, np.ndarray] = {}
     length = 0
     for indices in group_by_leaf(arrays):
-        row = np.asarray(arrays[indices[-1]], dtype=np.int64)
+        row = np.asarray(arrays[indices[-1]]).astype(np.int64)  # A copy, since torch wants a writable array.
         path = np.arange(length, length + len(row))
         for index in indices:
             paths[index] = path[: len(arrays[index])]

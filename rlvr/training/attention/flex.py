@@ -112,7 +112,7 @@ class FlexAttention:
 @cache
 def _capping(cap: float, device: torch.device) -> Callable[..., Tensor]:
     """Return the `score_mod` that keeps scores softly between `-cap` and `cap`."""
-    # Compiled for any length, a Python float would become a symbol, which the kernel cannot take.
+    # A tensor is an input of the kernel. Compiled with dynamic shapes, a Python float would become a symbol.
     limit = torch.tensor(cap, dtype=torch.float32, device=device)
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
