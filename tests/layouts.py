@@ -34,7 +34,8 @@ LATENT = {
 }
 CONFIGS = FAMILIES | {
     "deepseek_v3": GROUPED_ROUTER | LATENT | {"num_key_value_heads": 8},
-    "glm4": {},
+    # Half of each of its key biases would have a gradient of 0. Adam turns the rounding there into steps.
+    "glm4": {"attention_bias": False},
     "glm4_moe": GROUPED_ROUTER | {"use_qk_norm": True},
     "gpt_oss": FAMILIES["gpt_oss"] | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},

@@ -46,9 +46,8 @@ class ModelSplitter:
         self._matrix_sharding = FSDPMeshInfo(mesh.matrices["fsdp"], shard_mesh_dim=0)
         self._expert_sharding = FSDPMeshInfo(mesh.experts["fsdp"], shard_mesh_dim=0)
 
-        # The plans have a `*` for the layer's number. A dense model has none for experts.
-        self._tensor_plan: Plan = model._expand_parallel_plan(model.tp_plan) if parallel.tensor > 1 else {}
-        self._expert_plan: Plan = model._expand_parallel_plan(model.ep_plan)
+        self._tensor_plan: Plan = _tensor_plan(model) if parallel.tensor > 1 else {}
+        self._expert_plan: Plan = model._expand_parallel_plan(model.ep_plan)  # A dense model's is empty.
 
         # This has a linear layer multiply plain tensors, which transformers does by itself only if it is
         # quantized. DTensor would plan each product anew for each new number of tokens, and keep the plans.
@@ -96,6 +95,17 @@ def is_experts(weight: Tensor) -> bool:
     return isinstance(weight, DTensor) and "expert" in (weight.device_mesh.mesh_dim_names or ())
 
 
+def _tensor_plan(model: Any) -> Plan:
+    """Return a model's plan for tensor parallelism, with a rule for each layer in place of its `*`."""
+    plan = dict(model.tp_plan)
+    # A norm of the queries or the keys sees only this rank's heads, so its gradient must be summed over the
+    # ranks. transformers' plan lacks that rule where the norms are an option, as in GLM-4.5.
+    for name, style in model.tp_plan.items():
+        if name.endswith((".q_proj", ".k_proj")) and style == "colwise":
+            plan.setdefault(name.removesuffix("proj") + "norm", "replicated_with_grad_allreduce")
+    return model._expand_parallel_plan(plan)
+
+
 def _tied_names(model: nn.Module) -> dict[str, str]:
     """Map each further name of a tied weight to its first name."""
     first_names = {weight: name for name, weight in model.named_parameters()}
@@ -122,6 +132,8 @@ def _check_fits(model: Any, parallel: ParallelConfig) -> None:
     if parallel.tensor > 1:
         if family not in TENSOR_FAMILIES:
             raise RunError(f"train.parallel.tensor cannot split a {family} model. Set it to 1.")
+        if family == "cohere" and config.use_qk_norm:  # It has a norm for each head, which no plan splits.
+            raise RunError("train.parallel.tensor cannot split a cohere model with use_qk_norm. Set it to 1.")
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         if heads % parallel.tensor:
             raise RunError(f"train.parallel.tensor must divide the {family} model's {heads} key-value heads.")
