@@ -12,6 +12,8 @@ from pathlib import Path
 
 DISK_FULL = ("No space left on device", "Disk quota exceeded")
 """A full disk is known by these texts, since torch and safetensors wrap it in errors without an errno."""
+DISK_AWAY = (errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN, errno.EACCES)
+"""How network disks fail for a while. An expired Kerberos ticket gives the last."""
 MAX_QUOTE_LENGTH = 200
 """How much of another error's message is quoted in one of ours."""
 
@@ -20,8 +22,33 @@ class RunError(Exception):
     """A problem that the user can mend. The message names the cause and the cure."""
 
 
-class LostError(RunError):
-    """A process that the run relies on is gone. This is the only `RunError` after which a job is requeued."""
+class TransientError(RunError):
+    """A failure that another attempt need not meet. After most other `RunError`s, a job is not requeued."""
+
+
+class LostError(TransientError):
+    """A process that the run relies on is gone."""
+
+
+class HangError(LostError):
+    """A backprop rank stands still, or waits for one that does."""
+
+
+class DamagedCheckpointError(RunError):
+    """A checkpoint cannot be loaded. Its arguments are the checkpoint's folder and the reason."""
+
+    @property
+    def checkpoint(self) -> Path:
+        """The folder `step-N`."""
+        return self.args[0]
+
+    @property
+    def finding(self) -> str:
+        """What is wrong, without the cure."""
+        return f"{self.checkpoint} is damaged ({self.args[1]})."
+
+    def __str__(self) -> str:
+        return f"{self.finding} Move it away to go on without it."
 
 
 class DiskFullError(RunError):
@@ -57,12 +84,13 @@ def first_line(error: BaseException) -> str:
 
 
 def damaged(checkpoint: Path, error: BaseException) -> RunError:
-    """Make the error for a checkpoint that cannot be read.
-
-    Moving it away is left to the user, since the disk may only be failing for now.
-    """
+    """Make the error for a checkpoint that cannot be read. A disk that is away says nothing about it."""
     reason = first_line(error)[:MAX_QUOTE_LENGTH]
-    return RunError(f"{checkpoint.resolve()} is damaged ({reason}). Move it away to go on without it.")
+    if isinstance(error, OSError) and error.errno in DISK_AWAY:
+        return TransientError(
+            f"{checkpoint.resolve()} cannot be read now ({reason}). Check the disk, and launch it again."
+        )
+    return DamagedCheckpointError(checkpoint.resolve(), reason)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -125,6 +153,8 @@ def renamed(keys: Mapping[str, str]) -> Iterator[None]:
     """
     try:
         yield
+    except DamagedCheckpointError:
+        raise  # It names no key.
     except RunError as error:
         for old, new in keys.items():
             error.args = (str(error).replace(old, new),)

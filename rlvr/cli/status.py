@@ -38,9 +38,9 @@ def describe(directory: RunDirectory, status: Status) -> str:
     if status.state != "new":
         parts.append(_progress(directory))
 
-    if status.state == "running" and status.children and slurm.available():
+    if status.is_live and status.children and slurm.available():
         for job, entry in slurm.queue(status.children).items():
-            if entry.where != "Dependency":  # That is the job which only waits to cancel the others.
+            if entry.where not in ("Dependency", "BeginTime"):  # Those are the reaper and the shrinker.
                 parts.append(f"its job {job}: {entry}")
 
     if status.state == "died":

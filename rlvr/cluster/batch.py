@@ -16,7 +16,7 @@ from rlvr.cluster.config import ComputeConfig, SlurmUserConfig
 from rlvr.cluster.wrappers import in_container
 from rlvr.errors import RunError
 
-JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "RLVR_HOST_")
+JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "RLVR_HOST_", "RLVR_START")
 """The variables of the job that we may be in, which a job submitted from it must not inherit.
 
 With the parent's memory, GPU or CPU-binding variables, the child's srun fails. With an array task's, the
@@ -63,7 +63,7 @@ def sbatch_options(
         "ntasks_per_node": 1,
         "cpus_per_task": cpus,
         "mem": f"{compute.memory_gb_per_gpu * compute.ranks_per_node}G",
-        "gres": _gres(compute),
+        "gres": gres_of(compute),
         "wckey": None,  # submitit would fill in a key of its own.
         "stderr_to_stdout": True,
         "srun_args": srun_args,
@@ -76,7 +76,7 @@ def sbatch_options(
     return options
 
 
-def _gres(compute: ComputeConfig) -> str | None:
+def gres_of(compute: ComputeConfig) -> str | None:
     """Return the value of `--gres`, or None for a job without GPUs."""
     if not compute.gpus_per_node:
         return None
@@ -87,20 +87,14 @@ def _gres(compute: ComputeConfig) -> str | None:
 
 def _additional_parameters(compute: ComputeConfig, *, requeue: bool) -> dict[str, Any]:
     """Return the options that submitit passes to sbatch as they are, the user's own among them."""
-    third_of_limit = compute.time_limit_minutes * 60 // 3
-    warning_seconds = min(compute.warning_seconds, third_of_limit)
-    parameters: dict[str, Any] = {"signal": f"{slurm.TIME_LIMIT_SIGNAL:d}@{warning_seconds}"}
+    parameters: dict[str, Any] = {"signal": f"{slurm.TIME_LIMIT_SIGNAL:d}@{compute.warning_ahead}"}
 
     # One of the two is always given, since the default differs from site to site.
     if requeue:
         parameters["requeue"] = True
     else:
         parameters["no_requeue"] = True
-
-    for key, value in compute.sbatch.items():
-        if value is not False:
-            parameters[key] = value
-    return parameters
+    return parameters | compute.sbatch
 
 
 @dataclass(frozen=True)
@@ -143,15 +137,21 @@ class Submission:
             raise RunError(self._explain_refusal(str(error))) from error
         return slurm.SlurmJob(job.job_id, self.options["job_name"], str(job.paths.stdout))
 
-    def submit_command(self, command: str) -> None:
-        """Queue a job that runs a shell command."""
-        slurm.run(self._sbatch_command(), self.script(command), self._explain_refusal)
+    def submit_command(self, command: str) -> str:
+        """Queue a job that runs a shell command, and return its id."""
+        self.logs.mkdir(0o700, parents=True, exist_ok=True)
+        answer = slurm.run(
+            [*self._sbatch_command(), "--parsable"], self.script(command), self._explain_refusal
+        )
+        return answer.split()[-1].partition(";")[0]  # A site's own notices may come first.
 
     def _executor(self) -> Any:
         """Make a submitit executor for this job, which calls sbatch in our way."""
         import submitit
 
         sbatch_command = self._sbatch_command
+        removed = [key for key, value in self.options["additional_parameters"].items() if value is False]
+        removed_lines = tuple(f"#SBATCH --{key.replace('_', '-')}=" for key in removed)
 
         class SlurmExecutor(submitit.SlurmExecutor):
             @classmethod
@@ -160,6 +160,11 @@ class Submission:
 
             def _make_submission_command(self, submission_file_path: Path) -> list[str]:
                 return [*sbatch_command(), str(submission_file_path)]
+
+            def _make_submission_file_text(self, command: str, uid: str) -> str:
+                # submitit has no way to leave out an option of its own, such as --signal.
+                lines = super()._make_submission_file_text(command, uid).split("\n")
+                return "\n".join(line for line in lines if not line.startswith(removed_lines))
 
         executor = SlurmExecutor(self.logs, python=self.python)
         executor.update_parameters(**self.options)
@@ -195,7 +200,7 @@ class Submission:
         options = self.options | self.options["additional_parameters"]
         overriding = {"SBATCH_OUTPUT", "SBATCH_ERROR"}  # submitit sets these options itself.
         for key, value in options.items():
-            if value is not None:
+            if value is not None and value is not False:
                 overriding.add(f"SBATCH_{VARIABLE_NAMES.get(key, key.upper())}")
 
         unset = []

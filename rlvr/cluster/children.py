@@ -1,13 +1,12 @@
-"""Jobs that the head job queues, such as vLLM replicas. None of them may outlive it.
+"""Jobs that the head job queues, such as vLLM replicas. They outlast its attempts, but never the job itself.
 
 SLURM does not tie one job to another, so the children share a name by which all can be cancelled at once.
-The name is new in each attempt of the head job, so that an old attempt never cancels a new one's children.
+Each stage and each attempt of the head takes over the children that it finds in the queue. Three things end
+them with the head job:
 
-A head job that ends in good order cancels them itself. Since it may be killed, three more things end them:
-
-1. The head's batch script cancels them as it exits. That fails if the node is lost.
+1. The head's batch script cancels them as it exits, unless it is requeued. That fails if the node is lost.
 2. A reaper, a tiny job that SLURM starts once the head has ended, cancels them. It may have to wait in the
-   queue, and it does not start if the head is requeued.
+   queue.
 3. A child ends by itself when the head's lease runs out. That cannot reach a child that is still queued.
 """
 
@@ -19,20 +18,22 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from rlvr.cluster import slurm
 from rlvr.cluster.batch import Submission, sbatch_options
+from rlvr.cluster.child_records import PREFIX, REAPER, SHRINKER, ChildRecord, ChildRecords, children_name
 from rlvr.cluster.config import ComputeConfig, SlurmUserConfig
 from rlvr.cluster.environment import prepare_node
-from rlvr.cluster.lease import wait_for_expiry
+from rlvr.cluster.lease import LEASE_FILE, wait_until_abandoned
 from rlvr.cluster.local import end_this_job
 from rlvr.errors import RunError
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
-PREFIX = "rlvr-child-of-"
-CANCEL_AT_EXIT = f"trap 'scancel --user=$UID --name={PREFIX}$SLURM_JOB_ID.${{SLURM_RESTART_COUNT:-0}}' EXIT"
-"""A line for the head's batch script. The name in it must be the one that `children_name` returns."""
+CANCEL_ALL = f"scancel --user=$UID --name={PREFIX}$SLURM_JOB_ID"
+"""A command for the head's batch script. The name in it must be the one that `children_name` returns."""
 REAP = "trap '' TERM; scancel --user=$UID --name=$SLURM_JOB_NAME"
 """The reaper's command. It has the children's name and so cancels itself too, which must not cut it short."""
 
@@ -42,24 +43,39 @@ POLL_BACKOFF = 10
 """The time between two looks at the queue is the time since the last submission, divided by this."""
 
 
-def children_name() -> str:
-    """Return the name that all the children of the current job attempt have."""
-    return f"{PREFIX}{slurm.JobAttempt.current()}"
+def one_cpu_job(partition: str | None, minutes: int, **sbatch: str) -> ComputeConfig:
+    """Return the resources of the smallest possible job."""
+    return ComputeConfig(
+        gpus_per_node=0,
+        cpus_per_gpu=1,
+        memory_gb_per_gpu=1,
+        partition=partition,
+        time_limit_minutes=minutes,
+        sbatch=dict(sbatch),
+    )
 
 
 def reaper_for(compute: ComputeConfig, user: SlurmUserConfig, logs: Path, head: str) -> Submission:
     """Describe the reaper: the smallest possible job, which starts when the job with id `head` has ended."""
-    smallest = ComputeConfig(
-        gpus_per_node=0,
-        cpus_per_gpu=1,
-        memory_gb_per_gpu=1,
-        partition=compute.partition,
-        time_limit_minutes=5,
-        sbatch={"dependency": f"afterany:{head}"},
-    )
-    options = sbatch_options(smallest, user, f"{PREFIX}{head}")
+    smallest = one_cpu_job(compute.partition, minutes=5, dependency=f"afterany:{head}")
+    options = sbatch_options(smallest, user, children_name(head))
     options["use_srun"] = False  # Its command is a line of shell, not a program.
     return Submission(options, "python3", logs)
+
+
+def submit_reaper(reaper: Submission, records: ChildRecords) -> None:
+    """Queue the reaper, or go on without one: some sites take no job without a GPU."""
+    try:
+        records.add(reaper.submit_command(REAP), ChildRecord(REAPER))
+    except RunError as error:
+        log.warning(f"If this job loses its node, its queued jobs will stay until they start. {error}")
+
+
+def cancel_replicas(launch_folder: Path) -> None:
+    """Cancel those of the current job's children that have GPUs."""
+    for job, record in ChildRecords(launch_folder).in_queue().items():
+        if record.slot not in (REAPER, SHRINKER):
+            slurm.run(["scancel", job])
 
 
 @dataclass(frozen=True)
@@ -69,6 +85,7 @@ class _ChildMain:
     function: Callable[[], None]
     lease: Path
     lease_seconds: float
+    head: slurm.SlurmJob
 
     def __call__(self) -> None:
         """Call the function, while a thread watches the lease."""
@@ -78,7 +95,7 @@ class _ChildMain:
 
     def _end_with_lease(self) -> None:
         """Wait for the lease to run out, and then kill this job."""
-        wait_for_expiry(self.lease, self.lease_seconds)
+        wait_until_abandoned(self.lease, self.lease_seconds, self.head)
         print("The head job is gone, so this job ends.", flush=True)
         end_this_job()
 
@@ -86,7 +103,8 @@ class _ChildMain:
 class ChildJob:
     """A child job as of the last look at the queue. It fits the `Job` protocol."""
 
-    def __init__(self, job: slurm.SlurmJob, cancel: Callable[[], object]) -> None:
+    def __init__(self, job: slurm.SlurmJob, cancel: Callable[[], object], note: dict[str, Any]) -> None:
+        self.note = note
         self.id = job.id
         self.log = Path(job.log)
         self.kill = cancel
@@ -98,62 +116,103 @@ class ChildJob:
         # A completing job has ended, and SLURM is only clearing up after it.
         self.running = entry is not None and entry.state != "COMPLETING"
 
-        if entry and entry.state in ("PENDING", "CONFIGURING"):
+        if entry and (entry.is_waiting or entry.state == "CONFIGURING"):
             self.waiting = f"job {self.id} is queued; {entry}"
         else:
             self.waiting = ""
 
 
 class Children:
-    """Submits the head job's children, follows them in the queue, and cancels them at the end.
+    """Submits the head job's children or takes them over, and follows them in the queue.
 
     SLURM's commands run in one thread. So a slow controller never blocks the event loop, and the commands
-    keep their order: the reaper is queued before any child, and the last cancellation comes after them all.
+    keep their order: the reaper is queued before any child.
 
     Args:
         reaper: The job from `reaper_for`. It is only submitted if there is a child.
-        lease: The file that the head job renews.
+        launch_folder: The folder with the lease that the driver renews, and the children's records.
         lease_seconds: How long a child goes on without a renewal.
     """
 
-    def __init__(self, reaper: Submission, lease: Path, lease_seconds: float) -> None:
+    def __init__(self, reaper: Submission, launch_folder: Path, lease_seconds: float) -> None:
         self._reaper = reaper
-        self._lease = lease
+        self._lease = launch_folder / LEASE_FILE
         self._lease_seconds = lease_seconds
+        self._records = ChildRecords(launch_folder)
+        self.folder = self._records.folder
+        """A private folder for the children's files, which every attempt of the head job can find."""
+
         self._name = children_name()
         self._jobs: list[ChildJob] = []
+        self._unclaimed: dict[str, ChildJob] | None = None
+        """By their slots, the jobs from before that nobody has asked for yet. None until they are known."""
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="slurm")
         self._poller: asyncio.Task[None] | None = None
         self._last_submission = 0.0
 
-    async def submit(self, submission: Submission, function: Callable[[], None]) -> ChildJob:
-        """Queue a job that calls `function`. The first call also queues the reaper."""
-        if not self._poller:
-            self._poller = asyncio.create_task(self._poll())
-            self._thread.submit(self._submit_reaper)
+    async def inherit(self, slot: str) -> ChildJob | None:
+        """Return the job that an earlier stage or attempt has left in a slot. Call this before `submit`."""
+        child = await self._in_thread(self._claim, slot)
+        if child:
+            self._follow(child)
+        return child
 
-        main = _ChildMain(function, self._lease, self._lease_seconds)
-        named = submission.named(self._name)
-        job = await asyncio.wrap_future(self._thread.submit(named.submit, main))
-        self._last_submission = time.monotonic()
+    async def submit(
+        self, slot: str, submission: Submission, function: Callable[[], None], note: dict[str, Any]
+    ) -> ChildJob:
+        """Queue a job that calls `function`. Whoever inherits it gets the `note`."""
+        main = _ChildMain(function, self._lease, self._lease_seconds, slurm.SlurmJob.current())
 
-        child = ChildJob(job, cancel=lambda: self._thread.submit(job.cancel))
-        self._jobs.append(child)
+        def submit_and_record() -> slurm.SlurmJob:
+            job = submission.named(self._name).submit(main)
+            self._records.add(job.id, ChildRecord(slot, job.log, note))
+            return job
+
+        child = self._child(await self._in_thread(submit_and_record), note)
+        self._follow(child)
         return child
 
     async def close(self) -> None:
-        """Cancel every child, and the reaper. A failure is not raised, since the batch script tries again."""
+        """Stop following the children. They stay, for the next stage or attempt."""
         if self._poller:
             self._poller.cancel()
-            self._thread.submit(slurm.cancel_named, self._name)
         self._thread.shutdown()
 
-    def _submit_reaper(self) -> None:
-        """Queue the reaper, or go on without one: some sites take no job without a GPU."""
-        try:
-            self._reaper.named(self._name).submit_command(REAP)
-        except RunError as error:
-            log.warning(f"If this job loses its node, its queued jobs will stay until they start. {error}")
+    async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function in the thread for SLURM's commands."""
+        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+    def _child(self, job: slurm.SlurmJob, note: dict[str, Any]) -> ChildJob:
+        """Make the handle of a job."""
+        return ChildJob(job, lambda: self._thread.submit(job.cancel), note)
+
+    def _follow(self, child: ChildJob) -> None:
+        """Keep a job's handle up to date."""
+        self._jobs.append(child)
+        self._last_submission = time.monotonic()
+        if not self._poller:
+            self._poller = asyncio.create_task(self._poll())
+
+    def _claim(self, slot: str) -> ChildJob | None:
+        """Take a slot's job from those that were there at the first call."""
+        if self._unclaimed is None:
+            self._unclaimed = self._take_stock()
+        return self._unclaimed.pop(slot, None)
+
+    def _take_stock(self) -> dict[str, ChildJob]:
+        """Find the newest job of each slot, cancel all others, and queue the reaper if there is none."""
+        self.folder.mkdir(exist_ok=True)
+        by_slot = {}
+        for job_id, record in reversed(self._records.in_queue().items()):
+            job = slurm.SlurmJob(job_id, self._name, record.log)
+            if record.slot and record.slot not in by_slot:
+                by_slot[record.slot] = self._child(job, record.note)
+            else:  # The head died between two of SLURM's commands.
+                job.cancel()
+
+        if REAPER not in by_slot:
+            submit_reaper(self._reaper, self._records)
+        return by_slot
 
     async def _poll(self) -> None:
         """Look at the queue often after a submission, and then less and less, to spare the controller."""
@@ -174,7 +233,7 @@ class Children:
         # A job that is submitted while we wait may be missing from the answer, and must not count as ended.
         jobs = list(self._jobs)
         try:
-            entries = await asyncio.wrap_future(self._thread.submit(slurm.queue, self._name))
+            entries = await self._in_thread(slurm.queue, self._name)
         except RunError as error:
             log.warning(error)  # A controller that is down says nothing about the jobs.
             return

@@ -48,6 +48,10 @@ class ComputeConfig(Section):
     """Machines in the job."""
     gpus_per_node: int = Field(default=1, ge=0)
     """Each GPU gets a backprop rank. With `device=cpu` the ranks are the same, but use no GPU."""
+    min_gpus: int | None = Field(default=None, ge=1)
+    """The fewest GPUs, on all nodes together, with which a job that has to wait may start instead."""
+    shrink_after_minutes: float = Field(default=10, gt=0)
+    """With `min_gpus`, about how long the job waits for all its GPUs before it asks for fewer."""
     gpu_type: str | None = None
     """As in `--gres=gpu:TYPE:COUNT`."""
     gpu_memory_gb: PositiveFloat | dict[str, PositiveFloat] | None = None
@@ -67,7 +71,7 @@ class ComputeConfig(Section):
     disk_delay_seconds: float = Field(default=60, ge=0)
     """The longest that one node takes to see what another did on the shared disk. NFS's default is 60."""
     hang_seconds: float = Field(default=600, ge=1)
-    """A backprop rank counts as lost if it is frozen, or holds the others up in an update, for so long."""
+    """A job's driver or a backprop rank is lost if it stands still, or holds others up, for so long."""
     sbatch: SbatchOptions = Field(default_factory=dict)
     """More options for sbatch, such as `{constraint: ib, exclude: node7}`. `false` removes one of ours."""
     setup: list[str] = Field(default_factory=list)
@@ -90,6 +94,27 @@ class ComputeConfig(Section):
         if self.scheduler == "local" and self.nodes > 1:
             raise ValueError("several nodes need SLURM. Choose a preset with compute=CLUSTER/PRESET")
         return self
+
+    @model_validator(mode="after")
+    def _check_min_gpus(self) -> Self:
+        """Refuse a range of GPUs that is empty, or that options of the user's own would overrule."""
+        if self.min_gpus is None or self.scheduler == "local":
+            return self
+        gpus = self.nodes * self.gpus_per_node
+        if self.min_gpus > gpus:
+            raise ValueError(f"min_gpus={self.min_gpus} is more than the job's {gpus} GPU(s). Lower it")
+        for option in self.sbatch:
+            if option.startswith(("gres", "gpus", "cpus", "mem", "ntasks")):
+                raise ValueError(
+                    f"min_gpus cannot shrink a job whose size sbatch.{option} sets. Remove either"
+                )
+        return self
+
+    @property
+    def warning_ahead(self) -> int:
+        """The seconds before the time limit at which SLURM is asked to send its warning."""
+        third_of_limit = self.time_limit_minutes * 60 // 3
+        return min(self.warning_seconds, third_of_limit)
 
     @property
     def gpu_gb(self) -> float | None:
@@ -115,18 +140,24 @@ class RequeueConfig(Section):
     """Whether the head job is queued again when it ends early. `requeue=on` and `requeue=off` set this."""
 
     enabled: bool = False
-    """Queue the job again after its time limit, preemption, a lost node or a crash."""
+    """Go on after the time limit, preemption, a crash, a freeze, a full disk or a damaged checkpoint."""
     max_attempts: int = Field(default=3, ge=1)
     """Give up after so many crashes or time limits without a new checkpoint."""
+    disk_wait_hours: float = Field(default=72, gt=0)
+    """Give up if a full disk has kept the run from a new checkpoint for so long."""
+    keep_replicas_minutes: float = Field(default=30, ge=0)
+    """How long replicas keep their GPUs, idle, for a head job that is on its way back."""
 
 
 class SlurmUserConfig(Section):
-    """The SLURM account and quality of service that a user's jobs are charged to."""
+    """What a user's jobs are charged to, and who hears of their end."""
 
     account: str | None = Field(default=None, strict=False, coerce_numbers_to_str=True)
     """As in `--account`."""
     qos: str | None = None
     """As in `--qos`."""
+    mail: str | None = Field(default=None, pattern=r"^\S+$")
+    """The address to which SLURM writes when a run has finished, is stopped or gives up."""
 
 
 class UserConfig(Section):

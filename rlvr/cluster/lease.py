@@ -1,4 +1,4 @@
-"""The lease: a file that the head job keeps rewriting, so that its children know when it is gone.
+"""The lease: a file that the driver keeps rewriting, to show its supervisor and its replicas that it runs.
 
 It works where nothing else does, since it needs neither the head's node nor the SLURM controller.
 """
@@ -9,29 +9,29 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rlvr.utils.files import write_text
+from rlvr.cluster.slurm import SlurmJob
+from rlvr.errors import RunError
+from rlvr.utils.files import write_despite_full_disk
 
-INTERVAL = 1.0
+LEASE_FILE = "lease"
+"""Its name in the launch's folder, where it outlasts each attempt of the job."""
+INTERVAL = 1
 """The seconds between two renewals, and between two looks at the lease."""
+ASK_SECONDS = 30
+"""While the lease is not renewed, SLURM is asked so often whether the head job is still there."""
 
 
 @contextmanager
-def renewed(lease: Path, check: Callable[[], None]) -> Iterator[None]:
-    """Keep renewing the lease for the length of the block, and call `check` before each renewal.
-
-    A thread does it, so that a busy event loop does not let the lease run out.
-    """
+def every_interval(function: Callable[[], None]) -> Iterator[None]:
+    """Keep calling a function during the block. A thread does it, since the event loop may be busy."""
     block_ended = threading.Event()
 
-    def renew() -> None:
-        while True:
-            check()
-            with suppress(OSError):  # The run reports a full disk itself.
-                write_text(lease, str(time.time()), durable=False)
-            if block_ended.wait(INTERVAL):
-                return
+    def repeat() -> None:
+        function()
+        while not block_ended.wait(INTERVAL):
+            function()
 
-    thread = threading.Thread(target=renew, daemon=True)
+    thread = threading.Thread(target=repeat, daemon=True)
     thread.start()
     try:
         yield
@@ -40,22 +40,40 @@ def renewed(lease: Path, check: Callable[[], None]) -> Iterator[None]:
         thread.join()
 
 
-def wait_for_expiry(lease: Path, seconds: float) -> None:
-    """Return once the lease has not changed for `seconds`, or its folder is gone.
+def renew(lease: Path) -> None:
+    """Rewrite the lease."""
+    write_despite_full_disk(lease, str(time.time()), durable=False)
 
-    The folder goes when the head job ends in good order, or when the run gets a new owner.
-    """
-    # The time in the file is never compared with ours, since the clocks of two nodes may differ. Counting
-    # our own looks also leaves out any time in which this process was frozen, or stuck on the disk.
-    last_text = ""
-    unchanged_seconds = 0.0
+
+class LeaseReader:
+    """Looks for renewals. The time in the file is never compared with ours, since clocks may differ."""
+
+    def __init__(self, lease: Path) -> None:
+        self._lease = lease
+        self._text = ""
+        self.has_changed()  # What an earlier attempt has left is no renewal.
+
+    def has_changed(self) -> bool:
+        """Tell whether the lease differs from the last look. One that cannot be read does not."""
+        before = self._text
+        with suppress(OSError):
+            self._text = self._lease.read_text()
+        return self._text != before
+
+
+def wait_until_abandoned(lease: Path, seconds: float, head: SlurmJob) -> None:
+    """Return once the lease has not changed for `seconds`, or sooner if the head job has left the queue."""
+    reader = LeaseReader(lease)
+    # Counting our own looks leaves out any time in which this process was frozen, or stuck on the disk.
+    unchanged_seconds = 0
     while unchanged_seconds < seconds:
-        unchanged_seconds += INTERVAL
-        with suppress(OSError):  # A lease that cannot be read counts as unchanged.
-            if not lease.parent.exists():
-                return
-            text = lease.read_text()
-            if text != last_text:
-                last_text = text
-                unchanged_seconds = 0.0
         time.sleep(INTERVAL)
+        if reader.has_changed():
+            unchanged_seconds = 0
+            continue
+
+        unchanged_seconds += INTERVAL
+        if unchanged_seconds % ASK_SECONDS == 0:
+            with suppress(RunError):  # A controller that is down says nothing about the head.
+                if not head.queue_entry():
+                    return

@@ -1,5 +1,6 @@
 """Jobs on this machine, through submitit's local executor. None outlives the process that started it."""
 
+import faulthandler
 import os
 import signal
 import threading
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from rlvr.cluster import stacks
 from rlvr.cluster.devices import CUDA, visible_gpu_variables
 
 FOREVER_MINUTES = 10 * 365 * 24 * 60
@@ -67,6 +69,7 @@ class _JobMain:
     def __call__(self) -> None:
         """Call the function, while a thread watches the owner."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        faulthandler.enable()  # for `LocalJob.abort`
 
         # submitit overwrites this variable with "", which hides the GPUs and makes vLLM expect Triton.
         os.environ.pop(CUDA, None)
@@ -124,6 +127,11 @@ class LocalJob:
         _kill(self._processes)
         while not self._job.done():
             time.sleep(EXIT_POLL_SECONDS)
+
+    def abort(self) -> None:
+        """Have the job, and all that it started, print their stacks into its log and end."""
+        self._remember_processes()
+        stacks.abort(self._processes - {self._controller})
 
     def _remember_processes(self) -> None:
         """Add to the job's known processes, which cannot be found any more once their parent has died."""

@@ -22,6 +22,7 @@ from rlvr.cluster.slurm import JobAttempt
 from rlvr.utils.files import read_json, write_text
 
 POLL_SECONDS = 0.5
+SECRET_FILE = "secret"
 
 
 class Job(Protocol):
@@ -101,9 +102,18 @@ class RemoteJob:
         """Withdraw the request. The node kills the job when it notices."""
         self._request.unlink(missing_ok=True)
 
+    def abort(self) -> None:
+        """Ask the node to have the job print its stacks and end."""
+        with suppress(OSError):  # On a full disk, the stacks could not be logged either.
+            self._request.with_suffix(".abort").touch()
+
     def _state(self) -> dict[str, Any]:
         """Read what the node last reported of the job, which is nothing before it has started."""
         return read_json(self._request.with_suffix(".json"))
+
+
+NodeJob = LocalJob | RemoteJob
+"""A job on one of the run's own nodes."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +127,7 @@ class Nodes:
     pythons: dict[str, str | None] = field(default_factory=dict)
     """For each kind of job that has a wrapper, the shell command for its Python."""
 
-    def start(self, kind: str, function: Callable[[], None], node: int, gpus: range | None = None) -> Job:
+    def start(self, kind: str, function: Callable[[], None], node: int, gpus: range | None = None) -> NodeJob:
         """Start a job.
 
         Args:
@@ -135,15 +145,16 @@ class Nodes:
         return RemoteJob(JobSpec(function, logs, python, gpus), _mailbox(self.live, node))
 
     def private_folder(self, kind: str) -> tuple[Path, str]:
-        """Make a folder that no earlier launch's job knows, with a new secret in its file `secret`.
+        """Make a folder in `live` that no earlier launch's job knows. Return it and its new secret."""
+        return private_folder(self.live, kind)
 
-        Returns:
-            The folder and the secret.
-        """
-        folder = Path(tempfile.mkdtemp(prefix=f"{kind}-", dir=self.live))
-        secret = secrets.token_urlsafe(32)
-        write_text(folder / "secret", secret, private=True)
-        return folder, secret
+
+def private_folder(parent: Path, kind: str) -> tuple[Path, str]:
+    """Make a folder for a kind of job, with a new secret in its `SECRET_FILE`. Return the two."""
+    folder = Path(tempfile.mkdtemp(prefix=f"{kind}-", dir=parent))
+    secret = secrets.token_urlsafe(32)
+    write_text(folder / SECRET_FILE, secret, private=True)
+    return folder, secret
 
 
 def serve_node(node: int, live: Path) -> None:
@@ -158,6 +169,11 @@ def serve_node(node: int, live: Path) -> None:
             for request in requests - jobs.keys():
                 spec = pickle.loads(request.read_bytes())
                 jobs[request] = LocalJob(spec)
+
+            for wish in mailbox.glob("*.abort"):
+                job = jobs.get(wish.with_suffix(".request"))
+                if job and job.running:
+                    job.abort()
 
             for request, job in jobs.items():
                 if request in requests:

@@ -8,10 +8,15 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from rlvr.errors import RunError
+
+T = TypeVar("T")
 
 TIME_LIMIT_SIGNAL = signal.SIGWINCH
 """The signal by which SLURM warns a job of its time limit.
@@ -20,26 +25,46 @@ It reaches every process of the job. submitit's usual SIGUSR2 would kill vLLM an
 container image. SIGURG is as harmless as this one, but Apptainer does not pass it on.
 """
 COMMAND_SECONDS = 120
+RETRY_SECONDS = (1, 2, 5, 10, 30, *[60] * 30)
+"""The pauses between the tries of a command that must not fail. They outlast a restart of the controller."""
+
+QUEUED_STATES = ("PENDING", "REQUEUED", "REQUEUE_FED")
+HELD_STATES = ("REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
+SUSPENDED_STATES = ("SUSPENDED", "STOPPED")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class JobAttempt:
-    """One start of a SLURM job. A requeued job keeps its id, so the id alone does not tell them apart."""
+    """One start of a SLURM job's driver. A requeued job keeps its id, so that does not tell them apart."""
 
     job: str
     """The job's id. Empty outside SLURM."""
     restart: int
     """How often the job had been requeued before this start."""
+    start: int = 0
+    """How often its batch script had started the driver since then."""
 
     @classmethod
     def current(cls) -> "JobAttempt":
         """Return the attempt that this process is part of."""
-        job = os.environ.get("SLURM_JOB_ID", "")
-        restart = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        return cls(job, restart)
+        return cls.of(os.environ)
+
+    @classmethod
+    def of(cls, variables: Mapping[str, str]) -> "JobAttempt":
+        """Return the attempt that a process with these environment variables is part of."""
+        job = variables.get("SLURM_JOB_ID", "")
+        restart = int(variables.get("SLURM_RESTART_COUNT", 0))
+        start = int(variables.get("RLVR_START", 0))
+        return cls(job, restart, start)
+
+    def is_running(self) -> bool:
+        """Ask SLURM whether the job runs, and has not been requeued since this attempt started."""
+        fields = "--Format=jobid,state,restartcnt"
+        output = run(["squeue", "--noheader", "--all", f"--user={os.getuid()}", fields])
+        return [self.job, "RUNNING", str(self.restart)] in [line.split() for line in output.splitlines()]
 
     def __str__(self) -> str:
-        return f"{self.job}.{self.restart}"
+        return f"{self.job}.{self.restart}.{self.start}"
 
 
 @dataclass(frozen=True)
@@ -53,9 +78,21 @@ class QueueEntry:
     seconds_left: float
     """Until the time limit. Infinite if there is none."""
 
+    @property
+    def is_held(self) -> bool:
+        """Whether the job stays in the queue until somebody releases it."""
+        return self.state in HELD_STATES or (self.state == "PENDING" and "held" in self.where.lower())
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the job has yet to start, to start again, or to go on."""
+        return self.state in (*QUEUED_STATES, *HELD_STATES, *SUSPENDED_STATES)
+
     def __str__(self) -> str:
-        if self.state == "PENDING":
-            return f"SLURM's reason: {self.where}"
+        if self.state in HELD_STATES:
+            return f"SLURM's reason: {self.state}"
+        if self.state in QUEUED_STATES:
+            return f"SLURM's reason: {self.where or self.state}"
         return f"{self.state.lower()} on {self.where}"
 
 
@@ -67,6 +104,11 @@ class SlurmJob:
     name: str
     log: str
     """The path of the job's output."""
+
+    @classmethod
+    def current(cls) -> "SlurmJob":
+        """Return the job that this process is part of, without its log."""
+        return cls(os.environ["SLURM_JOB_ID"], os.environ["SLURM_JOB_NAME"], log="")
 
     def queue_entry(self) -> QueueEntry | None:
         """Ask SLURM for the job's state. Return None once it has left the queue."""
@@ -97,6 +139,31 @@ def queue(name: str) -> dict[str, QueueEntry]:
 def cancel_named(name: str) -> None:
     """Cancel all of this user's jobs that have a name."""
     run(["scancel", f"--user={os.getuid()}", f"--name={name}"])
+
+
+def postpone(job: str, seconds: float) -> None:
+    """Have a queued job start no sooner than in `seconds`."""
+    run(["scontrol", "update", f"JobId={job}", f"StartTime=now+{seconds:.0f}"])
+
+
+def requeue_this_job(delay: float = 0) -> None:
+    """Have SLURM end the current job and queue it again, to start no sooner than in `delay` seconds."""
+    # SLURM sends this to all of the job's processes at once, and the commands below inherit the setting.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    job = JobAttempt.current().job
+    patiently(lambda: run(["scontrol", "requeue", job]))
+    if delay:
+        with suppress(RunError):  # It then starts after SLURM's own delay of two minutes.
+            postpone(job, delay)
+
+
+def patiently(ask: Callable[[], T]) -> T:
+    """Call a function that runs SLURM's commands, again and again for half an hour if they fail."""
+    for seconds in RETRY_SECONDS:
+        with suppress(RunError):
+            return ask()
+        time.sleep(seconds)
+    return ask()
 
 
 def run(command: Sequence[str], text: str = "", explain: Callable[[str], str] | None = None) -> str:

@@ -71,6 +71,11 @@ class Config(RewardConfig):
         return sections
 
     @property
+    def keep_last(self) -> int:
+        """How many of the newest checkpoints are kept. Without a person, a run needs one to fall back on."""
+        return max(self.checkpoint.keep_last, 2 if self.requeue.enabled else 1)
+
+    @property
     def supervised(self) -> bool:
         """Whether the run learns from stored answers, as SFT and DPO do, and rolls nothing out."""
         return self.algorithm.source != "rollouts"

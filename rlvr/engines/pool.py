@@ -132,11 +132,11 @@ class Pool(Engine):
         return {server.name: server.gpus for server in self.servers if server.is_up and not server.colocated}
 
     async def close(self) -> None:
-        """Kill the servers, and fail the calls that are left."""
+        """Kill the servers or hand them on, and fail the calls that are left."""
         self._record_failure(RunError("The servers have been shut down."))
         self._changed.send()
         for task in self._tasks:
-            task.cancel()  # A supervisor kills its server as it ends.
+            task.cancel()  # A supervisor lets go of its server as it ends.
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def wait_until_up(self) -> None:

@@ -22,7 +22,7 @@ from rlvr.engines.config import VllmConfig
 from rlvr.engines.vllm_client import RefusedError, ServerError, VllmClient
 from rlvr.engines.watchdog import Server, wait_until_up, watch
 from rlvr.engines.weights import Weights, WrongWeightsError, deleted_weights_error
-from rlvr.errors import LostError, RunError
+from rlvr.errors import LostError, RunError, TransientError
 from rlvr.utils.concurrency import Signal, all_of, unless_failed
 
 log = logging.getLogger(__name__)
@@ -176,7 +176,7 @@ class PoolServer:
         Raises:
             LostError: It has been replaced `max_restarts` times in a row.
             WrongWeightsError: It refused its weights, or their files are gone.
-            RunError: A colocated server failed at its first start.
+            TransientError: A colocated server failed at its first start.
         """
         losses = 0
         while True:
@@ -208,7 +208,7 @@ class PoolServer:
         tail = f"\n{log_tail(self._log_file)}" if self._log_file else ""
 
         if not self._replaceable:
-            raise RunError(f"{what} {advice}{tail}") from error
+            raise TransientError(f"{what} {advice}{tail}") from error
         if losses > self._config.max_restarts:
             raise LostError(f"{what} It has used up {section}.vllm.max_restarts. {advice}{tail}") from error
 
@@ -232,8 +232,13 @@ class PoolServer:
         process = None
         try:
             process = await self._start(first_weights)
+            if process.inherited:
+                log.info(f"{self.name} is taken over from before.")
+                self._replaceable = True  # Its settings have worked.
             url = await wait_until_up(process, self._config, self._report_wait)
             self.client = VllmClient(url, process.secret, self._config, first_weights)
+            if process.inherited:
+                self.client.take_over(asleep=process.asleep)
             self._up_since = time.monotonic()
             self.wait_reason = ""
             log.info(f"{self.name} is up.")
@@ -242,8 +247,21 @@ class PoolServer:
             # A loss shows in one of three ways: a control route fails, the watchdog raises, or a call fails.
             work = [self._follow_target(self.client), watch(process, self.client, self._config)]
             await unless_failed(self._call_failure, all_of(work))
+        except asyncio.CancelledError:  # The pool is closing.
+            if process and self._hand_on(process):
+                process = None
+            raise
         finally:
             await self._end_process(process)
+
+    def _hand_on(self, process: Server) -> bool:
+        """Leave the process for a later stage or attempt if that can use it, and tell whether it was left."""
+        asleep = self.state == "steady" and self.client is not None and self.client.asleep
+        in_the_trainers_way = self.colocated and not asleep
+        if not process.keep or in_the_trainers_way:
+            return False
+        process.keep(asleep)
+        return True
 
     async def _end_process(self, process: Server | None) -> None:
         """Kill the process, if one was started, and send its calls back to the pool."""

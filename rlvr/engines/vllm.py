@@ -6,7 +6,8 @@ here: each `PoolServer` gets a function that starts its process, and calls that 
 
 import logging
 import secrets
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ from typing import Any
 import torch
 
 from rlvr.cluster.batch import Submission
-from rlvr.cluster.children import Children
+from rlvr.cluster.children import ChildJob, Children
 from rlvr.cluster.node_checks import AMD_SLEEPERS, WITHOUT_SLEEP
-from rlvr.cluster.nodes import Nodes
+from rlvr.cluster.nodes import SECRET_FILE, Nodes, private_folder
 from rlvr.engines.config import PolicyVllmConfig, TeacherVllmConfig, VllmConfig
-from rlvr.engines.pool_server import PoolServer, StartProcess
+from rlvr.engines.kept_servers import KeptServers
+from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.vllm_client import BASE_NAME
 from rlvr.engines.vllm_server import TRANSFER_BACKEND, VllmServer
 from rlvr.engines.watchdog import Server
@@ -55,6 +57,8 @@ class VllmServers:
     """The kind of job, which names the folder of its logs."""
     returns_experts: bool = False
     """Whether the servers say which experts each token was routed to, for router replay."""
+    kept: KeptServers | None = None
+    """Has the servers that the stage before has left on the run's own nodes."""
 
     def colocated(self, config: VllmConfig) -> list[PoolServer]:
         """Return a server for each tensor-parallel group of the trainer's GPUs."""
@@ -67,7 +71,7 @@ class VllmServers:
         for node in range(compute.nodes):
             for first_gpu in first_gpus:
                 name = f"{self.name} on GPU {first_gpu} of node {node}" if several else self.name
-                start = partial(self._start_in_head_job, config, node, first_gpu, colocated=True)
+                start = partial(self._start_in_head_job, name, config, node, first_gpu, colocated=True)
                 servers.append(PoolServer(name, start, config, colocated=True, node=node))
         return servers
 
@@ -75,13 +79,12 @@ class VllmServers:
         self, config: VllmConfig, number: int, children: Children, job: Submission
     ) -> list[PoolServer]:
         """Return `number` replicas, each a SLURM job like `job` that is submitted through `children`."""
-
-        async def start(weights: Weights) -> Server:
-            server = self._describe_server(config, weights, remote=True, colocated=False)
-            submitted = await children.submit(job, server)
-            return Server(submitted, server.heartbeat_file, self._secret)
-
-        return [self._replica(index, start, config) for index in range(number)]
+        servers = []
+        for index in range(number):
+            name = self._replica_name(index)
+            start = partial(self._start_as_job, name, config, children, job)
+            servers.append(PoolServer(name, start, config, colocated=False))
+        return servers
 
     def local(self, config: VllmConfig, number: int, skip: int = 0) -> list[PoolServer]:
         """Return `number` replicas on this machine, on the GPUs after the trainer's and `skip` more."""
@@ -96,8 +99,9 @@ class VllmServers:
         servers = []
         for index in range(number):
             first_gpu = gpus_taken + index * config.tensor_parallel
-            start = partial(self._start_in_head_job, config, DRIVER_NODE, first_gpu, colocated=False)
-            servers.append(self._replica(index, start, config))
+            name = self._replica_name(index)
+            start = partial(self._start_in_head_job, name, config, DRIVER_NODE, first_gpu, colocated=False)
+            servers.append(PoolServer(name, start, config, colocated=False))
         return servers
 
     def _warn_of_sleep_on_amd(self) -> None:
@@ -108,38 +112,69 @@ class VllmServers:
         if not architecture.startswith(AMD_SLEEPERS):
             log.warning(f"vLLM's sleep mode is not known to work on {architecture}. {WITHOUT_SLEEP}")
 
-    def _replica(self, index: int, start: StartProcess, config: VllmConfig) -> PoolServer:
-        """Return the replica with this index. Messages count replicas from 1."""
-        return PoolServer(f"{self.name} replica {index + 1}", start, config, colocated=False)
+    def _replica_name(self, index: int) -> str:
+        """Return the name of the replica with this index. Messages count replicas from 1."""
+        return f"{self.name} replica {index + 1}"
 
     @cached_property
     def _folder_and_secret(self) -> tuple[Path, str]:
-        """The folder for these servers' heartbeats, and their secret. Both are made on first use."""
+        """The folder for the heartbeats of servers on the run's nodes, and their secret, from first use."""
         return self.nodes.private_folder(self.kind)
 
-    @property
-    def _secret(self) -> str:
-        """The bearer token of all these servers."""
-        _, secret = self._folder_and_secret
-        return secret
-
     async def _start_in_head_job(
-        self, config: VllmConfig, node: int, first_gpu: int, weights: Weights, *, colocated: bool
+        self, name: str, config: VllmConfig, node: int, first_gpu: int, weights: Weights, *, colocated: bool
     ) -> Server:
-        """Start a process on a node that the run already has, on consecutive GPUs from `first_gpu`."""
-        server = self._describe_server(config, weights, remote=node != DRIVER_NODE, colocated=colocated)
-        gpus = None
-        if self.nodes.compute.gpus_per_node:
-            gpus = range(first_gpu, first_gpu + config.tensor_parallel)
+        """Get a process on a node that the run already has, on consecutive GPUs from `first_gpu`."""
+        folder, secret = self._folder_and_secret
+        wanted = self._describe_server(
+            config, weights, folder, remote=node != DRIVER_NODE, colocated=colocated
+        )
+        flags = str(wanted.flags)
 
-        log.info(f"Starting a vLLM server, with its log in {self.nodes.logs / self.kind}")
-        job = self.nodes.start(self.kind, server, node, gpus)
-        return Server(job, server.heartbeat_file, self._secret)
+        server = self.kept.take(name, flags) if self.kept else None
+        if not server:
+            gpus = None
+            if self.nodes.compute.gpus_per_node:
+                gpus = range(first_gpu, first_gpu + config.tensor_parallel)
+            log.info(f"Starting a vLLM server, with its log in {self.nodes.logs / self.kind}")
+            server = Server(self.nodes.start(self.kind, wanted, node, gpus), wanted.heartbeat_file, secret)
+
+        if not self.kept:
+            return server
+        return replace(server, keep=partial(self.kept.keep, name, server, flags))
+
+    async def _start_as_job(
+        self, name: str, config: VllmConfig, children: Children, job: Submission, weights: Weights
+    ) -> Server:
+        """Get a replica's job: the one that an earlier stage or attempt has queued, or else a new one."""
+        child = await children.inherit(name)
+        if child:
+            server = _server_of(child, inherited=True)
+            heartbeat = await server.read_heartbeat()
+            is_up = heartbeat and heartbeat.url
+            # The weights that it was to start on have gone with the stage or the attempt that published them.
+            if is_up or not child.note["starts_on_published"]:
+                return server
+            child.kill()
+
+        # Unlike the run's `live/`, this folder is still there for a job that starts after a requeue.
+        folder, _ = private_folder(children.folder, self.kind)
+        if weights.blank:
+            weights = replace(weights, blank=shutil.copytree(weights.blank, folder / "model"))
+        wanted = self._describe_server(config, weights, folder, remote=True, colocated=False)
+        note = {
+            "heartbeat": str(wanted.heartbeat_file),
+            "starts_on_published": wanted.model.is_relative_to(self.nodes.live),
+        }
+        return _server_of(await children.submit(name, job, wanted, note), inherited=False)
 
     def _describe_server(
-        self, config: VllmConfig, weights: Weights, *, remote: bool, colocated: bool
+        self, config: VllmConfig, weights: Weights, folder: Path, *, remote: bool, colocated: bool
     ) -> VllmServer:
-        """Return the job that runs one vLLM process, for the weights that are wanted when it is asked for."""
+        """Return the job that runs one vLLM process, for the weights that are wanted when it is asked for.
+
+        `folder` has its secret, and gets its heartbeats.
+        """
         if weights.lora_rank:
             model = self.base
         elif weights.blank:
@@ -152,11 +187,10 @@ class VllmServers:
         if isinstance(config, TeacherVllmConfig):
             flags["max_logprobs"] = -1  # vLLM's default would refuse a top-k above 20.
 
-        folder, _ = self._folder_and_secret
         return VllmServer(
             model=model,
             flags=flags,
-            secret_file=folder / "secret",
+            secret_file=folder / SECRET_FILE,
             # Each process has a new file, so that a replacement is never looked for at the old address.
             heartbeat_file=folder / f"heartbeat-{secrets.token_hex(4)}.json",
             remote=remote,
@@ -201,6 +235,13 @@ class VllmServers:
         if weights.blank:
             flags["load_format"] = "dummy"  # It gets its weights once it is up, like every later version.
         return flags
+
+
+def _server_of(child: ChildJob, *, inherited: bool) -> Server:
+    """Return the handle on a replica's job. Keeping one takes nothing, since the queue remembers it."""
+    heartbeat = Path(child.note["heartbeat"])
+    secret = heartbeat.with_name(SECRET_FILE).read_text()
+    return Server(child, heartbeat, secret, inherited, keep=lambda _: None)
 
 
 def _max_lora_rank(rank: int) -> int:

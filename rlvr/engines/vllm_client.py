@@ -74,6 +74,8 @@ class VllmClient:
         self._config = config
         self._model_name = BASE_NAME
         self._paused = False
+        self._inherited = False
+        """Whether the server may have what another client left: an adapter, or half an update."""
         self._sleep_level = OFFLOAD_WEIGHTS if first.kept_in_sleep else DROP_WEIGHTS
         self._http = aiohttp.ClientSession(
             url,
@@ -81,6 +83,14 @@ class VllmClient:
             # aiohttp's default of 100 connections would cap the batch, and queue a pause behind the calls.
             connector=aiohttp.TCPConnector(limit=0),
         )
+
+    def take_over(self, *, asleep: bool) -> None:
+        """Take note that the server has served an earlier stage or attempt of the run."""
+        self.asleep = asleep
+        self._paused = asleep
+        self._inherited = True
+        if self.loaded and not self.loaded.frozen:
+            self.loaded = None
 
     async def sample(self, request: Request) -> Completion:
         """Sample a completion. If `sleep`, `load` or `close` cuts it short, return the tokens that came."""
@@ -135,6 +145,7 @@ class VllmClient:
         self.loaded = weights
         self.asleep = False
         self._paused = False
+        self._inherited = False
         return report
 
     async def tokens_so_far(self, seconds: float) -> float | None:
@@ -174,8 +185,9 @@ class VllmClient:
         report = {}
         if weights.from_trainer:
             report = await self._call_workers("receive_adapter", update_info=weights.update_info(node))
-        if self._model_name != BASE_NAME:
-            await self._control("/v1/unload_lora_adapter", {"lora_name": self._model_name})
+        for name in await self._served_names():
+            if name != BASE_NAME:
+                await self._control("/v1/unload_lora_adapter", {"lora_name": name})
 
         # Under a new name, nothing that the last adapter computed can be reused.
         self._model_name = f"{BASE_NAME}-{weights.version}"
@@ -183,11 +195,20 @@ class VllmClient:
         await self._control("/v1/load_lora_adapter", adapter, slow=True)
         return report
 
+    async def _served_names(self) -> list[str]:
+        """Return the names that requests may give, of which any but `BASE_NAME` is an adapter's."""
+        if not self._inherited:
+            return [self._model_name]
+        reply = await self._control("/v1/models", method="GET")
+        return [model["id"] for model in orjson.loads(reply)["data"]]
+
     async def _update_weights(self, weights: Weights, node: int) -> dict[str, Any]:
         """Replace all weights through vLLM's weight-transfer routes. Return the server's report.
 
         In each worker, those routes call `vllm_worker.VerifiedTransferEngine`.
         """
+        if self._inherited:
+            await self._call_workers("forget_updates")
         await self._control("/start_weight_update", slow=True)
         await self._control("/update_weights", {"update_info": weights.update_info(node)}, slow=True)
         await self._control("/finish_weight_update", {"weight_version": str(weights.version)}, slow=True)

@@ -13,7 +13,7 @@ import copy
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -351,6 +351,16 @@ class WorkerExtension(_Base):
     def weight_update_report(self: Any) -> dict[str, Any]:
         """Return the fields of the last update's `Report`."""
         return vars(self.weight_transfer_engine.report)
+
+    def forget_updates(self: Any) -> None:
+        """Get ready for the updates of a new driver, which may have gone back to an older checkpoint.
+
+        Its differences must never be applied to the last driver's weights, even if the versions match.
+        """
+        if self._weight_update_active:  # The last driver died in the middle of one.
+            with suppress(RuntimeError):  # The update has loaded nothing, and vLLM ends it all the same.
+                self.finish_weight_update()
+        self.weight_transfer_engine.shutdown()
 
     def receive_adapter(self: Any, update_info: dict[str, Any]) -> dict[str, Any]:
         """Read and check a LoRA adapter, for the `/v1/load_lora_adapter` that follows.

@@ -32,6 +32,12 @@ class Server:
     """The file that the job keeps rewriting. Once vLLM listens, it has the address."""
     secret: str
     """The bearer token that all of its routes require."""
+    inherited: bool = False
+    """Whether an earlier stage or attempt asked for it. Nothing is then known of the weights that it has."""
+    asleep: bool = False
+    """Whether it was asleep when it was inherited."""
+    keep: Callable[[bool], None] | None = None
+    """Leaves it for a later stage or attempt, given whether it sleeps. None if nobody would take it."""
 
     async def read_heartbeat(self) -> Heartbeat | None:
         """Return the latest heartbeat, or None before the first."""

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlvr.errors import RunError
+from rlvr.errors import TransientError
 from rlvr.training.weight_sync.manifest import ADAPTER_FILE, MANIFEST_FILE, WEIGHTS_FILE
 
 REFUSAL = "[weights refused]"
 """A server puts this on both sides of its reason, which reaches the driver inside vLLM's own message."""
 
 
-class WrongWeightsError(RunError):
-    """A server found a tensor missing or wrong. Another server would find the same, so the run stops."""
+class WrongWeightsError(TransientError):
+    """A server found a tensor missing or wrong. Another server would find the same, so the attempt ends."""
 
 
 @dataclass(frozen=True)

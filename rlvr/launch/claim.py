@@ -12,7 +12,7 @@ from typing import Any
 
 from rlvr.cluster import slurm
 from rlvr.config.schema import validate
-from rlvr.errors import RunError
+from rlvr.errors import DamagedCheckpointError, RunError
 from rlvr.runs.changes import check_changes, without_secrets
 from rlvr.runs.ownership import owned, take_over
 from rlvr.runs.provenance import describe_code
@@ -65,7 +65,7 @@ def _check_and_record(plan: Plan, status: Status) -> bool:
         step = saved_steps[-1]
         changes = _check_resume(plan, step, config, identity, code)
 
-        is_last = plan.config.train.steps in (step, plan.checkpoints.read(step).ended_early_of)
+        is_last = plan.config.train.steps in (step, _ended_early_of(plan, step))
         # A run that was stopped after its last checkpoint may have yet to write final/.
         if is_last and status.state == "finished" and directory.final.exists():
             log.info(f"{directory.path} is finished. Raise train.steps, or choose another run.dir.")
@@ -81,6 +81,16 @@ def _check_and_record(plan: Plan, status: Status) -> bool:
     launch = code | identity | {"model_folder": str(plan.model.folder)}
     directory.record_launch(identity, config, launch)
     return True
+
+
+def _ended_early_of(plan: Plan, step: int) -> int | None:
+    """Return the `train.steps` that a checkpoint's run had, if its loop ended it sooner."""
+    try:
+        return plan.checkpoints.read(step).ended_early_of
+    except DamagedCheckpointError:
+        if plan.config.requeue.enabled:
+            return None  # The driver will set it aside.
+        raise
 
 
 def _identity(plan: Plan) -> dict[str, Any]:

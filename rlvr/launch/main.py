@@ -15,6 +15,7 @@ from rlvr.config.template import Template
 from rlvr.errors import RunError
 from rlvr.launch.driver import run_here
 from rlvr.launch.estimate import Presets
+from rlvr.launch.sizes import at_size, usable_sizes
 from rlvr.launch.submit import check_fit, dry_run, rlvr_command, submit
 from rlvr.launch.sweep import Sweep
 from rlvr.runs.changes import without_secrets
@@ -82,13 +83,28 @@ def start(
     presets = Presets(template, overrides)
     if config.dry_run:
         dry_run(config, template, presets, lane)
+        _check_smallest_size(config, template)
         return
 
     check_fit(config, template, presets)
+    _check_smallest_size(config, template)
     if config.compute.scheduler == "slurm":
         submit(config, template, lane)
     else:
         run_here(Plan.make(config, template))
+
+
+def _check_smallest_size(config: Config, template: Template) -> None:
+    """Refuse a `compute.min_gpus` on which the run would not fit."""
+    sizes = usable_sizes(config)
+    if not sizes:
+        return
+    try:
+        check_fit(at_size(config, sizes[-1]), template, Presets(template, None))
+    except RunError as error:
+        raise RunError(
+            f"Raise compute.min_gpus, which allows {sizes[-1].ranks} GPU(s). With those: {error}"
+        ) from error
 
 
 def _start_sweep(sweep: Sweep, template: Template) -> None:

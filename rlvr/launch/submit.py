@@ -8,9 +8,12 @@ from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
-from rlvr.cluster import slurm
-from rlvr.cluster.children import REAP, reaper_for
+from rlvr.cluster import lease, slurm
+from rlvr.cluster.batch import Submission
+from rlvr.cluster.child_records import SHRINKER, ChildRecord, ChildRecords, children_name
+from rlvr.cluster.children import REAP, reaper_for, submit_reaper
 from rlvr.cluster.environment import environment_changes
+from rlvr.cluster.resizing import Shrinker
 from rlvr.cluster.snapshot import own_code, take_snapshot
 from rlvr.cluster.wrappers import SCRIPTS, image_of, in_container, venv_of
 from rlvr.config.functions import Functions
@@ -22,8 +25,10 @@ from rlvr.launch.claim import claim
 from rlvr.launch.estimate import Estimate, Presets
 from rlvr.launch.head_job import HeadJob
 from rlvr.launch.jobs import Jobs, next_job_folder
+from rlvr.launch.sizes import usable_sizes
 from rlvr.loops.finding import find_loop
 from rlvr.models.shape import UnknownShapeError
+from rlvr.recovery.attempts import Attempts
 from rlvr.rewards.grader import Grader
 from rlvr.runs.checkpoints import saved_steps
 from rlvr.runs.status import Status
@@ -49,10 +54,13 @@ def submit(config: Config, template: Template, lane: str | None = None) -> None:
         plan = replace(plan, model=hold_checkpoint(plan.model, plan.directory.held))
         models = [plan.model, plan.judge, plan.teacher, *plan.critics.values(), *plan.reward_models.values()]
         jobs = Jobs.describe(config, template, plan.directory, lane, models)
-        folder = _write_job_folder(config, template, replace(plan, replica_jobs=jobs.replicas))
+        folder = next_job_folder(plan.directory)
+        _write_job_folder(folder, replace(plan, replica_jobs=jobs.replicas, launch_folder=folder))
 
-        job = jobs.head.submit(HeadJob(folder, plan.directory.live))
-        Status("queued", job=job).write(plan.directory.own)
+        job = jobs.head.submit(HeadJob(folder, plan.directory.live, config.requeue.enabled))
+        Status("queued", job=job, children=children_name(job.id)).write(plan.directory.own)
+        if jobs.shrinker:
+            _submit_shrinker(jobs.shrinker, config, job, ChildRecords(folder))
 
     rlvr = rlvr_command()
     path = shlex.quote(str(plan.directory.path))
@@ -70,17 +78,28 @@ def _check_loop(config: Config, template: Template) -> None:
         find_loop(template, config)
 
 
-def _write_job_folder(config: Config, template: Template, plan: Plan) -> Path:
-    """Save what the head job starts from, so that later edits cannot reach it, and return the folder."""
-    folder = next_job_folder(plan.directory)
+def _submit_shrinker(
+    shrinker: Submission, config: Config, head: slurm.SlurmJob, records: ChildRecords
+) -> None:
+    """Queue the shrinker, and the reaper that cancels it if the head job is cancelled in the queue."""
+    function = Shrinker(head, usable_sizes(config), config.compute.shrink_after_minutes * 60)
+    job = shrinker.named(children_name(head.id)).submit(function)
+    records.add(job.id, ChildRecord(SHRINKER))
+    submit_reaper(reaper_for(config.compute, config.user.slurm, shrinker.logs, head.id), records)
+
+
+def _write_job_folder(folder: Path, plan: Plan) -> None:
+    """Save what the head job starts from, so that later edits cannot reach it."""
+    config = plan.config
     folder.mkdir(0o700, parents=True)  # The plan has the whole config, with any secrets in it.
 
     wrappers = [shipped(script) for script in SCRIPTS.values()]
-    take_snapshot([*own_code(template.roots), *wrappers], folder / "code")
+    take_snapshot([*own_code(plan.template.roots), *wrappers], folder / "code")
     with (folder / "plan.pickle").open("wb") as file:
         pickle.dump(plan, file)
     environment_changes(folder / "environment.json", image_of(config.compute), venv_of(config.compute))
-    return folder
+    Attempts().write(folder)  # A disk that has filled up by then has room only in files that exist.
+    lease.renew(folder / lease.LEASE_FILE)
 
 
 def rlvr_command() -> str:
@@ -175,7 +194,10 @@ def _show_jobs(config: Config, jobs: Jobs) -> None:
     )
     for name, replica in jobs.replicas.items():
         log.info(f"It queues {attrgetter(name)(config).replicas} of this {name} job:\n\n{replica.script()}")
-    if jobs.replicas:
+    if jobs.shrinker:
+        sizes = ", then ".join(str(size.ranks) for size in usable_sizes(config))
+        log.info(f"If it has to wait, this job has it ask for {sizes} GPU(s):\n\n{jobs.shrinker.script()}")
+    if jobs.replicas or jobs.shrinker:
         reaper = reaper_for(config.compute, config.user.slurm, jobs.head.logs, "HEAD").script(REAP)
         log.info(f"And this job, which cancels them if the head job cannot:\n\n{reaper}")
 

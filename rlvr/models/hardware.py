@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rlvr.errors import RunError, first_line
+from rlvr.errors import TransientError, first_line
 
 MEND_GPU = (
     "Check that `nvidia-smi` works there and that its driver is new enough for torch's CUDA version; "
@@ -37,7 +37,7 @@ class Hardware:
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Hardware":
         """Resolve the `device` and `precision` keys: a GPU if there is one, bf16 where it is fast."""
         if device == "cuda" and not torch.cuda.is_available():
-            raise RunError(f"This run is meant for a GPU, but torch cannot use one. {MEND_GPU}")
+            raise TransientError(f"This run is meant for a GPU, but torch cannot use one. {MEND_GPU}")
 
         if device != "cpu" and torch.cuda.is_available():
             chosen = torch.device("cuda", torch.cuda.current_device())
@@ -55,7 +55,9 @@ class Hardware:
         try:
             torch.ones(1, device=self.device).add(1).item()
         except (RuntimeError, AssertionError) as error:
-            raise RunError(f"torch cannot use {self.device} ({first_line(error)}). {MEND_GPU}") from error
+            raise TransientError(
+                f"torch cannot use {self.device} ({first_line(error)}). {MEND_GPU}"
+            ) from error
 
     def autocast(self) -> torch.autocast:
         """Return a context in which fp32 weights compute in the compute type."""

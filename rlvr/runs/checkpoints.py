@@ -79,9 +79,16 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 class Checkpoints:
-    """The folders `step-N`, each with `state.json` and `trainer/`."""
+    """The folders `step-N`, each with `state.json` and `trainer/`.
 
-    def __init__(self, folder: Path, config: CheckpointConfig) -> None:
+    Args:
+        folder: The folder of them all.
+        config: When to save, and what to keep.
+        short_of_room: Whether the oldest checkpoint has to go before a new one is written, and not after.
+    """
+
+    def __init__(self, folder: Path, config: CheckpointConfig, *, short_of_room: bool = False) -> None:
+        self._short_of_room = short_of_room
         self._folder = folder
         self._config = config
 
@@ -112,17 +119,36 @@ class Checkpoints:
         return eval_score is not None and step in self._best({step: eval_score})
 
     async def save(self, step: int, write: Callable[[Path], Awaitable[DriverState]]) -> None:
-        """Write a checkpoint. Older checkpoints go only once this one is whole.
+        """Write a checkpoint. The one before it never goes until this one is whole.
 
         `write` fills the trainer's folder, and returns the driver's part.
         """
+        if self._short_of_room:
+            # Not in a thread: `write` must get to the trainer ahead of the next update.
+            for old in self.outdated(keep_last=1):
+                remove_folder(old)
+
         with atomic_folder(self.path(step)) as folder:
             state = await write(folder / "trainer")
             (folder / "state.json").write_text(state.to_json())
-        steps = self.steps()
-        older = set(steps[: -self._config.keep_last])
-        for old in older - set(self._best({})):
-            await asyncio.to_thread(remove_folder, self.path(old))
+        for old in self.outdated(self._config.keep_last):
+            await asyncio.to_thread(remove_folder, old)
+
+    def outdated(self, keep_last: int) -> list[Path]:
+        """List the checkpoints that are neither among the newest `keep_last` nor among the best."""
+        best = self._best({})
+        return [self.path(step) for step in self.steps()[:-keep_last] if step not in best]
+
+    def set_aside(self, checkpoint: Path) -> Path:
+        """Give a damaged checkpoint a name under which no run resumes from it, and return its new path."""
+        number = len(self.damaged()) + 1
+        while (self._folder / f"damaged-{number}-{checkpoint.name}").exists():
+            number += 1
+        return (self._folder / checkpoint.name).rename(self._folder / f"damaged-{number}-{checkpoint.name}")
+
+    def damaged(self) -> list[Path]:
+        """List the checkpoints that have been set aside."""
+        return sorted(self._folder.glob("damaged-*"))
 
     def amend(self, state: DriverState) -> None:
         """Replace the driver's part of a checkpoint, whose evaluation or `run.state` came later."""

@@ -22,7 +22,7 @@ class CheckpointConfig(Section):
     every: int = Field(default=20, ge=0)
     """Save after every so many steps; 0 never does."""
     keep_last: int = Field(default=2, ge=1)
-    """How many of the newest checkpoints to keep."""
+    """How many of the newest checkpoints to keep. With `requeue=on`, at least two are kept."""
     keep_best: int = Field(default=1, ge=0)
     """How many of the best to keep too, by `eval_accuracy`, a reward model's `eval_reward` or `eval_loss`."""
     final_precision: Literal["fp32", "bf16"] = "fp32"

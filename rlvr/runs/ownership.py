@@ -40,6 +40,18 @@ def is_locked(directory: RunDirectory) -> bool:
         return True
 
 
+def _last_owner(directory: RunDirectory) -> JobAttempt | None:
+    """Return the job attempt that last owned the run, or None if that was no job."""
+    stored = read_json(directory.path / OWNER_FILE).get("life")
+    return JobAttempt(**stored) if stored else None
+
+
+def has_later_owner(directory: RunDirectory, attempt: JobAttempt) -> bool:
+    """Tell whether a later attempt of the same job has taken the run over."""
+    owner = _last_owner(directory)
+    return owner is not None and owner.job == attempt.job and owner > attempt
+
+
 def take_over(directory: RunDirectory, successor: JobAttempt, disk_delay: float) -> None:
     """Free the run for `owned`, if an earlier attempt of the same job still holds it.
 
@@ -55,8 +67,8 @@ def take_over(directory: RunDirectory, successor: JobAttempt, disk_delay: float)
     if not lock_file.exists() or not is_locked(directory):
         return
 
-    owner = read_json(directory.path / OWNER_FILE).get("life")
-    is_predecessor = owner and owner["job"] == successor.job and owner["restart"] < successor.restart
+    owner = _last_owner(directory)
+    is_predecessor = owner and owner.job == successor.job and owner < successor
     if not is_predecessor:
         return
 

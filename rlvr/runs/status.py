@@ -5,7 +5,6 @@ A process that is killed cannot correct `status.json`. So `Status.observe` check
 """
 
 import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -14,14 +13,17 @@ from rlvr.cluster import slurm
 from rlvr.cluster.slurm import SlurmJob
 from rlvr.runs.directory import RunDirectory
 from rlvr.runs.ownership import is_locked
-from rlvr.utils.files import read_json, write_text
+from rlvr.utils.files import read_json, write_despite_full_disk
+
+State = Literal["new", "queued", "running", "finished", "stopped", "failed", "died"]
+KEPT_WARNINGS = 5
 
 
 @dataclass(frozen=True)
 class Status:
     """The content of a run's `status.json`."""
 
-    state: Literal["new", "queued", "running", "finished", "stopped", "failed", "died"] = "new"
+    state: State = "new"
     """A run has "died" if it is gone without having said so. Only `observe` gives that state."""
     detail: str = ""
     """The error of a failed run, or what SLURM says of its job."""
@@ -29,7 +31,7 @@ class Status:
     """The head job, if the last launch submitted one."""
     warnings: list[str] = field(default_factory=list)
     children: str | None = None
-    """The name of the jobs that the head job's latest attempt may have queued."""
+    """The name of the jobs that the head job may have queued."""
 
     @classmethod
     def read(cls, directory: RunDirectory) -> "Status":
@@ -41,15 +43,12 @@ class Status:
 
     def write(self, folder: Path) -> None:
         """Store the status in a run's folder. A failure is not raised, since it would hide the run's own."""
-        path = folder / "status.json"
-        text = json.dumps(asdict(self), indent=2)
-        try:
-            write_text(path, text)
-        except OSError:
-            # A full disk has no room for a new file, but the old one can be written over. Spaces cover
-            # what is left of it, and are valid JSON.
-            with suppress(OSError), path.open("r+") as file:
-                file.write(text.ljust(path.stat().st_size))
+        write_despite_full_disk(folder / "status.json", json.dumps(asdict(self), indent=2))
+
+    def with_warning(self, warning: str) -> "Status":
+        """Return a status with one more warning. It keeps only the last few, and each of them once."""
+        distinct = list(dict.fromkeys([*self.warnings, warning]))
+        return replace(self, warnings=distinct[-KEPT_WARNINGS:])
 
     @classmethod
     def observe(cls, directory: RunDirectory) -> "Status":
@@ -62,8 +61,7 @@ class Status:
             entry = job.queue_entry()
         if entry and entry.state != "COMPLETING":
             # The queue is believed, since whatever is stored may be from before a requeue.
-            state = "queued" if entry.state == "PENDING" else "running"
-            return replace(status, state=state, detail=str(entry))
+            return status._as_in_queue(entry)
         if entry and status.state == "queued":
             return status  # It has requeued itself, and is completing on its way back to the queue.
 
@@ -77,6 +75,17 @@ class Status:
         if status.is_live:
             return replace(status, state="died", detail="")
         return status
+
+    def _as_in_queue(self, entry: slurm.QueueEntry) -> "Status":
+        """Return the status of a run whose job has this entry in SLURM's queue."""
+        assert self.job
+        lines = [str(entry)]
+        if entry.is_held:
+            lines.append(f"It is held, and starts only after `scontrol release {self.job.id}`.")
+        if entry.is_waiting and self.state == "queued":
+            lines.append(self.detail)  # why the job has requeued itself
+        state = "queued" if entry.is_waiting else "running"
+        return replace(self, state=state, detail="\n".join(lines).strip())
 
     @property
     def is_live(self) -> bool:

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from rlvr.cluster.slurm import JobAttempt
 from rlvr.engines.base import Engine
 from rlvr.engines.config import TeacherConfig
 from rlvr.engines.embedded import EmbeddedEngine
+from rlvr.engines.kept_servers import KeptServers
 from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.vllm import GPU_SHARE, VllmServers
@@ -27,6 +29,16 @@ from rlvr.training.rank_trainer import RankTrainer
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.trainer import ThreadTrainer, Trainer
 from rlvr.types import Role
+
+
+@dataclass(frozen=True)
+class ServerJobs:
+    """Where a stage finds the servers of the stage or the attempt before it, and leaves its own."""
+
+    children: Children
+    """Has the replicas that are SLURM jobs."""
+    kept: KeptServers | None
+    """Has the servers on the run's own nodes."""
 
 
 def choose_hardware(plan: Plan) -> Hardware:
@@ -48,18 +60,20 @@ def make_children(plan: Plan) -> Children:
 
     # A replica is as patient with the head as the head is with it, plus the time that a renewal travels.
     lease_seconds = config.rollout.vllm.hang_seconds + config.compute.disk_delay_seconds
-    return Children(reaper, plan.lease, lease_seconds)
+    if config.requeue.enabled:
+        lease_seconds = max(lease_seconds, config.requeue.keep_replicas_minutes * 60)
+    return Children(reaper, plan.launch_folder or plan.directory.live, lease_seconds)
 
 
 def make_engine(
-    plan: Plan, hardware: Hardware, children: Children, max_length: int, reserved: float = 0.0
+    plan: Plan, hardware: Hardware, jobs: ServerJobs, max_length: int, reserved: float = 0.0
 ) -> Engine:
     """Make the policy's engine: the embedded one, or a pool of vLLM servers.
 
     Args:
         plan: The run.
         hardware: The device and the compute type.
-        children: Submits the replicas that are SLURM jobs.
+        jobs: Has the servers that are there already, and submits the replicas that are SLURM jobs.
         max_length: The most tokens of a prompt and its reply together.
         reserved: The share of each GPU's memory that colocated servers leave to reward models.
     """
@@ -83,9 +97,10 @@ def make_engine(
         max_length,
         gpu_share,
         returns_experts=config.replays_routers,
+        kept=jobs.kept,
     )
     colocated = servers.colocated(rollout.vllm) if rollout.colocate else []
-    replicas = _replicas(servers, rollout, plan, children)
+    replicas = _replicas(servers, rollout, plan, jobs.children)
     return Pool(colocated + replicas)
 
 
@@ -107,7 +122,7 @@ def _policy_gpu_share(plan: Plan, hardware: Hardware, reserved: float) -> float:
     return share
 
 
-def make_judge(plan: Plan, hardware: Hardware, children: Children) -> ServedJudge | None:
+def make_judge(plan: Plan, hardware: Hardware, jobs: ServerJobs) -> ServedJudge | None:
     """Make the judge, if the run serves one."""
     model = plan.judge
     if not model:
@@ -120,17 +135,24 @@ def make_judge(plan: Plan, hardware: Hardware, children: Children) -> ServedJudg
             return EmbeddedEngine(model.folder, hardware, judge.embedded)
 
         servers = VllmServers(
-            model.folder, hardware, plan.nodes(), max_length, judge.gpu_share, "The judge's vLLM", "judge"
+            model.folder,
+            hardware,
+            plan.nodes(),
+            max_length,
+            judge.gpu_share,
+            name="The judge's vLLM",
+            kind="judge",
+            kept=jobs.kept,
         )
         policy_replica_gpus = rollout.replicas * rollout.replica_vllm.tensor_parallel
-        replicas = _replicas(servers, judge, plan, children, skip_gpus=policy_replica_gpus)
+        replicas = _replicas(servers, judge, plan, jobs.children, skip_gpus=policy_replica_gpus)
         pool_servers = replicas or servers.colocated(judge.vllm)
         return Pool(pool_servers, frozen=True, patience=judge.wait_minutes * 60)
 
     return ServedJudge(model, judge, make_judge_engine)
 
 
-def make_teacher(plan: Plan, hardware: Hardware, children: Children, max_length: int) -> ServedTeacher | None:
+def make_teacher(plan: Plan, hardware: Hardware, jobs: ServerJobs, max_length: int) -> ServedTeacher | None:
     """Make the teacher, if it has replicas. `max_length` is the most tokens that it has to score."""
     config = plan.config
     teacher = config.models.teacher
@@ -141,9 +163,15 @@ def make_teacher(plan: Plan, hardware: Hardware, children: Children, max_length:
     gpus_of_others = sum(section.replicas * section.replica_vllm.tensor_parallel for section in others)
     length = max_length + 1  # vLLM samples a token after those that it scores.
     servers = VllmServers(
-        plan.teacher.folder, hardware, plan.nodes(), length, name="The teacher's vLLM", kind="teacher"
+        plan.teacher.folder,
+        hardware,
+        plan.nodes(),
+        length,
+        name="The teacher's vLLM",
+        kind="teacher",
+        kept=jobs.kept,
     )
-    replicas = _replicas(servers, teacher, plan, children, skip_gpus=gpus_of_others)
+    replicas = _replicas(servers, teacher, plan, jobs.children, skip_gpus=gpus_of_others)
     pool = Pool(replicas, frozen=True, patience=teacher.wait_minutes * 60)
     return ServedTeacher(plan.teacher.folder, teacher, pool)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlvr.config.schema import Config
-from rlvr.errors import DivergedError, RunError
+from rlvr.errors import DivergedError, RunError, TransientError
 from rlvr.types import Group, Metrics, Role
 
 MAX_UNSCORED_STEPS = 5
@@ -88,8 +88,9 @@ class Health:
         return self._unscored_steps > 0 and not self._has_scored
 
     def _unscored_error(self) -> RunError:
-        """Make the error for steps without a score."""
-        return RunError(
+        """Make the error for steps without a score. If there were scores before, a service may be down."""
+        kind = TransientError if self._has_scored else RunError
+        return kind(
             f"No episode of the last {self._unscored_steps} step(s) had a score to train on: "
             f"{self._unscored_reason} `rlvr try` shows one episode."
         )

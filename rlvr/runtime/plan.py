@@ -80,6 +80,12 @@ class Plan:
     reward_models: dict[str, ModelFiles] = field(default_factory=dict)
     """The files of the reward models, by their keys in the config."""
     teacher: ModelFiles | None = None
+    launch_folder: Path | None = None
+    """The private folder `jobs/N/`, in a run that was submitted to SLURM. All its attempts share it."""
+    short_of_room: bool = False
+    """Whether earlier attempts have found the disk too small for one more checkpoint."""
+    all_stages: tuple[Config, ...] = ()
+    """In the plan of one stage, the config of every stage. The same servers serve them all."""
     stage: int = 0
     """The index of the stage that this plan is for. `current_stage` sets this and the next two."""
     stage_end: int | None = None
@@ -137,6 +143,7 @@ class Plan:
             self,
             config=self.config.of_stage(index),
             splits=self.stage_splits.get(index, self.splits),
+            all_stages=tuple(self.config.by_stage),
             stage=index,
             stage_end=end,
             mining=stages[index].mine,
@@ -146,13 +153,6 @@ class Plan:
     def last_step(self) -> int:
         """The step at which the stage ends, or without stages, the run."""
         return self.stage_end or self.config.train.steps
-
-    def progress(self) -> int:
-        """Return a number that changes whenever work is saved, by which a job knows that requeueing helps."""
-        # An evaluation and mining write no checkpoints, but resume from files that grow.
-        pattern = "episodes/eval.jsonl.gz" if self.config.eval.only else "mining/stage-*"
-        saved_bytes = sum(file.stat().st_size for file in self.directory.path.glob(pattern))
-        return self._saved_step() + saved_bytes
 
     def _saved_step(self) -> int:
         """Return the step of the newest checkpoint, or 0 without one."""
@@ -179,11 +179,6 @@ class Plan:
         return Nodes(compute, self.directory.own / "live", self.directory.logs, pythons)
 
     @property
-    def lease(self) -> Path:
-        """The file that the head job renews. Its children lose sight of it once the run has a new owner."""
-        return self.directory.own / "live" / "lease"
-
-    @property
     def weights(self) -> Path:
         """The folder of the weight versions that are published for the engines."""
         return self.directory.own / "live" / "weights"
@@ -191,7 +186,8 @@ class Plan:
     @property
     def checkpoints(self) -> Checkpoints:
         """The run's checkpoints. Only the process that owns the run sees them through this."""
-        return Checkpoints(self.directory.own / "checkpoints", self.config.checkpoint)
+        config = self.config.checkpoint.model_copy(update={"keep_last": self.config.keep_last})
+        return Checkpoints(self.directory.own / "checkpoints", config, short_of_room=self.short_of_room)
 
 
 def load_data(config: Config, template: Template, grader: Grader) -> tuple[Splits, dict[int, Splits]]:

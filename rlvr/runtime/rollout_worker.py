@@ -2,11 +2,14 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from rlvr.config.functions import Functions
+from rlvr.config.schema import Config
 from rlvr.engines.base import Engine
+from rlvr.engines.kept_servers import KeptServers
 from rlvr.models.chat import ChatFormat
 from rlvr.models.hardware import Hardware
 from rlvr.rollout.collector import Collector
@@ -14,7 +17,7 @@ from rlvr.rollout.command import no_proxy_variables
 from rlvr.rollout.endpoint import Endpoint
 from rlvr.rollout.gateway import Gateway
 from rlvr.rollout.sampler import Sampler
-from rlvr.runtime.factories import make_children, make_engine, make_judge, make_teacher
+from rlvr.runtime.factories import ServerJobs, make_children, make_engine, make_judge, make_teacher
 from rlvr.runtime.plan import Plan
 from rlvr.utils.concurrency import LooseThreads, all_of
 
@@ -24,14 +27,18 @@ class RolloutWorker:
 
     Args:
         chat: The policy's chat format. Without one, the policy is the endpoint `eval.url`.
+        kept: Where the servers are left for the next stage. Without it, they end with this worker.
     """
 
-    def __init__(self, plan: Plan, hardware: Hardware, chat: ChatFormat | None) -> None:
+    def __init__(
+        self, plan: Plan, hardware: Hardware, chat: ChatFormat | None, kept: KeptServers | None = None
+    ) -> None:
         config = plan.config
         functions = Functions.load(config, plan.template)
         self._config = config
         self._grader = functions.grader
         self._children = make_children(plan)
+        jobs = ServerJobs(self._children, kept)
 
         for reward_model in self._grader.tools.models:
             reward_model.pin(plan.reward_models[reward_model.key])
@@ -40,17 +47,17 @@ class RolloutWorker:
         self.teacher = None
         """The teacher, if it has replicas."""
         if chat:
-            longest_reply = max(chat.max_new_tokens, config.eval.longest_reply)
-            max_length = min(chat.max_prompt_tokens + longest_reply, chat.context)
+            stages = plan.all_stages or [config]
+            max_length = _longest_sequence(stages, chat.context, config.eval.longest_reply)
             for_reward_models = self._grader.tools.gpu_share(config.compute.ranks_per_node, max_length)
-            self._engine = make_engine(plan, hardware, self._children, max_length, for_reward_models)
+            self._engine = make_engine(plan, hardware, jobs, max_length, for_reward_models)
             self._backend = Sampler(self._engine, chat, functions.parser)
-            trained_length = min(chat.max_prompt_tokens + chat.max_new_tokens, chat.context)
-            self.teacher = make_teacher(plan, hardware, self._children, trained_length)
+            trained_length = _longest_sequence(stages, chat.context)
+            self.teacher = make_teacher(plan, hardware, jobs, trained_length)
         else:
             self._backend = Endpoint(config.model.name, config.eval, config.rollout.max_new_tokens)
 
-        self._judge = make_judge(plan, hardware, self._children)
+        self._judge = make_judge(plan, hardware, jobs)
         self._grader.tools.judge_client.judge = self._judge
 
         self.engines: list[Engine] = []
@@ -99,3 +106,12 @@ class RolloutWorker:
         await all_of(engine.sleep() for engine in self.engines)
         if not self._config.rollout.max_staleness:  # Otherwise grading goes on during the update.
             await self._grader.tools.offload_models(self._config.compute.ranks_per_node)
+
+
+def _longest_sequence(stages: Sequence[Config], context: int, eval_reply: int = 0) -> int:
+    """Return the most tokens of a prompt and its reply in any stage. An evaluation's reply may be longer."""
+    lengths = []
+    for stage in stages:
+        prompt = stage.rollout.max_prompt_tokens or context
+        lengths.append(prompt + max(stage.rollout.max_new_tokens, eval_reply))
+    return min(max(lengths), context)

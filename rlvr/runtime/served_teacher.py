@@ -14,7 +14,7 @@ from rlvr.engines.base import Route
 from rlvr.engines.config import TeacherConfig
 from rlvr.engines.pool import Pool
 from rlvr.engines.scoring import ScoreRequest, TokenScores
-from rlvr.errors import RunError
+from rlvr.errors import TransientError
 from rlvr.training.packing import group_by_leaf
 from rlvr.types import Call, Group, Progress, arrays_of
 
@@ -63,7 +63,7 @@ class ServedTeacher:
         """Return the scores of each call's sampled tokens, group after group.
 
         Raises:
-            RunError: No replica was up for `wait_minutes`.
+            TransientError: No replica was up for `wait_minutes`.
         """
         self._has_been_asked = True
         self._top_k = max(self._top_k, top_k)
@@ -127,7 +127,7 @@ class ServedTeacher:
             try:
                 await self.pool.wait_until_up()
             except TimeoutError as error:
-                raise RunError(
+                raise TransientError(
                     f"No teacher was up within models.teacher.wait_minutes={self._config.wait_minutes:g} "
                     f"({error}). Raise that, or ask for other GPUs with models.teacher.replica, "
                     "and run the same command again."

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from rlvr.config.functions import make_advantages
+from rlvr.engines.kept_servers import KeptServers
 from rlvr.errors import DivergedError, LoopError
 from rlvr.models.chat import ChatFormat
 from rlvr.rollout.evaluation import evaluations
@@ -52,9 +53,13 @@ class TrainingStage:
     """One stage of a run, or the whole of a run without `stages`.
 
     Making one does the last checks of the input, and loads no weights. `train` does the rest.
+
+    Args:
+        plan: The stage's plan.
+        servers: Has the vLLM servers of the stage before, and takes this stage's for the next.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, servers: KeptServers | None = None) -> None:
         self.plan = plan
         self.config = plan.config
         self._hardware = choose_hardware(plan)
@@ -70,7 +75,7 @@ class TrainingStage:
             self._worker = None
         else:
             self.splits = plan.splits.without_long_prompts(self._chat.fits, self._chat.max_prompt_tokens)
-            self._worker = RolloutWorker(plan, self._hardware, self._chat)
+            self._worker = RolloutWorker(plan, self._hardware, self._chat, servers)
         self._eval_sets = evaluations(plan.config.eval, self.splits, plan.config.rollout.temperature)
         if self._eval_sets and not plan.config.reward and not plan.config.supervised:
             log.info("There is no reward, so nothing is evaluated.")
@@ -263,7 +268,7 @@ class TrainingStage:
             yield
 
     def _make_parts(self, saved: DriverState | None) -> None:
-        """Make the parts, which start nothing yet. The records are cut back to the checkpoint."""
+        """Make the parts, which start nothing yet."""
         plan = self.plan
         self._finished = saved or DriverState(step=0, tasks={}, random=[])
         self._first_step = self.step
@@ -272,7 +277,7 @@ class TrainingStage:
         self.usage = Usage(self.config, has_evaluation=bool(self._eval_sets))
         self._health = Health(self.config, self.step)
 
-        records = Records(plan.directory.own, self._finished.records, self.config.tracking.store_rate)
+        records = Records(plan.directory.own, None, self.config.tracking.store_rate)
         self._records = Recorder(records)
         engines = self._worker.engines if self._worker else []
         self._terminal = make_terminal(plan, self._hardware, engines, lambda: self.step)
@@ -312,6 +317,8 @@ class TrainingStage:
             await self.rollouts.start(stack)
         with self._terminal.phase("load"):
             await self._trainer.start(self.plan.checkpoints.path(self.step) / "trainer" if resumed else None)
+            # Not before the checkpoint has proved good, or trying an older one would cost later records.
+            self._records.cut_back(self._finished.records)
             await self.sync_weights()
         if self._worker:
             mining = mine(self.plan, self.splits, self._worker.collector, self._terminal)
@@ -368,7 +375,9 @@ class TrainingStage:
         if has_ended_early:
             log.info(f"The loop has ended the run at step {self.step} of {self.config.train.steps}.")
         elif self.step < self.config.train.steps:
-            return False  # The next stage follows.
+            if self.rollouts:
+                await self.rollouts.sleep()  # The next stage's trainer needs the GPUs first.
+            return False
         await self._export()
         return True
 

@@ -1,7 +1,7 @@
 """Write a run's records in a thread, beside the next rollout, and in the order in which they came."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
@@ -21,6 +21,10 @@ class Recorder:
         self._records = records
         self._thread = ThreadPoolExecutor(1, "records")
         self._failure: Exception | None = None
+
+    def cut_back(self, lengths: Mapping[str, int]) -> None:
+        """Queue cutting off the steps that a resume has lost."""
+        self._queue(self._records.cut_back, lengths)
 
     def add_metrics(self, step: int, metrics: Metrics) -> None:
         """Queue a line of metrics."""

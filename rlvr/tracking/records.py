@@ -33,21 +33,27 @@ _as_json = json.JSONEncoder(default=json_fallback, separators=(",", ":")).encode
 
 
 class Records:
-    """Appends to a run's `metrics.jsonl` and `episodes/`. Making it cuts off the steps that a resume lost.
+    """Appends to a run's `metrics.jsonl` and `episodes/`.
 
     Args:
         folder: The run directory.
-        lengths: What `lengths` returned for the checkpoint that is resumed. It is empty for a new run.
+        lengths: What to `cut_back` to at once. With None, the files stay as they are.
         store_rate: The share of training groups that is kept.
     """
 
-    def __init__(self, folder: Path, lengths: Mapping[str, int], store_rate: float = 1.0) -> None:
+    def __init__(self, folder: Path, lengths: Mapping[str, int] | None, store_rate: float = 1.0) -> None:
         self._folder = folder
         self._store_rate = store_rate
         (folder / "episodes").mkdir(exist_ok=True)
         for name in FILES:
-            path = folder / name
-            path.touch()
+            (folder / name).touch()
+        if lengths is not None:
+            self.cut_back(lengths)
+
+    def cut_back(self, lengths: Mapping[str, int]) -> None:
+        """Cut the files to what `lengths` returned for the checkpoint that is resumed, or to nothing."""
+        for name in FILES:
+            path = self._folder / name
             # The user may have cleared a file away, and truncating to a greater length would add zeros.
             os.truncate(path, min(lengths.get(name, 0), path.stat().st_size))
 

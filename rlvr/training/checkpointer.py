@@ -20,6 +20,7 @@ from rlvr.training.host_memory import available_bytes
 from rlvr.training.offload import Offload
 from rlvr.training.ranks import Ranks, local_shard
 from rlvr.training.storage import CheckpointPlan
+from rlvr.utils.standstill import excused
 
 # One thread for the process, so that every rank writes its models in the same order.
 _WRITER = ThreadPoolExecutor(1, "checkpoint-tensors")
@@ -97,7 +98,8 @@ class Checkpointer:
     def _counting_wait(self) -> Iterator[None]:
         """Count the block's time as a wait."""
         start = time.perf_counter()
-        yield
+        with excused():  # A rank that waits for its disk has not hung.
+            yield
         self._waited_seconds += time.perf_counter() - start
 
 

@@ -11,7 +11,7 @@ import os
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -24,7 +24,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 
 from rlvr.cluster.environment import prefer_expandable_segments
 from rlvr.cluster.heartbeat import INTERVAL
-from rlvr.errors import LostError, RunError, disk_full, full_path, is_disk_full
+from rlvr.errors import HangError, RunError, disk_full, full_path, is_disk_full
 from rlvr.experts import LentSpan
 from rlvr.models.hardware import Hardware
 from rlvr.training.messages import receive, send
@@ -33,10 +33,11 @@ from rlvr.training.routing.lending import borrow
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.worker import Notify, Worker
 from rlvr.utils.concurrency import rare_garbage_collection
+from rlvr.utils.standstill import Standstill, excused
 
 FROM_EVERY_RANK = ("result", "error", "alive", "experts")
 """The kinds that every rank sends. Any other would be the same from all, so only rank 0 sends it."""
-COMPUTING = ("update", "scores", "entropies", "top_k", "divergences", "assess")
+COMPUTING = ("update", "scores", "entropies", "top_k", "divergences", "assess", "stage", "publish")
 """The messages in which ranks meet at every layer, so that a long wait in a collective is a hang."""
 TIMED_OUT = ("Timed out waiting", "collective operation timeout")
 """How gloo and NCCL say that a collective took too long."""
@@ -118,18 +119,22 @@ class RankJob:
         return notify
 
     def _send_heartbeats(self, notify: Notify) -> None:
-        """Show that this process runs, until the driver hangs up."""
+        """Show that this process runs and its computation is not stuck, until the driver hangs up."""
+        standstill = Standstill()
         with suppress(OSError):
             while True:
-                notify("alive", self.rank)
+                # The driver's own patience comes on top, so a collective's timeout is the first to speak.
+                if standstill.look() * INTERVAL < self.hang_seconds / 2:
+                    notify("alive", self.rank)
                 time.sleep(INTERVAL)
 
     def _serve(self, incoming: BinaryIO, notify: Notify, secret: bytes) -> None:
         """Join the other ranks, and carry out messages until there are no more."""
         hardware = self._take_hardware()
-        store = self._connect_store(incoming, notify, secret)
-        self._join_process_group(store)
-        groups = Ranks(hardware, self.spec.train).mesh.groups if self.ranks > 1 else []
+        with excused():  # The other ranks may be slow to start.
+            store = self._connect_store(incoming, notify, secret)
+            self._join_process_group(store)
+            groups = Ranks(hardware, self.spec.train).mesh.groups if self.ranks > 1 else []
 
         worker = Worker(self.spec, hardware, notify)
         with rare_garbage_collection():
@@ -143,7 +148,8 @@ class RankJob:
         This is a method of its own, so that a step's samples are freed before the next message is awaited.
         """
         try:
-            message, *arguments = receive(incoming)
+            with excused():
+                message, *arguments = receive(incoming)
         except EOFError:
             return False
 
@@ -157,14 +163,15 @@ class RankJob:
             _set_timeout(group, timedelta(seconds=self.hang_seconds) if computing else DISK_TIMEOUT)
 
         try:
-            result = worker.handle(message, *arguments)
+            with nullcontext() if computing else excused():  # The other messages wait for disks.
+                result = worker.handle(message, *arguments)
         except RunError as error:
             if self.ranks > 1:
                 raise
             result = error  # No other rank is left waiting, so this one can still save.
         except RuntimeError as error:
             if computing and any(text in str(error) for text in TIMED_OUT):
-                raise LostError(hang_message(self.rank, self.hang_seconds)) from error
+                raise HangError(hang_message(self.rank, self.hang_seconds)) from error
             raise
 
         # Every rank has the same result, which can be large, so the others only say that they are done.

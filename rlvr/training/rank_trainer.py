@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from rlvr.cluster.logs import log_tail
-from rlvr.cluster.nodes import Job, Nodes
-from rlvr.errors import LostError, RunError
+from rlvr.cluster.nodes import NodeJob, Nodes
+from rlvr.cluster.stacks import StackCollector
+from rlvr.errors import HangError, LostError, RunError
 from rlvr.models.hardware import Hardware
 from rlvr.training.messages import receive, send
 from rlvr.training.rank_job import TIMED_OUT, RankJob, hang_message
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.5
 """How often the ranks are checked."""
+ABORT_SECONDS = 10
+"""How long ranks that hang have to print their stacks."""
 IMPORT_SECONDS = 60.0
 """The extra time that a rank has for its first heartbeat, which comes only after its imports."""
 
@@ -44,7 +47,7 @@ class RankTrainer(Trainer):
         self._nodes = nodes
         self._loop = asyncio.get_running_loop()
 
-        self._jobs: list[Job] = []
+        self._jobs: list[NodeJob] = []
         """The ranks' processes, by rank."""
         self._admitted: asyncio.Queue[socket.socket] = asyncio.Queue()
         self._connections: list[socket.socket] = []
@@ -67,11 +70,26 @@ class RankTrainer(Trainer):
             await asyncio.gather(self._exchange, return_exceptions=True)
         for task in self._tasks:
             task.cancel()
+        try:
+            if self.lost.done() and isinstance(self.lost.result(), HangError):
+                await self._log_stacks()
+        finally:
+            for job in self._jobs:
+                job.kill()
+            for connection in self._connections:
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)  # Unlike `close`, this wakes its threads.
+
+    async def _log_stacks(self) -> None:
+        """Abort the ranks that are left after a hang, and log where each of them was."""
+        collector = StackCollector({job.log: 0 for job in self._jobs})
         for job in self._jobs:
-            job.kill()
-        for connection in self._connections:
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)  # Unlike `close`, this wakes the threads that use it.
+            job.abort()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ABORT_SECONDS):
+                while any(job.running for job in self._jobs):  # noqa: ASYNC110 - Jobs can only be polled.
+                    await asyncio.sleep(WATCH_SECONDS)
+        log.warning(collector.collect())
 
     async def _send(self, message: str, *arguments: Any) -> Any:
         """Send a message to all ranks, wait for all, and return rank 0's result.
@@ -214,17 +232,17 @@ class RankTrainer(Trainer):
             await asyncio.sleep(WATCH_SECONDS)
             for rank, job in enumerate(self._jobs):
                 self._silent_seconds[rank] += WATCH_SECONDS
-                reason = self._failure(rank, job)
-                if reason:
-                    self._lose(LostError(f"{reason}\n{log_tail(job.log)}"))
+                failure = self._failure(rank, job)
+                if failure:
+                    self._lose(type(failure)(f"{failure}\n{log_tail(job.log)}"))
 
-    def _failure(self, rank: int, job: Job) -> str | None:
+    def _failure(self, rank: int, job: NodeJob) -> LostError | None:
         """Return what has gone wrong with a rank, or None if it is alive."""
         limit = self._nodes.compute.hang_seconds
         if not job.running:
             return _why_ended(rank, job.log, limit)
         if self._silent_seconds[rank] > limit:
-            return (
+            return HangError(
                 f"Backprop rank {rank} has been silent for {limit:.0f} s. "
                 "Check its node, or raise compute.hang_seconds."
             )
@@ -236,13 +254,13 @@ class RankTrainer(Trainer):
             self.lost.set_result(reason)
 
 
-def _why_ended(rank: int, job_log: Path, hang_seconds: float) -> str:
+def _why_ended(rank: int, job_log: Path, hang_seconds: float) -> LostError:
     """Explain a rank that ended without a word. On a timeout, NCCL aborts it and leaves only a log line."""
     with suppress(OSError):
         written = job_log.read_text(errors="replace")
         if any(text in written for text in TIMED_OUT):
-            return hang_message(rank, hang_seconds)
-    return (
+            return HangError(hang_message(rank, hang_seconds))
+    return LostError(
         f"Backprop rank {rank} has ended. If its log shows no error it was killed, most often "
         "for lack of host memory: raise compute.memory_gb_per_gpu."
     )

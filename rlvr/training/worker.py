@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlvr.algorithms.config import KlEstimator
-from rlvr.errors import RunError, disk_full, first_line, is_disk_full
+from rlvr.errors import RunError, TransientError, disk_full, first_line, is_disk_full
 from rlvr.models.hardware import Hardware, is_out_of_memory
 from rlvr.training.learner import Learner
 from rlvr.training.spec import TrainerSpec
@@ -226,4 +226,4 @@ def _write_error(what: str, folder: Path, error: BaseException) -> Exception:
     """Return the user's error for a failure to write `what`, which belongs in `folder`."""
     if is_disk_full(error):
         return disk_full(folder)
-    return RunError(f"Cannot write {what} ({first_line(error)}). Check the disk.")
+    return TransientError(f"Cannot write {what} ({first_line(error)}). Check the disk.")

@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,16 @@ def write_bytes(path: Path, data: bytes, *, private: bool = False, durable: bool
         if durable:
             sync(partial)
     partial.replace(path)
+
+
+def write_despite_full_disk(path: Path, text: str, *, durable: bool = True) -> None:
+    """Replace a small file, or on a full disk write over it. If that fails too, the file stays as it was."""
+    try:
+        write_text(path, text, durable=durable)
+    except OSError:
+        # There is no room for a new file, but the old one has its block. Spaces cover what is left of it.
+        with suppress(OSError), path.open("r+") as file:
+            file.write(text.ljust(path.stat().st_size))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -107,7 +107,7 @@ class LoopWatch:
         """Add the time since the last poll to a stall."""
         task = asyncio.current_task(self.loop)
         stall.seconds += seconds
-        stall.place = users_place(_main_threads_frame()) if task else ""
+        stall.place = users_place(main_threads_frame()) if task else ""
         if task is stall.task:
             stall.task_seconds += seconds
             stall.seconds_at[stall.place] = stall.seconds_at.get(stall.place, 0.0) + seconds
@@ -132,7 +132,7 @@ class LoopWatch:
             self._interruption(task)
 
 
-def _main_threads_frame() -> FrameType | None:
+def main_threads_frame() -> FrameType | None:
     """Return the frame that the main thread is running."""
     was_enabled = gc.isenabled()
     gc.disable()  # In early releases of Python 3.11, a collection in this call can deadlock.

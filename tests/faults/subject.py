@@ -1,7 +1,6 @@
-"""A run on the real SLURM, and a user who does what its messages say and checks its promises."""
+"""A run on the real SLURM, and an onlooker who checks its promises and never helps it."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -11,12 +10,16 @@ from pathlib import Path
 
 import psutil
 
+from rlvr.cluster.slurm import JobAttempt
 from rlvr.runs.checkpoints import saved_steps
+from rlvr.utils.files import read_json
 from tests.cluster.rig import RIGS, logs, started
 from tests.launching import GRPO, arguments, assert_whole_history, few_tasks, metrics, wait_for
 
-STEPS, DELAY, HANG, PATIENCE = 100, 2, 12, 300
-CLEAR = r"(The disk of \S+|A disk) is full|is damaged|The same command resumes it|attempts have ended without"
+DELAY = 2
+HANG = 20
+"""Every limit on silence. In real runs they are 3 and 10 minutes."""
+PATIENCE = 600
 
 
 def slow_disk(folder, delay):
@@ -28,7 +31,7 @@ def slow_disk(folder, delay):
 
 
 @contextmanager
-def subject(folder, model, judge, *, nodes, staleness, nfs, real_vllm):
+def subject(folder, model, judge, steps, *, nodes, staleness, nfs, real_vllm):
     """Launch on a cluster and a small disk of the run's own."""
     (disk := folder / "disk").mkdir(parents=True)
     tasks, brake = few_tasks(folder)
@@ -36,12 +39,12 @@ def subject(folder, model, judge, *, nodes, staleness, nfs, real_vllm):
         *tasks[:-1],
         f"reward={{_target_:sum,parts:{{own:{tasks[-1].removeprefix('reward=')},judged:judge}}}}",
         *f"compute=killarney/l40s_1x compute.nodes={nodes} compute.disk_delay_seconds={DELAY + 1}".split(),
-        *f"requeue=on train.steps={STEPS} checkpoint.every=3 checkpoint.keep_last=2".split(),
+        *f"requeue=on train.steps={steps} checkpoint.every=3 checkpoint.keep_last=2".split(),
         *f"rollout.colocate=false rollout.replicas=2 rollout.max_staleness={staleness}".split(),
         *f"judge.model={judge} judge.replicas=1 judge.max_new_tokens=4".split(),
         *(f"{section}.replica.gpu_type=any" for section in ("rollout", "judge")),
-        *(f"{section}.vllm.hang_seconds={HANG * (1 + real_vllm)}" for section in ("rollout", "judge")),
-        *(f"{section}.vllm.start_timeout={240 if real_vllm else 60}" for section in ("rollout", "judge")),
+        *(f"{section}.vllm.hang_seconds={HANG * (1 + 2 * real_vllm)}" for section in ("rollout", "judge")),
+        *(f"{section}.vllm.start_timeout={600 if real_vllm else 90}" for section in ("rollout", "judge")),
         f"compute.hang_seconds={HANG}",
     ]
     if not real_vllm:
@@ -53,91 +56,106 @@ def subject(folder, model, judge, *, nodes, staleness, nfs, real_vllm):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200m", "tmpfs", disk], check=True)
     try:
         with started("none") as cluster:
-            yield Subject(cluster, disk / "run", arguments(model, disk / "run", *options), brake, variables)
+            command = arguments(model, disk / "run", *options)
+            cluster.run(sys.executable, "-m", f"{GRPO}.launch", *command, **variables)
+            yield Subject(cluster, disk / "run", steps, brake, variables)
     except BaseException:
-        shutil.copytree(disk, folder / "kept", symlinks=True, ignore=shutil.ignore_patterns("ballast"))
+        shutil.copytree(disk, folder / "kept", symlinks=True, ignore=shutil.ignore_patterns("ballast*"))
         raise
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 class Subject:
-    def __init__(self, cluster, run, options, brake, variables):
-        self.cluster, self.run, self.options, self.brake = cluster, run, options, brake
+    def __init__(self, cluster, run, steps, brake, variables):
+        self.cluster = cluster
+        self.run = run
+        self.steps = steps
+        self.brake = brake
         self.variables = variables
-        self.safe, self.messages, self.finished, self.damaged = [], [], False, None
-        self.launch()
-
-    def launch(self):
-        """Run the same command. It may itself say what to mend."""
-        try:
-            self.cluster.run(sys.executable, "-m", f"{GRPO}.launch", *self.options, **self.variables)
-        except AssertionError as refusal:
-            self.obey(str(refusal))
-
-    def obey(self, message):
-        """Do what a message says."""
-        known = re.search(CLEAR, message)
-        assert known and "Traceback" not in message, message
-        self.messages.append(message)
-        self.ballast.unlink(missing_ok=True)
-        if known[0] == "is damaged":
-            shutil.rmtree(re.search(r"(/\S+) is damaged", message)[1])
-            time.sleep(DELAY)
-        self.launch()
-
-    @property
-    def ballast(self):
-        return self.run.with_name("ballast")
+        self.finished = False
+        self.is_recovering = False
+        self.safe = []
+        """The lines of metrics that a checkpoint vouches for."""
+        self.damaged = None
+        """The step of a checkpoint that was spoiled, until the run has noticed."""
+        self.step_ends = []
+        """When each new step was first seen, and which attempt then owned the run."""
+        self._metrics_size = 0
+        self._newest_saved = 0
 
     def saved(self):
         return saved_steps(self.run / "checkpoints")
 
-    def lives(self):
-        return logs(self.run).count("Starting with JobEnvironment")
+    def log(self):
+        return (self.run / "logs" / "run.log").read_text(errors="replace")
+
+    def attempt(self):
+        return JobAttempt(**read_json(self.run / ".owner")["life"])
 
     def check_nothing_saved_is_lost(self):
         """A line has its step's duration, so one that was done again differs."""
-        saved, lines = [step for step in self.saved() if step != self.damaged], metrics(self.run)
+        saved = [step for step in self.saved() if step != self.damaged]
+        lines = metrics(self.run)
         assert lines[: len(self.safe)] == self.safe, "steps from before the last checkpoint were lost"
-        self.safe = lines[: saved[-1]] if saved else []
+        assert max(saved, default=0) >= len(self.safe), "the last checkpoint is gone"
+        self.safe = lines[: max(saved, default=0)]
 
-    def until(self, condition):
-        """Wait for a condition, or for the run to finish. Launch it again whenever it stops."""
-        deadline, look = time.monotonic() + PATIENCE, 0
-        while not self.finished and not (result := condition()):
+    def until(self, condition, interval=0.2):
+        """Wait for a condition and return its value, or return None once the run has finished."""
+        deadline = time.monotonic() + PATIENCE
+        next_look_at_queue = time.monotonic() + 5
+        while not self.finished:
+            self._note_step_end()
+            result = condition()
+            if result:
+                return result
             assert time.monotonic() < deadline, f"it hangs\n{logs(self.run)[-3000:]}"
-            if time.monotonic() > look:
-                look = time.monotonic() + 1
+            if time.monotonic() > next_look_at_queue:
+                next_look_at_queue = time.monotonic() + 5
                 if not self.cluster.queue():
-                    self.after_the_end()
-            time.sleep(0.02)
-        return None if self.finished else result
+                    self._check_the_end()
+            time.sleep(interval)
+        return None
 
-    def after_the_end(self):
+    def _note_step_end(self):
+        with suppress(FileNotFoundError):
+            size = (self.run / "metrics.jsonl").stat().st_size
+            if size > self._metrics_size:
+                self.step_ends.append((time.monotonic(), self.attempt()))
+            self._metrics_size = size
+
+    def _check_the_end(self):
+        status = self.cluster.rlvr("status", self.run)
+        assert f"{self.run}: finished" in status, f"it needs a person\n{status}"
         with suppress(AssertionError):
             wait_for(lambda: not self.cluster.processes(), 30, 0.2)
-        assert not (left := self.cluster.processes()), [process.cmdline() for process in left]
+        left = self.cluster.processes()
+        assert not left, [process.cmdline() for process in left]
         self.check_nothing_saved_is_lost()
-        status = self.cluster.rlvr("status", self.run)
-        self.finished = f"{self.run}: finished" in status
-        if not self.finished:
-            self.obey(status)
+        self.finished = True
 
     def go_on(self):
-        """Wait for two steps that are both new. With staleness, one may have been under way."""
-        known = metrics(self.run)
-        self.until(lambda: sum(line not in known for line in metrics(self.run)[-2:]) == 2 or time.sleep(0.2))
+        """Wait until one attempt has finished three more steps, and saved a later one than ever."""
+        known = len(self.step_ends)
+        self._newest_saved = max([self._newest_saved, *self.saved()])
+
+        def has_gone_on():
+            new = [attempt for _, attempt in self.step_ends[known:]]
+            has_saved = max(self.saved(), default=0) > self._newest_saved
+            return has_saved and new.count(self.attempt()) >= 3
+
+        return self.until(has_gone_on)
 
     def finish(self):
         self.brake.unlink()
         self.until(lambda: False)
         staleness = max(line["staleness_max"] for line in metrics(self.run))
         assert staleness <= 1 and (self.run / "final" / "model.safetensors").exists()
-        assert_whole_history(self.run, STEPS, staleness)
+        assert_whole_history(self.run, self.steps, staleness)
 
     def processes(self, part):
-        """Find the processes of the driver, the ranks, the engines or the judge."""
+        """Find the processes of the driver, the ranks, the engines or the judge, each with its node."""
         patterns = {
             "driver": f"submitit.core._submit {self.run}/logs/slurm",
             "rank": f"submitit.core._submit {self.run}/logs/trainer",
@@ -146,8 +164,11 @@ class Subject:
         }
         found = []
         for process in self.cluster.processes(patterns[part]):
-            with suppress(psutil.Error):
-                first_node = part != "driver" or process.environ()["SLURM_NODEID"] == "0"
+            with suppress(psutil.Error, KeyError):
+                variables = process.environ()
+                first_node = part != "driver" or variables["SLURM_NODEID"] == "0"
                 if "python" in process.name() and first_node and process.status() != psutil.STATUS_STOPPED:
-                    found.append(process)
-        return found or time.sleep(0.3)
+                    found.append((process, variables["SLURMD_NODENAME"]))
+        if not found:
+            time.sleep(0.5)  # Looking is costly.
+        return found

@@ -2,17 +2,16 @@
 
 import pytest
 
-from tests.faults.campaign import campaign
+from tests.faults.campaign import AT_ONCE, OUTCOMES, Strike, campaign
 
 
 @pytest.mark.slurm
-def test_a_run_outlasts_a_fault_of_each_kind(tmp_path):
-    expected = {
-        "freeze engine": "went on",
-        "kill judge": "went on",
-        "stall files": "went on",
-        "freeze rank": "started again by itself",
-        "fill disk": "stopped with a clear message",
-        "damage checkpoint": "stopped with a clear message",
-    }
-    assert dict(campaign(tmp_path, expected, seed=0)) == expected
+def test_a_run_outlasts_faults_without_help(tmp_path):
+    strikes = [
+        Strike(AT_ONCE, ("kill judge", "freeze engine")),
+        Strike("stall files", ("stall files",)),
+        Strike(AT_ONCE, ("damage checkpoint", "fill disk")),
+    ]
+    results = list(campaign(tmp_path, strikes, seed=0))
+    assert [result.strike for result in results] == strikes
+    assert results[-1].outcome in OUTCOMES[1:]

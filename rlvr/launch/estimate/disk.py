@@ -56,7 +56,7 @@ def _trained_weights(workload: Workload, trainings: list[Training]) -> tuple[dic
 
     checkpoint = sum(saved.values())
     while_saving = fewest * checkpoint
-    at_the_end = min(fewest, config.checkpoint.keep_last) * checkpoint + parts["final/"]
+    at_the_end = min(fewest, config.keep_last) * checkpoint + parts["final/"]
     return parts, max(while_saving, at_the_end)
 
 
@@ -76,12 +76,12 @@ def _checkpoints_at_once(config: Config) -> tuple[int, int]:
     keys = config.checkpoint
     steps = config.train.steps
     periodic = math.ceil(steps / keys.every) if keys.every else 1
-    fewest = min(periodic, keys.keep_last + 1)
+    fewest = min(periodic, config.keep_last + 1)
 
     evaluates = config.eval.limit != 0 or config.eval.sets
     best = keys.keep_best if evaluates else 0
     # A checkpoint is also written at the end of each stage, at a stop, and for a new best.
-    most = min(steps, keys.keep_last + best + 1)
+    most = min(steps, config.keep_last + best + 1)
     return fewest, most
 
 

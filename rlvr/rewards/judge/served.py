@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rlvr.engines.base import Completion, Engine, Request
-from rlvr.errors import RunError, renamed
+from rlvr.errors import TransientError, renamed
 from rlvr.models.chat import ChatFormat
 from rlvr.models.fetch import ModelFiles
 from rlvr.rewards.config import JUDGE_KEYS, JudgeConfig
@@ -94,7 +94,7 @@ class ServedJudge:
             with renamed(JUDGE_KEYS):
                 return await self.engine.generate(request)
         except TimeoutError as error:
-            raise RunError(
+            raise TransientError(
                 f"No judge was up within judge.wait_minutes={self._config.wait_minutes:g} ({error}). "
                 "Raise that, or ask for other GPUs with judge.replica, and run the same command again."
             ) from None

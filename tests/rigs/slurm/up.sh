@@ -51,6 +51,7 @@ site_accounts() { sacctmgr -i add account lab; sacctmgr -i add user root tester 
 site_limits() { :; } # The database knows of GPUs only once the controller is up.
 [ -z "$SITE" ] || . "$SITE"
 site_gres >etc/gres.conf
+printf '#!/bin/sh\necho "$@" >>%s/log/mail\n' "$D" >etc/mail; chmod +x etc/mail   # Mail goes to a file.
 cat >etc/slurm.conf <<E
 ClusterName=$CLUSTER
 SlurmctldHost=localhost
@@ -61,7 +62,7 @@ SlurmctldPidFile=$D/ctld.pid
 SlurmdPidFile=$D/%n.pid
 SlurmctldLogFile=$D/log/ctld.log
 SlurmdLogFile=$D/log/%n.log
-MailProg=/bin/true
+MailProg=$D/etc/mail
 ProctrackType=proctrack/linuxproc
 TaskPlugin=${TASKPLUGIN:-task/none}
 SelectType=select/cons_tres
