@@ -63,7 +63,7 @@ def test_a_replica_starts_late_and_then_freezes(cluster, model, tmp_path):
     assert all(0 < line["logprob_gap"] < 1e-3 and not line["unscored_episodes"] for line in metrics(run))
 
 
-def test_a_run_outlasts_its_replica_and_then_preemption(cluster, model, tmp_path):
+def test_a_run_outlasts_its_replica_and_after_preemption_has_the_next_one_still(cluster, model, tmp_path):
     run, (options, brake) = tmp_path / "run", few_tasks(tmp_path)
     options += [*ONE_RUNS_AND_ONE_WAITS, "rollout.max_staleness=2", "requeue=on", "train.steps=40"]
     cluster.launch(model, run, *options, "rollout.max_new_tokens=100")
@@ -74,11 +74,13 @@ def test_a_run_outlasts_its_replica_and_then_preemption(cluster, model, tmp_path
     (replacement,) = cluster.replicas("PENDING")
 
     cluster.preempt(job_id(run))
+    cluster.wait_for(lambda: "is taken over" in logs(run), run)
+    served_before = served(run, second)
+    assert (cluster.replicas("RUNNING"), cluster.replicas("PENDING")) == ([second], [replacement])
     brake.unlink()
-    wait_for(
-        lambda: not {second, replacement} & set(cluster.run("squeue", "-h", "-o", "%i").split()), 30, 0.3
-    )
     cluster.finish(run)
+    assert served(run, second) > served_before + 100 and not served(run, replacement)
+    assert logs(run).count("It is replaced") == 1
     assert logs(run).count("Starting with JobEnvironment") == 2
     assert_whole_history(run, 40, staleness=2)
 

@@ -142,21 +142,23 @@ def test_one_server_through_its_life(model, tmp_path, monkeypatch):
     asyncio.run(main())
 
 
-def test_a_run_learns_with_one_server_start(model, tmp_path):
+def test_a_run_of_two_stages_learns_with_one_server_start(model, tmp_path):
     options = ["reward=tests.launch.test_launch.ascii_share", "train.steps=10", "rollout.group_size=8"]
+    options += ["rollout.max_prompt_tokens=200", "stages=[{steps:5},{steps:5,rollout:{max_new_tokens:8}}]"]
     before = set(psutil.Process().children(recursive=True))
     run = train(model, tmp_path / "run", *VLLM, *options)
     steps = metrics(run)[1:]
     assert all(0 < line["logprob_gap"] < 1e-3 for line in steps)
     assert steps[-1]["reward"] > steps[0]["reward"] + 0.2
     assert len(list(run.glob("logs/vllm/*_log.out"))) == 1
-    assert (run / "logs/run.log").read_text().count("from the trainer's memory, and read 0 bytes") == 11
+    assert (run / "logs/run.log").read_text().count("from the trainer's memory, and read 0 bytes") == 12
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_lora_and_no_server_outlives_a_killed_driver(model, tmp_path):
     run = tmp_path / "run"
     options = ["train.lora.rank=4", "algorithm.kl_coef=0.001", "train.steps=10000"]
+    options += ["stages=[{steps:2},{steps:2}]"]  # The second finds the first's adapter in the server.
     driver = start(model, run, *VLLM, *options)
     try:
         wait_for(lambda: len(metrics(run)) > 5 or not driver.is_alive(), 400)
@@ -167,6 +169,7 @@ def test_lora_and_no_server_outlives_a_killed_driver(model, tmp_path):
     assert all(0 < line["logprob_gap"] < 1e-3 for line in metrics(run)[1:])
     assert metrics(run)[5]["kl"] > 1e-3  # The adapter has moved far enough for a stale one to show.
     assert "has version 4 from the trainer's memory" in (run / "logs/run.log").read_text()
+    assert len(list(run.glob("logs/vllm/*_log.out"))) == 1
     assert not list(run.glob("live/weights/**/*.safetensors"))
     assert len(processes) >= 3
     wait_for(lambda: not any(map(is_alive, processes)), 20)

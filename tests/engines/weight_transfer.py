@@ -80,6 +80,23 @@ async def check_good_weights(client, trainer):
     await check_load(client, trainer, trainer.on_disk, "a full version and differences")
 
 
+async def check_a_new_driver_takes_over(client, model, folder):
+    """The last driver died in mid-update, and the new one's differences lead on from the same version."""
+    await client._control("/start_weight_update")
+    version = client.loaded.version
+    client.take_over(asleep=False)
+
+    policy = make_policy(model)
+    with closing(StagedWeights(policy, holds=True, shared=True)) as staged:
+        trainer = Trainer(policy, staged, folder)
+        trainer.version = version - 1
+        trainer.step()
+        trainer.step()
+        report = await client.load(trainer.on_disk)
+        assert report["source"] == "a full version and differences"
+        assert await server_checksums(client) == expected_checksums(staged.tensors)
+
+
 async def check_wrong_weights(client, trainer):
     async def refused(weights, reason):
         with pytest.raises(RefusedError, match=reason):
@@ -112,4 +129,6 @@ async def check_the_server_has_the_trainers_bits_or_refuses(client, model, folde
     with closing(StagedWeights(policy, holds=True, shared=True)) as staged:
         trainer = Trainer(policy, staged, folder)
         await check_good_weights(client, trainer)
+        await check_a_new_driver_takes_over(client, model, folder.with_name("later weights"))
+        client.take_over(asleep=False)
         await check_wrong_weights(client, trainer)

@@ -2,6 +2,7 @@
 
 import random
 import time
+from itertools import pairwise
 from typing import NamedTuple
 
 from tests.faults.faults import FAULTS, RESTARTING
@@ -12,6 +13,8 @@ AT_ONCE = "two at once"
 IN_RECOVERY = "one during recovery from another"
 OUTCOMES = ("went on", "started again in place", "was requeued")
 STEPS_PER_STRIKE = 8
+PAUSE_SECONDS = 5
+"""A step takes between 1 and 2 s."""
 
 
 class Strike(NamedTuple):
@@ -24,7 +27,7 @@ class Result(NamedTuple):
     strike: Strike
     outcome: str
     seconds: float
-    """From the first fault to the first step that the run finishes after any restarts."""
+    """From the first fault to the first step that the run finishes after any restart or pause."""
 
 
 def one_round(rng):
@@ -78,8 +81,16 @@ def suffer(run, strike, rng):
 
     after = run.attempt()
     outcome = OUTCOMES[2] if after.restart > before.restart else OUTCOMES[after > before]
-    next_step = min(seen for seen, attempt in run.step_ends if seen > began and attempt == after)
-    return Result(strike, outcome, next_step - began)
+    return Result(strike, outcome, back_at(run.step_ends, began, after) - began)
+
+
+def back_at(step_ends, began, last_attempt):
+    """Return when the run finished its next step. Those before a restart or a long pause do not count."""
+    back = min(seen for seen, attempt in step_ends if seen > began and attempt == last_attempt)
+    for (earlier, _), (seen, _) in pairwise(step_ends):
+        if seen - earlier > PAUSE_SECONDS:
+            back = max(back, seen)
+    return back
 
 
 def campaign(folder, strikes, seed, real_vllm=False):

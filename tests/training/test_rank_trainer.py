@@ -1,6 +1,7 @@
 """The driver with two real rank processes."""
 
 import asyncio
+import os
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,7 @@ class Late:
         return arrive_late, (self.value, self.seconds)
 
 
-def test_a_wait_for_another_rank_is_a_hang_in_an_update_but_not_in_an_export(tiny, tmp_path):
+def test_a_wait_for_another_rank_is_a_hang_in_an_update_but_not_in_an_export(tiny, tmp_path, warnings_log):
     async def run():
         compute = ComputeConfig(gpus_per_node=2, hang_seconds=HANG_SECONDS)
         spec = TrainerSpec(tiny(), TrainConfig(), AlgorithmConfig())
@@ -60,13 +61,41 @@ def test_a_wait_for_another_rank_is_a_hang_in_an_update_but_not_in_an_export(tin
             await trainer.close()
 
     asyncio.run(run())
+    assert "in arrive_late" in warnings_log(), "the log has the stack of the rank that held the others up"
+
+
+class NeverReady(list):
+    """Samples at which a rank gets stuck, as it would on a GPU that no longer answers."""
+
+    def __len__(self):
+        if "SUBMITIT_LOCAL_JOB_ID" in os.environ:
+            time.sleep(600)
+        return 0
+
+    def __iter__(self):
+        return iter(range(len(self)))
+
+
+def test_a_rank_that_is_stuck_on_its_own_is_found(tiny, tmp_path, warnings_log):
+    async def run():
+        spec = TrainerSpec(tiny(), TrainConfig(), AlgorithmConfig())
+        trainer = RankTrainer(spec, CPU, Nodes(ComputeConfig(hang_seconds=HANG_SECONDS), tmp_path, tmp_path))
+        try:
+            await trainer.start(None)
+            with pytest.raises(LostError, match="rank 0 has been silent"):
+                await asyncio.wait_for(trainer.update("policy", NeverReady(), 1, lambda *_: None), 60)
+        finally:
+            await trainer.close()
+
+    asyncio.run(run())
+    assert "in __len__" in warnings_log()
 
 
 def test_a_rank_that_nccl_aborts_is_not_blamed_on_memory(tmp_path):
     log = tmp_path / "log"
-    assert "lack of host memory" in _why_ended(3, log, 600)
+    assert "lack of host memory" in str(_why_ended(3, log, 600))
     log.write_text("[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)")
-    assert "rank 3 waited 600 s" in _why_ended(3, log, 600)
+    assert "rank 3 waited 600 s" in str(_why_ended(3, log, 600))
 
 
 @pytest.mark.parametrize("own", [None, *ALLOCATOR_VARIABLES])
