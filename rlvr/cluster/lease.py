@@ -19,6 +19,8 @@ INTERVAL = 1
 """The seconds between two renewals, and between two looks at the lease."""
 ASK_SECONDS = 30
 """While the lease is not renewed, SLURM is asked so often whether the head job is still there."""
+USERS_LIMITS = ("QOSMax", "QOSGrp", "AssocMax", "AssocGrp", "MaxGRESPer")
+"""If the head waits for such a reason, its own replicas' GPUs may be what keeps it from starting."""
 
 
 @contextmanager
@@ -62,7 +64,7 @@ class LeaseReader:
 
 
 def wait_until_abandoned(lease: Path, seconds: float, head: SlurmJob) -> None:
-    """Return once the lease has not changed for `seconds`, or sooner if the head job has left the queue."""
+    """Return once the lease has not changed for `seconds`, or sooner if waiting for the head is of no use."""
     reader = LeaseReader(lease)
     # Counting our own looks leaves out any time in which this process was frozen, or stuck on the disk.
     unchanged_seconds = 0
@@ -75,5 +77,6 @@ def wait_until_abandoned(lease: Path, seconds: float, head: SlurmJob) -> None:
         unchanged_seconds += INTERVAL
         if unchanged_seconds % ASK_SECONDS == 0:
             with suppress(RunError):  # A controller that is down says nothing about the head.
-                if not head.queue_entry():
+                entry = head.queue_entry()
+                if not entry or entry.where.startswith(USERS_LIMITS):
                     return
