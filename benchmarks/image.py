@@ -25,7 +25,7 @@ from tests.tiny import SERVABLE, save_model
 
 WRAPPER = REPOSITORY / "run_in_container.sh"
 NOBODY = 65534
-STEPS = 30
+STEPS = 10
 OVERRIDES = [
     "device=cpu",
     "precision=fp32",
@@ -73,7 +73,7 @@ def main() -> None:
     """Print one line of JSON. Anything that goes wrong raises."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("image", type=Path)
-    parser.add_argument("--compression", default="gzip", help="for mksquashfs, such as zstd (default: gzip)")
+    parser.add_argument("--compression", default="gzip", help="what follows mksquashfs -comp (default: gzip)")
     options = parser.parse_args()
     image = options.image.absolute()
 
@@ -137,7 +137,9 @@ def train(cluster: Cluster, image: Path, folder: Path) -> dict[str, object]:
     # The job must save, and then requeue itself with the host's scontrol from inside the image.
     cluster.run("scancel", f"--signal={TIME_LIMIT_SIGNAL:d}", job_id(run))
     cluster.finish(run)
-    assert "Resuming" in logs(run), logs(run)
+    output = logs(run)
+    assert output.count("Starting with JobEnvironment") == 2, output
+    assert len(re.findall(r"(?m)^step +\d+/", output)) == STEPS, output  # None was trained twice.
 
     lines = [line for line in metrics(run) if "logprob_gap" in line]
     assert len(lines) == STEPS and (run / "final" / "model.safetensors").exists()
