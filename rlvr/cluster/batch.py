@@ -13,6 +13,7 @@ from typing import Any
 
 from rlvr.cluster import slurm
 from rlvr.cluster.config import ComputeConfig, SlurmUserConfig
+from rlvr.cluster.devices import GPU_VARIABLES
 from rlvr.cluster.wrappers import in_container
 from rlvr.errors import RunError
 
@@ -206,7 +207,8 @@ class Submission:
         unset = []
         for name in os.environ:
             inherited = name.startswith(prefixes) and name not in KEPT_VARIABLES
-            if inherited or name in overriding:
+            # SLURM sets only some of the variables for GPUs anew. Another of ours could overrule those.
+            if inherited or name in overriding or name in GPU_VARIABLES:
                 unset.append(name)
         return unset
 

@@ -15,6 +15,7 @@ HIP = "HIP_VISIBLE_DEVICES"
 ROCR = "ROCR_VISIBLE_DEVICES"
 OPENCL = "GPU_DEVICE_ORDINAL"
 """SLURM sets this one too. It is in the same layer as HIP's."""
+GPU_VARIABLES = (CUDA, HIP, ROCR, OPENCL)
 
 AMD_DEVICE = Path("/dev/kfd")
 NVIDIA_DEVICE = Path("/dev/nvidiactl")

@@ -8,12 +8,12 @@ from functools import partial
 import pytest
 
 from rlvr.cluster import devices
-from rlvr.cluster.devices import CUDA, HIP, OPENCL, ROCR, visible_gpu_variables
+from rlvr.cluster.batch import Submission, sbatch_options
+from rlvr.cluster.config import ComputeConfig, SlurmUserConfig
+from rlvr.cluster.devices import CUDA, GPU_VARIABLES, HIP, OPENCL, ROCR, visible_gpu_variables
 from rlvr.cluster.environment import ALLOCATOR_VARIABLES, prefer_expandable_segments, prepare_node
 from rlvr.cluster.local import JobSpec, LocalJob
 from tests.launching import wait_for
-
-NAMES = (CUDA, HIP, ROCR, OPENCL)
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def node(tmp_path, monkeypatch):
     def set_up(drivers, variables):
         for driver in drivers.split():
             (tmp_path / driver).touch()
-        for name in (*NAMES, *ALLOCATOR_VARIABLES):
+        for name in (*GPU_VARIABLES, *ALLOCATOR_VARIABLES):
             os.environ.pop(name, None)
         os.environ.update(variables)
 
@@ -77,11 +77,26 @@ def test_elsewhere_only_cudas_variable_counts(node, drivers):
 
 def test_a_real_job_gets_the_variables(node, tmp_path):
     node("amd", {ROCR: "4,5"})
-    code = f"import json, os; json.dump(list(map(os.getenv, {NAMES})), open('{tmp_path}/seen', 'w'))"
+    code = f"import json, os; json.dump(list(map(os.getenv, {GPU_VARIABLES})), open('{tmp_path}/seen', 'w'))"
     main = partial(os.execv, sys.executable, [sys.executable, "-c", code])
     job = LocalJob(JobSpec(main, tmp_path, gpus=range(1, 2)))
     wait_for(lambda: not job.running, interval=0.05)
     assert json.loads((tmp_path / "seen").read_text()) == ["1", "1", "4,5", None]
+
+
+def test_a_submitted_job_inherits_the_hosts_libraries_but_not_our_gpus(node, tmp_path):
+    sbatch = tmp_path / "sbatch"
+    sbatch.write_text(f"#!/bin/sh\nenv >{tmp_path}/inherited; echo Submitted batch job 1")
+    sbatch.chmod(0o755)
+    in_an_image = {"LD_LIBRARY_PATH": "/.singularity.d/libs", "RLVR_HOST_LIBRARIES": "/opt/slurm/lib"}
+    node("amd", {CUDA: "2,3", "PATH": f"{tmp_path}:{os.environ['PATH']}"} | in_an_image)
+    prepare_node()
+
+    options = sbatch_options(ComputeConfig(), SlurmUserConfig(), "replica")
+    Submission(options, "python3", tmp_path).check()
+    inherited = (tmp_path / "inherited").read_text()
+    assert "VISIBLE_DEVICES" not in inherited
+    assert "LD_LIBRARY_PATH=/.singularity.d/libs:/opt/slurm/lib\n" in inherited
 
 
 def test_on_amd_the_allocator_is_left_alone(node):

@@ -88,3 +88,11 @@ def test_another_account_leads_to_another_partition_with_its_limits(other_site):
     other_site.run(
         "timeout", "120", "bash", "-ec", "".join(jobs) + "for job in $(jobs -p); do wait $job; done"
     )
+
+
+def test_a_cluster_without_accounting_gets_presets_from_its_partitions(cluster_without_accounting):
+    output = cluster_without_accounting.rlvr("init", "--yes")
+    assert "Your accounts are unknown (sacctmgr failed:" in output
+    assert "The memory of a100 is unknown (it is sold with 40 or 80 GB)" in output
+    config = composed()
+    assert (config.compute.gpu_type, config.compute.gpu_gb, config.user.slurm.account) == ("l40s", 48, None)
