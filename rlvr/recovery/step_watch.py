@@ -33,6 +33,8 @@ START_SECONDS = 60
 """The extra time that a driver has for its first sign of life, which comes after its wrapper and imports."""
 EXIT_SECONDS = 60
 """How long aborted processes may take to go. One that is stuck in a GPU's driver never does."""
+VERDICT_SECONDS = 300
+"""How long the supervisor may take to act on an attempt's end, besides any wait for room on the disk."""
 LAST_SECONDS = 10
 """A job that is still running so long before its time limit is requeued without saving."""
 LONGEST_SLEEP_SECONDS = 3600
@@ -84,12 +86,23 @@ class StepWatch:
         limit = self._compute.hang_seconds + self._compute.disk_delay_seconds
         while not self._ends_within(TICK) and not self._is_superseded:
             self._silent_seconds += TICK
-            if self._silent_seconds > limit:
-                return self._abort()
-            if self._is_out_of_time:
-                log.warning("Out of time, and not saved. Raise compute.warning_seconds.")
-                return Ending("signal")
-        return KILLED
+            if self._silent_seconds > limit or self._is_out_of_time:
+                break
+
+        threading.Thread(target=self._free_nodes_in_the_end, daemon=True).start()
+        if self.step_has_ended or self._is_superseded:
+            return KILLED
+        if self._is_out_of_time:
+            log.warning("Out of time, and not saved. Raise compute.warning_seconds.")
+            return Ending("signal")
+        return self._abort()
+
+    def _free_nodes_in_the_end(self) -> None:
+        """Give the nodes back if the supervisor is itself stuck, on a disk that no longer answers."""
+        time.sleep(self._compute.hang_seconds + VERDICT_SECONDS)
+        if slurm.patiently(self._attempt.is_running):
+            command = ["scontrol", "requeue"] if self._requeues else ["scancel"]
+            slurm.run([*command, self._attempt.job])
 
     def _ends_within(self, seconds: float) -> bool:
         """Wait for the step's end. Once it has come, clear away what the step has left on this node."""

@@ -150,7 +150,7 @@ class Supervisor:
             )
 
         worth_holding_gpus = can_restart and not was_waiting and attempts.full_disks <= FULL_DISKS_IN_PLACE
-        if worth_holding_gpus and self._room_comes_soon() and not self._is_nearly_out_of_time():
+        if worth_holding_gpus and self._room_comes_soon():
             return self._start_again(warning)
 
         attempts.waits_for_room = True
@@ -164,11 +164,12 @@ class Supervisor:
     def _room_comes_soon(self) -> bool:
         """Wait up to `compute.hang_seconds` for room. A place in the queue is worth that much."""
         for _ in range(ROOM_POLLS):
-            if disk.has_room_to_train(self._directory):
-                return True
             if self._is_nearly_out_of_time():
                 return False
+            # First the pause: whoever has filled the disk may be about to take what the run has freed.
             time.sleep(self._compute.hang_seconds / ROOM_POLLS)
+            if disk.has_room_to_train(self._directory):
+                return True
         return False
 
     def _is_nearly_out_of_time(self) -> bool:

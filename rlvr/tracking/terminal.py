@@ -31,7 +31,8 @@ class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         """Print one message."""
         text = "".join(map(_printable, record.getMessage()))
-        console.print(text, style="yellow" if record.levelno >= logging.WARNING else None)
+        with suppress(OSError):  # In a job the console is a file, and its disk may be full.
+            console.print(text, style="yellow" if record.levelno >= logging.WARNING else None)
 
 
 def _printable(character: str) -> str:

@@ -107,6 +107,8 @@ def test_a_full_disk_is_waited_for_without_gpus(tiny, tmp_path):
             with (disk / "ballast").open("ab", buffering=0) as file, suppress(OSError):
                 os.posix_fallocate(file.fileno(), file.tell(), free.f_bavail * free.f_bsize)
 
+        with Path(stored_status(run)["job"]["log"]).open("a") as log:  # Not one more message fits either.
+            log.write(" " * (-log.tell() % 4096))
         cluster.wait_for(lambda: fill() or set(cluster.queue()) == {"PENDING"}, run)
         assert not cluster.replicas("PENDING")
         assert len(list(run.glob("checkpoints/step-*"))) == 2

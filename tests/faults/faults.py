@@ -113,17 +113,10 @@ def aim_at_checkpoint(subject, rng):
         subject.check_nothing_saved_is_lost()
         *older, newest = subject.saved()
         folder = subject.run / "checkpoints" / f"step-{newest:06d}"
-        noticed_before = subject.log().count(f"{folder} is damaged")
         spoil(rng.choice(sorted(path for path in folder.rglob("*") if path.is_file())), rng)
         subject.safe = subject.safe[: older[-1]]
         subject.damaged = newest
-
-        def is_noticed():
-            if subject.log().count(f"{folder} is damaged") > noticed_before:
-                subject.damaged = None
-            return subject.damaged is None
-
-        return is_noticed
+        return lambda: subject.damaged is None
 
     return kill_the_driver and hit
 

@@ -87,9 +87,6 @@ class Subject:
     def saved(self):
         return saved_steps(self.run / "checkpoints")
 
-    def log(self):
-        return (self.run / "logs" / "run.log").read_text(errors="replace")
-
     def attempt(self):
         return JobAttempt(**read_json(self.run / ".owner")["life"])
 
@@ -107,6 +104,7 @@ class Subject:
         next_look_at_queue = time.monotonic() + 5
         while not self.finished:
             self._note_step_end()
+            self._note_damage_found()
             result = condition()
             if result:
                 return result
@@ -124,6 +122,13 @@ class Subject:
             if size > self._metrics_size:
                 self.step_ends.append((time.monotonic(), self.attempt()))
             self._metrics_size = size
+
+    def _note_damage_found(self):
+        """A spoiled checkpoint must go before a later one comes. The log may have no room to say so."""
+        saved = self.saved() if self.damaged else []
+        if self.damaged not in saved:
+            self.damaged = None
+        assert not self.damaged or saved[-1] == self.damaged, "the run has gone on from a damaged checkpoint"
 
     def _check_the_end(self):
         status = self.cluster.rlvr("status", self.run)
