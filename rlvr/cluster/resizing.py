@@ -18,8 +18,8 @@ from rlvr.errors import RunError
 
 LONGEST_TRY_SECONDS = 60
 """How long each size is tried. By default, SLURM looks for gaps to fill every 30 s."""
-NOT_FOR_LACK_OF_GPUS = ("BeginTime", "Dependency", "JobHeld", "job requeued in held state")
-"""The reasons for waiting that a smaller job would have too."""
+NOT_FOR_LACK_OF_GPUS = ("BeginTime", "Dependency", "None")
+"""The reasons for waiting that a smaller job would have too, and that of a job not yet looked at."""
 
 
 def smaller_sizes(compute: ComputeConfig) -> list[ComputeConfig]:
@@ -68,7 +68,7 @@ class Shrinker:
         for size in self.sizes:
             if not self._head_lacks_gpus():
                 break
-            if size.ranks < slurm.patiently(self._gpus_asked_for):
+            if size.ranks * size.cpus_per_gpu < slurm.patiently(self._cpus_asked_for):
                 print(f"Job {self.head.id} is still waiting, so it now asks for {size.ranks} GPU(s).")
                 self._resize(size)
                 time.sleep(min(LONGEST_TRY_SECONDS, self.wait_seconds))
@@ -79,13 +79,13 @@ class Shrinker:
     def _head_lacks_gpus(self) -> bool:
         """Tell whether the head job waits for a reason that asking for less may remove."""
         entry = slurm.patiently(self.head.queue_entry)
-        return bool(entry and entry.state == "PENDING" and not entry.where.startswith(NOT_FOR_LACK_OF_GPUS))
+        if not entry or entry.state != "PENDING" or entry.is_held:
+            return False
+        return not entry.where.startswith(NOT_FOR_LACK_OF_GPUS)
 
-    def _gpus_asked_for(self) -> int:
-        """Return the number of GPUs that the head job asks for now."""
-        answer = slurm.run(["squeue", "--noheader", f"--jobs={self.head.id}", "--format=%D %b"])
-        nodes, gres = answer.split()
-        return int(nodes) * int(gres.replace("=", ":").rpartition(":")[2])
+    def _cpus_asked_for(self) -> int:
+        """Return the head job's CPUs, which tell its size. After a requeue, its count of nodes is stale."""
+        return int(slurm.run(["squeue", "--noheader", f"--jobs={self.head.id}", "--format=%C"]))
 
     def _resize(self, size: ComputeConfig) -> None:
         """Change the head job's size. SLURM refuses if it has just started, or if the site forbids it."""
