@@ -37,27 +37,31 @@ CANCEL_ALL = f"scancel --user=$UID --name={PREFIX}$SLURM_JOB_ID"
 REAP = "trap '' TERM; scancel --user=$UID --name=$SLURM_JOB_NAME"
 """The reaper's command. It has the children's name and so cancels itself too, which must not cut it short."""
 
+ADMISSION = ("account", "qos", "partition", "reservation", "wckey", "comment")
+"""The options of sbatch by which sites admit a job, whatever its size."""
+
 FASTEST_POLL_SECONDS = 1
 SLOWEST_POLL_SECONDS = 60
 POLL_BACKOFF = 10
 """The time between two looks at the queue is the time since the last submission, divided by this."""
 
 
-def one_cpu_job(partition: str | None, minutes: int, **sbatch: str) -> ComputeConfig:
-    """Return the resources of the smallest possible job."""
+def one_cpu_job(head: ComputeConfig, minutes: int, **sbatch: str) -> ComputeConfig:
+    """Return the resources of the smallest possible job that the head's partition would take."""
+    inherited = {key: value for key, value in head.sbatch.items() if key in ADMISSION or value is False}
     return ComputeConfig(
         gpus_per_node=0,
         cpus_per_gpu=1,
         memory_gb_per_gpu=1,
-        partition=partition,
+        partition=head.partition,
         time_limit_minutes=minutes,
-        sbatch=dict(sbatch),
+        sbatch=inherited | sbatch,
     )
 
 
 def reaper_for(compute: ComputeConfig, user: SlurmUserConfig, logs: Path, head: str) -> Submission:
     """Describe the reaper: the smallest possible job, which starts when the job with id `head` has ended."""
-    smallest = one_cpu_job(compute.partition, minutes=5, dependency=f"afterany:{head}")
+    smallest = one_cpu_job(compute, minutes=5, dependency=f"afterany:{head}")
     options = sbatch_options(smallest, user, children_name(head))
     options["use_srun"] = False  # Its command is a line of shell, not a program.
     return Submission(options, "python3", logs)

@@ -103,8 +103,9 @@ class ComputeConfig(Section):
         gpus = self.nodes * self.gpus_per_node
         if self.min_gpus > gpus:
             raise ValueError(f"min_gpus={self.min_gpus} is more than the job's {gpus} GPU(s). Lower it")
-        for option in self.sbatch:
-            if option.startswith(("gres", "gpus", "cpus", "mem", "ntasks")):
+        for option, value in self.sbatch.items():
+            leaves_memory_to_site = option == "mem" and value is False
+            if option.startswith(("gres", "gpus", "cpus", "mem", "ntasks")) and not leaves_memory_to_site:
                 raise ValueError(
                     f"min_gpus cannot shrink a job whose size sbatch.{option} sets. Remove either"
                 )

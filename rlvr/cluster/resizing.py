@@ -33,7 +33,7 @@ def smaller_sizes(compute: ComputeConfig) -> list[ComputeConfig]:
 def resize_command(job: str, size: ComputeConfig) -> list[str]:
     """Return the command that has a queued job ask for a size, with the CPUs and memory that go with it."""
     cpus = size.cpus_per_gpu * size.gpus_per_node
-    return [
+    command = [
         "scontrol",
         "update",
         f"JobId={job}",
@@ -43,8 +43,10 @@ def resize_command(job: str, size: ComputeConfig) -> list[str]:
         f"CPUsPerTask={cpus}",
         f"MinCPUsNode={cpus}",
         f"NumCPUs={cpus * size.nodes}",
-        f"MinMemoryNode={size.memory_gb_per_gpu * size.gpus_per_node * 1024}",
     ]
+    if "mem" not in size.sbatch:  # With `mem: false`, the site sets it.
+        command.append(f"MinMemoryNode={size.memory_gb_per_gpu * size.gpus_per_node * 1024}")
+    return command
 
 
 def postpone_shrinking(folder: Path, seconds: float) -> None:

@@ -149,7 +149,8 @@ def _shrinker_job(
 
     def job_in(partition: str | None) -> Submission:
         wait = f"now+{config.compute.shrink_after_minutes * 60:.0f}"
-        smallest = one_cpu_job(partition, minutes=5 + len(sizes), begin=wait)  # A minute for each size.
+        smallest = one_cpu_job(config.compute, minutes=5 + len(sizes), begin=wait)  # A minute for each size.
+        smallest = smallest.model_copy(update={"partition": partition})
         options = sbatch_options(smallest, config.user.slurm, children_name("HEAD"), requeue=True)
         # It requeues itself, and must outlast the SIGTERM of that in order to set its next start.
         options |= {"setup": ["trap '' TERM", *setup], "use_srun": False}
