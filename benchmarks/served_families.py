@@ -15,6 +15,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ import torch
 
 from rlvr.models.loading import load_model
 from tests.launching import groups, metrics, train
-from tests.mixtures import save_model, save_with_vision_tower
+from tests.mixtures import save_model, save_mostly_idle, save_with_vision_tower
 from tests.tiny import SERVABLE, own_logprobs
 
 MAX_GAP = 1e-3
@@ -41,7 +42,7 @@ class Case:
 
     family: str
     overrides: tuple[str, ...] = ()
-    vision_tower: bool = False
+    save: Callable[..., Path] = save_model
     has_gap: bool = False
     """Whether this is the control, whose `logprob_gap` must be large."""
 
@@ -50,20 +51,21 @@ CASES = {
     "moe": Case("qwen3_moe"),
     "moe_replay": Case("qwen3_moe", (REPLAY, CONTRARY)),
     "moe_no_replay": Case("qwen3_moe", (CONTRARY, "rollout.max_logprob_gap=10"), has_gap=True),
-    "moe_expert_parallel": Case("qwen3_moe", (REPLAY, CONTRARY, *EXPERT_PARALLEL, *REPLICA)),
+    "moe_expert_parallel": Case(
+        "qwen3_moe", (REPLAY, CONTRARY, *EXPERT_PARALLEL, *REPLICA), save=save_mostly_idle
+    ),
     "mixtral": Case("mixtral", (REPLAY, CONTRARY)),
     "glm4_moe": Case("glm4_moe", (REPLAY,)),
     "qwen3_5": Case("qwen3_5_text"),
-    "qwen3_5_hub": Case("qwen3_5_text", vision_tower=True),
-    "qwen3_5_hub_lora": Case("qwen3_5_text", ("train.lora.rank=4",), vision_tower=True),
-    "qwen3_5_moe_hub": Case("qwen3_5_moe_text", (REPLAY, CONTRARY, *REPLICA), vision_tower=True),
+    "qwen3_5_hub": Case("qwen3_5_text", save=save_with_vision_tower),
+    "qwen3_5_hub_lora": Case("qwen3_5_text", ("train.lora.rank=4",), save=save_with_vision_tower),
+    "qwen3_5_moe_hub": Case("qwen3_5_moe_text", (REPLAY, CONTRARY, *REPLICA), save=save_with_vision_tower),
 }
 
 
 def launch(case: Case, folder: Path, overrides: list[str]) -> dict[str, Any]:
     """Train for five steps, and return the figures."""
-    save = save_with_vision_tower if case.vision_tower else save_model
-    model = save(folder / "model", case.family, **SERVABLE)
+    model = case.save(folder / "model", case.family, **SERVABLE)
     settings = ["rollout.engine=vllm", "device=auto", "train.lr=3e-3", "train.steps=5", "eval.limit=0"]
     run = train(model, folder / "run", *settings, *case.overrides, *overrides)
 

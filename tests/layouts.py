@@ -14,9 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.training.config import TrainConfig
 from rlvr.training.ranks import full_tensor
+from rlvr.training.routing.agreement import agree_on_experts
 from rlvr.training.scorer import Scorer
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.worker import Worker
+from tests.mixtures import with_random_experts
 from tests.tiny import COMMON, CPU, FAMILIES, gradient_of, make_tokenizer, on_ranks, random_samples, sample
 
 TOLERANCE = 1e-5
@@ -110,6 +112,7 @@ CASES = {
     "awkward sizes": Case("awkward", train={"max_grad_norm": 0.01}),
     "hybrid": Case("qwen3_5_text"),
     "mixture": Case("qwen3_moe", train=ROUNDS, algorithm=KL),
+    "router replay": Case("qwen3_moe", train=ROUNDS | {"router_replay": True}, algorithm=KL),
     "idle experts and ranks": Case("sparse", [sample([4, 5], [6])], train={"gradient_checkpointing": True}),
     "critic and teacher": Case("qwen3_moe", NEAR_ZERO, algorithm=CRITIC, teacher="awkward"),
     "cpu_offload": Case("qwen3_moe", train={"cpu_offload": True}),
@@ -118,6 +121,10 @@ CASES = {
 
 def train(worker, samples):
     """Take two steps with each trained model, and return all that is compared, as lists of tensors."""
+    if (
+        worker._spec.train.router_replay
+    ):  # A record would not survive the pickle that brings a case to a rank.
+        samples = agree_on_experts(with_random_experts(samples, count=4))
     results = {"loss": [], "grad_norm": [], "gradient": [], "weights": [], "weight_size": [], "scores": []}
     for updater in worker._updaters.values():
         for _ in range(2):

@@ -70,6 +70,21 @@ def save_model(folder, family, **changes):
     return folder
 
 
+@torch.no_grad()
+def save_mostly_idle(folder, family, **changes):
+    """Save a mixture that uses few of its experts, so that an update changes few weights, even in fp32.
+
+    It has more experts than a byte can number, and uses some of the first and of the last.
+    """
+    model = make_model(family, num_experts=264, **changes)
+    idle = torch.arange(264) % 17 != 8
+    for layer in model.model.layers:
+        layer.mlp.gate.weight[idle] = 0
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
 def save_with_vision_tower(folder, family, **changes):
     """Save a Qwen3.5 as the hub has it: a `Qwen3_5ForConditionalGeneration`, with its processor's config."""
     torch.manual_seed(0)
@@ -126,12 +141,12 @@ def forced_logprobs(model, sample):
         return own_logprobs(model, list(sample.prompt_ids), list(sample.sampled_ids))
 
 
-def with_random_experts(samples, layers=2):
+def with_random_experts(samples, layers=2, count=EXPERTS):
     """Give each sample experts of its own, so that those of a group disagree about their prompt."""
     rng = np.random.default_rng(0)
     recorded = []
     for sample in samples:
-        experts = rng.random((path_length(sample), layers, EXPERTS)).argsort()[..., :TOP_K]
+        experts = rng.random((path_length(sample), layers, count)).argsort()[..., :TOP_K]
         recorded.append(replace(sample, experts=RoutedExperts(experts.astype(np.uint8))))
     return recorded
 

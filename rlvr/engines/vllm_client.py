@@ -36,6 +36,7 @@ QUOTED_CHARACTERS = 300
 """How much of a server's reply an error message quotes."""
 TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.* (\S+)$", re.MULTILINE)
 """Finds the numbers of prompt tokens and of generated tokens, in the reply of /metrics."""
+EXPERTS_KEY = b'"routed_experts":"'
 
 # vLLM's sleep levels. Both drop the KV cache.
 OFFLOAD_WEIGHTS = 1
@@ -273,13 +274,13 @@ class VllmClient:
         # A long reply may take any time. It is the watchdog that notices a server that is stuck.
         status, reply = await self._request("POST", "/v1/completions", body, seconds=None)
 
+        reply, encoded_experts = _cut_out_experts(reply)
         choice = self._parse_reply(status, reply)["choices"][0]
         ids, logprobs = self._parse_completion(request, choice)
         experts = NO_EXPERTS
         if request.experts_from is not None:
             tokens_read = len(request.prompt) - request.experts_from + len(ids) - 1
-            # A long reply has ten megabytes of them.
-            experts = await asyncio.to_thread(_parse_experts, choice.get("routed_experts"), tokens_read)
+            experts = await asyncio.to_thread(_parse_experts, encoded_experts, tokens_read)
         self.answered += 1
         return Completion(ids, logprobs, [version] * len(ids), experts)
 
@@ -349,7 +350,21 @@ class VllmClient:
             raise ServerError(f"did not answer {route} ({first_line(error)})") from error
 
 
-def _parse_experts(encoded: str | None, tokens: int) -> RoutedExperts:
+def _cut_out_experts(reply: bytes) -> tuple[bytes, memoryview | None]:
+    """Return a reply's JSON with an empty `routed_experts`, and the text that this had, if any.
+
+    For a long reply that is over ten megabytes, which parsing would copy while the event loop waits. The
+    policy cannot forge the key, since JSON escapes the quotes in its text.
+    """
+    key = reply.find(EXPERTS_KEY)
+    start = key + len(EXPERTS_KEY)
+    stop = reply.find(b'"', start)
+    if key < 0 or stop < 0:
+        return reply, None
+    return reply[:start] + reply[stop:], memoryview(reply)[start:stop]
+
+
+def _parse_experts(encoded: memoryview | None, tokens: int) -> RoutedExperts:
     """Decode a reply's `routed_experts`, a .npy file in base64, which must be of so many tokens."""
     if not encoded:
         raise ServerError("returned no routed experts")

@@ -17,7 +17,7 @@ from rlvr.engines.config import VllmConfig
 from rlvr.engines.decoders import CachedDecoder, PlainDecoder
 from rlvr.engines.pool import Pool
 from rlvr.engines.vllm import VllmServers
-from rlvr.engines.vllm_client import ServerError, _parse_experts
+from rlvr.engines.vllm_client import ServerError, _cut_out_experts, _parse_experts
 from rlvr.experts import RoutedExperts
 from rlvr.models.hardware import Hardware
 from rlvr.rollout.session import Sampling
@@ -155,16 +155,25 @@ def test_choices_share_their_prompts_experts_and_a_stop_string_cuts_them(tiny):
     assert bytes_held(choices) < 1.1 * experts_of(choices[0]).array().nbytes
 
 
-@pytest.mark.parametrize(
-    ("encoded", "message"), [(None, "no routed experts"), ("abcd", "cannot be read"), (3, "of 3 tokens")]
-)
-def test_a_server_whose_experts_do_not_fit_its_tokens_is_at_fault(encoded, message):
-    if isinstance(encoded, int):
-        file = io.BytesIO()
-        np.save(file, np.zeros((encoded, 2, 2), np.uint8))
-        encoded = base64.b64encode(file.getvalue()).decode()
-    with pytest.raises(ServerError, match=message):
+def reply_with(routed_experts):
+    """Return a reply as vLLM writes it, in which the policy's text imitates the key."""
+    choice = {"text": '"routed_experts":"abcd"', "routed_experts": routed_experts, "token_ids": [5]}
+    return json.dumps(choice, separators=(",", ":")).encode()
+
+
+def test_experts_are_read_from_a_reply_and_must_fit_its_tokens():
+    array = np.arange(250, 262, dtype=np.uint16).reshape(3, 2, 2)
+    file = io.BytesIO()
+    np.save(file, array)
+    rest, encoded = _cut_out_experts(reply_with(base64.b64encode(file.getvalue()).decode()))
+    assert rest == reply_with("")
+    np.testing.assert_array_equal(_parse_experts(encoded, tokens=3).array(), array)
+
+    with pytest.raises(ServerError, match="of 3 tokens, in place of 4"):
         _parse_experts(encoded, tokens=4)
+    for value, message in [(None, "no routed experts"), ("abcd", "cannot be read"), ("a!", "cannot be read")]:
+        with pytest.raises(ServerError, match=message):
+            _parse_experts(_cut_out_experts(reply_with(value))[1], tokens=3)
 
 
 def test_stale_episodes_of_several_turns_are_replayed(tmp_path):

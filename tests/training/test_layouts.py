@@ -17,6 +17,7 @@ RUNS = {
         ("awkward sizes", {"tensor": 2}),
         ("idle experts and ranks", {"tensor": 2, "expert": 4}),
         ("cpu_offload", {"expert": 2}),
+        ("router replay", {"context": 2, "tensor": 2, "expert": 4}),
     ],
 }
 

@@ -19,8 +19,7 @@ class ExpertLoad:
         """[layers, experts]. In a few families, some layers have fewer experts than others."""
         self.counts = torch.zeros(self._exists.shape, dtype=torch.int64, device=device)
         """[layers, experts]: the tokens so far."""
-        self.counted: Tensor | None = None
-        """[tokens]: false for the padding of the pass that is being counted. None while none is."""
+        self.is_counting = False
 
         for row, layer in enumerate(layers):
             layer.experts.register_forward_pre_hook(partial(self._count, row))
@@ -29,10 +28,10 @@ class ExpertLoad:
     def _count(self, row: int, _: nn.Module, arguments: tuple[Any, ...]) -> None:
         """Add one layer's choices. `torch.bincount` would wait for the device, to learn its result's size."""
         chosen = chosen_experts(arguments)
-        if self.counted is None or chosen is None:
+        if not self.is_counting or chosen is None:
             return
         # An id past the last expert is one that computes nothing, as LongCat has them.
-        computes = self.counted[:, None] & (chosen < self.counts.shape[1])
+        computes = chosen < self.counts.shape[1]
         self.counts[row].index_add_(0, (chosen * computes).flatten(), computes.flatten().long())
 
     def metrics(self, counts: Tensor) -> Metrics:

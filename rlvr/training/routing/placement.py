@@ -1,7 +1,4 @@
-"""Put what is known of each sample's tokens in the order in which a rank computes a micro-batch.
-
-The arguments `paths` and `held` are those of a `Layout`.
-"""
+"""Put the samples' recorded experts in the order in which a rank computes a micro-batch."""
 
 from collections.abc import Sequence
 
@@ -11,28 +8,26 @@ from rlvr.experts import Span, read_spans
 from rlvr.types import Sample
 
 
-def is_token(paths: Sequence[np.ndarray], held: range) -> np.ndarray:
-    """Return [held tokens], which is false for padding."""
-    found = np.zeros(_row_length(paths, held), bool)
-    for index in _longest_first(paths):
-        if not found[paths[index][-1]]:
-            found[paths[index]] = True
-    return found[held.start : held.stop]
-
-
 def recorded_experts(
     samples: Sequence[Sample], paths: Sequence[np.ndarray], held: range
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Read the records of the tokens that this rank computes, each token once.
 
+    Args:
+        samples: The micro-batch.
+        paths: For each sample, the ascending indices of its tokens in the whole row, as in a `Layout`.
+        held: The part of that row that this rank computes.
+
     Returns:
         The experts, [held tokens, layers, top k], and whether each token has any, [held tokens]. None if
         no token has.
     """
-    recorded = np.zeros(_row_length(paths, held), bool)
+    row_length = max(held.stop, *(path[-1] + 1 for path in paths))
+    recorded = np.zeros(row_length, bool)
     spans: list[Span] = []
     destinations = []
-    for index in _longest_first(paths):
+    # The longest come first, so that a conversation's last call leaves nothing for its earlier ones.
+    for index in sorted(range(len(paths)), key=lambda index: -len(paths[index])):
         experts = samples[index].experts
         path = paths[index][: len(experts)]
         if len(path) == 0 or recorded[path[-1]]:
@@ -55,13 +50,3 @@ def recorded_experts(
     for destination, array in zip(destinations, arrays, strict=True):
         laid_out[destination] = array
     return laid_out, recorded[held.start : held.stop]
-
-
-def _longest_first(paths: Sequence[np.ndarray]) -> list[int]:
-    """Order paths so that a conversation's last call comes first, and leaves nothing for its earlier ones."""
-    return sorted(range(len(paths)), key=lambda index: -len(paths[index]))
-
-
-def _row_length(paths: Sequence[np.ndarray], held: range) -> int:
-    """Return a length that holds every path's indices, which ascend, and all that this rank computes."""
-    return max(held.stop, *(path[-1] + 1 for path in paths))

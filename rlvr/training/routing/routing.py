@@ -12,7 +12,7 @@ from rlvr.algorithms.tensors import on_device
 from rlvr.models.experts import ExpertLayer, expert_layers
 from rlvr.training.packing import path_length
 from rlvr.training.routing.load import ExpertLoad
-from rlvr.training.routing.placement import is_token, recorded_experts
+from rlvr.training.routing.placement import recorded_experts
 from rlvr.training.routing.replay import Record, RouterReplay
 from rlvr.types import Metrics, Sample
 
@@ -25,16 +25,15 @@ class Routing:
         self._load = ExpertLoad(layers, device)
         self._replay = RouterReplay(model, layers) if replay else None
         self._routes_freely = False
-        self._is_counting = False
         self._replayed_choices = 0
         """How many experts have been replayed in the counted passes, over all tokens and layers."""
         self._other_choices = torch.zeros((), dtype=torch.int64, device=device)
         """How many of those the model's own routers would not have chosen."""
 
-        # These two cover the tokens of the micro-batch that no call of the model has taken yet.
-        self._is_token: Tensor | None = None
         self._record: Record | None = None
-        model.get_input_embeddings().register_forward_pre_hook(self._begin_call)
+        """That of the micro-batch's tokens which no call of the model has taken yet."""
+        if replay:
+            model.get_input_embeddings().register_forward_pre_hook(self._begin_call)
 
     @classmethod
     def of(cls, model: Any, device: torch.device, *, replay: bool) -> "Routing | None":
@@ -44,7 +43,6 @@ class Routing:
 
     def lay_out(self, samples: Sequence[Sample], paths: Sequence[np.ndarray], held: range) -> None:
         """Prepare the forward pass of a micro-batch. `paths` and `held` are those of its `Layout`."""
-        self._is_token = on_device(is_token(paths, held), self._device) if self._is_counting else None
         self._record = None
         if not self._replay or self._routes_freely:
             return
@@ -53,24 +51,18 @@ class Routing:
         if found:
             experts, recorded = found
             self._record = Record(on_device(experts, self._device), on_device(recorded, self._device))
-            if self._is_counting:
+            if self._load.is_counting:
                 self._replayed_choices += int(recorded.sum()) * len(self._load.counts) * experts.shape[-1]
 
     def _begin_call(self, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        """Give the hooks the part of the micro-batch that a call of the model is about to compute.
+        """Give the routers the record of the tokens that a call of the model is about to compute.
 
-        That is all of it, unless each row has a call of its own. A call after the last gets nothing.
+        Those are the whole micro-batch, unless each row has a call of its own. Later calls route freely.
         """
-        tokens = arguments[0].numel()
-        self._load.counted = None
-        if self._is_token is not None and len(self._is_token):
-            self._load.counted = self._is_token[:tokens]
-            self._is_token = self._is_token[tokens:]
-
-        if not self._replay:
-            return
+        assert self._replay
         self._replay.record = None
         if self._record and len(self._record.recorded):
+            tokens = arguments[0].numel()
             experts, recorded = self._record
             self._replay.record = Record(experts[:tokens], recorded[:tokens])
             self._record = Record(experts[tokens:], recorded[tokens:])
@@ -94,14 +86,13 @@ class Routing:
     def counting(self) -> Iterator[None]:
         """Count the forward pass in the block. Layers that are computed again later do not count twice."""
         comparisons: list[Tensor] = []
-        self._is_counting = True
+        self._load.is_counting = True
         if self._replay:
             self._replay.comparisons = comparisons
         try:
             yield
         finally:
-            self._is_counting = False
-            self._load.counted = None
+            self._load.is_counting = False
             if self._replay:
                 self._replay.comparisons = None
         if comparisons:
