@@ -1,7 +1,7 @@
 """Make a model's routers choose given experts, while the weights of those experts stay the routers' own.
 
 The weights come from the logits of this very pass, so the router keeps its gradient. This is Rollout Routing
-Replay, R3 (Ma et al., 2025).
+Replay, or R3.
 """
 
 from collections.abc import Iterator
