@@ -6,4 +6,5 @@ tree, on which the `scorer` runs the model. The `learner` then takes the optimiz
 
 The other modules run that on several ranks (`ranks`, `rank_trainer`, `rank_job`, `messages`), or move the
 trainer's state to the host (`offload`), to the disk (`checkpointer`) and to the engines (`weight_sync`).
+For a mixture of experts, `routing` replays the sampler's experts and counts their load.
 """

@@ -72,7 +72,7 @@ class TrainConfig(Section):
     backend: Literal["fsdp2", "deepspeed"] = "fsdp2"
     """What shards the model among the ranks. `deepspeed` is ZeRO-3, and needs the extra of that name."""
     router_replay: bool = False
-    """Train each token of a mixture of experts through the experts that sampled it."""
+    """Train each token of a mixture of experts through the experts that sampled it (docs/parallelism.md)."""
     parallel: ParallelConfig = ParallelConfig()
     lora: LoraConfig = LoraConfig()
 
