@@ -15,7 +15,7 @@ import numpy as np
 
 from rlvr.training.config import ParallelConfig
 from rlvr.training.families import EXPERT_FAMILIES, TENSOR_FAMILIES
-from tests.layouts import CASES, CONFIGS, ROUNDS, TOLERANCE, Case, compare
+from tests.layouts import CASES, CONFIGS, CONTEXT_CASES, ROUNDS, TOLERANCE, Case, compare
 
 Layout = dict[str, int]
 COLUMNS = ("loss", "grad_norm", "gradient", "weights", "weight_size", "scores")
@@ -34,6 +34,8 @@ def layouts(ranks: int) -> list[Layout]:
 
 def suits(case: Case, layout: Layout) -> bool:
     """Tell whether the layout can split the case's model."""
+    if any(case is each for each in CONTEXT_CASES.values()):
+        return set(layout) == {"context"}
     family = CONFIGS[case.model].get("model_type", case.model)
     if "expert" in layout and family not in EXPERT_FAMILIES:
         return False
@@ -58,7 +60,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", help="the names of the cases or the families to run")
     options = parser.parse_args()
 
-    cases = CASES
+    cases = CASES | CONTEXT_CASES
     if options.families:
         cases = {family: Case(family, train=ROUNDS) for family in sorted(TENSOR_FAMILIES | EXPERT_FAMILIES)}
     if options.only:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partialmethod
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -18,8 +19,24 @@ from rlvr.training.routing.agreement import agree_on_experts
 from rlvr.training.scorer import Scorer
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.worker import Worker
+from rlvr.types import KlTarget
 from tests.mixtures import with_random_experts
-from tests.tiny import COMMON, CPU, FAMILIES, gradient_of, make_tokenizer, on_ranks, random_samples, sample
+from tests.tiny import (
+    COMMON,
+    CPU,
+    FAMILIES,
+    LOSSES,
+    PREFERENCES,
+    forking_samples,
+    gradient_of,
+    make_tokenizer,
+    off_policy_samples,
+    on_ranks,
+    random_pairs,
+    random_samples,
+    sample,
+    slow_decay,
+)
 
 TOLERANCE = 1e-5
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4}
@@ -59,6 +76,9 @@ CONFIGS = FAMILIES | {
         "vocab_size": 263,
         "intermediate_size": 61,
     },
+    # With one key head of each kind, every context rank needs a copy.
+    "one key head": DELTA_NET
+    | {"model_type": "qwen3_5_text", "num_key_value_heads": 1, "linear_num_key_heads": 1},
     # A few tokens leave most of its experts idle, and whole ranks without a token.
     "sparse": MIXTURE | {"model_type": "qwen3_moe", "num_experts": 12, "num_experts_per_tok": 1},
     "two of each": MIXTURE | {"model_type": "qwen3_moe", "num_experts": 2, "num_key_value_heads": 2},
@@ -75,7 +95,7 @@ def save_models(folder, names):
         with torch.no_grad():
             for weight in model.parameters():  # Biases of 0 and norms of 1 would hide mistakes.
                 weight.add_(0.05 * torch.randn_like(weight))
-        model.save_pretrained(folder / name)
+        slow_decay(model).save_pretrained(folder / name)
         make_tokenizer().save_pretrained(folder / name)
 
 
@@ -102,6 +122,17 @@ class Case:
         return worker
 
 
+def with_kl_targets(samples):
+    """Give each sampled token a target over three tokens, as distillation from a top-k does."""
+    rng = np.random.default_rng(0)
+    targeted = []
+    for each in samples:
+        ids = rng.integers(200, size=(len(each.sampled_ids), 1)) + np.arange(3)
+        logprobs = rng.uniform(-4, -2, ids.shape).astype(np.float32)
+        targeted.append(replace(each, kl_target=KlTarget(ids, logprobs, coef=0.5, reverse=False)))
+    return targeted
+
+
 ROUNDS = {"micro_batch_tokens": 40, "gradient_checkpointing": True}
 KL = {"kl_coef": 0.1}
 CRITIC = {"estimator": {"_target_": "gae"}}
@@ -117,6 +148,22 @@ CASES = {
     "critic and teacher": Case("qwen3_moe", NEAR_ZERO, algorithm=CRITIC, teacher="awkward"),
     "cpu_offload": Case("qwen3_moe", train={"cpu_offload": True}),
 }
+
+TWO_EPOCHS = {"epochs": 2, "micro_batch_tokens": 60}
+CONTEXT_CASES = {
+    "forks and few key heads": Case("one key head", forking_samples(), {"gradient_checkpointing": True}, KL),
+    "sinks and windows": Case("gpt_oss", train=ROUNDS),
+    "capped scores": Case("gemma2", forking_samples()),
+    "convolutions and LoRA": Case("lfm2", train={"lora": {"rank": 4}}, algorithm=KL),
+    "GSPO": Case("qwen3", off_policy_samples(), TWO_EPOCHS, LOSSES["gspo"] | {"loss": "gspo"}),
+    "DPO": Case("qwen3", random_pairs(), {"micro_batch_tokens": 60}, PREFERENCES["dpo"]),
+    "entropy and top-k": Case(
+        "qwen3", with_kl_targets(random_samples()), {}, {"entropy_coef": 0.1}, "gemma2"
+    ),
+    "a hybrid critic": Case("qwen3_5_text", NEAR_ZERO, algorithm=CRITIC),
+    "fewer tokens than ranks": Case("one key head", [sample([4], [6])]),
+}
+"""More cases, for the layouts that have only `context`."""
 
 
 def train(worker, samples):
@@ -137,6 +184,12 @@ def train(worker, samples):
 
     for model in ["policy", "teacher"] if worker._spec.teacher else ["policy"]:
         results["scores"].append(torch.cat([torch.tensor(each) for each in worker.scores(model, samples)]))
+    if worker._spec.teacher:
+        results["scores"].append(torch.cat([torch.tensor(each) for each in worker.entropies(samples)]))
+        top_k = list(worker.top_k("teacher", samples, 3))
+        if dist.is_initialized():
+            dist.broadcast_object_list(top_k)  # Only rank 0 keeps it.
+        results["scores"] += [torch.tensor(part).float() for part in top_k]
     return results
 
 
