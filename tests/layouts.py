@@ -161,7 +161,8 @@ CONTEXT_CASES = {
         "qwen3", with_kl_targets(random_samples()), {}, {"entropy_coef": 0.1}, "gemma2"
     ),
     "a hybrid critic": Case("qwen3_5_text", NEAR_ZERO, algorithm=CRITIC),
-    "fewer tokens than ranks": Case("one key head", [sample([4], [6])]),
+    # With one token, the queries' true gradient would be 0, and Adam turns the rounding there into steps.
+    "fewer tokens than ranks": Case("one key head", [sample([4, 5], [6])]),
 }
 """More cases, for the layouts that have only `context`."""
 

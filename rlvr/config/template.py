@@ -1,6 +1,7 @@
 """Find a template's folder, and have Hydra compose its config with the command line's overrides."""
 
 import importlib.util
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -82,6 +83,7 @@ class Template:
         """
         from omegaconf import OmegaConf
 
+        OmegaConf.register_new_resolver("gpu_group", _gpu_group, replace=True)
         with hydra_errors():
             composed = OmegaConf.merge({"user": _user_settings()}, self._hydra_compose(overrides))
 
@@ -176,6 +178,19 @@ def is_training_loop(file: Path) -> bool:
     working, so the file counts only if it has a training step.
     """
     return file.name == "loop.py" and b"training_step" in file.read_bytes()
+
+
+def _gpu_group(size: int, *, _root_: Any) -> int:
+    """Resolve `${gpu_group:N}`: the largest divisor of N that also divides a node's GPUs.
+
+    An experiment that sizes a group of ranks with it still runs on one GPU, or on none.
+    """
+    from omegaconf import OmegaConf
+
+    gpus = OmegaConf.select(_root_, "compute.gpus_per_node")
+    if not isinstance(gpus, int) or gpus < 1:  # Validation will say if it is wrong.
+        return 1
+    return math.gcd(size, gpus)
 
 
 def _user_settings() -> Any:

@@ -78,16 +78,23 @@ def split_micro_batches(
 
 
 def split_into_rounds(
-    samples: Sequence[Sample], budget: int, ranks: int, unit: UnitKey = None, *, tree: bool
+    samples: Sequence[Sample],
+    budget: int,
+    ranks: int,
+    unit: UnitKey = None,
+    *,
+    tree: bool,
+    branch_tokens: int = 0,
 ) -> list[list[MicroBatch]]:
     """Split samples into rounds, in each of which every rank runs one micro-batch.
 
-    The other arguments are those of `split_micro_batches`.
+    A branch with fewer than `branch_tokens` of its own takes that much of the budget all the same. The other
+    arguments are those of `split_micro_batches`.
 
     Returns:
         The micro-batches by round and then by rank, the largest first. The last round may be short.
     """
-    split = _make_splitter(samples, unit, tree=tree)
+    split = _make_splitter(samples, unit, tree=tree, branch_tokens=branch_tokens)
     batches = split(budget)
     if ranks > 1 or len(batches) > 1:
         batches = _balance(batches, split, budget, ranks)
@@ -129,11 +136,11 @@ def _total_tokens(batches: Iterable[MicroBatch]) -> int:
 
 
 def _make_splitter(
-    samples: Sequence[Sample], unit: UnitKey, *, tree: bool
+    samples: Sequence[Sample], unit: UnitKey, *, tree: bool, branch_tokens: int = 0
 ) -> Callable[[int], list[MicroBatch]]:
     """Compare the samples' tokens once, and return a function that splits for any budget without them."""
     shared_length = TokenArray.shared_length if tree else _shared_in_rows
-    return partial(_fill, _items(samples, unit, shared_length))
+    return partial(_fill, _items(samples, unit, shared_length), branch_tokens)
 
 
 def _shared_in_rows(before: TokenArray, after: TokenArray) -> int:
@@ -191,15 +198,19 @@ def _items(
     return items
 
 
-def _fill(items: Iterable[_Item], budget: int) -> list[MicroBatch]:
+def _fill(items: Iterable[_Item], branch_tokens: int, budget: int) -> list[MicroBatch]:
     """Fill micro-batches in order, so that a tree over the budget is split between its paths."""
     batches: list[MicroBatch] = []
+    spent = 0  # of the open micro-batch's budget
     for item in items:
         added = item.tokens - item.shared_tokens
+        cost = max(added, branch_tokens) if added else 0
         # An item that adds no token is free, even in a micro-batch that is over the budget already.
-        if batches and (added == 0 or batches[-1].tokens + added <= budget):
+        if batches and (added == 0 or spent + cost <= budget):
             batches[-1].samples += item.samples
             batches[-1].tokens += added
+            spent += cost
         else:
             batches.append(MicroBatch(list(item.samples), item.tokens))
+            spent = max(item.tokens, branch_tokens)
     return batches

@@ -146,8 +146,11 @@ class Passes:
     ) -> list[list[MicroBatch]]:
         """Split samples into every rank's micro-batches, under the present budget."""
         learner = self._learner
-        tree = (scorer or learner.scorer).tree  # A teacher may need plain rows where the policy does not.
-        return split_into_rounds(samples, self.budget, learner.ranks.data_size, unit, tree=tree)
+        scorer = scorer or learner.scorer  # A teacher may need plain rows where the policy does not.
+        ranks = learner.ranks.data_size
+        return split_into_rounds(
+            samples, self.budget, ranks, unit, tree=scorer.tree, branch_tokens=scorer.branch_tokens
+        )
 
 
 def split_by_sample(samples: Sequence[Sample], values: Tensor) -> dict[Sample, Tensor]:

@@ -31,6 +31,7 @@ from rlvr.training.layout import Layout, as_packed_rows, as_single_rows, as_tree
 from rlvr.training.logprobs import logprobs_from_logits, top_k_from_logits
 from rlvr.training.packing import path_of
 from rlvr.training.recurrence.check import DeltaLayer, check_kernels
+from rlvr.training.recurrence.delta_rule import CHUNK
 from rlvr.training.recurrence.tree import RECURRENT_LAYERS
 from rlvr.training.routing.routing import Routing
 from rlvr.training.rows import RowSplitter
@@ -103,9 +104,19 @@ class Scorer(nn.Module):
         """
         self._context_group = group
         context = self._context
-        if context.size == 1:
-            return
+        if context.size > 1:
+            self._check_context(tensor_ranks)
 
+        # FlexAttention is to be checked with the heads that it will get.
+        shapes = set()
+        for shape in self.attention_shapes:
+            operands = [(context.own_heads(heads // tensor_ranks), size) for heads, size in shape.operands]
+            shapes.add(shape._replace(operands=tuple(operands)))
+        self.attention_shapes = shapes
+
+    def _check_context(self, tensor_ranks: int) -> None:
+        """Refuse a model that is off the tree, or whose heads the context ranks cannot divide."""
+        context = self._context
         refusal = (
             f"train.parallel.context={context.size} cannot split this {self.model.config.model_type} model"
         )
@@ -120,12 +131,10 @@ class Scorer(nn.Module):
             counts = " and ".join(map(str, sorted(head_counts)))
             raise RunError(f"{refusal}. Choose a number that divides the heads of its layers: {counts}.")
 
-        # FlexAttention is to be checked with the heads that it will get.
-        shapes = set()
-        for shape in self.attention_shapes:
-            operands = [(context.own_heads(heads // tensor_ranks), size) for heads, size in shape.operands]
-            shapes.add(shape._replace(operands=tuple(operands)))
-        self.attention_shapes = shapes
+    @property
+    def branch_tokens(self) -> int:
+        """The least that a branch costs, in tokens: the delta rule gives it a state and a chunk."""
+        return CHUNK if self.tree and self._delta_layers else 0
 
     @property
     def _context(self) -> Context:

@@ -27,6 +27,7 @@ from tests.tiny import (
     make_policy,
     make_tokenizer,
     own_logprobs,
+    sample,
     slow_decay,
 )
 
@@ -146,7 +147,7 @@ def scorer():
 @given(forests())
 def test_any_tree_gives_each_sequence_its_own_logits(scorer, sequences):
     # With chunks this short, small trees have runs of every kind.
-    with torch.no_grad(), mock.patch.object(delta_rule, "CHUNK", 3):
+    with torch.no_grad(), mock.patch.multiple(delta_rule, CHUNK=3, MAX_PADDED_RUN=6):
         layout = scorer._lay_out(sequences)
         logits = scorer.model(**layout.calls[0]).logits[0]
         for sequence, path in zip(sequences, layout.paths, strict=True):
@@ -176,6 +177,13 @@ def test_a_tree_of_a_thousand_branches_takes_a_few_calls(varlen, most_calls):
     TreeDeltaRule(tree, CPU.device, varlen=varlen)(kernel, *[operand] * 3, *[operand[:, 0]] * 2)
     assert len(computed) <= most_calls
     assert sum(computed) < 1.5 * len(tree.tokens)
+
+
+def test_a_short_branch_takes_a_chunk_of_the_budget(tiny):
+    samples = [sample([4] * 100, [5 + number, 6], episode=number) for number in range(12)]
+    for family, sizes in {"qwen3_5_text": [4, 4, 4], "qwen3": [12]}.items():
+        passes = Updater(make_policy(tiny(family), micro_batch_tokens=300)).passes
+        assert [len(batch) for batch in passes.micro_batches(samples)] == sizes
 
 
 def forgets_the_state(*operands, initial_state=None, **options):

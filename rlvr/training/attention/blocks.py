@@ -59,6 +59,9 @@ class BlockAttention:
     ) -> Tensor:
         """Compute one layer's attention. The arguments and the result are those of `TreeAttention`."""
         size = QUERIES_PER_CPU_BLOCK if query.is_cpu else QUERIES_PER_GPU_BLOCK
+        if window is not None:
+            # In a block much longer than the window, most pairs would be computed only to be masked.
+            size = min(size, max(2 * window, QUERIES_PER_CPU_BLOCK))
         if sinks is not None or cap is not None:
             ancestors = window or int(self._tree.positions.max())
             size = min(size, max(1, MAX_SCORES // (len(query) * (ancestors + size))))

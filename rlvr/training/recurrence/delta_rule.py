@@ -7,7 +7,7 @@ back. Runs that do not wait for each other share a call:
 - One call takes all the inner runs of the same depth, such as the prompts of several groups.
 - The last call takes all the leaves, such as the replies.
 
-So the number of calls grows with the forks along one path, and not with the size of the tree.
+So the number of calls grows with the longest path and its forks, and not with the number of branches.
 """
 
 from collections import defaultdict
@@ -25,6 +25,8 @@ CHUNK = 64
 """The kernel works through a sequence in chunks of so many tokens, and pads the last."""
 MIN_FILL = 0.75
 """In a batch of padded runs, the shortest has at least this share of the longest one's chunks."""
+MAX_PADDED_RUN = 16 * CHUNK
+"""Longer runs are cut for transformers' own kernel, whose backward pass is quadratic in a run's length."""
 
 
 @dataclass(eq=False)
@@ -57,7 +59,8 @@ class TreeDeltaRule:
 
     def __init__(self, tree: Tree, device: torch.device, *, varlen: bool) -> None:
         self._calls: list[_Call] = []
-        for stage in _stages(_runs(tree)):
+        max_tokens = len(tree.tokens) if varlen else MAX_PADDED_RUN
+        for stage in _stages(_runs(tree, max_tokens)):
             batches = [stage] if varlen else _by_length(stage)
             self._calls += [_Call(runs, device, varlen=varlen) for runs in batches]
 
@@ -148,25 +151,29 @@ class _Call:
         return output.flatten(0, 1)
 
 
-def _runs(tree: Tree) -> list[_Run]:
-    """Cut a tree into runs at its forks.
+def _runs(tree: Tree, max_tokens: int) -> list[_Run]:
+    """Cut a tree into runs at its forks, and after `max_tokens` without one.
 
     Replies often share a few words before they part, which would take a call for each such fork. So an inner
     run of less than a chunk is not computed on its own: each of its children starts by repeating it.
     """
+    pieces = []
+    for segment in tree.segments():
+        pieces += [segment[start : start + max_tokens] for start in range(0, len(segment), max_tokens)]
+
     parents = tree.parents()
     ending_at: dict[int, _Run] = {}
     runs = []
-    for segment in tree.segments():
-        tokens = np.arange(segment.start, segment.stop)
-        parent = ending_at.get(parents[segment.start])
+    for piece in pieces:
+        tokens = np.arange(piece.start, piece.stop)
+        parent = ending_at.get(parents[piece.start])
         if parent and len(parent.tokens) < CHUNK:
             tokens = np.concatenate([parent.tokens, tokens])
             parent = parent.parent
 
         depth = parent.depth + 1 if parent else 0
-        run = _Run(tokens, parent, depth, is_leaf=tree.ends[segment.start] == segment.stop)
-        ending_at[segment[-1]] = run
+        run = _Run(tokens, parent, depth, is_leaf=tree.ends[piece.start] == piece.stop)
+        ending_at[piece[-1]] = run
         if run.is_leaf or len(tokens) >= CHUNK:
             runs.append(run)
     return runs

@@ -48,6 +48,8 @@ train:
   lr: 1.0e-6
   micro_batch_tokens: 40960
   gradient_checkpointing: true
+  parallel:
+    context: ${gpu_group:4} # four GPUs share each episode, or fewer on a smaller node
 
 eval:
   limit: 0 # 8,000 episodes would outlast a job; `rlvr eval` plays them, and resumes

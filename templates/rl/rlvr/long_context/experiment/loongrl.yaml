@@ -86,6 +86,8 @@ train:
   schedule: cosine
   micro_batch_tokens: 32768
   gradient_checkpointing: true
+  parallel:
+    context: ${gpu_group:2} # two GPUs share each micro-batch, if a node has an even number
 
 eval:
   every: 14
