@@ -2,13 +2,13 @@
 
 import logging
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from rlvr.cli.status import POLL_SECONDS
 from rlvr.cli.status import status as print_status
 from rlvr.cluster import slurm
+from rlvr.errors import is_disk_full
 from rlvr.runs.directory import RunDirectory, find_runs
 from rlvr.runs.status import Status
 
@@ -36,8 +36,14 @@ def _try_to_stop(directory: RunDirectory, deadline: float) -> bool:
 
     if can_save and not directory.stop_request.exists():
         log.info(f"{directory.path}: asking it to save and stop")
-        with suppress(FileNotFoundError):  # It has just ended.
+        try:
             directory.stop_request.touch()
+        except FileNotFoundError:
+            pass  # It has just ended.
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            can_save = False  # Nor is there room for a checkpoint.
     if can_save and time.monotonic() < deadline:
         return False
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -23,6 +24,7 @@ from rlvr.runtime.plan import Plan
 from rlvr.tracking.follower import followed
 from rlvr.tracking.terminal import logging_to
 from rlvr.utils.exits import exit_as_error
+from rlvr.utils.standstill import excused
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,8 @@ class Driver:
         self._plan = plan
         self._servers = KeptServers()
         self._work: Work | None = None
+        self._suspect: Path | None = None
+        """A checkpoint that has failed to load once."""
 
     def prepare(self) -> None:
         """Make the evaluation, or the stage that the run has reached. This is where torch is imported."""
@@ -89,7 +93,7 @@ class Driver:
         except DamagedCheckpointError as error:
             if not self._can_do_without(error.checkpoint):
                 raise
-            self._set_aside(error)
+            self._retry_or_set_aside(error)
         return False
 
     def _lower_budget(self, budget: int) -> None:
@@ -109,8 +113,16 @@ class Driver:
         steps = self._plan.checkpoints.steps()
         return len(steps) > 1 or steps[0] <= config.checkpoint.every
 
-    def _set_aside(self, error: DamagedCheckpointError) -> None:
-        """Move a damaged checkpoint out of the way, and say so in the log and in the status."""
+    def _retry_or_set_aside(self, error: DamagedCheckpointError) -> None:
+        """Move a checkpoint out of the way once it has failed twice, and say so in the status."""
+        if error.checkpoint != self._suspect:  # The disk, the network or another rank may have been at fault.
+            self._suspect = error.checkpoint
+            log.warning(f"{error.finding} It is read once more.")
+            with excused():
+                time.sleep(self._plan.config.compute.disk_delay_seconds)
+            return
+
+        self._suspect = None
         directory = self._plan.directory
         moved = self._plan.checkpoints.set_aside(error.checkpoint)
         warning = f"{error.finding} It is now {moved.name}, and the run goes on without it."

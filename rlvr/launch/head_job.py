@@ -20,7 +20,7 @@ from rlvr.cluster.child_records import children_name
 from rlvr.cluster.environment import environment_changes, prepare_node
 from rlvr.cluster.nodes import serve_node
 from rlvr.cluster.wrappers import image_of
-from rlvr.errors import DiskFullError, RunError, TransientError, first_line, is_disk_full
+from rlvr.errors import DiskFullError, RunError, TransientError, disk_full, first_line, full_path
 from rlvr.launch.driver import Driver, reported
 from rlvr.launch.sizes import as_allocated
 from rlvr.recovery import disk
@@ -130,7 +130,7 @@ class HeadJob:
                 "Lower checkpoint.every, or choose a partition with less preemption, and launch it again."
             )
         if attempts.waits_for_room and not disk.has_room_to_train(directory):
-            raise DiskFullError(f"The disk of {directory.path} is still full.")
+            raise disk_full(directory.path)
 
         attempts.waits_for_room = False
         attempts.write(self.folder)
@@ -150,9 +150,12 @@ def _ending_of(error: BaseException, directory: RunDirectory) -> Ending:
         return Ending("stopped")
     if isinstance(error, asyncio.CancelledError):
         return Ending("signal")
-    if isinstance(error, DiskFullError) or is_disk_full(error):
+
+    # Deleting checkpoints is no cure for any other disk, such as the node's own.
+    without_room = full_path(error)
+    if without_room and without_room.resolve().is_relative_to(directory.path):
         return Ending("full disk", str(error))
-    if isinstance(error, TransientError):
+    if isinstance(error, TransientError | DiskFullError):
         return Ending("crash", str(error))
     if isinstance(error, RunError):
         return Ending("mistake", str(error))

@@ -127,7 +127,8 @@ def _head_job(
         *setup,
         *batch_script.before_srun(),
     ]
-    options["teardown"] = batch_script.after_srun(python, next_job_folder(directory))
+    folder = next_job_folder(directory)
+    options["teardown"] = batch_script.after_srun(python, folder, requeues=config.requeue.enabled)
 
     if config.user.slurm.mail:
         extra.setdefault("mail_user", config.user.slurm.mail)

@@ -6,7 +6,6 @@ a frozen one when it goes on.
 
 import logging
 import math
-import os
 import select
 import sys
 import threading
@@ -49,7 +48,7 @@ KILLED = Ending(
 
 
 class StepWatch:
-    """Follows one attempt's step, whose end closes this process's standard input.
+    """Follows one attempt's step, whose end shows on this process's standard input.
 
     Args:
         folder: The launch's folder, `jobs/N/`, in which the driver renews its lease.
@@ -68,6 +67,7 @@ class StepWatch:
         self._attempt = slurm.JobAttempt.current()
 
         self._silent_seconds = -START_SECONDS
+        self._disk_has_answered = False
         self._is_out_of_time = False
         self._is_superseded = False
         self.step_has_ended = False
@@ -85,7 +85,10 @@ class StepWatch:
 
         limit = self._compute.hang_seconds + self._compute.disk_delay_seconds
         while not self._ends_within(TICK) and not self._is_superseded:
-            self._silent_seconds += TICK
+            # Where no other attempt would follow, the run had better sit out a disk that is away.
+            if self._requeues or self._disk_has_answered:
+                self._silent_seconds += TICK
+            self._disk_has_answered = False
             if self._silent_seconds > limit or self._is_out_of_time:
                 break
 
@@ -107,7 +110,7 @@ class StepWatch:
     def _ends_within(self, seconds: float) -> bool:
         """Wait for the step's end. Once it has come, clear away what the step has left on this node."""
         readable, _, _ = select.select([sys.stdin], [], [], seconds)
-        if readable and not os.read(sys.stdin.fileno(), 1024):
+        if readable:  # The script has written srun's exit status.
             self.step_has_ended = True
             self._kill_leftovers()
         return self.step_has_ended
@@ -144,6 +147,7 @@ class StepWatch:
                 self._silent_seconds = 0.0
             with suppress(OSError):
                 self._is_superseded = has_later_owner(self._directory, self._attempt)
+                self._disk_has_answered = True
 
     def _follow_time_limit(self) -> None:
         """Note when the job is in its last seconds. After a timeout, nothing would requeue it."""

@@ -21,6 +21,7 @@ from rlvr.cluster.slurm import JobAttempt
 from rlvr.errors import RunError
 from rlvr.runs.directory import RunDirectory
 from rlvr.utils.files import read_json, remove_folder, remove_leftovers, write_text
+from rlvr.utils.standstill import excused
 
 LOCK_FILE = ".lock"
 OWNER_FILE = ".owner"
@@ -79,7 +80,8 @@ def take_over(directory: RunDirectory, successor: JobAttempt, disk_delay: float)
         lock.acquire(timeout=disk_delay)
     except Timeout:
         # It is frozen or cut off. By now its node has forgotten the link, but it keeps what it has open.
-        _detach_appended_files(directory.path)
+        with excused():  # The episodes may be hundreds of gigabytes.
+            _detach_appended_files(directory.path)
         lock_file.unlink()  # The next owner locks a new file of this name.
     else:
         lock.release()

@@ -37,8 +37,8 @@ from rlvr.utils.standstill import Standstill, excused
 
 FROM_EVERY_RANK = ("result", "error", "alive", "experts")
 """The kinds that every rank sends. Any other would be the same from all, so only rank 0 sends it."""
-COMPUTING = ("update", "scores", "entropies", "top_k", "divergences", "assess", "stage", "publish")
-"""The messages in which ranks meet at every layer, so that a long wait in a collective is a hang."""
+COMPUTING = ("update", "scores", "entropies", "top_k", "divergences", "assess", "stage", "publish", "offload")
+"""The messages that wait for no disk, so that a long wait for a GPU or in a collective is a hang."""
 TIMED_OUT = ("Timed out waiting", "collective operation timeout")
 """How gloo and NCCL say that a collective took too long."""
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rlvr.errors import writing_to
+from rlvr.utils.standstill import excused
 
 STALE_RETRIES = 3
 
@@ -21,7 +22,8 @@ def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with excused():  # It may be hundreds of gigabytes.
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -80,7 +82,8 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(trash, ignore_errors=True)  # One that a crash has left would block the rename.
     if path.exists():
         path.rename(trash)
-        shutil.rmtree(trash, ignore_errors=True)
+        with excused():
+            shutil.rmtree(trash, ignore_errors=True)
 
 
 @contextmanager

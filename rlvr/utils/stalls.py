@@ -5,7 +5,6 @@ it needs, also where the user's code has called it.
 """
 
 import asyncio
-import gc
 import sys
 import threading
 import time
@@ -18,6 +17,7 @@ from typing import Any
 
 from rlvr.utils import blocking
 from rlvr.utils.settings import named_packages
+from rlvr.utils.standstill import main_threads_frame
 
 POLL_SECONDS = 0.2
 MAX_SECONDS_PER_POLL = 1.0
@@ -130,17 +130,6 @@ class LoopWatch:
         self._last_signalled = task
         if task and seen_before and users_place(frame):
             self._interruption(task)
-
-
-def main_threads_frame() -> FrameType | None:
-    """Return the frame that the main thread is running."""
-    was_enabled = gc.isenabled()
-    gc.disable()  # In early releases of Python 3.11, a collection in this call can deadlock.
-    try:
-        return sys._current_frames().get(threading.main_thread().ident or 0)
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def users_place(innermost: FrameType | None) -> str:

@@ -1,14 +1,16 @@
 """Tell from another thread whether a process's main thread is stuck, and not merely busy.
 
 A thread that works is found at another instruction from one look to the next. One that is in a deadlock, or
-waits for a GPU or a disk that does not answer, is always at the same.
+waits for a GPU or a disk that does not answer, is always at the same. So is one that does long work in one
+system call after another, which therefore has to be `excused`.
 """
 
+import gc
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
-
-from rlvr.utils.stalls import main_threads_frame
 
 _excuses: list[None] = []
 """One item for each `excused` block that is open."""
@@ -41,6 +43,17 @@ class Standstill:
             self._looks += 1
         self._place = place
         return self._looks
+
+
+def main_threads_frame() -> FrameType | None:
+    """Return the frame that the main thread is running."""
+    was_enabled = gc.isenabled()
+    gc.disable()  # In early releases of Python 3.11, a collection in this call can deadlock.
+    try:
+        return sys._current_frames().get(threading.main_thread().ident or 0)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_idle_event_loop(frame: FrameType) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import errno
 
 import pytest
+from torch.distributed.checkpoint import state_dict_loader
 
 from rlvr.errors import DamagedCheckpointError, TransientError, damaged
 from rlvr.launch import launch
@@ -11,7 +12,7 @@ from rlvr.runs.checkpoints import Checkpoints, DriverState
 from rlvr.runs.config import CheckpointConfig
 from tests.launching import GRPO, arguments, assert_same_run, metrics, train
 
-ON = ["requeue=on", "checkpoint.keep_last=1", "checkpoint.keep_best=0"]
+ON = ["requeue=on", "checkpoint.keep_last=1", "checkpoint.keep_best=0", "compute.disk_delay_seconds=0"]
 
 
 def names(run):
@@ -45,6 +46,22 @@ def test_a_run_starts_over_only_if_its_first_checkpoint_is_damaged(tiny, tmp_pat
     assert launch(GRPO, arguments(tiny(), run, *ON, "train.steps=8")) == 1
     assert "step-000004 is damaged" in capsys.readouterr().err.splitlines()[-1]
     assert metrics(run) == history and "damaged-2-step-000006" in names(run)
+
+
+def test_a_checkpoint_that_fails_to_load_only_once_is_not_set_aside(tiny, tmp_path, unbroken, monkeypatch):
+    run = train(tiny(), tmp_path / "run", *ON, "eval.limit=0")
+    errors = [OSError(errno.EIO, "Input/output error")]
+    load = state_dict_loader.load
+
+    def fail_once(*arguments, **options):
+        if errors:
+            raise errors.pop()
+        load(*arguments, **options)
+
+    monkeypatch.setattr(state_dict_loader, "load", fail_once)
+    train(tiny(), run, *ON, "train.steps=6", "eval.limit=0")
+    assert not errors and names(run) == ["step-000004", "step-000006"]
+    assert_same_run(run, unbroken)
 
 
 def test_a_disk_that_is_away_damages_nothing(tmp_path):
