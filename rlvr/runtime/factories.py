@@ -251,7 +251,7 @@ def make_trainer(plan: Plan, hardware: Hardware) -> Trainer:
         compute.scheduler == "slurm"
         or compute.ranks > 1
         or compute.wrappers.trainer
-        or config.train.cpu_offload
+        or config.train.always_sharded
     )
     if needs_processes:
         return RankTrainer(spec, hardware, plan.nodes())

@@ -76,6 +76,11 @@ class TrainConfig(Section):
     parallel: ParallelConfig = ParallelConfig()
     lora: LoraConfig = LoraConfig()
 
+    @property
+    def always_sharded(self) -> bool:
+        """Whether even a single rank goes through the back end, and so needs a process of its own."""
+        return self.cpu_offload or self.backend == "deepspeed"
+
     def lr_at(self, step: int) -> float:
         """Return the learning rate of a step, counted from 1. No step gets 0."""
         if step <= self.warmup_steps:

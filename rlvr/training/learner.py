@@ -37,6 +37,7 @@ from rlvr.training.routing.routing import Routing
 from rlvr.training.scorer import Scorer, ValueScorer
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.storage import load_state
+from rlvr.training.zero3.backend import Zero3Backend
 
 
 class Learner:
@@ -258,6 +259,8 @@ class Learner:
 
 def _make_backend(spec: TrainerSpec, ranks: Ranks) -> Backend:
     """Return the back end that `train.backend` names."""
+    if spec.train.backend == "deepspeed":
+        return Zero3Backend(spec.train, ranks)
     return FsdpBackend(spec.train, ranks)
 
 

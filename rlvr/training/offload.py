@@ -1,6 +1,7 @@
 """Move a trainer's state between the GPU and pinned host buffers, so that an engine can have the GPU."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,7 @@ class Offload:
     The buffers are made on first use and kept. All copies of a move are queued, and waited for once.
     """
 
-    def __init__(
-        self, models: Sequence[nn.Module], optimizer: torch.optim.Optimizer, device: torch.device
-    ) -> None:
+    def __init__(self, models: Sequence[nn.Module], optimizer: Any, device: torch.device) -> None:
         self._models = models
         self._optimizer = optimizer
         self._device = device

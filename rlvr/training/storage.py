@@ -6,7 +6,8 @@ is written, so that training can go on meanwhile, and a reader that notices a da
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from io import BytesIO
 from pathlib import Path
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import api, filesystem, state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
@@ -59,11 +61,17 @@ class _Writer(filesystem.FileSystemWriter):
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         """Write this rank's tensors into one file. Return a finished future of where each is."""
-        self._source.keep_only([item.index.fqn for item in plan.items])
+        items_by_tensor = defaultdict(list)
+        for item in plan.items:
+            items_by_tensor[item.index.fqn].append(item)
+        self._source.keep_only(items_by_tensor)
+
+        results = []
         name = f"{plan.storage_data.prefix}0{filesystem.DEFAULT_SUFFIX}"
         try:
             with Path(self.path, name).open("wb") as file:
-                results = [self._write_tensor(item, file, name) for item in plan.items]
+                for items in items_by_tensor.values():
+                    results += self._write_tensor(items, file, name)
                 file.flush()
                 os.fsync(file.fileno())
         except Exception as error:
@@ -75,16 +83,32 @@ class _Writer(filesystem.FileSystemWriter):
         done.set_result(results)
         return done
 
-    def _write_tensor(self, item: Any, file: IO[bytes], file_name: str) -> WriteResult:
-        """Append one tensor to the file, and say where it is."""
-        offset = file.tell()
-        with self._source.lend(item.index.fqn) as lent:
-            tensor = lent.cpu()
-            if tensor.untyped_storage().nbytes() != tensor.nbytes:  # torch would save a shard's padding too.
-                tensor = tensor.clone()
-            torch.save(tensor, file)
-        length = file.tell() - offset
-        return WriteResult(item.index, length, filesystem._StorageInfo(file_name, offset, length))
+    def _write_tensor(self, items: list[Any], file: IO[bytes], file_name: str) -> list[WriteResult]:
+        """Append this rank's part of a tensor to the file, and say where each item, or box, of it is."""
+        items = sorted(items, key=lambda item: tuple(item.index.offset))
+        results = []
+        with self._source.lend(items[0].index.fqn) as lent:
+            boxes = split_into_boxes(lent.cpu(), [item.tensor_data.chunk for item in items])
+            for item, box in zip(items, boxes, strict=True):
+                offset = file.tell()
+                is_a_view = box.untyped_storage().nbytes() != box.nbytes
+                torch.save(box.clone() if is_a_view else box, file)  # torch would save all of a view's memory.
+                length = file.tell() - offset
+                place = filesystem._StorageInfo(file_name, offset, length)
+                results.append(WriteResult(item.index, length, place))
+        return results
+
+
+def split_into_boxes(part: Tensor, boxes: Sequence[ChunkStorageMetadata]) -> list[Tensor]:
+    """Return the boxes that lie one after another in a rank's part of a tensor. FSDP2's part is one box."""
+    flat = part.flatten()
+    views = []
+    start = 0
+    for box in boxes:
+        stop = start + box.sizes.numel()
+        views.append(flat[start:stop].view(box.sizes))
+        start = stop
+    return views
 
 
 class CheckpointPlan(DefaultSavePlanner):
