@@ -10,7 +10,7 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -53,18 +53,30 @@ class Case:
         return make_policy(models[self.family], lr=1e-4, weight_decay=0.1, **self.keys | more_keys)
 
 
+def groups(count: int) -> list[Sample]:
+    """Return `random_samples`, but with twins whose advantages do not cancel.
+
+    Where a gradient is 0 but for rounding, Adam makes a whole step of that, with any back end.
+    """
+    samples = random_samples(count)
+    return [
+        replace(each, advantages=[value * 0.8**each.episode for value in each.advantages]) for each in samples
+    ]
+
+
 MANY_ROUNDS = {"micro_batch_tokens": 30, "gradient_checkpointing": True}
 CASES = {
-    "one round": Case("llama", random_samples()),
-    "many rounds": Case("qwen3", random_samples(5), MANY_ROUNDS),
+    "one round": Case("llama", groups(4)),
+    "many rounds": Case("qwen3", groups(5), MANY_ROUNDS),
     "ranks without work": Case("llama", [sample([4, 5], [6, 7] * 9), sample([8], [9], 0.0, group=1)]),
-    "a mini-batch without signal": Case("llama", random_samples(2), {"mini_batches": 2}),
-    "a reference": Case("qwen2", random_samples(), {"algorithm": KL, "mini_batches": 2, "epochs": 2}),
-    "clipped": Case("llama", random_samples(), {"max_grad_norm": 0.01}),
-    "lora": Case("llama", random_samples(), {"algorithm": KL, "lora": {"rank": 3}} | MANY_ROUNDS),
-    "experts": Case("qwen3_moe", random_samples(), {"micro_batch_tokens": 60}),
-    "a hybrid": Case("qwen3_5_text", random_samples(), {"micro_batch_tokens": 60}),
-    "off the tree": Case("mamba", random_samples(3), {"micro_batch_tokens": 60}),
+    "a mini-batch without signal": Case("llama", groups(2), {"mini_batches": 2}),
+    "a reference": Case("qwen2", groups(4), {"algorithm": KL, "mini_batches": 2, "epochs": 2}),
+    "clipped": Case("llama", groups(4), {"max_grad_norm": 0.01}),
+    "lora": Case("llama", groups(4), {"algorithm": KL, "lora": {"rank": 3}} | MANY_ROUNDS),
+    "experts": Case("qwen3_moe", groups(4), {"micro_batch_tokens": 60}),
+    "a hybrid": Case("qwen3_5_text", groups(4), {"micro_batch_tokens": 60}),
+    "off the tree": Case("mamba", groups(3), {"micro_batch_tokens": 60}),
+    "context": Case("qwen3_5_text", groups(4), {"parallel": {"context": 2}, "algorithm": KL} | MANY_ROUNDS),
     "dpo": Case("llama", random_pairs(), {"algorithm": PREFERENCES["dpo"], "micro_batch_tokens": 60}),
     "a reward model": Case("llama", random_pairs(), {"algorithm": PREFERENCES["bradley_terry"]}),
 }
@@ -100,7 +112,7 @@ def train_on_this_rank(runs: Sequence[Run], models: Mapping[str, Path], parent: 
 def plain_rows() -> Iterator[None]:
     """Give the models that are loaded in the block no fast path."""
     with (
-        mock.patch.object(scorer.Scorer, "_probe_tree"),
+        mock.patch.object(scorer.Scorer, "_probe_layouts"),
         mock.patch.object(scorer.Scorer, "_probe_head"),
     ):
         yield
@@ -111,7 +123,7 @@ def differences(run: Run, models: Mapping[str, Path], parent: Path) -> dict[str,
     case = CASES[run[0]]
     folder = folder_of(run, parent)
     with plain_rows():
-        learner = case.learner(models)
+        learner = case.learner(models, parallel={})
     expected_metrics = train(learner, case)
     expected = state_of(learner)
     learner.restore(folder / "checkpoint")
@@ -149,7 +161,9 @@ def main() -> None:
             parent = Path(temporary, str(ranks))
             on_ranks(train_on_this_rank, runs, models, parent, ranks=ranks)
             for run in runs:
-                figures = {key: float(f"{value:.1e}") for key, value in differences(run, models, parent).items()}
+                figures = {
+                    key: float(f"{value:.1e}") for key, value in differences(run, models, parent).items()
+                }
                 print(json.dumps({"ranks": ranks, "case": run[0], "offload": run[1]} | figures), flush=True)
 
 

@@ -38,7 +38,7 @@ class Ranks:
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.sharded = self.size > 1 or train.always_sharded
-        """Whether models are sharded. With `train.cpu_offload` or DeepSpeed, even those of a single rank are."""
+        """Whether models are sharded. With `train.cpu_offload` or DeepSpeed, even a single rank's are."""
 
         ranks_per_batch = self.parallel.context * self.parallel.tensor
         if not self.parallel.allows(self.size):

@@ -92,7 +92,9 @@ class _Writer(filesystem.FileSystemWriter):
             for item, box in zip(items, boxes, strict=True):
                 offset = file.tell()
                 is_a_view = box.untyped_storage().nbytes() != box.nbytes
-                torch.save(box.clone() if is_a_view else box, file)  # torch would save all of a view's memory.
+                torch.save(
+                    box.clone() if is_a_view else box, file
+                )  # torch would save all of a view's memory.
                 length = file.tell() - offset
                 place = filesystem._StorageInfo(file_name, offset, length)
                 results.append(WriteResult(item.index, length, place))

@@ -7,6 +7,7 @@ shown only the decoder layers, each as a leaf, and one root that owns all other 
 
 import logging
 import os
+import warnings
 from functools import cache
 from typing import Any
 
@@ -37,6 +38,7 @@ def import_deepspeed(device: torch.device) -> Any:
         ) from error
 
     deepspeed.logger.setLevel(logging.ERROR)  # It warns of autocast, which `Units` turns on again.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     # None of its C++ kernels is used. It would look for compilers, and on a CPU build one at once.
     vars(deepspeed.ops)["__compatible_ops__"] = {}
     deepspeed.init_distributed()
