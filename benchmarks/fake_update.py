@@ -14,6 +14,7 @@ import json
 import random
 import warnings
 from dataclasses import dataclass, field
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,8 @@ from rlvr.training.config import TrainConfig
 from rlvr.training.mesh import mesh_of
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater
+from rlvr.training.zero3.backend import Zero3Backend
+from rlvr.training.zero3.partitions import Partition
 from rlvr.types import Sample
 
 PROMPT_TOKENS = 16
@@ -51,6 +54,21 @@ QWEN3_8B = {
     "num_hidden_layers": 36,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": False,
+}
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
     "head_dim": 128,
     "vocab_size": 151936,
     "max_position_embeddings": 40960,
@@ -96,7 +114,7 @@ def measure(case: Case) -> int:
     warnings.filterwarnings("ignore", "The module hierarchy")
     if dist.is_initialized():
         dist.destroy_process_group()
-    if case.ranks > 1:
+    if case.ranks > 1 or case.spec().train.always_sharded:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=case.ranks)
         mesh_of("cpu", case.spec().train.parallel)  # A mesh needs real tensors, so it is made first.
     _stand_in(case)
@@ -109,7 +127,7 @@ def measure(case: Case) -> int:
         others = [learner.Learner(spec.of(role), hardware, policy) for role in spec.algorithm.other_roles]
         tracker = TotalsTracker()
         for each in [policy, *others]:
-            tracker.track_external(each.scorer, each.optimizer)
+            tracker.track_external(each.scorer, each.optimizer, *_zero3_tensors(each))
         if policy._reference is not None:
             tracker.track_external(policy._reference)
         with tracker:
@@ -118,13 +136,24 @@ def measure(case: Case) -> int:
     return tracker.get_tracker_snapshot("peak")[CPU]["Total"]
 
 
+def _zero3_tensors(held: learner.Learner) -> list[Tensor]:
+    """List what DeepSpeed keeps outside the models and AdamW's state: partitions, masters and gradients."""
+    if not isinstance(held.backend, Zero3Backend):
+        return []
+    engines = [held.backend._engine, *held.backend._frozen_engines]
+    partitions = [weight.ds_tensor for engine in engines for weight in engine.parameters()]
+    zero = held.backend._engine.optimizer
+    return [*partitions, *zero.fp32_partitioned_groups_flat, zero.grad_partitions_flat_buffer]
+
+
 def _samples(case: Case) -> list[Sample]:
     """Make rows that fill each rank's micro-batches. A pair of preferences shares one."""
     rng = random.Random(0)
     answers = 2 if case.spec().algorithm.form == "pairs" else 1
-    length = (case.tokens - PROMPT_TOKENS) // answers
+    length = (case.tokens - PROMPT_TOKENS) // answers + 1  # The last token is no input.
+    parallel = case.spec().train.parallel
     samples = []
-    for group in range(MICRO_BATCHES * case.ranks):
+    for group in range(MICRO_BATCHES * case.ranks // (parallel.context * parallel.tensor)):
         prompt = rng.choices(range(case.model["vocab_size"]), k=PROMPT_TOKENS)
         for episode in range(answers):
             reply = rng.choices(range(case.model["vocab_size"]), k=length)
@@ -142,14 +171,24 @@ def _stand_in(case: Case) -> None:
     scorer.LOGITS_PER_CHUNK["cpu"] = scorer.LOGITS_PER_CHUNK["cuda"]
     _replace(FakeTensor, "item", lambda self: 1.0)
     _replace(FakeTensor, "__bool__", lambda self: True)
-    _replace(FakeTensor, "tolist", lambda self: [1.0] * len(self))
+    _replace(FakeTensor, "tolist", partialmethod(_made_up_values, case))
     # On fake tensors, transformers would make a mask of length by length that it does without on real ones.
     _replace(masking_utils, "is_tracing", lambda *_: False)
     _replace(masking_utils, "find_packed_sequence_indices", lambda _: None)
     # Otherwise DTensor's unsharded scratch tensors would be counted.
     _replace(_sharding_prop, "detect_fake_mode", lambda: None)
+    _replace(Partition, "of", lambda values, *_: values)  # Its subclass is only for checkpoints.
     # Every model is on the device already, and fake weights cannot be swapped.
     _replace(torch.nn.Module, "to", lambda self, *_, **__: self)
+
+
+def _made_up_values(tensor: Tensor, case: Case) -> list[Any]:
+    """Stand in for `tolist`. A table is the rows that an expert rank sends and gets: an even share of each."""
+    if tensor.ndim == 1:
+        return [1.0] * len(tensor)
+    parallel = case.spec().train.parallel
+    rows = case.tokens * case.model["num_experts_per_tok"] // (parallel.context * parallel.tensor)
+    return [[rows // parallel.expert_ranks] * parallel.expert_ranks] * 2
 
 
 def _replace(owner: object, name: str, value: object) -> None:

@@ -25,6 +25,7 @@ from rlvr.launch.claim import claim
 from rlvr.launch.estimate import Estimate, Presets
 from rlvr.launch.head_job import HeadJob
 from rlvr.launch.jobs import Jobs, next_job_folder
+from rlvr.launch.layouts import check_deepspeed_installed, check_layout
 from rlvr.launch.sizes import usable_sizes
 from rlvr.loops.finding import find_loop
 from rlvr.models.shape import UnknownShapeError
@@ -110,7 +111,8 @@ def rlvr_command() -> str:
 
 
 def check_fit(config: Config, template: Template, presets: Presets) -> None:
-    """Refuse a launch that cannot fit in memory or on the disk, before any weights or data are downloaded."""
+    """Refuse a launch that cannot fit, or whose layout cannot work, before any large download."""
+    check_deepspeed_installed(config)
     try:
         directory = directory_of(config, template)
         identity = directory.identity()
@@ -119,9 +121,14 @@ def check_fit(config: Config, template: Template, presets: Presets) -> None:
 
         grader = Functions.load(config, template).grader
         models = Models.find(config, grader, identity)
-        estimate = Estimate.make(config, directory, models, grader.tools.models)
     except RunError:
         return  # The launch itself will meet this, and explain it in its turn.
+
+    check_layout(config, models)
+    try:
+        estimate = Estimate.make(config, directory, models, grader.tools.models)
+    except RunError:
+        return
     except UnknownShapeError as error:
         log.info(f"Whether this run fits is not checked: a model's config.json has no {error}.")
         return
@@ -146,6 +153,11 @@ def dry_run(config: Config, template: Template, presets: Presets, lane: str | No
     models = _models_at_hand(config, grader)
     if models and config.replays_routers:
         check_replayable(models.policy)
+    check_layout(config, models)
+    try:
+        check_deepspeed_installed(config)
+    except RunError as error:
+        log.warning(f"A real launch from here would stop: {error}")
     if config.compute.scheduler == "slurm":
         files = [models.policy, models.judge, models.teacher, *models.critics.values()] if models else []
         _show_jobs(config, Jobs.describe(config, template, directory, lane, files))

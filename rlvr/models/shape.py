@@ -1,6 +1,6 @@
-"""Read a model's sizes from its config.json, for estimates of its memory. Nothing here imports torch.
+"""Read a model's sizes from its config.json, to estimate its memory and to check a layout.
 
-Only matrices are counted. Norms and biases are about a thousandth of a model.
+Nothing here imports torch. Only matrices are counted. Norms and biases are about a thousandth of a model.
 """
 
 import math
@@ -37,8 +37,6 @@ UNGATED_FAMILIES = ("gpt2", "gpt_neox", "opt", "phi", "bert", "distilbert", "rob
 """Their MLP has two matrices, not three."""
 GATED_ATTENTION_FAMILIES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 """The projection of their queries also makes a gate of the same width."""
-OWN_ATTENTION_FAMILIES = ("gemma2", "gpt_oss")
-"""Their attention has capped scores or sinks, which tree attention lacks."""
 FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3_text": 6}
 """In these families, every so many layers one has no sliding window."""
 
@@ -65,6 +63,8 @@ class Layer:
     window: int | None = None
     """How many tokens a layer with a sliding window sees."""
     recurrent_width: int = 0
+    recurrent_heads: int = 0
+    """The value heads of a gated delta net."""
     state: int = 0
     """The numbers in a recurrent layer's state, which does not grow with the sequence."""
     mlp_width: int = 0
@@ -89,6 +89,10 @@ class Shape:
     tied: bool
     """Whether the output head is the embedding."""
     layers: tuple[Layer, ...]
+    trains_as_tree: bool
+    """Whether the trainer can merge sequences that start alike. Otherwise it packs them as rows."""
+    uses_qk_norm: bool
+    """The config's `use_qk_norm`, in the families that have that option."""
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
@@ -103,6 +107,8 @@ class Shape:
             vocabulary=_size(text, "vocab_size"),
             tied=text.get("tie_word_embeddings", config.get("tie_word_embeddings", True)),
             layers=tuple(_layer(text, number) for number in range(depth)),
+            trains_as_tree=all(_is_on_tree(text, number) for number in range(depth)),
+            uses_qk_norm=bool(text.get("use_qk_norm")),
         )
 
     @classmethod
@@ -116,16 +122,29 @@ class Shape:
         return self.vocabulary * self.width
 
     @property
-    def trains_as_tree(self) -> bool:
-        """Whether the trainer can merge sequences that start alike. Otherwise it pads them into rows."""
-        return self.family not in OWN_ATTENTION_FAMILIES and all(layer.query_width for layer in self.layers)
+    def experts(self) -> int:
+        """The routed experts in a layer that has any. It is 0 in a dense model."""
+        return max(layer.experts for layer in self.layers)
 
-    def layer_parameters(self, layer: Layer) -> int:
-        """Count the parameters of one layer."""
+    @property
+    def recurrent_heads(self) -> int:
+        """The value heads in a gated delta net. It is 0 in a model without one."""
+        return max(layer.recurrent_heads for layer in self.layers)
+
+    @property
+    def has_latent_attention(self) -> bool:
+        """Whether each head makes its own keys and values from one compressed cache."""
+        return any("kv_b_proj" in layer.matrices for layer in self.layers)
+
+    def expert_parameters(self, layer: Layer) -> int:
+        """Count the parameters of one layer's routed experts: the gate, up and down projections of each."""
+        return layer.experts * 3 * self.width * layer.expert_width
+
+    def layer_parameters(self, layer: Layer, *, tensor_ranks: int = 1, expert_ranks: int = 1) -> int:
+        """Count the parameters of one layer, or those that one of the ranks that split it computes with."""
         dense = sum(inputs * outputs for inputs, outputs in layer.matrices.values())
         router = self.width * layer.experts
-        one_expert = 3 * self.width * layer.expert_width  # Its gate, up and down projections.
-        return dense + router + one_expert * layer.experts
+        return dense // tensor_ranks + router + self.expert_parameters(layer) // expert_ranks
 
     def parameters(self, *, head: bool = True) -> int:
         """Count the parameters. A critic or a reward model has no output `head` over the vocabulary."""
@@ -209,6 +228,18 @@ def _kind(config: dict[str, Any], number: int) -> str:
     return "full_attention"
 
 
+def _is_on_tree(config: dict[str, Any], number: int) -> bool:
+    """Tell whether the token tree serves a layer: attention, a gated delta net or a short convolution."""
+    # Configs mark Mamba layers in too many ways to follow, but each gives their sizes.
+    has_mamba = any(key.startswith(("mamba_", "ssm_")) for key in config)
+    if has_mamba or config.get("attention_chunk_size"):
+        return False
+    kind = _kind(config, number)
+    if kind == "linear_attention":
+        return "linear_num_value_heads" in config
+    return kind in ("full_attention", "sliding_attention", "conv")
+
+
 def _attention(config: dict[str, Any], *, sliding: bool) -> dict[str, Any]:
     """Describe attention with grouped queries."""
     width = _width(config)
@@ -268,7 +299,12 @@ def _delta_net(config: dict[str, Any]) -> dict[str, Any]:
         "in_proj_b": (width, value_heads),
         "out_proj": (values, width),
     }
-    return {"matrices": matrices, "recurrent_width": values, "state": values * key_head_dim}
+    return {
+        "matrices": matrices,
+        "recurrent_width": values,
+        "recurrent_heads": value_heads,
+        "state": values * key_head_dim,
+    }
 
 
 def _short_convolution(config: dict[str, Any]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class TrainConfig(Section):
     compile: bool = False
     """Compile the layers with `torch.compile`. That takes a minute or so, and needs a C++ compiler."""
     cpu_offload: bool = False
-    """Keep weights, gradients and optimizer in host memory, and bring each layer to the GPU as needed."""
+    """Keep weights, gradients and optimizer on the host. DeepSpeed leaves its bf16 weights on the GPUs."""
     backend: Literal["fsdp2", "deepspeed"] = "fsdp2"
     """What shards the model among the ranks. `deepspeed` is ZeRO-3, and needs the extra of that name."""
     router_replay: bool = False

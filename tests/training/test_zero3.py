@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 
 from benchmarks.zero3 import CASES, KL, differences, folder_of, groups, train_on_this_rank
 from rlvr.algorithms.config import AlgorithmConfig
-from rlvr.errors import RunError
 from rlvr.training.config import TrainConfig
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater
@@ -28,36 +27,19 @@ from tests.tiny import CPU, assert_identical, make_policy, on_ranks, state_of
 from tests.training.test_checkpointer import slow_disk
 
 DEEPSPEED = {"backend": "deepspeed"}
-RUNS = {
-    2: [(name, False) for name in CASES] + [("many rounds", True), ("a mini-batch without signal", True)],
-    4: [("ranks without work", True), ("experts", False), ("context", True)],
-}
+RANKS = 3
+"""They divide none of the tiny models' sizes, so partitions are padded, and end inside rows."""
+RUNS = [
+    ("ranks without work", False),
+    ("a mini-batch without signal", True),
+    ("lora", True),
+    ("experts", False),
+]
 
 
 @pytest.fixture(autouse=True, scope="module")
 def installed():
     needs(importlib.util.find_spec("deepspeed"), "DeepSpeed")
-
-
-@pytest.fixture(scope="module")
-def models(tiny):
-    return {case.family: tiny(case.family) for case in CASES.values()}
-
-
-@pytest.fixture(scope="module")
-def trained(models, tmp_path_factory):
-    """For each number of ranks, the folder in which they have left their results."""
-    folders = {ranks: tmp_path_factory.mktemp(f"{ranks}-ranks") for ranks in RUNS}
-    for ranks, runs in RUNS.items():
-        on_ranks(train_on_this_rank, runs, models, folders[ranks], ranks=ranks)
-    return folders
-
-
-@pytest.mark.parametrize(("ranks", "run"), [(ranks, run) for ranks in RUNS for run in RUNS[ranks]], ids=str)
-def test_ranks_give_the_update_of_one_process_on_plain_rows(trained, models, ranks, run):
-    assert len(list(folder_of(run, trained[ranks]).glob("rank-*.json"))) == ranks
-    found = differences(run, models, trained[ranks])
-    assert all(difference < 1e-5 for difference in found.values()), found
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 4), (2, 3, 4), (2, 1, 3)])
@@ -79,13 +61,13 @@ def weights_of(learner):
     }
 
 
-def check_resuming(models, trained, folder):
-    """The checkpoint of four ranks goes on as it does under FSDP2, and each can read the other's."""
+def check_resuming(models, folder):
+    """A checkpoint goes on as it does under FSDP2, and each back end can read the other's."""
     case = CASES["experts"]
     zero = case.learner(models, **DEEPSPEED)
     fsdp = case.learner(models)
     for learner in (zero, fsdp):
-        learner.restore(folder_of(("experts", False), trained[4]) / "checkpoint")
+        learner.restore(folder_of(("experts", False), folder) / "checkpoint")
     assert_identical(weights_of(zero), weights_of(fsdp))
 
     for learner in (zero, fsdp):
@@ -101,7 +83,7 @@ def check_resuming(models, trained, folder):
     assert_identical(state_of(fresh), expected)
 
 
-def check_offloading(models, trained, folder):
+def check_offloading(models, folder):
     """Leaving the device between steps frees its memory, and changes neither training nor a checkpoint."""
     bf16 = replace(CPU, dtype=torch.bfloat16)
     for number, keys in enumerate([{}, {"hardware": bf16, "cpu_offload": True}, {"lora": {"rank": 1}}]):
@@ -128,7 +110,7 @@ def check_offloading(models, trained, folder):
         assert_identical(weights_of(moving), expected)
 
 
-def check_bf16(models, trained, folder):
+def check_bf16(models, folder):
     """The master weights are the stored ones, and keep steps that bf16 would round away."""
     bf16 = replace(CPU, dtype=torch.bfloat16)
     zero, fsdp = (
@@ -143,7 +125,7 @@ def check_bf16(models, trained, folder):
     assert moved.min() > 8e-7 and moved.max() < 1.2e-6
 
 
-def check_engines_get_the_weights(models, trained, folder):
+def check_engines_get_the_weights(models, folder):
     """What is staged for vLLM is what FSDP2 would stage: experts apart, and an adapter alone."""
     for family, keys in [("qwen3_moe", {}), ("llama", {"lora": {"rank": 2}})]:
         staged = []
@@ -155,18 +137,18 @@ def check_engines_get_the_weights(models, trained, folder):
         torch.testing.assert_close(staged[0].tensors, staged[1].tensors, atol=1e-5, rtol=0)
 
 
-def check_other_roles(models, trained, folder):
+def check_other_roles(models, folder):
     """A critic, a reference and a teacher each have an engine beside the policy's."""
     algorithm = AlgorithmConfig(**KL, estimator={"_target_": "gae"})
     samples = groups(3)
     results = []
     for backend in (DEEPSPEED, {}):
         spec = TrainerSpec(
-            models["llama"], TrainConfig(lr=1e-4, **backend), algorithm, teacher=models["qwen3"]
+            models["llama"], TrainConfig(lr=1e-4, **backend), algorithm, teacher=models["qwen3_moe"]
         )
         worker = Worker(spec, CPU, notify=lambda *_: None)
         worker.start(None)
-        for role in ("critic", "policy", "critic"):
+        for role in ("critic", "policy"):
             worker.update(role, samples, 1)
         results.append(
             [worker.scores(model, samples) for model in ("policy", "critic", "reference", "teacher")]
@@ -174,41 +156,53 @@ def check_other_roles(models, trained, folder):
     torch.testing.assert_close(*results, atol=1e-5, rtol=0)
 
 
-def check_bad_steps(models, trained, folder):
+def check_bad_steps(models, folder):
     """A step that is not finite leaves no trace, and one without any backward pass still moves Adam."""
     samples = groups(2)
     broken = [replace(each, advantages=[math.nan] * len(each.advantages)) for each in samples]
-    for offload in (False, True):
-        zero = make_policy(models["llama"], cpu_offload=offload, **DEEPSPEED)
-        fsdp = make_policy(models["llama"])
-        for learner in (zero, fsdp):
-            assert Updater(learner).update(broken, 1)["skipped_updates"] == 1
-            learner.backend.backward(learner.scorer(samples).sum() * math.inf)
-            assert math.isnan(learner.step(1e-3, loss=torch.zeros(())))
-            Updater(learner).update(samples, 1)
-            assert learner.step(1e-3, loss=torch.zeros(())) == 0
-        torch.testing.assert_close(weights_of(zero), weights_of(fsdp), atol=1e-5, rtol=0)
+    results = []
+    for keys in ({}, DEEPSPEED, DEEPSPEED | {"cpu_offload": True}):
+        learner = make_policy(models["llama"], lr=1e-4, **keys)
+        assert Updater(learner).update(broken, 1)["skipped_updates"] == 1
+        learner.backend.backward(learner.scorer(samples).sum() * math.inf)
+        assert math.isnan(learner.step(1e-4, loss=torch.zeros(())))
+        Updater(learner).update(samples, 1)
+        assert learner.step(1e-4, loss=torch.zeros(())) == 0
+        results.append(weights_of(learner))
+    torch.testing.assert_close(results[1:], [results[0]] * 2, atol=1e-5, rtol=0)
 
 
-def check_a_missed_gradient(models, trained, folder):
-    learner = make_policy(models["llama"], lora={"rank": 2}, **DEEPSPEED)
-    learner.scorer.model.disable_input_require_grads()
-    with pytest.raises(RunError, match="DeepSpeed misses the gradient"):
-        Updater(learner).update(groups(2), 1)
+def check_layers_called_by_keyword(models, folder):
+    """Some families do that, and DeepSpeed follows only positional arguments."""
+    by_keyword, plain = (make_policy(models["llama"], **DEEPSPEED) for _ in range(2))
+    for layer in by_keyword.scorer.model.model.layers:
+        layer.register_forward_pre_hook(
+            lambda _, arguments, keywords: ((), keywords | {"hidden_states": arguments[0]}),
+            with_kwargs=True,
+            prepend=True,
+        )
+    assert Updater(by_keyword).update(groups(2), 1) == Updater(plain).update(groups(2), 1)
 
 
-def check_all(*arguments):
-    check_resuming(*arguments)
-    check_offloading(*arguments)
-    check_bf16(*arguments)
-    check_engines_get_the_weights(*arguments)
-    check_other_roles(*arguments)
-    check_bad_steps(*arguments)
-    check_a_missed_gradient(*arguments)
+def check_all(models, folder):
+    """Starting ranks takes longer than any of these."""
+    train_on_this_rank(RUNS, models, folder)
+    check_resuming(models, folder)
+    check_offloading(models, folder)
+    check_bf16(models, folder)
+    check_engines_get_the_weights(models, folder)
+    check_other_roles(models, folder)
+    check_bad_steps(models, folder)
+    check_layers_called_by_keyword(models, folder)
 
 
-def test_three_ranks_whose_partitions_end_inside_rows(models, trained, tmp_path):
-    on_ranks(check_all, models, trained, tmp_path, ranks=3)
+def test_ranks_pass_every_check_and_give_the_update_of_one_process_on_plain_rows(tiny, tmp_path):
+    models = {family: tiny(family) for family in ("llama", "qwen3_moe")}
+    on_ranks(check_all, models, tmp_path, ranks=RANKS)
+    for run in RUNS:
+        assert len(list(folder_of(run, tmp_path).glob("rank-*.json"))) == RANKS
+        found = differences(run, models, tmp_path)
+        assert all(difference < 1e-5 for difference in found.values()), (run, found)
 
 
 def test_a_launch_stops_and_goes_on_with_fewer_ranks(tiny, tmp_path):

@@ -15,10 +15,12 @@ from rlvr.launch.estimate.needs import COMFORTABLE, GIB, Need
 from rlvr.launch.estimate.peaks import memory_needs
 from rlvr.launch.estimate.presets import Keys, Machine, Presets
 from rlvr.launch.estimate.workload import Workload
+from rlvr.runs.changes import flatten
 
 MOST_MEMORY_GROWTH = 2
 """A node is taken to have up to so many times the host memory that its preset asks for."""
 TENSOR_PARALLEL_SIZES = (2, 4, 8)
+MOST_CONTEXT_RANKS = 16
 LORA = {"train.lora.rank": 16}
 LENGTH_LIMITS = (32768, 16384, 8192, 4096, 2048, 1024)
 """The limits on a prompt that are tried."""
@@ -65,11 +67,14 @@ class Search:
             keys = self._relieved(need, key, keys)
 
     def _needs(self, keys: Keys) -> list[Need]:
-        """Return the needs of the run with these keys, or no needs at all if the config refuses them."""
+        """Return the needs of the run with these keys, or no needs at all if a launch would refuse them."""
         try:
-            return self.measure(replace(self.workload, config=with_keys(self.workload.config, keys)))
+            workload = replace(self.workload, config=with_keys(self.workload.config, keys))
         except RunError:
             return []
+        if workload.training and workload.layouts.objection(workload.config.train.parallel):
+            return []
+        return self.measure(workload)
 
     def _relieved(self, need: Need, key: str, keys: Keys) -> Keys:
         """Add the mildest value of `key` that makes `need` fit, or else the one that helps most."""
@@ -116,6 +121,8 @@ class Search:
                 return [True]
             case "train.micro_batch_tokens":
                 return [max(1, config.train.micro_batch_tokens // divisor) for divisor in (2, 4, 8, 16, 32)]
+            case "train.parallel":
+                return _other_layouts(self.workload)
             case "judge.gpu_share":
                 shares = [percent / 100 for percent in range(10, 75, 5)]
                 return sorted(shares, key=lambda share: abs(share - config.judge.gpu_share))
@@ -144,6 +151,21 @@ def _first_untried(needs: list[Need], tried: set[str]) -> tuple[Need, str] | Non
     return None
 
 
+def _other_layouts(workload: Workload) -> list[Keys]:
+    """List the layouts to try, the mildest first, each as the keys in which it differs from the run's."""
+    given = workload.config.train.parallel.model_dump()
+    gpus_per_node = workload.config.compute.ranks_per_node
+    changes = []
+    for layout in workload.layouts.working():
+        # Tensor and expert ranks talk in every layer, which between nodes is too slow to suggest.
+        if gpus_per_node % layout.expert_ranks or layout.context > MOST_CONTEXT_RANKS:
+            continue
+        changed = {kind: size for kind, size in layout.model_dump().items() if size != given[kind]}
+        if changed:
+            changes.append(changed)
+    return changes
+
+
 def _more_memory(config: Config, key: str, need: Need) -> list[int]:
     """Return the host memory for each GPU that would do, unless no node is likely to have it."""
     compute = config.compute
@@ -163,7 +185,7 @@ def with_keys(config: Config, keys: Keys) -> Config:
         return config
 
     values = config.model_dump(exclude_unset=True)
-    for key, value in keys.items():
+    for key, value in flatten(keys).items():
         *sections, name = key.split(".")
         section = values
         for part in sections:
@@ -175,7 +197,7 @@ def with_keys(config: Config, keys: Keys) -> Config:
 def as_overrides(keys: Keys) -> str:
     """Write keys as they are typed on a command line."""
     overrides = []
-    for key, value in keys.items():
+    for key, value in flatten(keys).items():
         text = value if isinstance(value, str) else json.dumps(value)
         overrides.append(f"{key}={text}")
     return " ".join(overrides)
@@ -233,7 +255,9 @@ def _other_experiments(search: Search) -> Iterator[tuple[str, Keys]]:
     workload = search.workload
     config = workload.config
     if workload.training and not config.train.lora.rank:
-        keys = search.keys(LORA)
+        # Adapters cannot be split, so the tensor and expert ranks become data ranks.
+        split = [kind for kind in ("tensor", "expert") if getattr(config.train.parallel, kind) > 1]
+        keys = search.keys(LORA | {f"train.parallel.{kind}": 1 for kind in split})
         if keys:
             yield "LoRA", keys
 

@@ -23,6 +23,7 @@ FUSED_ACTIVATIONS_SURE = 0.5
 UPDATE_FIXES = (
     "train.gradient_checkpointing",
     "train.micro_batch_tokens",
+    "train.parallel",
     "models.teacher.replicas",
     "train.cpu_offload",
 )
@@ -51,13 +52,13 @@ def trainer_parts(workload: Workload, training: Training) -> tuple[dict[str, int
     longest = workload.trained_tokens
     answers = 2 if workload.config.algorithm.form in ("pairs", "costs") else 1  # A pair shares a micro-batch.
     tokens = max(workload.config.train.micro_batch_tokens, answers * longest)
-    parts = by_role(training.peak(tokens, longest or tokens))
+    parts = by_role(training.peak(tokens))
 
     # Out of memory, the update shrinks its micro-batches by itself, down to one sequence.
-    shrunk = training.peak(workload.sure_tokens, workload.sure_tokens)["activations"]
+    shrunk = replace(training, expert_imbalance=1.0).peak(workload.sure_tokens)["activations"]
     shape = training.shapes["policy"]
-    has_experts = any(layer.experts for layer in shape.layers)
-    may_be_fused = training.train.compile or not shape.trains_as_tree or has_experts
+    is_hybrid = any(layer.recurrent_width for layer in shape.layers)
+    may_be_fused = training.train.compile or is_hybrid or shape.experts
     sure_share = FUSED_ACTIVATIONS_SURE if may_be_fused else ACTIVATIONS_SURE
     sure = int(shrunk * sure_share)
     return parts, parts["activations"] - sure

@@ -17,6 +17,7 @@ CPU_PROCESS_BYTES = GIB // 2
 DRIVER_BYTES_PER_TOKEN = 43
 RANK_BYTES_PER_TOKEN = 32
 """For each token of a step's episodes: how the peaks of `benchmarks.real_size` grow with the step."""
+EXPERTS_IN_A_BYTE = 256
 
 
 @dataclass
@@ -50,13 +51,14 @@ class _Tally:
 def host_needs(workload: Workload, limits: Limits) -> list[Need]:
     """List one stage's needs for host memory."""
     compute = workload.config.compute
-    head = _head_node(workload)
+    head = _head_node(workload, limits)
     fixes = ("judge.vllm.args.tensor_parallel_size", "checkpoint.final_precision")
     if compute.scheduler == "local":
         for _, server, _ in replica_servers(workload):
             section = server.config.section
             replicas = attrgetter(section)(workload.config).replicas
-            head.add(f"{section} replicas", replicas * sum(_replica(workload, server).parts.values()))
+            one = _replica(workload, server, limits.gpu)
+            head.add(f"{section} replicas", replicas * sum(one.parts.values()))
 
         # A machine of one's own may have swap, so all of this is doubtful, and nothing is refused for it.
         total = sum(head.parts.values())
@@ -67,7 +69,8 @@ def host_needs(workload: Workload, limits: Limits) -> list[Need]:
     for place, server, replica in replica_servers(workload):
         limit = asked_memory(replica.compute(compute, server.config))
         fix = f"{server.config.section}.replica.memory_gb_per_gpu"
-        needs.append(_job_need(place, _replica(workload, server), limit, (fix,)))
+        tally = _replica(workload, server, limits.gpu_of(replica))
+        needs.append(_job_need(place, tally, limit, (fix,)))
     return needs
 
 
@@ -85,7 +88,7 @@ def _job_need(place: str, tally: _Tally, limit: int | None, fixes: tuple[str, ..
     return Need("host memory", place, tally.parts, tally.unsure.total(), limit, "asked for", fixes)
 
 
-def _head_node(workload: Workload) -> _Tally:
+def _head_node(workload: Workload, limits: Limits) -> _Tally:
     """Add up the node that has the driver."""
     ranks = workload.config.compute.ranks_per_node
     tally = _Tally()
@@ -108,6 +111,8 @@ def _head_node(workload: Workload) -> _Tally:
         sleeps_on_host = training and (name == "judge" or workload.config.train.lora.rank)
         if sleeps_on_host or not workload.on_gpus:
             tally.add("judge" if name == "judge" else "servers", servers * server.weights)
+        if name == "server":
+            tally.add("routed experts", servers * _routes_in_server(workload, server, limits.gpu), sure=False)
 
     if not workload.on_gpus:
         weights, caches = embedded_engines(workload)
@@ -117,6 +122,7 @@ def _head_node(workload: Workload) -> _Tally:
 
     _add_reward_models(tally, workload)
     tally.add("episodes", _episodes(workload), sure=False)
+    tally.add("routed experts", _routes_in_driver(workload), sure=False)
     tally.add_processes(processes, workload)
     return tally
 
@@ -124,20 +130,19 @@ def _head_node(workload: Workload) -> _Tally:
 def _add_state(tally: _Tally, workload: Workload, training: Training) -> None:
     """Add the node's shards of the trainer's models. No rank ever loads more than its own."""
     compute = workload.config.compute
-    always_on_host = workload.config.train.cpu_offload or not workload.on_gpus
     # The buffers of an offload are kept for the whole run, and checkpoints are written from them.
-    if workload.colocated or always_on_host:
-        for name, size in by_role(training.state()).items():
-            tally.add(name, size // compute.nodes)
-    if always_on_host:
+    held = training.state() if workload.colocated or not workload.on_gpus else training.on_host()
+    for name, size in by_role(held).items():
+        tally.add(name, size // compute.nodes)
+    if workload.config.train.cpu_offload or not workload.on_gpus:
         tally.add("gradients", training.gradients() // compute.nodes)
 
     if not workload.on_gpus:
         parts, _ = trainer_parts(workload, training)
         tally.add("activations", compute.ranks_per_node * parts["activations"], sure=False)
     elif workload.config.train.cpu_offload:
-        # FSDP2 pins weights and gradients, and torch rounds each pinned tensor up to a power of two.
-        weights = sum(training.state().values()) // 3  # The other two thirds are Adam's moments.
+        # Weights and gradients are pinned, and torch rounds each pinned tensor up to a power of two.
+        weights = sum(training.on_host().values()) // 3  # The other two thirds are Adam's moments.
         pinned = weights + training.gradients()
         tally.add("rounding of pinned memory", pinned // compute.nodes // 2, sure=False)
 
@@ -192,9 +197,39 @@ def _episodes(workload: Workload) -> int:
     return tokens * in_driver + tokens // config.algorithm.sampling_rounds * in_ranks
 
 
-def _replica(workload: Workload, server: Server) -> _Tally:
-    """Add up one replica's job: its server, and the process that guards it."""
+def _route_bytes(workload: Workload) -> int:
+    """Return the size of router replay's record of one token: its experts in every layer, dense or not."""
+    if not workload.config.replays_routers or not workload.policy:
+        return 0
+    shape = workload.policy.shape
+    id_bytes = 1 if shape.experts <= EXPERTS_IN_A_BYTE else 2
+    return id_bytes * len(shape.layers) * max(layer.active_experts for layer in shape.layers)
+
+
+def _routes_in_driver(workload: Workload) -> int:
+    """Return the size of the records of the steps that are in memory. A group's prompt is recorded once."""
+    rollout = workload.config.rollout
+    groups = workload.episodes_per_step // rollout.group_size
+    prompt = 0 if workload.has_turns else rollout.max_prompt_tokens or 0
+    tokens = workload.episodes_per_step * (sum(workload.episode_tokens()) - prompt) + groups * prompt
+    return (1 + rollout.max_staleness) * max(0, tokens) * _route_bytes(workload)
+
+
+def _routes_in_server(workload: Workload, server: Server, gpu: int | None) -> int:
+    """Return the size of the records that vLLM keeps on the host, for all the tokens of its cache."""
+    shape = server.model.shape
+    cache_per_token = workload.dtype_bytes * sum(layer.cached for layer in shape.layers)
+    if not gpu or not cache_per_token:
+        return 0
+    room = max(0, gpu * server.gpus - server.weights)
+    return room // cache_per_token * _route_bytes(workload)
+
+
+def _replica(workload: Workload, server: Server, gpu: int | None) -> _Tally:
+    """Add up one replica's job: its server, on GPUs with `gpu` bytes, and the process that guards it."""
     tally = _Tally()
+    if server.config.section == "rollout":
+        tally.add("routed experts", _routes_in_server(workload, server, gpu), sure=False)
     if not workload.on_gpus:
         tally.add("weights", server.weights)
     if server.config.section == "rollout" and workload.sends_differences:

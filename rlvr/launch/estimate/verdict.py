@@ -101,7 +101,7 @@ class Estimate:
         log.warning("\n  ".join(["This run may not fit.", *lines]))
 
     def _title(self) -> str:
-        """Say what the estimate is for: the model's size and the number of GPUs."""
+        """Say what the estimate is for: the model's size, the number of GPUs, and their layout."""
         workload = self.workload
         title = "Estimate"
         if workload.policy:
@@ -111,7 +111,15 @@ class Estimate:
 
         ranks = workload.config.compute.ranks
         noun = "GPUs" if ranks > 1 else "GPU"
-        return f"{title} on {ranks} {noun}"
+        title += f" on {ranks} {noun}"
+        if not workload.training:
+            return title
+
+        sizes = workload.config.train.parallel.model_dump()
+        settings = [f"{kind}={size}" for kind, size in sizes.items() if size > 1]
+        if workload.training.zero3:
+            settings.append("DeepSpeed")
+        return f"{title} ({', '.join(settings)})" if settings else title
 
     def _notes(self) -> list[str]:
         """Say what the table leaves out."""

@@ -7,12 +7,16 @@ from typing import Any
 
 from rlvr.config.schema import Config
 from rlvr.launch.estimate.update import BF16, FP32, Training
+from rlvr.launch.layouts import POLICY, Layouts
 from rlvr.models.fetch import ModelFiles
 from rlvr.models.shape import KNOWN_FAMILIES, Shape
 from rlvr.rewards.config import JudgeConfig
 from rlvr.rewards.reward_model import RewardModel
 from rlvr.rollout.config import RolloutConfig
 from rlvr.types import Role
+
+EXPERT_IMBALANCE = 2.0
+"""A guess: the busiest expert rank is taken to get so many times its even share of the tokens."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,20 @@ class Workload:
         shapes["policy"] = self.policy.shape
         on_ranks = self.teacher.shape if self.teacher and not config.models.teacher.replicas else None
         ranks = config.compute.ranks
-        return Training(shapes, config.train, config.algorithm, ranks, self.dtype_bytes, teacher=on_ranks)
+        return Training(
+            shapes, config.train, config.algorithm, ranks, self.dtype_bytes, on_ranks, EXPERT_IMBALANCE
+        )
+
+    @property
+    def layouts(self) -> Layouts:
+        """The layouts that its ranks and their models allow."""
+        config = self.config
+        held: dict[str, Model | None] = {POLICY: self.policy}
+        held |= {str(role): model for role, model in self.critics.items()}
+        if not config.models.teacher.replicas:
+            held["teacher"] = self.teacher
+        shapes = {name: model.shape for name, model in held.items() if model}
+        return Layouts(config.train, config.compute.ranks, shapes)
 
     @property
     def samples(self) -> bool:
@@ -154,7 +171,7 @@ class Workload:
         compute = self.config.compute
         if compute.scheduler == "slurm" or compute.wrappers.trainer:
             return False
-        return compute.ranks == 1 and not self.config.train.cpu_offload
+        return compute.ranks == 1 and not self.config.train.always_sharded
 
     @property
     def trained_tokens(self) -> int:

@@ -65,10 +65,12 @@ class Zero3Backend(Backend):
     def prepare(self, trained: Scorer, frozen: Sequence[Scorer]) -> None:
         """Start an engine for each model, and make the means to offload and to save the state."""
         train = self.train
+        if not trained.tree and not trained.packed_rows:
+            # A layer's gradients are reduced after each of its calls, and such a model makes several.
+            raise RunError(
+                "DeepSpeed cannot train a model whose rows cannot be packed. Set train.backend=fsdp2."
+            )
         self.weights: dict[str, Any] = trained_weights(trained.model)
-        if train.lora.rank:
-            # A layer's gradients are reduced once that of its input is known, so it needs one.
-            trained.model.enable_input_require_grads()
 
         beta1, beta2 = train.betas
         self.optimizer = torch.optim.AdamW(
@@ -124,12 +126,6 @@ class Zero3Backend(Backend):
         """Add a micro-batch to the gradient."""
         # DeepSpeed averages gradients over all ranks, but theirs are parts of a sum.
         self._engine.backward(loss * self.ranks.size)
-
-        left_behind = [name for name, weight in self.weights.items() if weight.grad is not None]
-        if left_behind:  # It follows a layer only by the tensors among its positional arguments.
-            raise RunError(
-                f"DeepSpeed misses the gradient of this model's {left_behind[0]}. Set train.backend=fsdp2."
-            )
 
     def step(self, lr: float, loss: Tensor) -> float:
         """Clip the gradient, take an optimizer step and clear the gradient. See `Learner.step`."""

@@ -85,6 +85,7 @@ def start_engine(
     units = Units(scorer, hardware)
     for layer in units.layers:
         deepspeed.utils.set_z3_leaf_module(layer, True)
+        layer.register_forward_pre_hook(_with_differentiable_input, with_kwargs=True)
 
     settings = _settings(units, train, hardware, trains=optimizer is not None)
     engine, *_ = deepspeed.initialize(model=units, optimizer=optimizer, config=settings)
@@ -94,6 +95,17 @@ def start_engine(
 
     scorer.forward = forward
     return engine
+
+
+def _with_differentiable_input(_: nn.Module, arguments: Any, keywords: Any) -> tuple[Any, Any]:
+    """Give a layer its hidden states by position, and make them need a gradient, as under LoRA they may not.
+
+    Their gradient is how DeepSpeed knows that the layer's backward pass is over.
+    """
+    hidden, *others = arguments or [keywords.pop("hidden_states")]
+    if torch.is_grad_enabled() and not hidden.requires_grad:
+        hidden = hidden.detach().requires_grad_()
+    return (hidden, *others), keywords
 
 
 def _settings(units: Units, train: TrainConfig, hardware: Hardware, *, trains: bool) -> dict[str, Any]:

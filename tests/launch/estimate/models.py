@@ -2,6 +2,7 @@
 
 import json
 
+from benchmarks.fake_update import QWEN3_30B_A3B
 from tests.tiny import make_tokenizer
 
 KEYS = [
@@ -28,7 +29,20 @@ SIZES = {
 }
 CONFIGS = {name: dict(zip(KEYS, sizes, strict=True)) for name, sizes in SIZES.items()}
 CLASSIFIER = {"architectures": ["AnyForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
+DELTA_NET = {
+    "model_type": "qwen3_5_text",
+    "full_attention_interval": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 CONFIGS |= {
+    "Qwen/Qwen3-30B-A3B": QWEN3_30B_A3B,
+    "made-up/Unfamiliar-MoE": QWEN3_30B_A3B | {"model_type": "unheard_of"},
+    "made-up/Hybrid": CONFIGS["Qwen/Qwen3-8B"] | DELTA_NET,
+    "made-up/Mamba-Hybrid": CONFIGS["Qwen/Qwen3-8B"] | {"model_type": "falcon_h1", "mamba_d_state": 128},
+    "made-up/Cohere": CONFIGS["Qwen/Qwen3-8B"] | {"model_type": "cohere", "use_qk_norm": True},
     "made-up/Reward-8B": CONFIGS["Qwen/Qwen3-8B"] | CLASSIFIER,
     "made-up/Reward-135M": CONFIGS["HuggingFaceTB/SmolLM2-135M-Instruct"] | CLASSIFIER,
     "made-up/Unfamiliar-32B": CONFIGS["Qwen/Qwen3-32B"] | {"model_type": "unheard_of"},

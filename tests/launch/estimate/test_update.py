@@ -9,9 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.fake_update import QWEN3_8B, Case, measure
 from rlvr.engines import vllm
-from rlvr.launch.estimate import count_parameters, servers, update
+from rlvr.launch.estimate import count_parameters, micro_batch, servers
 from rlvr.models.shape import KNOWN_FAMILIES, Shape
 from rlvr.training import scorer
+from rlvr.training.zero3 import engine
 from tests.launch.estimate.models import CONFIGS
 
 GIB = 2**30
@@ -44,8 +45,9 @@ def test_the_estimate_at_full_depth_is_what_the_benchmark_measured(ranks, tokens
 
 
 def test_the_estimate_has_the_constants_of_the_modules_that_it_cannot_import():
-    assert scorer.LOGITS_PER_CHUNK["cuda"] == update.LOGITS_PER_CHUNK
-    assert scorer.KEPT_CHUNKS == update.KEPT_CHUNKS
+    assert scorer.LOGITS_PER_CHUNK["cuda"] == micro_batch.LOGITS_PER_CHUNK
+    assert scorer.KEPT_CHUNKS == micro_batch.KEPT_CHUNKS
+    assert engine.BUCKET_ELEMENTS == micro_batch.BUCKET_ELEMENTS
     assert servers.GPU_SHARE == vllm.GPU_SHARE
 
 
