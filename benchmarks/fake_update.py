@@ -21,8 +21,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import _sharding_prop
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, masking_utils
@@ -39,6 +40,7 @@ from rlvr.training.mesh import mesh_of
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater
 from rlvr.training.zero3.backend import Zero3Backend
+from rlvr.training.zero3.engine import import_deepspeed
 from rlvr.training.zero3.partitions import Partition
 from rlvr.types import Sample
 
@@ -164,7 +166,7 @@ def _samples(case: Case) -> list[Sample]:
 
 def _stand_in(case: Case) -> None:
     """Replace what needs weights or values, and give a CPU the chunk sizes of a GPU."""
-    _replace(learner.Learner, "_load", lambda self, dtype: _make_scorer(case, self.spec.scalar, dtype))
+    _replace(learner.Learner, "_load", lambda self, dtype, **_: _make_scorer(case, self.spec.scalar, dtype))
     _replace(TreeAttention, "__call__", _attend)
     _replace(passes.Passes, "shared", lambda self, own, samples: own)
     _replace(logprobs, "CACHED_LOGITS", 2**40)
@@ -177,9 +179,15 @@ def _stand_in(case: Case) -> None:
     _replace(masking_utils, "find_packed_sequence_indices", lambda _: None)
     # Otherwise DTensor's unsharded scratch tensors would be counted.
     _replace(_sharding_prop, "detect_fake_mode", lambda: None)
-    _replace(Partition, "of", lambda values, *_: values)  # Its subclass is only for checkpoints.
     # Every model is on the device already, and fake weights cannot be swapped.
     _replace(torch.nn.Module, "to", lambda self, *_, **__: self)
+    # FSDP2 joins meshes for a split weight, and those need real tensors.
+    _replace(DeviceMesh, "_concatenate", unset_fake_temporarily()(DeviceMesh._concatenate))
+
+    if case.spec().train.backend == "deepspeed":
+        coordinator = import_deepspeed(CPU).runtime.zero.partitioned_param_coordinator
+        _replace(coordinator, "assert_ints_same_as_other_ranks", lambda _: None)
+        _replace(Partition, "of", lambda values, *_: values)  # Its subclass is only for checkpoints.
 
 
 def _made_up_values(tensor: Tensor, case: Case) -> list[Any]:
@@ -202,6 +210,8 @@ def _make_scorer(case: Case, scalar: bool, dtype: torch.dtype) -> scorer.Scorer:
     config = AutoConfig.for_model(**case.model, num_labels=1)
     kind = AutoModelForSequenceClassification if scalar else AutoModelForCausalLM
     model = kind.from_config(config, dtype=dtype)
+    # Under tensor parallelism, DTensor's own lookup would mask the ids by their values.
+    model.get_input_embeddings()._hf_quantized_needs_local_tp = True
     made = (scorer.ValueScorer if scalar else scorer.Scorer)(model, 1.0, fast=False)
     made.chunked_head = True
     made.tree = Shape.of(case.model).trains_as_tree

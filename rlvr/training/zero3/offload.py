@@ -36,7 +36,7 @@ class PartitionOffload(Offload):
 
         # Many views share one flat buffer.
         storages = [tensor.untyped_storage() for tensor in [*trained, *frozen, *scratch]]
-        self._storages = {storage.data_ptr(): (storage, storage.nbytes()) for storage in storages}
+        self._storage_sizes = {storage: storage.nbytes() for storage in storages}
 
     def _trained(self) -> list[Tensor]:
         """List the master weights and Adam's moments."""
@@ -50,14 +50,14 @@ class PartitionOffload(Offload):
         """Point every view at its finished copy on the host, and free the device's memory."""
         for view, copy in copies.items():
             view.data = copy
-        for storage, _ in self._storages.values():
+        for storage in self._storage_sizes:
             storage.resize_(0)
 
     def to_device(self) -> None:
         """Bring everything back. If the GPU's memory runs out, the state stays on the host."""
         if not self.offloaded:
             return
-        for storage, size in self._storages.values():
+        for storage, size in self._storage_sizes.items():
             storage.resize_(size)
             storage.fill_(0)
         for view, on_device in self._on_device.items():
