@@ -191,7 +191,7 @@ def _stand_in(case: Case) -> None:
 
 
 def _made_up_values(tensor: Tensor, case: Case) -> list[Any]:
-    """Stand in for `tolist`. A table is the rows that an expert rank sends and gets: an even share of each."""
+    """Stand in for `tolist`. A table is the rows that an expert rank sends and gets, in even shares."""
     if tensor.ndim == 1:
         return [1.0] * len(tensor)
     parallel = case.spec().train.parallel

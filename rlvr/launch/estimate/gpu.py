@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rlvr.launch.estimate.limits import Limits
-from rlvr.launch.estimate.needs import Need, by_role
+from rlvr.launch.estimate.needs import GIB, Need, by_role
 from rlvr.launch.estimate.servers import (
     GPU_SHARE,
     SLEEPING_SERVER,
@@ -16,6 +16,8 @@ from rlvr.launch.estimate.update import GPU_OVERHEAD, Training
 from rlvr.launch.estimate.workload import Workload
 
 LIMIT_NAME = "a GPU"
+GROUP_OVERHEAD = GIB // 2
+"""NCCL's buffers for the process groups that one key of `train.parallel` adds."""
 ACTIVATIONS_SURE = 0.9
 """The estimate of activations errs upwards. This share of it is beyond doubt."""
 FUSED_ACTIVATIONS_SURE = 0.5
@@ -64,6 +66,14 @@ def trainer_parts(workload: Workload, training: Training) -> tuple[dict[str, int
     return parts, parts["activations"] - sure
 
 
+def _rank_overhead(workload: Workload) -> int:
+    """Return what a rank takes besides its tensors. It keeps that while it is offloaded."""
+    if not workload.training:
+        return GPU_OVERHEAD
+    sizes = workload.config.train.parallel.model_dump().values()
+    return GPU_OVERHEAD + GROUP_OVERHEAD * sum(size > 1 for size in sizes)
+
+
 def _update(workload: Workload, training: Training, limits: Limits) -> Need:
     """Return the need of the first GPU in the update. It is the one that the driver's own models use."""
     parts, doubtful = trainer_parts(workload, training)
@@ -77,8 +87,8 @@ def _update(workload: Workload, training: Training, limits: Limits) -> Need:
         doubtful += parts["reward model"] - _reward_models(workload, weights_only=True)
 
     parts["sleeping servers"] = SLEEPING_SERVER * len(colocated_servers(workload))
-    parts["CUDA"] = GPU_OVERHEAD
-    doubtful += (parts["sleeping servers"] + GPU_OVERHEAD) // 2
+    parts["CUDA"] = _rank_overhead(workload)
+    doubtful += (parts["sleeping servers"] + parts["CUDA"]) // 2
 
     advice = MOVE_REWARD_MODEL if parts.get("reward model") else ""
     return Need("GPU memory", "in the update", parts, doubtful, limits.gpu, LIMIT_NAME, UPDATE_FIXES, advice)
@@ -115,8 +125,8 @@ def _rollout(workload: Workload, limits: Limits) -> Need:
 
     parts["reward model"] = _reward_models(workload)
     doubtful += parts["reward model"] - _reward_models(workload, weights_only=True)
-    parts["CUDA"] = GPU_OVERHEAD
-    doubtful += GPU_OVERHEAD // 2
+    parts["CUDA"] = _rank_overhead(workload)
+    doubtful += parts["CUDA"] // 2
 
     fixes = ROLLOUT_FIXES
     if may_collide:

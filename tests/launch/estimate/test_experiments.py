@@ -107,3 +107,13 @@ def test_the_manual_shows_what_is_printed(run):
     _, refused = run(GRPO, "experiment=gsm8k", "compute=bon_echo/a40_1x")
     assert shown[0] in fitting
     assert shown[1] in refused
+    assert (
+        shown[2]
+        in run(
+            GRPO,
+            "experiment=qwen3_moe",
+            "compute=killarney/h100_8x",
+            "train.parallel.tensor=8",
+            "train.parallel.context=1",
+        )[1]
+    )

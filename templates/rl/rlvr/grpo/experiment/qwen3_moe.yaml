@@ -1,5 +1,5 @@
 # @package _global_
-# A mixture of experts on competition maths, sized for one node of 8 H100s with 1 TB of host memory.
+# A mixture of experts on competition maths, sized for one node of 8 H100s.
 
 model:
   name: Qwen/Qwen3-30B-A3B
