@@ -185,8 +185,9 @@ def _stand_in(case: Case) -> None:
     _replace(DeviceMesh, "_concatenate", unset_fake_temporarily()(DeviceMesh._concatenate))
 
     if case.spec().train.backend == "deepspeed":
-        coordinator = import_deepspeed(CPU).runtime.zero.partitioned_param_coordinator
-        _replace(coordinator, "assert_ints_same_as_other_ranks", lambda _: None)
+        zero = import_deepspeed(CPU).runtime.zero
+        _replace(zero.partitioned_param_coordinator, "assert_ints_same_as_other_ranks", lambda _: None)
+        _replace(zero.stage3, "is_invalid_grad_norm", lambda _: False)
         _replace(Partition, "of", lambda values, *_: values)  # Its subclass is only for checkpoints.
 
 

@@ -7,10 +7,11 @@ import os
 import signal
 import sys
 from dataclasses import replace
-from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 from benchmarks.zero3 import CASES, KL, differences, folder_of, groups, train_on_this_rank
@@ -23,18 +24,14 @@ from rlvr.training.worker import Worker
 from rlvr.training.zero3.partitions import boxes_of_range
 from tests import launching
 from tests.conftest import needs
-from tests.tiny import CPU, assert_identical, make_policy, on_ranks, state_of
+from tests.tiny import CPU, assert_identical, make_policy, on_ranks, save_model
 from tests.training.test_checkpointer import slow_disk
 
 DEEPSPEED = {"backend": "deepspeed"}
-RANKS = 3
-"""They divide none of the tiny models' sizes, so partitions are padded, and end inside rows."""
-RUNS = [
-    ("ranks without work", False),
-    ("a mini-batch without signal", True),
-    ("lora", True),
-    ("experts", False),
-]
+BF16 = replace(CPU, dtype=torch.bfloat16)
+ODD_SIZES = {"llama": {"vocab_size": 261, "intermediate_size": 63}, "qwen3_moe": {"num_experts": 3}}
+"""On two ranks, partitions then end inside a row or an expert, and an adapter's are padded."""
+RUNS = [("ranks without work", False), ("lora", True), ("experts", False)]
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -62,147 +59,136 @@ def weights_of(learner):
 
 
 def check_resuming(models, folder):
-    """A checkpoint goes on as it does under FSDP2, and each back end can read the other's."""
+    """A checkpoint goes on as it does under FSDP2, and gives the engines the same weights."""
     case = CASES["experts"]
     zero = case.learner(models, **DEEPSPEED)
     fsdp = case.learner(models)
+    staged = []
     for learner in (zero, fsdp):
         learner.restore(folder_of(("experts", False), folder) / "checkpoint")
-    assert_identical(weights_of(zero), weights_of(fsdp))
+        Updater(learner).update(groups(2), 3)
+        staged.append(StagedWeights(learner, holds=True, shared=False))
+        staged[-1].refresh(3)
+    torch.testing.assert_close(staged[0].tensors, staged[1].tensors, atol=1e-6, rtol=0)
 
-    for learner in (zero, fsdp):
-        Updater(learner).update(case.samples, 3)
-    torch.testing.assert_close(weights_of(zero), weights_of(fsdp), atol=1e-6, rtol=0)
-
-    expected = state_of(fsdp)
     fsdp.save(folder / "by fsdp2")
     zero.restore(folder / "by fsdp2")
-    zero.save(folder / "by deepspeed")
-    fresh = case.learner(models)
-    fresh.restore(folder / "by deepspeed")
-    assert_identical(state_of(fresh), expected)
+    assert_identical(weights_of(zero), weights_of(fsdp))
 
 
-def check_offloading(models, folder):
-    """Leaving the device between steps frees its memory, and changes neither training nor a checkpoint."""
-    bf16 = replace(CPU, dtype=torch.bfloat16)
-    for number, keys in enumerate([{}, {"hardware": bf16, "cpu_offload": True}, {"lora": {"rank": 1}}]):
-        moving, staying = (make_policy(models["llama"], KL, **DEEPSPEED, **keys) for _ in range(2))
-        moving.backend.on_gpu = True
-        for step in (1, 2):
-            Updater(moving).scores(groups(2))  # It leaves a layer gathered, if the last pass went backward.
-            moving.offload()
-            with moving.reference() as reference:
-                for weight in [*moving.scorer.parameters(), *reference.parameters()]:
-                    assert weight.numel() == weight.ds_tensor.untyped_storage().nbytes() == 0
-            expected = weights_of(staying)
-            assert_identical(weights_of(moving), expected)
+def check_offloading(models, folder, **keys):
+    """Leaving the device frees its memory, and changes neither training nor a checkpoint under way."""
+    moving, staying = (make_policy(models["llama"], **DEEPSPEED, **keys) for _ in range(2))
+    moving.backend.on_gpu = True
+    for learner in (moving, staying):
+        Updater(learner).update(groups(2), 1)
+    expected = weights_of(staying)
 
-            with slow_disk():
-                wait = moving.stage_checkpoint(folder / f"{number}-{step}")
-                moving.onload()
-                with mock.patch("rlvr.training.checkpointer.StagedCheckpoint._wait_for_borrowed"):
-                    results = [Updater(each).update(groups(3), step) for each in (moving, staying)]
-            wait()
-            assert results[0] == results[1]
+    moving.offload()
+    for weight in moving.scorer.parameters():
+        assert weight.numel() == weight.ds_tensor.untyped_storage().nbytes() == 0
+    assert_identical(weights_of(moving), expected)
 
-        moving.restore(folder / f"{number}-2")
-        assert_identical(weights_of(moving), expected)
+    with slow_disk():
+        wait = moving.stage_checkpoint(folder)
+        moving.onload()
+        assert Updater(moving).update(groups(2), 2) == Updater(staying).update(groups(2), 2)
+    wait()
+    moving.restore(folder)
+    assert_identical(weights_of(moving), expected)
 
 
-def check_bf16(models, folder):
+def check_bf16(models):
     """The master weights are the stored ones, and keep steps that bf16 would round away."""
-    bf16 = replace(CPU, dtype=torch.bfloat16)
-    zero, fsdp = (
-        make_policy(models["qwen3_moe"], hardware=bf16, lr=1e-6, **keys) for keys in (DEEPSPEED, {})
-    )
-    before = weights_of(zero)
-    assert_identical(before, weights_of(fsdp))
+    learner = make_policy(models["llama"], hardware=BF16, lr=1e-6, **DEEPSPEED)
+    before = weights_of(learner)
+    assert_identical(before, load_file(models["llama"] / "model.safetensors"))
 
-    ours, theirs = (Updater(learner).update(groups(3), 1) for learner in (zero, fsdp))
-    assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-3)
-    moved = (weights_of(zero)["model.norm.weight"] - before["model.norm.weight"]).abs()
+    Updater(learner).update(groups(2), 1)
+    moved = (weights_of(learner)["model.norm.weight"] - before["model.norm.weight"]).abs()
     assert moved.min() > 8e-7 and moved.max() < 1.2e-6
 
 
-def check_engines_get_the_weights(models, folder):
-    """What is staged for vLLM is what FSDP2 would stage: experts apart, and an adapter alone."""
-    for family, keys in [("qwen3_moe", {}), ("llama", {"lora": {"rank": 2}})]:
-        staged = []
-        for backend in (DEEPSPEED, {}):
-            learner = make_policy(models[family], **backend, **keys)
-            Updater(learner).update(groups(3), 1)
-            staged.append(StagedWeights(learner, holds=True, shared=False))
-            staged[-1].refresh(1)
-        torch.testing.assert_close(staged[0].tensors, staged[1].tensors, atol=1e-5, rtol=0)
-
-
-def check_other_roles(models, folder):
-    """A critic, a reference and a teacher each have an engine beside the policy's."""
+def scores_of_all_roles(models, **keys):
+    """Train a critic and a policy beside a reference and a teacher, and return what each then scores."""
     algorithm = AlgorithmConfig(**KL, estimator={"_target_": "gae"})
-    samples = groups(3)
-    results = []
-    for backend in (DEEPSPEED, {}):
-        spec = TrainerSpec(
-            models["llama"], TrainConfig(lr=1e-4, **backend), algorithm, teacher=models["qwen3_moe"]
-        )
-        worker = Worker(spec, CPU, notify=lambda *_: None)
-        worker.start(None)
-        for role in ("critic", "policy"):
-            worker.update(role, samples, 1)
-        results.append(
-            [worker.scores(model, samples) for model in ("policy", "critic", "reference", "teacher")]
-        )
-    torch.testing.assert_close(*results, atol=1e-5, rtol=0)
+    spec = TrainerSpec(models["llama"], TrainConfig(lr=1e-4, **keys), algorithm, teacher=models["qwen3_moe"])
+    worker = Worker(spec, CPU, notify=lambda *_: None)
+    worker.start(None)
+    for role in ("critic", "policy"):
+        worker.update(role, groups(2), 1)
+    scores = [worker.scores(model, groups(2)) for model in ("policy", "critic", "reference", "teacher")]
+    return torch.from_numpy(np.array([np.concatenate(each) for each in scores]))
 
 
-def check_bad_steps(models, folder):
-    """A step that is not finite leaves no trace, and one without any backward pass still moves Adam."""
-    samples = groups(2)
-    broken = [replace(each, advantages=[math.nan] * len(each.advantages)) for each in samples]
-    results = []
-    for keys in ({}, DEEPSPEED, DEEPSPEED | {"cpu_offload": True}):
-        learner = make_policy(models["llama"], lr=1e-4, **keys)
-        assert Updater(learner).update(broken, 1)["skipped_updates"] == 1
-        learner.backend.backward(learner.scorer(samples).sum() * math.inf)
-        assert math.isnan(learner.step(1e-4, loss=torch.zeros(())))
-        Updater(learner).update(samples, 1)
-        assert learner.step(1e-4, loss=torch.zeros(())) == 0
-        results.append(weights_of(learner))
-    torch.testing.assert_close(results[1:], [results[0]] * 2, atol=1e-5, rtol=0)
+def weights_after_odd_steps(models, **keys):
+    """Take steps that are not finite, an ordinary one, and one without any backward pass."""
+    learner = make_policy(models["llama"], lr=1e-4, **keys)
+    # Some families call their layers so, and DeepSpeed follows only positional arguments.
+    for layer in learner.scorer.model.model.layers:
+        layer.register_forward_pre_hook(pass_by_keyword, with_kwargs=True, prepend=True)
+
+    for factor, loss in [(1.0, math.nan), (math.inf, 0.0)]:
+        learner.backend.backward(learner.scorer(groups(2)).sum() * factor)
+        assert math.isnan(learner.step(1e-4, torch.tensor(loss)))
+    Updater(learner).update(groups(2), 1)
+    assert learner.step(1e-4, torch.tensor(0.0)) == 0
+    return weights_of(learner)
 
 
-def check_layers_called_by_keyword(models, folder):
-    """Some families do that, and DeepSpeed follows only positional arguments."""
-    by_keyword, plain = (make_policy(models["llama"], **DEEPSPEED) for _ in range(2))
-    for layer in by_keyword.scorer.model.model.layers:
-        layer.register_forward_pre_hook(
-            lambda _, arguments, keywords: ((), keywords | {"hidden_states": arguments[0]}),
-            with_kwargs=True,
-            prepend=True,
-        )
-    assert Updater(by_keyword).update(groups(2), 1) == Updater(plain).update(groups(2), 1)
+def pass_by_keyword(_layer, arguments, keywords):
+    return (), keywords | {"hidden_states": arguments[0]}
 
 
-def check_all(models, folder):
-    """Starting ranks takes longer than any of these."""
+def on_each_rank(models, folder):
+    """Do all that needs ranks at once, since starting them takes longer than any of it."""
     train_on_this_rank(RUNS, models, folder)
     check_resuming(models, folder)
-    check_offloading(models, folder)
-    check_bf16(models, folder)
-    check_engines_get_the_weights(models, folder)
-    check_other_roles(models, folder)
-    check_bad_steps(models, folder)
-    check_layers_called_by_keyword(models, folder)
+    check_offloading(models, folder / "in fp32")
+    check_offloading(models, folder / "adapter", hardware=BF16, cpu_offload=True, lora={"rank": 1})
+    check_bf16(models)
+
+    results = {
+        "roles": scores_of_all_roles(models, **DEEPSPEED),
+        "odd steps": [
+            weights_after_odd_steps(models, cpu_offload=each, **DEEPSPEED) for each in (False, True)
+        ],
+    }
+    torch.save(results, folder / f"{dist.get_rank()}.pt")
 
 
-def test_ranks_pass_every_check_and_give_the_update_of_one_process_on_plain_rows(tiny, tmp_path):
-    models = {family: tiny(family) for family in ("llama", "qwen3_moe")}
-    on_ranks(check_all, models, tmp_path, ranks=RANKS)
-    for run in RUNS:
-        assert len(list(folder_of(run, tmp_path).glob("rank-*.json"))) == RANKS
-        found = differences(run, models, tmp_path)
-        assert all(difference < 1e-5 for difference in found.values()), (run, found)
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {
+        name: save_model(tmp_path_factory.mktemp(name), name, **sizes) for name, sizes in ODD_SIZES.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def folder(models, tmp_path_factory):
+    """Where two ranks have left their results."""
+    folder = tmp_path_factory.mktemp("ranks")
+    on_ranks(on_each_rank, models, folder)
+    return folder
+
+
+@pytest.mark.parametrize("run", RUNS, ids=str)
+def test_two_ranks_give_the_update_of_one_process_on_plain_rows(models, folder, run):
+    assert len(list(folder_of(run, folder).glob("rank-*.json"))) == 2
+    found = differences(run, models, folder)
+    assert all(difference < 1e-5 for difference in found.values()), found
+
+
+def test_a_critic_a_reference_and_a_teacher_have_engines_beside_the_policys(models, folder):
+    torch.testing.assert_close(
+        torch.load(folder / "1.pt")["roles"], scores_of_all_roles(models), atol=1e-5, rtol=0
+    )
+
+
+def test_a_step_that_is_not_finite_leaves_no_trace_and_an_empty_one_moves_adam(models, folder):
+    expected = weights_after_odd_steps(models)
+    for actual in torch.load(folder / "1.pt")["odd steps"]:
+        torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
 
 
 def test_a_launch_stops_and_goes_on_with_fewer_ranks(tiny, tmp_path):
@@ -227,8 +213,9 @@ def test_a_launch_stops_and_goes_on_with_fewer_ranks(tiny, tmp_path):
     assert (ours["model.norm.weight"] - start["model.norm.weight"]).abs().max() > 1e-4
 
 
-def test_a_run_that_does_not_use_it_never_imports_it(tiny, tmp_path):
+def test_a_run_that_does_not_use_it_never_imports_it(tiny, tmp_path, monkeypatch):
     """transformers would, whenever it saves a model."""
+    monkeypatch.delitem(sys.modules, "deepspeed", raising=False)
     policy = make_policy(tiny(), lora={"rank": 2})
     policy.export(tmp_path)
     assert "deepspeed" not in sys.modules

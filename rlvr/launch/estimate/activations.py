@@ -62,9 +62,10 @@ class Activations:
             mlp = 2 * self.dtype_bytes * self._mlp_width(layer)
         experts = int(3 * self.dtype_bytes * width * self._routed(layer))
         norm = 4 * FP32 * width if self.frozen else 0
+        summed = 2 * self.dtype_bytes * width if self.parallel.tensor > 1 else 0  # over the tensor ranks
 
         # The parts are differentiated one after another, so only the largest counts.
-        return 2 * self.layer_input + max(mlp, experts, norm)
+        return 2 * self.layer_input + summed + max(mlp, experts, norm)
 
     @property
     def _stream_bytes(self) -> int:

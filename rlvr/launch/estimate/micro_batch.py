@@ -243,20 +243,21 @@ class Zero3MicroBatch(MicroBatch):
 
     def _head_backward(self) -> int:
         """Return what is held in the head's backward pass, or soon after, when its gradient is reduced."""
+        # The last layer is still there from the forward pass, and the one before it is on its way.
+        in_head = super()._head_backward() + 2 * self.dtype_bytes * max(self._layers)
         if self.model.frozen or self.model.shape.tied:
-            return super()._head_backward()
+            return in_head
         layer_gradient = self.dtype_bytes * max(self._trained)
         reducing = self._head_gradient + layer_gradient + self._reducing(self._head)
-        return max(super()._head_backward(), self._kept + self._gathered(layers=2) + reducing)
+        return max(in_head, self._kept + self._gathered(layers=2) + reducing)
 
     def _end(self) -> int:
         """Return what is held at the end, when the embedding's gradient is reduced."""
         if self.model.frozen:
             return 0
         embedding = self.model.shape.embedding
-        copies = (
-            3 if self.model.shape.tied else 1
-        )  # Tied, there are the head's, the embedding's and their sum.
+        # Tied, there are the head's, the embedding's and their sum.
+        copies = 3 if self.model.shape.tied else 1
         gradient = self.dtype_bytes * embedding
         return self._gathered(layers=0) + max(copies * gradient, gradient + self._reducing(embedding))
 

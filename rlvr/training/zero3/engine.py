@@ -134,6 +134,7 @@ def _settings(units: Units, train: TrainConfig, hardware: Hardware, *, trains: b
         # The `Updater` says when to step, after however many micro-batches, and has weighted their losses.
         "managed_gradient_accumulation": False,
         "train_micro_batch_size_per_gpu": 1,
+        "timers": {"throughput": {"enabled": False}},  # They would wait for the GPU in every micro-batch.
         # torch's fused AdamW runs on the host too, and unlike DeepSpeed's it needs no compiler there.
         "zero_force_ds_cpu_optimizer": False,
     }
