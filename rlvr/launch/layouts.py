@@ -81,6 +81,8 @@ class Layouts:
             yield f"train.parallel.expert={layout.expert} has no experts to split: the policy is dense."
         for name, shape in self.shapes.items():
             model = f"{name} ({shape.family})"
+            if shape.quantized and layout.expert_ranks > 1:
+                yield f"Tensor and expert ranks cannot split {model}, which is quantized: use a copy in bf16."
             yield from _against_tensor(layout, shape, model)
             yield from _against_context(layout, shape, model)
             yield from _against_experts(layout, shape, model)

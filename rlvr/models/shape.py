@@ -93,6 +93,7 @@ class Shape:
     """Whether the trainer can merge sequences that start alike. Otherwise it packs them as rows."""
     uses_qk_norm: bool
     """The config's `use_qk_norm`, in the families that have that option."""
+    quantized: bool
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
@@ -109,6 +110,7 @@ class Shape:
             layers=tuple(_layer(text, number) for number in range(depth)),
             trains_as_tree=all(_is_on_tree(text, number) for number in range(depth)),
             uses_qk_norm=bool(text.get("use_qk_norm")),
+            quantized=bool(config.get("quantization_config")),
         )
 
     @classmethod

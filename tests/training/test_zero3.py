@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from benchmarks.zero3 import CASES, KL, differences, folder_of, groups, train_on_this_rank
+from benchmarks.zero3 import CASES, KL, differences, folder_of, groups, plain_rows, train_on_this_rank
 from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.errors import RunError
 from rlvr.training.config import TrainConfig
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.update import Updater
@@ -147,6 +148,8 @@ def on_each_rank(models, folder):
     check_offloading(models, folder / "in fp32")
     check_offloading(models, folder / "adapter", hardware=BF16, cpu_offload=True, lora={"rank": 1})
     check_bf16(models)
+    with plain_rows(), pytest.raises(RunError, match="rows cannot be packed"):
+        make_policy(models["llama"], **DEEPSPEED)
 
     results = {
         "roles": scores_of_all_roles(models, **DEEPSPEED),

@@ -68,6 +68,7 @@ def deepspeed_at(monkeypatch):
         (["model.name=made-up/Mamba-Hybrid", *layout(context=2)], "needs the token tree"),
         (["model.name=made-up/Unfamiliar-32B", *layout(tensor=2)], "cannot split the policy (unheard_of)"),
         (["model.name=made-up/Unfamiliar-MoE", *layout(expert=2)], "cannot split the experts"),
+        (["model.name=made-up/Quantized-32B", *layout(tensor=2)], "use a copy in bf16"),
         (["model.name=made-up/Cohere", *layout(tensor=2)], "use_qk_norm"),
         (
             [QWEN_8B, *layout(context=2), "algorithm=ppo", "algorithm.critic.model=made-up/Reward-135M"],
