@@ -185,7 +185,9 @@ def _stand_in(case: Case) -> None:
     _replace(DeviceMesh, "_concatenate", unset_fake_temporarily()(DeviceMesh._concatenate))
 
     if case.spec().train.backend == "deepspeed":
-        zero = import_deepspeed(CPU).runtime.zero
+        deepspeed = import_deepspeed(CPU)
+        _replace(deepspeed.utils.groups, "_WORLD_GROUP", None)  # It would be the last case's.
+        zero = deepspeed.runtime.zero
         _replace(zero.partitioned_param_coordinator, "assert_ints_same_as_other_ranks", lambda _: None)
         _replace(zero.stage3, "is_invalid_grad_norm", lambda _: False)
         _replace(Partition, "of", lambda values, *_: values)  # Its subclass is only for checkpoints.
@@ -231,12 +233,19 @@ def main() -> None:
     """Print a line of JSON for each number of ranks and each length."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", type=Path, help="a model's config.json")
+    parser.add_argument("--experts", action="store_true", help="take Qwen3-30B-A3B's shape")
+    parser.add_argument("--layers", type=int, help="keep only so many layers, which is faster")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--tokens", type=int, nargs="+", default=[8192, 32768], help="in a micro-batch")
     parser.add_argument("--train", type=json.loads, default={}, help="keys under train, as JSON")
     parser.add_argument("--algorithm", type=json.loads, default={}, help="keys under algorithm, as JSON")
     options = parser.parse_args()
-    model = json.loads(options.config.read_text()) if options.config else QWEN3_8B
+    model = QWEN3_30B_A3B if options.experts else QWEN3_8B
+    if options.config:
+        model = json.loads(options.config.read_text())
+    if options.layers:
+        model = model | {"num_hidden_layers": options.layers}
+
     for number in options.ranks:
         for tokens in options.tokens:
             case = Case(model, tokens, number, train=options.train, algorithm=options.algorithm)

@@ -122,7 +122,10 @@ class Search:
             case "train.micro_batch_tokens":
                 return [max(1, config.train.micro_batch_tokens // divisor) for divisor in (2, 4, 8, 16, 32)]
             case "train.parallel":
-                return _other_layouts(self.workload)
+                # No layout shrinks the state. Trying them all on every small machine would take seconds.
+                state = replace(need, parts=need.parts | {"activations": 0})
+                is_hopeless = not state.fits and "train.cpu_offload" in self.barred
+                return [] if is_hopeless else _other_layouts(self.workload)
             case "judge.gpu_share":
                 shares = [percent / 100 for percent in range(10, 75, 5)]
                 return sorted(shares, key=lambda share: abs(share - config.judge.gpu_share))

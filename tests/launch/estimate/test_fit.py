@@ -169,8 +169,17 @@ def test_the_disk_is_what_a_real_run_writes(estimate, wide, tmp_path):
     ("package", "overrides", "named"),
     [
         (GRPO, ["experiment=gsm8k", "compute=bon_echo/a40_1x"], "judge 15.3"),
-        (AGENT, ["experiment=deepswe", "compute=killarney/h100_8x", "compute.nodes=2"], "compute.nodes=4"),
-        (AGENT, ["experiment=deepswe", H100], "fits: compute=killarney/h100_8x compute.nodes=4"),
+        (
+            AGENT,
+            [
+                "experiment=deepswe",
+                "compute=killarney/h100_8x",
+                "compute.nodes=2",
+                "train.parallel.context=1",
+            ],
+            "with: train.parallel.context=",
+        ),
+        (AGENT, ["experiment=deepswe", H100], "fits: compute=killarney/h100_8x compute.nodes=2"),
         (
             AGENT,
             [

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.fake_update import QWEN3_8B, Case, measure
+from benchmarks.fake_update import QWEN3_8B, QWEN3_30B_A3B, Case, measure
 from rlvr.engines import vllm
 from rlvr.launch.estimate import count_parameters, micro_batch, servers
 from rlvr.models.shape import KNOWN_FAMILIES, Shape
@@ -42,6 +42,22 @@ def test_the_estimate_is_close_to_the_real_update_on_fake_tensors():
 def test_the_estimate_at_full_depth_is_what_the_benchmark_measured(ranks, tokens, peak):
     """The peaks are those of `python -m benchmarks.fake_update`, which takes minutes."""
     assert Case(QWEN3_8B, tokens, ranks).estimate() / GIB == pytest.approx(peak, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens", "train", "peak"),
+    [
+        (QWEN3_8B, 65536, {"parallel": {"context": 4}}, 12.95),
+        (QWEN3_8B, 32768, {"parallel": {"tensor": 4}}, 9.99),
+        (QWEN3_8B, 8192, {"backend": "deepspeed"}, 12.17),
+        (QWEN3_30B_A3B, 32768, {}, 20.60),
+        (QWEN3_30B_A3B, 32768, {"parallel": {"expert": 8}}, 16.67),
+    ],
+)
+def test_the_estimate_of_a_layout_is_what_the_benchmark_measured(model, tokens, train, peak):
+    """The peaks are those of `python -m benchmarks.fake_update --layers 3 --ranks 8`."""
+    estimate = Case(model | {"num_hidden_layers": 3}, tokens, 8, train=train).estimate() / GIB
+    assert 0.97 <= estimate / peak <= 1.09
 
 
 def test_the_estimate_has_the_constants_of_the_modules_that_it_cannot_import():
