@@ -64,19 +64,23 @@ def groups(count: int) -> list[Sample]:
     ]
 
 
+ALL_WITH_SIGNAL = [each for each in groups(5) if each.group]
+"""A group without advantages would have only the KL's gradient, which at the start is rounding too."""
 MANY_ROUNDS = {"micro_batch_tokens": 30, "gradient_checkpointing": True}
 CASES = {
     "one round": Case("llama", groups(4)),
     "many rounds": Case("qwen3", groups(5), MANY_ROUNDS),
     "ranks without work": Case("llama", [sample([4, 5], [6, 7] * 9), sample([8], [9], 0.0, group=1)]),
     "a mini-batch without signal": Case("llama", groups(2), {"mini_batches": 2}),
-    "a reference": Case("qwen2", groups(4), {"algorithm": KL, "mini_batches": 2, "epochs": 2}),
+    "a reference": Case("qwen2", ALL_WITH_SIGNAL, {"algorithm": KL, "mini_batches": 2, "epochs": 2}),
     "clipped": Case("llama", groups(4), {"max_grad_norm": 0.01}),
     "lora": Case("llama", groups(4), {"algorithm": KL, "lora": {"rank": 3}} | MANY_ROUNDS),
     "experts": Case("qwen3_moe", groups(4), {"micro_batch_tokens": 60}),
     "a hybrid": Case("qwen3_5_text", groups(4), {"micro_batch_tokens": 60}),
     "off the tree": Case("mamba", groups(3), {"micro_batch_tokens": 60}),
-    "context": Case("qwen3_5_text", groups(4), {"parallel": {"context": 2}, "algorithm": KL} | MANY_ROUNDS),
+    "context": Case(
+        "qwen3_5_text", ALL_WITH_SIGNAL, {"parallel": {"context": 2}, "algorithm": KL} | MANY_ROUNDS
+    ),
     "dpo": Case("llama", random_pairs(), {"algorithm": PREFERENCES["dpo"], "micro_batch_tokens": 60}),
     "a reward model": Case("llama", random_pairs(), {"algorithm": PREFERENCES["bradley_terry"]}),
 }
