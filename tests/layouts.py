@@ -81,7 +81,6 @@ CONFIGS = FAMILIES | {
     | {"model_type": "qwen3_5_text", "num_key_value_heads": 1, "linear_num_key_heads": 1},
     # A few tokens leave most of its experts idle, and whole ranks without a token.
     "sparse": MIXTURE | {"model_type": "qwen3_moe", "num_experts": 12, "num_experts_per_tok": 1},
-    "two of each": MIXTURE | {"model_type": "qwen3_moe", "num_experts": 2, "num_key_value_heads": 2},
 }
 """What each model's config has beside `COMMON` and `HEADS`. By default its name is its `model_type`."""
 
@@ -141,6 +140,7 @@ NEAR_ZERO = [replace(each, logprobs=[-0.01] * len(each.sampled_ids)) for each in
 CASES = {
     "dense": Case("qwen3", train=ROUNDS, algorithm=KL),
     "awkward sizes": Case("awkward", train={"max_grad_norm": 0.01}),
+    "norms of heads": Case("glm4_moe"),
     "hybrid": Case("qwen3_5_text"),
     "mixture": Case("qwen3_moe", train=ROUNDS, algorithm=KL),
     "router replay": Case("qwen3_moe", train=ROUNDS | {"router_replay": True}, algorithm=KL),

@@ -39,7 +39,7 @@ class ModelSplitter:
 
     def __init__(self, model: Any, parallel: ParallelConfig, mesh: Mesh) -> None:
         assert mesh.matrices and mesh.experts
-        _check_fits(model, parallel)
+        check_fits(model, parallel)
         self._model = model
         self._tensor_mesh = mesh.matrices["tensor"]
         self._expert_mesh = mesh.experts["expert"]
@@ -119,7 +119,7 @@ def _set_weight(model: nn.Module, name: str, weight: nn.Parameter) -> None:
     setattr(model.get_submodule(owner), attribute, weight)
 
 
-def _check_fits(model: Any, parallel: ParallelConfig) -> None:
+def check_fits(model: Any, parallel: ParallelConfig) -> None:
     """Refuse a model that the layout would split wrongly, or not at all."""
     config = model.config.get_text_config()
     family = config.model_type

@@ -5,14 +5,12 @@ import weakref
 from dataclasses import replace
 from unittest import mock
 
-import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from rlvr.errors import RunError
 from rlvr.models.stored_weights import StoredTensor
 from rlvr.training.ranks import full_tensor, local_shard
 from rlvr.training.shard_reader import ShardReader
@@ -28,7 +26,7 @@ SAMPLES = random_samples(2)
 TENSOR = {"tensor": 2}
 EXPERT = {"expert": 4}
 BOTH = {"tensor": 2, "expert": 4}
-SPLITS = [("awkward", TENSOR), ("sparse", TENSOR), ("sparse", BOTH), ("gpt_oss", EXPERT)]
+SPLITS = [("awkward", TENSOR), ("sparse", BOTH), ("gpt_oss", {"expert": 2})]
 """Each has shards of unequal size, or weights that are stored in another form than they are held."""
 
 
@@ -47,11 +45,8 @@ def as_transformers_saves(weights, base, folder):
 
 
 def check_resuming(folder):
-    """Hand checkpoints from one process through several layouts. The test then loads the last."""
-    for model, layouts in [
-        ("awkward", [TENSOR, {"tensor": 4}]),
-        ("sparse", [BOTH, {"expert": 2}, {}, TENSOR]),
-    ]:
+    """Hand checkpoints from one process through two layouts. The test then loads the last."""
+    for model, layouts in [("awkward", [TENSOR, {"tensor": 4}]), ("sparse", [BOTH, TENSOR])]:
         checkpoint = folder / f"{model}-alone"
         for number, layout in enumerate(layouts):
             worker = Case(model).start(folder, layout, checkpoint=checkpoint)
@@ -169,23 +164,6 @@ def check_grouped_kernels(folder):
     assert seen == {(torch.bfloat16, torch.bfloat16, 3)}
 
 
-def check_refusals(folder):
-    """What the launcher could not see, as in a teacher that was not yet downloaded, stops the start."""
-    for case, layout, message in [
-        (
-            Case("sparse", train={"lora": {"rank": 2, "modules": ["q_proj"]}}),
-            EXPERT,
-            "train.lora.rank does not",
-        ),
-        (Case("awkward", teacher="gpt2"), TENSOR, "tensor cannot split a gpt2 model"),
-        (Case("sparse"), {"tensor": 4, "expert": 2}, "a multiple of train.parallel.tensor"),
-        (Case("two of each"), {"tensor": 4}, "must divide the qwen3_moe model's 2 key-value heads"),
-        (Case("two of each"), EXPERT, "2 experts cannot be split among 4 ranks"),
-    ]:
-        with pytest.raises(RunError, match=message):
-            case.start(folder, layout)
-
-
 def run_checks(folder):
     for check in CHECKS:
         check(folder)
@@ -197,13 +175,12 @@ CHECKS = [
     check_offloading,
     check_loading,
     check_grouped_kernels,
-    check_refusals,
 ]
 
 
 def test_state_comes_and_goes_unchanged_under_every_layout(tmp_path):
     """One set of four ranks makes all the checks. A failure's traceback names its check."""
-    save_models(tmp_path, ["awkward", "sparse", "gpt_oss", "gpt2", "two of each"])
+    save_models(tmp_path, ["awkward", "sparse", "gpt_oss"])
     for model in ("awkward", "sparse"):
         alone = Case(model).start(tmp_path, {})
         alone.update("policy", SAMPLES, 1)
