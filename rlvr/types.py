@@ -13,7 +13,9 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
+from rlvr.content import images_in
 from rlvr.experts import NO_EXPERTS, LentExperts, RoutedExperts
+from rlvr.images import Image, PlacedImage
 from rlvr.tokens import ListsInArrays, TokenArray, kept_array, kept_in_arrays
 
 Message = dict[str, Any]
@@ -87,6 +89,11 @@ class Task:
         return self.prompt
 
     @property
+    def images(self) -> list[Image]:
+        """The images in the prompt, in order."""
+        return images_in(self.messages)
+
+    @property
     def id(self) -> str:
         """A hash of the prompt, so that the same question has the same id in every file.
 
@@ -138,6 +145,8 @@ class Call(ListsInArrays):
     """When the request came, in seconds since 1970."""
     end: float = 0.0
     """When the reply was complete, in seconds since 1970."""
+    images: tuple[PlacedImage, ...] = ()
+    """The prompt's images in order. Each has its `image`, and its `start` and `length` in `prompt_ids`."""
 
 
 class CallArrays(NamedTuple):
@@ -335,3 +344,5 @@ class Sample:
     """False for a demonstration in an RL step, whose `logprobs` mean nothing."""
     experts: RoutedExperts | LentExperts = NO_EXPERTS
     """For router replay, the experts of its tokens from the prompt's first on. Any others route freely."""
+    images: tuple[PlacedImage, ...] = ()
+    """The images of `prompt_ids`, in order. An image token anywhere else is an ordinary token."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rlvr.experts import NO_EXPERTS, RoutedExperts
+from rlvr.images import PlacedImage
 from rlvr.tokens import ListsInArrays, TokenArray, as_field, kept_array, kept_in_arrays
 from rlvr.types import derive_seed
 
@@ -41,6 +42,8 @@ class Request(ListsInArrays):
     """If there are any, no other token is sampled."""
     experts_from: int | None = None
     """For router replay, the first token of the prompt whose experts are wanted. None asks for none."""
+    images: tuple[PlacedImage, ...] = ()
+    """The images of `prompt_ids`, in order. Equal ids with other images are another prompt."""
 
     @property
     def prompt(self) -> TokenArray:

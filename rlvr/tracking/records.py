@@ -150,6 +150,5 @@ def _encodable_fields(fields: dict[str, Any]) -> dict[str, Any]:
 def _fields_of(call: Call) -> dict[str, Any]:
     """Return what `vars` would, but with arrays in the place of lists."""
     arrays = arrays_of(call)._asdict()
-    return {
-        name: arrays[name] if name in arrays else getattr(call, name) for name in call.__dataclass_fields__
-    }
+    names = [name for name in call.__dataclass_fields__ if name != "images" or call.images]
+    return {name: arrays[name] if name in arrays else getattr(call, name) for name in names}

@@ -1,0 +1,204 @@
+"""Read, check and decode the files of images, and keep those that came as bytes out of memory.
+
+Every part of a run decodes with `decode`, or is sent what `plain` gives. So the engine, the trainer and the
+reader of a report all see the same pixels. Pillow is imported on use, since most runs have no image.
+"""
+
+import binascii
+import io
+import os
+import tempfile
+import threading
+import warnings
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pybase64
+
+from rlvr.errors import RunError, first_line, writing_to
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+"""Pillow reads more, but some of those by running another program."""
+EXIF_ORIENTATION = 0x0112
+SIDEWAYS = (5, 6, 7, 8)
+"""The orientations of a photo whose width and height are swapped in its file."""
+SPOOL_FILE_BYTES = 2**27
+
+
+class ImageError(RunError):
+    """An image cannot be used. Whoever knows where it came from adds that to the message."""
+
+
+def read(path: Path) -> bytes:
+    """Read an image's file."""
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise ImageError(f"The image {str(path)[:300]} does not exist. Mend its path.") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ImageError(f"The image {str(path)[:300]} cannot be read ({reason}). Mend its path.") from None
+
+
+def from_data_url(url: str) -> bytes:
+    """Return the file in a URL such as `data:image/png;base64,iVBOR...`."""
+    header, _, encoded = url.partition(",")
+    try:
+        if header.lower().endswith(";base64"):
+            return pybase64.b64decode(encoded + "==")  # Some encoders leave the padding out.
+    except (binascii.Error, ValueError):
+        pass
+    raise ImageError("The image's data URL is broken. Write it as data:image/png;base64,... and whole.")
+
+
+def from_pixels(pixels: Any) -> bytes:
+    """Return a PIL image, or an array of height x width x colours such as a game's frame, as a PNG file."""
+    import PIL.Image
+
+    try:
+        if isinstance(pixels, np.ndarray):
+            pixels = PIL.Image.fromarray(pixels)
+        if isinstance(pixels, PIL.Image.Image):
+            return _as_png(_as_seen(pixels))
+    except (OSError, TypeError, ValueError) as error:
+        raise ImageError(f"The image's pixels cannot be read ({first_line(error)}).") from None
+    raise ImageError(
+        f"A value of type {type(pixels).__name__} is no image. Give a path, bytes, a data URL or a PIL image."
+    )
+
+
+def checked_size(data: bytes) -> tuple[int, int]:
+    """Check that a file is a whole image, as cheaply as its format allows. Return its upright size."""
+    import PIL.Image
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Pillow warns of sizes that our own limit covers.
+            image = _open(data)
+            width, height = image.size
+            if image.format == "PNG" and b"eXIf" not in data:
+                image.verify()  # Its checksums tell, without decoding.
+                return width, height
+            if image.format != "TIFF" and image.getexif().get(EXIF_ORIENTATION) in SIDEWAYS:
+                width, height = height, width  # Pillow does this itself for a TIFF.
+            image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
+            image.load()
+            return width, height
+    except PIL.Image.DecompressionBombError:
+        raise ImageError("The image has too many pixels to be decoded. Scale it down.") from None
+    except PIL.UnidentifiedImageError:
+        found = f"it starts with {data[:16]!r}" if data else "it is empty"
+        raise ImageError(f"The image is in no known format: {found}. Save it as PNG or JPEG.") from None
+    except Exception as error:  # Each of Pillow's decoders has errors of its own.
+        raise ImageError(f"The image is broken ({first_line(error)}). Save or download it again.") from None
+
+
+def decode(data: bytes) -> "PIL.Image.Image":
+    """Decode a file, or its first frame, as a viewer shows it."""
+    return _as_seen(_open(data))
+
+
+def plain(data: bytes) -> tuple[str, bytes]:
+    """Return the media type and the bytes of a file in which any program finds the pixels of `decode`."""
+    image = _open(data)
+    is_common = image.format in ("PNG", "JPEG") and not getattr(image, "is_animated", False)
+    is_opaque_rgb = image.mode == "RGB" and not image.has_transparency_data
+    # Asking a PNG for its orientation would decode it.
+    may_be_turned = image.format == "JPEG" or b"eXIf" in data
+    is_turned = may_be_turned and image.getexif().get(EXIF_ORIENTATION, 1) != 1
+    if is_common and is_opaque_rgb and not is_turned:
+        return f"image/{str(image.format).lower()}", data
+    return "image/png", _as_png(_as_seen(image))
+
+
+def _open(data: bytes) -> "PIL.Image.Image":
+    """Read a file's header."""
+    import PIL.Image
+
+    return PIL.Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def _as_seen(image: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Return a copy of an image that is upright, in RGB, and on white where it is transparent."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    image = PIL.ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = PIL.Image.fromarray(_in_8_bits(np.asarray(image)))
+    if image.has_transparency_data:
+        white = PIL.Image.new("RGBA", image.size, "white")
+        image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info = {}  # A colour profile or a transparent colour no longer fits these pixels.
+    return image
+
+
+def _in_8_bits(grey: np.ndarray) -> np.ndarray:
+    """Scale deeper shades of grey down. Pillow would clip them, and leave a 16-bit scan nearly all white."""
+    grey = np.nan_to_num(grey)
+    brightest = grey.max()
+    if grey.dtype.kind == "f" and brightest <= 1:
+        white = 1
+    elif grey.dtype.itemsize > 2 and brightest <= 255:
+        white = 255
+    else:
+        white = max(65535, brightest)
+    return (grey.clip(0) * (255 / white)).round().astype(np.uint8)
+
+
+def _as_png(image: "PIL.Image.Image") -> bytes:
+    """Encode an image without loss, and quickly."""
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+class _SpoolFile:
+    """A temporary file without a name. Its space is freed with its last image, or when the process ends."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
+        self.size = 0
+        self.writer = os.getpid()
+        weakref.finalize(self, self.file.close)
+
+
+@dataclass(frozen=True)
+class Spooled:
+    """Some bytes in a temporary file."""
+
+    spool_file: _SpoolFile
+    offset: int
+    length: int
+
+    def read_bytes(self) -> bytes:
+        """Read them. Any thread may."""
+        return os.pread(self.spool_file.file.fileno(), self.length, self.offset)
+
+
+Source = Path | Spooled
+"""Where the file of an image is."""
+
+_spool_file: _SpoolFile | None = None
+_spool_lock = threading.Lock()
+
+
+def spool(data: bytes) -> Spooled:
+    """Move bytes to the temporary folder. A data set's images, or a step's frames, may not fit in RAM."""
+    global _spool_file
+    with _spool_lock, writing_to(Path(tempfile.gettempdir())):
+        current = _spool_file
+        # A forked process must not write where its parent does.
+        if current is None or current.size >= SPOOL_FILE_BYTES or current.writer != os.getpid():
+            current = _spool_file = _SpoolFile()
+        current.file.seek(current.size)
+        current.file.write(data)
+        current.file.flush()
+        current.size += len(data)
+        return Spooled(current, current.size - len(data), len(data))
