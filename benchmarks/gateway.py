@@ -24,6 +24,7 @@ from rlvr.engines.base import Route
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
+from rlvr.engines.vllm_client import VllmClient
 from rlvr.engines.watchdog import Server
 from rlvr.models.chat import ChatFormat
 from rlvr.models.config import ModelConfig
@@ -96,7 +97,10 @@ async def serving(chat: ChatFormat) -> AsyncIterator[tuple[Gateway, Callable[[in
         folder = Path(name)
         engines = [StandIn(folder / f"{i}.json", SECONDS_PER_CALL / NEW_TOKENS) for i in range(ENGINES)]
         pool = Pool(
-            [PoolServer("stand-in", partial(start, e), VllmConfig(), colocated=False) for e in engines]
+            [
+                PoolServer("stand-in", partial(start, e), VllmClient, VllmConfig(), colocated=False)
+                for e in engines
+            ]
         )
         with outside(serve_engines, engines):
             gateway = Gateway(Sampler(pool, chat), RolloutConfig(max_turns=None))

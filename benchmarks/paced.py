@@ -20,6 +20,7 @@ from benchmarks.workloads import random_model
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
+from rlvr.engines.vllm_client import VllmClient
 from rlvr.engines.watchdog import Server
 from rlvr.launch import launch
 from rlvr.tracking.reading import records
@@ -54,7 +55,10 @@ def run(*overrides: str) -> list[dict[str, Any]]:
 
     def make_engine(*_: object) -> Pool:
         return Pool(
-            [PoolServer("stand-in", partial(start, e), VllmConfig(), colocated=False) for e in engines]
+            [
+                PoolServer("stand-in", partial(start, e), VllmClient, VllmConfig(), colocated=False)
+                for e in engines
+            ]
         )
 
     with tempfile.TemporaryDirectory() as name:

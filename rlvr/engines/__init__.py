@@ -5,5 +5,11 @@
 | engine | start with | then |
 |---|---|---|
 | transformers, inside the driver | `embedded` | `sampling`, `decoders`, `shared_decoder`, `prefix_cache` |
-| a pool of vLLM servers | `pool` | `pool_server`, `watchdog`, `vllm_client`, `vllm_server`, `vllm_worker` |
+| a pool of servers | `pool` | `pool_server`, `watchdog`, `servers`, `server_job`, `client` |
+
+What is particular to a kind of server is in four modules.
+
+| | flags | command | routes | inside its workers |
+|---|---|---|---|---|
+| vLLM | `vllm` | `vllm_server` | `vllm_client` | `vllm_worker` |
 """

@@ -96,11 +96,15 @@ VllmFlags = Annotated[
 ]
 
 
-class VllmConfig(Section):
-    """The vLLM servers."""
+class ServerConfig(Section):
+    """What the servers of every engine have."""
 
+    engine: ClassVar[str]
+    """The engine's name in keys."""
+    title: ClassVar[str]
+    """Its name in messages."""
     section: ClassVar[str] = "rollout"
-    without_vllm: ClassVar[str] = "rollout.engine=embedded"
+    without_servers: ClassVar[str] = "rollout.engine=embedded"
     """The setting with which the section needs no server, for messages."""
     start_timeout: float = Field(default=900, gt=0)
     """Seconds for a server to come up once it has left the queue, and to load weights."""
@@ -108,8 +112,17 @@ class VllmConfig(Section):
     """A server is replaced after so long without a heartbeat, or without a token while it has work."""
     max_restarts: int = Field(default=5, ge=0)
     """How often in a row a server is replaced. Five minutes of service clear the count."""
-    args: VllmFlags = Field(default_factory=dict)
-    """More flags for `vllm serve`, such as `{tensor_parallel_size: 2, enforce_eager: true}`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        """Where these settings are in the config, such as `rollout.vllm`."""
+        return f"{self.section}.{self.engine}"
+
+    @property
+    def disk_fallback(self) -> bool:
+        """Whether the user has asked for each version of the weights to be written whole."""
+        return False
 
     @property
     def tensor_parallel(self) -> int:
@@ -117,11 +130,25 @@ class VllmConfig(Section):
         return self.args.get("tensor_parallel_size", 1)
 
 
+class VllmConfig(ServerConfig):
+    """The vLLM servers."""
+
+    engine: ClassVar[str] = "vllm"
+    title: ClassVar[str] = "vLLM"
+    args: VllmFlags = Field(default_factory=dict)
+    """More flags for `vllm serve`, such as `{tensor_parallel_size: 2, enforce_eager: true}`."""
+
+
 class PolicyVllmConfig(VllmConfig):
     """The policy's vLLM servers."""
 
     weight_sync: Literal["auto", "disk"] = "auto"
     """`auto` sends weights through memory, and to replicas as differences. `disk` writes them whole."""
+
+    @property
+    def disk_fallback(self) -> bool:
+        """Whether the user has asked for each version of the weights to be written whole."""
+        return self.weight_sync == "disk"
 
     def why_full_versions(self, *, lora: bool) -> str:
         """Say why these servers must read each version whole from the disk, or "" if they need not."""
@@ -135,7 +162,7 @@ class PolicyVllmConfig(VllmConfig):
         return ""
 
 
-ServerConfig = TypeVar("ServerConfig", bound=VllmConfig)
+C = TypeVar("C", bound=ServerConfig)
 
 
 class ReplicaConfig(Section):
@@ -156,15 +183,15 @@ class ReplicaConfig(Section):
     args: VllmFlags = Field(default_factory=dict)
     """Flags for `vllm serve`, laid over the section's `vllm.args`."""
 
-    def server(self, section: ServerConfig) -> ServerConfig:
+    def server(self, section: C) -> C:
         """Return a replica's vLLM settings: those of its section, with the replica's flags laid over them."""
         return section.model_copy(update={"args": section.args | self.args})
 
-    def compute(self, head: ComputeConfig, vllm: VllmConfig) -> ComputeConfig:
+    def compute(self, head: ComputeConfig, server: ServerConfig) -> ComputeConfig:
         """Return what a replica's job asks SLURM for. Whatever is left out here is as in the head job."""
         changes = self.model_dump(exclude={"args"}, exclude_none=True)
         changes["nodes"] = 1
-        changes["gpus_per_node"] = vllm.tensor_parallel if head.gpus_per_node else 0
+        changes["gpus_per_node"] = server.tensor_parallel if head.gpus_per_node else 0
         if self.gpu_type == "any":
             changes["gpu_type"] = None
         return head.model_copy(update=changes)
@@ -174,7 +201,7 @@ class TeacherVllmConfig(VllmConfig):
     """The teacher's vLLM servers."""
 
     section: ClassVar[str] = "models.teacher"
-    without_vllm: ClassVar[str] = "models.teacher.replicas=0"
+    without_servers: ClassVar[str] = "models.teacher.replicas=0"
 
 
 class TeacherConfig(Section):

@@ -1,4 +1,4 @@
-"""Put every route of a vLLM server behind a secret.
+"""Put every route of a server behind a secret.
 
 vLLM's own `--api-key` leaves the control routes open. On a shared cluster, anyone who reached the port
 could then pause the server or replace its weights.
@@ -20,7 +20,7 @@ class RequireSecret:
         self._expected = f"Bearer {os.environ[SECRET_VARIABLE]}".encode()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        """Pass a request on to vLLM, or refuse it."""
+        """Pass a request on to the server, or refuse it."""
         headers = dict(scope.get("headers", []))
         given = headers.get(b"authorization", b"")
         # A "lifespan" event is the web server's own start or shutdown, and no request.

@@ -1,4 +1,4 @@
-"""The vLLM processes on the run's own nodes that one stage leaves for the next.
+"""The servers' processes on the run's own nodes that one stage leaves for the next.
 
 Each stage has its own event loop and its own pool, so only the processes are handed on. Replicas that are
 SLURM jobs need none of this: `Children` finds them in the queue.

@@ -1,10 +1,10 @@
-"""The engine that consists of any number of vLLM servers, which come and go.
+"""The engine that consists of any number of servers, which come and go.
 
 A call only ever starts on the newest weights, and a lost server costs it nothing but time.
 
-The pool routes calls, and gives each `PoolServer` a target: some weights, or sleep. It never talks to vLLM
-itself. Each `PoolServer` works toward its target in a task of its own, so a server that is queued, slow or
-dead holds up no other.
+The pool routes calls, and gives each `PoolServer` a target: some weights, or sleep. It never talks to a
+process itself. Each `PoolServer` works toward its target in a task of its own, so a server that is queued,
+slow or dead holds up no other.
 """
 
 import asyncio
@@ -15,9 +15,9 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from rlvr.engines.base import NOTHING, Completion, Engine, Request, Route
+from rlvr.engines.client import ServerClient
 from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.scoring import ScoreRequest, TokenScores
-from rlvr.engines.vllm_client import VllmClient
 from rlvr.engines.weights import Weights
 from rlvr.errors import LostError, RunError
 from rlvr.utils.concurrency import Signal
@@ -30,7 +30,7 @@ REMINDER_SECONDS = 300
 
 
 class Pool(Engine):
-    """An engine that spreads calls over colocated vLLM servers and replicas.
+    """An engine that spreads calls over colocated servers and replicas.
 
     The servers start when the first weights arrive, and `close` ends them.
 
@@ -159,7 +159,7 @@ class Pool(Engine):
         await self.wait_until_up()
         return await self._call(request.route, lambda client: client.sample(request)) or NOTHING
 
-    async def _call(self, route: Route, ask: Callable[[VllmClient], Awaitable[T]]) -> T | None:
+    async def _call(self, route: Route, ask: Callable[[ServerClient], Awaitable[T]]) -> T | None:
         """Make a request of the route's server. Return None if it was interrupted."""
         await self._until(self._any_server_takes_calls)
         return await self._choose_server(route).call(ask)

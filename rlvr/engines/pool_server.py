@@ -1,6 +1,6 @@
 """One server of the pool, and the task that keeps it running on the weights that the pool wants.
 
-The pool only sets a target. One task compares the target with what the vLLM process has, and acts on the
+The pool only sets a target. One task compares the target with what the process has, and acts on the
 difference. So the control routes of a process are never called by two tasks at once, and a replacement
 needs no history: it loads whatever the target is by then.
 
@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from rlvr.cluster.logs import log_tail
-from rlvr.engines.config import VllmConfig
-from rlvr.engines.vllm_client import RefusedError, ServerError, VllmClient
+from rlvr.engines.client import RefusedError, ServerClient, ServerError
+from rlvr.engines.config import ServerConfig
 from rlvr.engines.watchdog import Server, wait_until_up, watch
 from rlvr.engines.weights import Weights, WrongWeightsError, deleted_weights_error
 from rlvr.errors import LostError, RunError, TransientError
@@ -52,13 +52,14 @@ State = Literal["down", "starting", "changing", "steady"]
 
 
 class PoolServer:
-    """A server of the pool. It outlives its vLLM process, which is replaced whenever it is lost.
+    """A server of the pool. It outlives its process, which is replaced whenever it is lost.
 
     `set_target` says what the server should do, and `supervise` makes it so.
 
     Args:
         name: The server's name in messages.
-        start: Asks for a new vLLM process. It is given the weights that are the target at that time.
+        start: Asks for a new process. It is given the weights that are the target at that time.
+        client_class: Knows the engine's routes.
         config: The time limits and the number of restarts.
         colocated: Whether it runs on the trainer's GPUs.
         node: A colocated server's node in the trainer's job, whose shared memory it reads.
@@ -68,7 +69,8 @@ class PoolServer:
         self,
         name: str,
         start: StartProcess,
-        config: VllmConfig,
+        client_class: type[ServerClient],
+        config: ServerConfig,
         *,
         colocated: bool,
         node: int = 0,
@@ -77,6 +79,7 @@ class PoolServer:
         self.colocated = colocated
         self.gpus = config.tensor_parallel
         self._start = start
+        self._client_class = client_class
         self._config = config
         self._node = node
 
@@ -99,8 +102,8 @@ class PoolServer:
         # colocated server but its settings, so it has to work once before a retry is worth the wait.
         self._replaceable = not colocated
 
-        # The rest describes the current vLLM process.
-        self.client: VllmClient | None = None
+        # The rest describes the current process.
+        self.client: ServerClient | None = None
         self.wait_reason = ""
         """Why the process has yet to start, such as SLURM's reason."""
         self.weights_in_use: Weights | None = None
@@ -143,7 +146,7 @@ class PoolServer:
         self._released = True
         self._changed.send()
 
-    async def call(self, ask: Callable[[VllmClient], Awaitable[T]]) -> T | None:
+    async def call(self, ask: Callable[[ServerClient], Awaitable[T]]) -> T | None:
         """Make a request of the process, once it has the target weights.
 
         Returns:
@@ -203,21 +206,22 @@ class PoolServer:
             what = f"{self.name} could not start. {error}"
         else:
             what = f"{self.name} {error}."
-        section = self._config.section
-        advice = f"Mend what its log shows, or set {self._config.without_vllm}."
+        advice = f"Mend what its log shows, or set {self._config.without_servers}."
         tail = f"\n{log_tail(self._log_file)}" if self._log_file else ""
 
         if not self._replaceable:
             raise TransientError(f"{what} {advice}{tail}") from error
         if losses > self._config.max_restarts:
-            raise LostError(f"{what} It has used up {section}.vllm.max_restarts. {advice}{tail}") from error
+            raise LostError(
+                f"{what} It has used up {self._config.key}.max_restarts. {advice}{tail}"
+            ) from error
 
         delay = min(FIRST_DELAY * DELAY_FACTOR ** (losses - 1), LONGEST_DELAY)
         log.warning(f"{what} It is replaced in {delay:.0f} s.{tail}")
         await asyncio.sleep(delay)
 
     async def _run_process(self) -> None:
-        """Start one vLLM process, and look after it until it fails or the pool closes."""
+        """Start one process, and look after it until it fails or the pool closes."""
         first_weights = self.target
         assert first_weights
         # A server for an adapter starts on the base model, and one with a blank folder on no weights at all.
@@ -236,7 +240,7 @@ class PoolServer:
                 log.info(f"{self.name} is taken over from before.")
                 self._replaceable = True  # Its settings have worked.
             url = await wait_until_up(process, self._config, self._report_wait)
-            self.client = VllmClient(url, process.secret, self._config, first_weights)
+            self.client = self._client_class(url, process.secret, self._config, first_weights)
             if process.inherited:
                 self.client.take_over(asleep=process.asleep)
             self._up_since = time.monotonic()
@@ -281,7 +285,7 @@ class PoolServer:
         if client:
             await client.close()
 
-    async def _follow_target(self, client: VllmClient) -> None:
+    async def _follow_target(self, client: ServerClient) -> None:
         """Bring the process to the target, again and again. The target may change during any `await`."""
         while True:
             target = self.target
@@ -297,7 +301,7 @@ class PoolServer:
                 self._set_state("steady")
                 await self._changed.until(lambda: self.state != "steady")
 
-    async def _load(self, client: VllmClient, weights: Weights) -> None:
+    async def _load(self, client: ServerClient, weights: Weights) -> None:
         """Have the process load weights, and log how it got them. If they are at fault, stop the run."""
         self.weights_in_use = weights
         try:
@@ -306,7 +310,7 @@ class PoolServer:
             failure = WrongWeightsError(
                 f"{self.name} refused version {weights.version} of the weights: {reason}. "
                 "Run the same command again to resume. If it comes back, check the disk, and "
-                "try rollout.vllm.weight_sync=disk or rollout.engine=embedded."
+                f"try {self._config.key}.weight_sync=disk or rollout.engine=embedded."
             )
             self.on_failure(failure)  # At once, so that nothing goes on while the server is shut down.
             raise failure from reason

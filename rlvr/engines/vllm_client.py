@@ -1,39 +1,24 @@
-"""Talk to one vLLM process over HTTP.
-
-Whatever goes wrong with the server raises `ServerError`, and so never passes for something that the policy
-did. No request is left running when the weights change, so all tokens of one reply have the same version.
-"""
+"""The client for one vLLM process: its routes, and the form of its requests and replies."""
 
 import asyncio
 import io
 import re
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
-from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any
 
-import aiohttp
 import numpy as np
 import orjson
 import pybase64
 
 from rlvr.engines import scoring
-from rlvr.engines.base import NOTHING, Completion, Request
-from rlvr.engines.config import VllmConfig
+from rlvr.engines.base import Completion, Request
+from rlvr.engines.client import BASE_NAME, ServerClient, ServerError
+from rlvr.engines.config import ServerConfig
 from rlvr.engines.scoring import ScoreRequest, TokenScores
-from rlvr.engines.weights import REFUSAL, Weights
+from rlvr.engines.weights import Weights
 from rlvr.errors import RunError, first_line
 from rlvr.experts import NO_EXPERTS, RoutedExperts
 
-T = TypeVar("T")
-
-BASE_NAME = "policy"
-"""The name under which a server serves its model. An adapter's name is this and its version."""
-DRAIN_SECONDS = 5
-"""How long a pause waits for the aborted requests to return their tokens so far."""
-QUOTED_CHARACTERS = 300
-"""How much of a server's reply an error message quotes."""
 TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.* (\S+)$", re.MULTILINE)
 """Finds the numbers of prompt tokens and of generated tokens, in the reply of /metrics."""
 EXPERTS_KEY = b'"routed_experts":"'
@@ -43,59 +28,13 @@ OFFLOAD_WEIGHTS = 1
 DROP_WEIGHTS = 2
 
 
-class ServerError(Exception):
-    """The server is of no more use. The message completes a sentence that starts with its name."""
+class VllmClient(ServerClient):
+    """A client for one vLLM process."""
 
-
-class RefusedError(ServerError):
-    """The server works, but will not take the weights. The message is its reason."""
-
-
-class VllmClient:
-    """A client for one vLLM process, which also tracks what that process has loaded.
-
-    Args:
-        url: The server's address.
-        secret: The bearer token that all of its routes require.
-        config: The time limits.
-        first: The weights that the process was started for.
-    """
-
-    def __init__(self, url: str, secret: str, config: VllmConfig, first: Weights) -> None:
-        # vLLM's own start loads no adapter, and checks nothing against the trainer's checksums.
-        # Such weights still need a `load`.
-        needs_load = first.lora_rank or first.from_trainer
-        self.loaded = None if needs_load else first
-        """The weights that the server has."""
-        self.asleep = False
-        self.in_flight: set[asyncio.Task[Any]] = set()
-        self.answered = 0
-        """The number of requests that have returned tokens. The watchdog takes it as a sign of progress."""
-
-        self._config = config
+    def __init__(self, url: str, secret: str, config: ServerConfig, first: Weights) -> None:
+        super().__init__(url, secret, config, first)
         self._model_name = BASE_NAME
-        self._paused = False
-        self._inherited = False
-        """Whether the server may have what another client left: an adapter, or half an update."""
         self._sleep_level = OFFLOAD_WEIGHTS if first.kept_in_sleep else DROP_WEIGHTS
-        self._http = aiohttp.ClientSession(
-            url,
-            headers={"Authorization": f"Bearer {secret}"},
-            # aiohttp's default of 100 connections would cap the batch, and queue a pause behind the calls.
-            connector=aiohttp.TCPConnector(limit=0),
-        )
-
-    def take_over(self, *, asleep: bool) -> None:
-        """Take note that the server has served an earlier stage or attempt of the run."""
-        self.asleep = asleep
-        self._paused = asleep
-        self._inherited = True
-        if self.loaded and not self.loaded.frozen:
-            self.loaded = None
-
-    async def sample(self, request: Request) -> Completion:
-        """Sample a completion. If `sleep`, `load` or `close` cuts it short, return the tokens that came."""
-        return await self._interruptible(partial(self._complete, request)) or NOTHING
 
     async def score(self, request: ScoreRequest) -> TokenScores | None:
         """Score given tokens. Return None if `sleep`, `load` or `close` cuts that short."""
@@ -143,10 +82,7 @@ class VllmClient:
         await self._reset_prefix_cache()
         await self._control("/resume")
 
-        self.loaded = weights
-        self.asleep = False
-        self._paused = False
-        self._inherited = False
+        self._now_serving(weights)
         return report
 
     async def tokens_so_far(self, seconds: float) -> float | None:
@@ -155,25 +91,11 @@ class VllmClient:
             _, reply = await self._request("GET", "/metrics", None, seconds)
         except ServerError:
             return None
-        return sum(float(count) for count in TOKEN_COUNTERS.findall(_text(reply)))
+        return sum(float(count) for count in TOKEN_COUNTERS.findall(reply.decode("utf-8", "replace")))
 
-    async def close(self) -> None:
-        """Give up the requests in flight, and close the connections."""
-        for task in self.in_flight:
-            task.cancel()
-        await self._http.close()
-
-    async def _pause(self) -> None:
-        """Abort all requests, each of which returns the tokens that it has."""
-        self._paused = True
+    async def _abort_requests(self) -> None:
+        """Pause vLLM. It then answers new requests with 503."""
         await self._control("/pause?mode=abort")
-        if not self.in_flight:
-            return
-
-        # A request that is still on its way could be served by the next weights, under the old version.
-        _, stragglers = await asyncio.wait(self.in_flight, timeout=DRAIN_SECONDS)
-        for task in stragglers:
-            task.cancel()
 
     async def _reset_prefix_cache(self) -> None:
         """Drop the keys and values of the old weights. A reload alone leaves them in use."""
@@ -220,28 +142,6 @@ class VllmClient:
         reply = await self._control("/collective_rpc", {"method": method, "kwargs": arguments}, slow=True)
         return orjson.loads(reply)["results"][0]
 
-    async def _interruptible(self, attempt: Callable[[], Awaitable[T]]) -> T | None:
-        """Make a request in a task of its own, so that it can be cancelled without cancelling the episode."""
-        task = asyncio.create_task(self._with_retry(attempt))
-        self.in_flight.add(task)
-        try:
-            await asyncio.wait([task])
-        finally:
-            self.in_flight.discard(task)
-            task.cancel()  # If the caller has left, this hangs up, and vLLM then aborts the request.
-        return None if task.cancelled() else task.result()
-
-    async def _with_retry(self, attempt: Callable[[], Awaitable[T]]) -> T | None:
-        """Try a request twice, so that one dropped connection does not get a server replaced."""
-        with suppress(ServerError):
-            return await attempt()
-        try:
-            return await attempt()
-        except ServerError:
-            if self._paused:  # A paused server answers with 503, or aborts before the first token.
-                return None
-            raise
-
     async def _score(self, request: ScoreRequest) -> TokenScores:
         """Ask once for the scores of a sequence."""
         status, reply = await self._request("POST", scoring.ROUTE, request.body(self._model_name), None)
@@ -252,12 +152,8 @@ class VllmClient:
         self.answered += 1
         return scores
 
-    async def _complete(self, request: Request) -> Completion:
+    async def _complete(self, request: Request, version: int) -> Completion:
         """Call /v1/completions once, with token ids both ways."""
-        if self._paused or not self.loaded:
-            return NOTHING
-        version = self.loaded.version
-
         body = {
             "model": self._model_name,
             "prompt": np.ascontiguousarray(request.prompt),  # orjson writes an array without making a list.
@@ -281,25 +177,7 @@ class VllmClient:
         if request.experts_from is not None:
             tokens_read = len(request.prompt) - request.experts_from + len(ids) - 1
             experts = await asyncio.to_thread(_parse_experts, encoded_experts, tokens_read)
-        self.answered += 1
         return Completion(ids, logprobs, [version] * len(ids), experts)
-
-    def _parse_reply(self, status: int, reply: bytes) -> dict[str, Any]:
-        """Return the JSON of a reply to a request with tokens.
-
-        Raises:
-            RunError: The settings are at fault, so any other server would do the same.
-            ServerError: This server is at fault.
-        """
-        if status == HTTPStatus.BAD_REQUEST:
-            section = self._config.section
-            raise RunError(f"vLLM refused a request ({_excerpt(reply)}). Check {section}.vllm.args.")
-        if status != HTTPStatus.OK:
-            raise ServerError(f"answered a request with {status} ({_excerpt(reply)})")
-        try:
-            return orjson.loads(reply)
-        except orjson.JSONDecodeError as error:
-            raise ServerError(f"answered a request with something other than JSON ({error})") from error
 
     def _parse_completion(self, request: Request, choice: dict[str, Any]) -> tuple[list[int], list[float]]:
         """Return the token ids and the log-probabilities in a reply of /v1/completions."""
@@ -312,42 +190,6 @@ class VllmClient:
         if not ids or finish_reason not in ("stop", "length", "abort"):
             raise ServerError(f"ended a request with {finish_reason!r}")
         return ids, choice["logprobs"]["token_logprobs"]
-
-    async def _control(
-        self, route: str, body: Any = None, *, method: str = "POST", slow: bool = False
-    ) -> str:
-        """Call a route that must succeed, and return the reply's text.
-
-        Args:
-            route: The path, with any query.
-            body: What to send as JSON, if anything.
-            method: The HTTP method.
-            slow: Whether the route moves weights. It then has `start_timeout` in place of `hang_seconds`.
-        """
-        seconds = self._config.start_timeout if slow else self._config.hang_seconds
-        status, reply = await self._request(method, route, body, seconds)
-        text = _text(reply)
-        if status == HTTPStatus.OK:
-            return text
-        if REFUSAL in text:
-            reason = text.split(REFUSAL)[1]  # It stands between two of these marks.
-            raise RefusedError(reason)
-        raise ServerError(f"answered {route} with {status} ({_excerpt(reply)})")
-
-    async def _request(self, method: str, route: str, body: Any, seconds: float | None) -> tuple[int, bytes]:
-        """Make one HTTP request with a time limit, or None for none. Return the reply's status and body."""
-        # A call carries tens of thousands of numbers each way, on the event loop that all episodes share.
-        # orjson handles those several times faster than the standard library does.
-        data = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
-        headers = {"Content-Type": "application/json"}
-        timeout = aiohttp.ClientTimeout(total=seconds)
-        try:
-            async with self._http.request(
-                method, route, data=data, headers=headers, timeout=timeout
-            ) as reply:
-                return reply.status, await reply.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise ServerError(f"did not answer {route} ({first_line(error)})") from error
 
 
 def _cut_out_experts(reply: bytes) -> tuple[bytes, memoryview | None]:
@@ -376,13 +218,3 @@ def _parse_experts(encoded: memoryview | None, tokens: int) -> RoutedExperts:
     if len(experts) != tokens:
         raise ServerError(f"returned the routed experts of {len(experts)} tokens, in place of {tokens}")
     return RoutedExperts(experts)
-
-
-def _text(reply: bytes) -> str:
-    """Decode a reply, even if it is not valid UTF-8."""
-    return reply.decode("utf-8", "replace")
-
-
-def _excerpt(reply: bytes) -> str:
-    """Return the start of a reply, for an error message."""
-    return _text(reply)[:QUOTED_CHARACTERS]

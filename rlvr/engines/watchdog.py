@@ -1,4 +1,4 @@
-"""Wait for a vLLM process to come up, and notice when it has died or hung.
+"""Wait for a server's process to come up, and notice when it has died or hung.
 
 Time is counted in this module's own ticks, and never read from a clock. So neither another node's clock
 nor a stall of the driver can make a server look dead.
@@ -12,8 +12,8 @@ from typing import NoReturn
 
 from rlvr.cluster.heartbeat import Heartbeat
 from rlvr.cluster.nodes import Job
-from rlvr.engines.config import VllmConfig
-from rlvr.engines.vllm_client import ServerError, VllmClient
+from rlvr.engines.client import ServerClient, ServerError
+from rlvr.engines.config import ServerConfig
 
 TICK = 0.5
 """The seconds between two looks at a server that is starting."""
@@ -25,11 +25,11 @@ LONGEST_TICK = 5
 
 @dataclass(frozen=True)
 class Server:
-    """The driver's handle on a vLLM process that has been asked for. It may still be in the queue."""
+    """The driver's handle on a server's process that has been asked for. It may still be in the queue."""
 
     job: Job
     heartbeat: Path
-    """The file that the job keeps rewriting. Once vLLM listens, it has the address."""
+    """The file that the job keeps rewriting. Once the server listens, it has the address."""
     secret: str
     """The bearer token that all of its routes require."""
     inherited: bool = False
@@ -45,7 +45,7 @@ class Server:
         return await asyncio.to_thread(Heartbeat.read, self.heartbeat)
 
 
-async def wait_until_up(server: Server, config: VllmConfig, report: Callable[[str], None]) -> str:
+async def wait_until_up(server: Server, config: ServerConfig, report: Callable[[str], None]) -> str:
     """Wait for a server to listen, and return its URL. Time in the queue has no limit.
 
     Args:
@@ -68,7 +68,7 @@ async def wait_until_up(server: Server, config: VllmConfig, report: Callable[[st
         if not queue_reason:
             seconds_starting += TICK
             if seconds_starting > config.start_timeout:
-                raise ServerError(f"was not up within {config.section}.vllm.start_timeout")
+                raise ServerError(f"was not up within {config.key}.start_timeout")
         await asyncio.sleep(TICK)
 
     raise ServerError(
@@ -76,11 +76,11 @@ async def wait_until_up(server: Server, config: VllmConfig, report: Callable[[st
     )
 
 
-async def watch(server: Server, client: VllmClient, config: VllmConfig) -> NoReturn:
+async def watch(server: Server, client: ServerClient, config: ServerConfig) -> NoReturn:
     """Raise `ServerError` when the job ends, its heartbeat stops, or it has work and computes nothing.
 
-    The heartbeat comes from the process around vLLM, so it shows only that the job and its node are alive.
-    vLLM's /health also says yes when its engine is stuck. Only finished calls and computed tokens show that
+    The heartbeat comes from the job around the server, so it shows only that the job and its node are alive.
+    A /health route also says yes when its engine is stuck. Only finished calls and computed tokens show that
     it works. A server that sleeps or loads has no calls in flight, so it never counts as stuck.
     """
     limit = config.hang_seconds

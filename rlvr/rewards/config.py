@@ -30,7 +30,7 @@ class JudgeVllmConfig(VllmConfig):
     """The judge's vLLM servers."""
 
     section: ClassVar[str] = "judge"
-    without_vllm: ClassVar[str] = "judge.engine=embedded"
+    without_servers: ClassVar[str] = "judge.engine=embedded"
 
 
 class JudgeConfig(Section):

@@ -15,7 +15,8 @@ from rlvr.engines.embedded import EmbeddedEngine
 from rlvr.engines.kept_servers import KeptServers
 from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
-from rlvr.engines.vllm import GPU_SHARE, VllmServers
+from rlvr.engines.servers import GPU_SHARE, Servers
+from rlvr.engines.vllm import VllmServers
 from rlvr.errors import RunError
 from rlvr.models.hardware import Hardware
 from rlvr.rewards.config import JudgeConfig
@@ -188,7 +189,7 @@ def _uses_vllm(section: RolloutConfig | JudgeConfig, plan: Plan, hardware: Hardw
 
 
 def _replicas(
-    servers: VllmServers,
+    servers: Servers,
     section: RolloutConfig | JudgeConfig | TeacherConfig,
     plan: Plan,
     children: Children,

@@ -13,6 +13,7 @@ from rlvr.engines.base import Request, Route
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
+from rlvr.engines.vllm_client import VllmClient
 from rlvr.engines.watchdog import Server
 from rlvr.engines.weights import Weights, WrongWeightsError
 from rlvr.errors import LostError, RunError
@@ -67,7 +68,7 @@ async def serving(folder, *places, **settings):
     defaults = {"hang_seconds": 1, "start_timeout": 5}
     config = VllmConfig(**(defaults | settings))
     servers = [
-        PoolServer(f"s{index}", place.start, config, colocated=place.colocated)
+        PoolServer(f"s{index}", place.start, VllmClient, config, colocated=place.colocated)
         for index, place in enumerate(places)
     ]
     engine = Pool(servers)
@@ -330,7 +331,7 @@ def test_a_prompt_is_sent_without_being_made_a_list(place, tmp_path):
 def test_a_server_that_sleeps_before_its_first_adapter_keeps_the_base_model(place, tmp_path):
     async def main():
         here = place(colocated=True, held=True)
-        engine = Pool([PoolServer("s0", here.start, VllmConfig(), colocated=True)])
+        engine = Pool([PoolServer("s0", here.start, VllmClient, VllmConfig(), colocated=True)])
         waking = asyncio.create_task(engine.update_colocated(Weights(tmp_path, 0, lora_rank=4)))
         await until(lambda: here.servers)
         here.held = False

@@ -13,11 +13,12 @@ from rlvr.cluster.config import ComputeConfig
 from rlvr.cluster.nodes import Nodes
 from rlvr.engines import embedded
 from rlvr.engines.base import Request
+from rlvr.engines.client import ServerError
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.decoders import CachedDecoder, PlainDecoder
 from rlvr.engines.pool import Pool
 from rlvr.engines.vllm import VllmServers
-from rlvr.engines.vllm_client import ServerError, _cut_out_experts, _parse_experts
+from rlvr.engines.vllm_client import _cut_out_experts, _parse_experts
 from rlvr.experts import RoutedExperts
 from rlvr.models.hardware import Hardware
 from rlvr.rollout.session import Sampling

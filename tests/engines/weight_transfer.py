@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from benchmarks.weight_sync import expected_checksums, server_checksums
-from rlvr.engines.vllm_client import RefusedError
+from rlvr.engines.client import RefusedError
 from rlvr.engines.weights import Difference, Weights
 from rlvr.training.weight_sync.staging import StagedWeights
 from rlvr.training.weight_sync.versions import VersionWriter

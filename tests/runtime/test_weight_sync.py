@@ -13,6 +13,7 @@ from rlvr.engines import pool_server, watchdog
 from rlvr.engines.config import VllmConfig
 from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
+from rlvr.engines.vllm_client import VllmClient
 from rlvr.engines.watchdog import Server
 from rlvr.launch import launch
 from rlvr.training.weight_sync import reading, versions
@@ -83,7 +84,10 @@ class Servers:
         kinds = ["colocated"] * plan.config.rollout.colocate + ["replica"] * plan.config.rollout.replicas
         config = VllmConfig()
         return Pool(
-            [PoolServer(k, partial(self.start, k), config, colocated=k == "colocated") for k in kinds]
+            [
+                PoolServer(k, partial(self.start, k), VllmClient, config, colocated=k == "colocated")
+                for k in kinds
+            ]
         )
 
     async def start(self, kind, weights):

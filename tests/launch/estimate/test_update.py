@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.fake_update import QWEN3_8B, QWEN3_30B_A3B, Case, measure
-from rlvr.engines import vllm
+from rlvr.engines.servers import GPU_SHARE
 from rlvr.launch.estimate import count_parameters, micro_batch, servers
 from rlvr.models.shape import KNOWN_FAMILIES, Shape
 from rlvr.training import scorer
@@ -64,7 +64,7 @@ def test_the_estimate_has_the_constants_of_the_modules_that_it_cannot_import():
     assert scorer.LOGITS_PER_CHUNK["cuda"] == micro_batch.LOGITS_PER_CHUNK
     assert scorer.KEPT_CHUNKS == micro_batch.KEPT_CHUNKS
     assert engine.BUCKET_ELEMENTS == micro_batch.BUCKET_ELEMENTS
-    assert servers.GPU_SHARE == vllm.GPU_SHARE
+    assert servers.GPU_SHARE == GPU_SHARE
 
 
 @pytest.mark.parametrize("family", sorted(KNOWN_FAMILIES))
