@@ -26,6 +26,16 @@ def tiny(tmp_path_factory):
     return functools.cache(lambda family="llama": save_model(tmp_path_factory.mktemp(family), family))
 
 
+@pytest.fixture(scope="session")
+def tiny_vision(tmp_path_factory):
+    """Return the folder of a tiny vision-language model of a family, with its processor. It is shared too."""
+    from tests.tiny_vision import save_vision_model
+
+    return functools.cache(
+        lambda family="qwen3_vl": save_vision_model(tmp_path_factory.mktemp(family), family)
+    )
+
+
 @pytest.fixture
 def real():
     """Return the path of a real data file."""

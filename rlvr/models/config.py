@@ -20,6 +20,10 @@ class ModelConfig(Section):
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     reply_parser: Target | None = None
     """A function from a reply's text and the tools to a message, for tool calls in another format."""
+    images: bool = False
+    """Load Qwen3.5 with its vision tower. SmolVLM and Qwen-VL always have theirs (docs/vision.md)."""
+    processor_args: dict[str, Any] = Field(default_factory=dict)
+    """Options of the image processor, which set an image's tokens, as in `{do_image_splitting: false}`."""
 
 
 class LoraConfig(Section):

@@ -15,6 +15,7 @@ from typing import Any
 from rlvr.cluster.config import expand_path
 from rlvr.errors import RunError, first_line
 from rlvr.models.config import LoraConfig, ModelConfig
+from rlvr.models.vision_families import Vision, vision_of
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,8 @@ class ModelFiles:
     """`tools`, or the text of a template, in place of the model's own."""
     template_args: dict[str, Any] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
+    vision: Vision | None = None
+    """How the model sees images in this run, or None if it does not."""
 
     def settings(self, file: str) -> dict[str, Any]:
         """Read one of the model's JSON files, such as config.json. A missing one reads as empty."""
@@ -74,6 +77,11 @@ class ModelFiles:
             raise RunError(
                 f"{path} is not valid JSON ({error}). Copy or download the model again."
             ) from error
+
+    @property
+    def family(self) -> str:
+        """The `model_type` of the whole model."""
+        return self.settings("config.json").get("model_type", "")
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -133,6 +141,7 @@ def fetch_model(
 
     chat_template = _read_template(config.chat_template)
     files = replace(files, chat_template=chat_template, template_args=config.template_args)
+    files = replace(files, vision=vision_of(config, files.family))
     needs_own_template = chat and chat_template in (None, "tools")
     has_own_template = _has_chat_template(files)
     if needs_own_template and not has_own_template:
