@@ -9,6 +9,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from rlvr.images import Image, PlacedImage, collapsed
+from rlvr.tokens import TokenArray
 from tests.tiny import COMMON, FAMILIES, VOCABULARY, make_tokenizer, slow_decay
 
 IMAGE = VOCABULARY
@@ -79,7 +81,9 @@ def make_config(family, **changes):
     if family.startswith("qwen3_5"):
         text |= FAMILIES["qwen3_5_text"]
     if family.endswith("moe"):
-        text |= FAMILIES["qwen3_moe"] | {"shared_expert_intermediate_size": 16}
+        text |= FAMILIES["qwen3_moe"]
+    if family == "qwen3_5_moe":
+        text["shared_expert_intermediate_size"] = 16
     return AutoConfig.for_model(
         family, text_config=text, vision_config=tower, image_token_id=IMAGE, **options
     )
@@ -92,3 +96,37 @@ def save_vision_model(folder, family="qwen3_vl", **changes):
     )
     make_processor(family).save_pretrained(folder)
     return folder
+
+
+def prompt_of(image_processor, *parts):
+    """Return the ids and the placed images of some ASCII texts and PIL images, one after another."""
+    ids, images = [], []
+    for part in parts:
+        if isinstance(part, str):
+            ids += make_tokenizer().encode(part, add_special_tokens=False)
+        else:
+            expansion = image_processor.expansion(*part.size)
+            images.append(PlacedImage(Image.of(part), len(ids), len(expansion), IMAGE))
+            ids += expansion
+    return ids, tuple(images)
+
+
+def own_logprobs(model, processor, prompt, images, sampled):
+    """The oracle: transformers' processor, and the model's own forward pass on one row."""
+    text = processor.tokenizer.decode(collapsed(TokenArray.of(prompt), images).tolist())
+    pictures = [placed.image.pil() for placed in images] or None
+    inputs = processor(text=[text], images=pictures, add_special_tokens=False, return_tensors="pt")
+    assert inputs["input_ids"].tolist() == [list(prompt)]
+    del inputs["attention_mask"]
+
+    # The reply follows from the cache, as in `generate`, so that a sampled placeholder is plain text.
+    model.base_model.rope_deltas = None
+    if IMAGE in sampled:
+        output = model(**inputs, use_cache=True)
+        logits = torch.cat([output.logits, model(torch.tensor([sampled]), cache=output.cache).logits], 1)
+    else:
+        inputs["input_ids"] = torch.tensor([[*prompt, *sampled]])
+        if "mm_token_type_ids" in inputs:
+            inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE).int()
+        logits = model(**inputs, use_cache=False).logits
+    return logits[0, len(prompt) - 1 : -1].log_softmax(-1)[range(len(sampled)), sampled]

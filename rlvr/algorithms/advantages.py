@@ -229,6 +229,7 @@ def samples_of(
                     kl_target=row.kl_target if role == "policy" else None,
                     was_sampled=row.was_sampled,
                     experts=experts_of(row.call) if role == "policy" else NO_EXPERTS,
+                    images=row.call.images,
                 )
                 samples.append(sample)
     return samples

@@ -165,7 +165,7 @@ class Kto(AnswerObjective):
         mismatched = []
         for index, answer in enumerate(answers):
             previous = answers[index - 1]  # The first prompt gets the last answer.
-            mismatched.append(replace(previous, prompt_ids=answer.prompt_ids))
+            mismatched.append(replace(previous, prompt_ids=answer.prompt_ids, images=answer.images))
 
         mean_log_ratio = torch.cat(log_ratios(mismatched)).sum() / len(answers)
         self._baseline = mean_log_ratio.clamp(min=0)  # A KL is never negative, though its estimate can be.

@@ -128,7 +128,7 @@ async def _serve_judge(config: RewardConfig, grader: Grader) -> None:
     from rlvr.rewards.judge.served import ServedJudge
 
     model = fetch_judge(config.judge)
-    engine = EmbeddedEngine(model.folder, Hardware.choose(), config.judge.embedded)
+    engine = EmbeddedEngine(model.folder, Hardware.choose(), config.judge.embedded, model.vision)
     judge = ServedJudge(model, config.judge, lambda _: engine)
     grader.tools.judge_client.judge = judge
     await judge.wake()

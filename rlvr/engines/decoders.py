@@ -12,7 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlvr.engines.base import Request
 from rlvr.engines.prefix_cache import Snapshots
+from rlvr.models.image_keys import keyed
+from rlvr.models.tower import Tower
+from rlvr.tokens import TokenArray
 
 SNAPSHOT_MARGIN = 8
 """A snapshot leaves out so many of a prompt's last tokens.
@@ -21,6 +25,11 @@ Chat templates rewrite those in the next turn, such as an opening `<think>`, and
 """
 
 Prompts = Sequence[Sequence[int]]
+
+
+def keys_of(request: Request) -> TokenArray:
+    """Return a request's prompt as decoders and prefix caches take it, in which different images differ."""
+    return keyed(request.prompt, request.images)
 
 
 class Stepper(Protocol):
@@ -48,11 +57,12 @@ class Decoder(Stepper, Protocol):
 
     Args:
         model: A transformers causal language model.
-        prompts: A prompt for each sequence, with equal prompts side by side.
+        prompts: The `keys_of` each sequence's prompt, with equal prompts side by side.
         max_tokens: The most tokens that any sequence will sample.
         prefix_cache: The cache that `choose_prefix_cache` made for this decoder, or None to use none.
         max_cached: For each sequence, the most tokens of its prompt to take from that cache. Left out, all
             but the last may be.
+        tower: The model's vision tower, if any prompt has an image.
     """
 
     prefilled: list[np.ndarray]
@@ -68,6 +78,7 @@ class Decoder(Stepper, Protocol):
         max_tokens: int,
         prefix_cache: Any = None,
         max_cached: Sequence[int] | None = None,
+        tower: Tower | None = None,
     ) -> None: ...
 
     def store(self, prefix_cache: Any, replies: Sequence[list[int]]) -> None:
@@ -89,6 +100,7 @@ class CachedDecoder:
         max_tokens: int,
         prefix_cache: Snapshots | None = None,
         max_cached: Sequence[int] | None = None,
+        tower: Tower | None = None,
     ) -> None:
         self.model = model
         self.prompt = np.asarray(prompts[0])
@@ -99,6 +111,9 @@ class CachedDecoder:
         self.prefilled: list[np.ndarray] = []
         self.cache: Any = None
         """The transformers cache of this batch."""
+        self.tower = tower
+        self.next_position = tower.next_position(self.prompt) if tower else None
+        """With images, a token's position need not be its index, so the model cannot tell it by itself."""
 
     def start(self) -> Tensor:
         """Prefill the prompt once, and copy its cache for each sequence."""
@@ -111,10 +126,10 @@ class CachedDecoder:
             # The cache cannot go back, so the prefill stops on its way for the next turn's snapshot.
             snapshot_length = len(self.prompt) - SNAPSHOT_MARGIN
             if snapshot_length > known:
-                self._prefill(self.prompt[known:snapshot_length])
+                self._prefill(slice(known, snapshot_length))
                 self.prefix_cache.add(self.prompt[:snapshot_length], self.cache)
                 known = snapshot_length
-        logits = self._prefill(self.prompt[known:])
+        logits = self._prefill(slice(known, None))
 
         # Selecting sequence 0 again and again is a way to copy it that every kind of cache has.
         self.cache.reorder_cache(torch.zeros(self.running, dtype=torch.long, device=self.model.device))
@@ -125,16 +140,24 @@ class CachedDecoder:
         if len(keep) < self.running:
             self.cache.reorder_cache(keep)
             self.running = len(keep)
-        output = self.model(input_ids=tokens[:, None], cache=self.cache, use_cache=True)
+        inputs = {"input_ids": tokens[:, None]}
+        if self.next_position is not None:
+            inputs["position_ids"] = torch.full_like(tokens[:, None], self.next_position)
+            self.next_position += 1
+        output = self.model(**inputs, cache=self.cache, use_cache=True)
         return output.logits[:, -1]
 
     def store(self, prefix_cache: Snapshots, replies: Sequence[list[int]]) -> None:
         """Store no reply: a snapshot with one would be useless if the next prompt changed any of it."""
 
-    def _prefill(self, tokens: np.ndarray) -> Tensor:
+    def _prefill(self, part: slice) -> Tensor:
         """Add tokens of the prompt to the cache, and return the logits that follow: [1, vocabulary]."""
-        input_ids = torch.tensor(tokens, dtype=torch.long, device=self.model.device)[None]
-        output = self.model(input_ids=input_ids, cache=self.cache, use_cache=True, logits_to_keep=1)
+        inputs = {
+            "input_ids": torch.tensor(self.prompt[part], dtype=torch.long, device=self.model.device)[None]
+        }
+        if self.tower:
+            inputs = self.tower.inputs(self.prompt[part], self.tower.positions(self.prompt)[:, part])
+        output = self.model(**inputs, cache=self.cache, use_cache=True, logits_to_keep=1)
         self.cache = output.cache
         return output.logits[:, -1]
 
@@ -152,22 +175,30 @@ class PlainDecoder:
         max_tokens: int,
         prefix_cache: None = None,
         max_cached: Sequence[int] | None = None,
+        tower: Tower | None = None,
     ) -> None:
         self.model = model
         self.tokens = torch.tensor([list(prompt) for prompt in prompts], device=model.device)
         """All tokens of the running sequences: [sequence, token]."""
         self.prefilled = [np.arange(len(prompts[0]))] * len(prompts)
+        self.tower = tower
 
     def start(self) -> Tensor:
         """Compute the prompt once, and return its last logits for each sequence."""
-        output = self.model(input_ids=self.tokens[:1], use_cache=False)
-        return output.logits[:, -1].expand(len(self.tokens), -1)
+        return self._last_logits(self.tokens[:1]).expand(len(self.tokens), -1)
 
     def step(self, keep: Tensor, tokens: Tensor) -> Tensor:
         """Add a token to each kept sequence, and return the logits that follow."""
         self.tokens = torch.cat([self.tokens[keep], tokens[:, None]], dim=1)
-        output = self.model(input_ids=self.tokens, use_cache=False)
-        return output.logits[:, -1]
+        return self._last_logits(self.tokens)
 
     def store(self, prefix_cache: None, replies: Sequence[list[int]]) -> None:
         """Do nothing: there is no cache to store."""
+
+    def _last_logits(self, tokens: Tensor) -> Tensor:
+        """Compute whole sequences, [sequence, token], and return the logits that follow each."""
+        inputs = {"input_ids": tokens}
+        if self.tower:
+            keys = tokens.cpu().numpy()
+            inputs = self.tower.inputs(keys, self.tower.positions(keys[0]))
+        return self.model(**inputs, use_cache=False).logits[:, -1]

@@ -27,7 +27,7 @@ from torch import Tensor
 from rlvr.engines.base import NOTHING, Completion, Engine, Request, Route
 from rlvr.engines.config import EmbeddedConfig
 from rlvr.engines.decoder_probes import choose_decoder, choose_prefix_cache
-from rlvr.engines.decoders import Decoder
+from rlvr.engines.decoders import Decoder, keys_of
 from rlvr.engines.few_rows import fast_linears
 from rlvr.engines.prefix_cache import PrefixCache, Round
 from rlvr.engines.recording_decoder import RecordingDecoder
@@ -35,9 +35,12 @@ from rlvr.engines.sampling import decode, plan_batches
 from rlvr.engines.shared_decoder import SharedDecoder
 from rlvr.errors import RunError
 from rlvr.experts import NO_EXPERTS
-from rlvr.models.attention_hook import HOOK
+from rlvr.models.attention_hook import HOOK, set_attention
 from rlvr.models.hardware import Hardware, is_out_of_memory
-from rlvr.models.loading import ADAPTER_CONFIG, load_model
+from rlvr.models.image_processor import ImageProcessor
+from rlvr.models.loading import ADAPTER_CONFIG, load_model, tower_modules
+from rlvr.models.tower import Tower
+from rlvr.models.vision_families import Vision
 from rlvr.utils.torch_thread import TorchThread
 
 log = logging.getLogger(__name__)
@@ -60,17 +63,23 @@ class EmbeddedEngine(Engine):
         base: The starting model's folder. Adapters and copied weights are laid over it.
         hardware: The device and the compute type.
         config: The limit on the tokens in memory.
+        vision: How the model sees images, if it does.
     """
 
-    def __init__(self, base: Path, hardware: Hardware, config: EmbeddedConfig) -> None:
+    def __init__(
+        self, base: Path, hardware: Hardware, config: EmbeddedConfig, vision: Vision | None = None
+    ) -> None:
         self._base = base
         self._hardware = hardware
         self._config = config
+        self._vision = vision
         self._thread = TorchThread("engine")
 
         self._model: Any = None
         self._peft_model: Any = None
         """With LoRA, the wrapper around `_model` through which each adapter is loaded."""
+        self._processor: ImageProcessor | None = None
+        self._tower: Tower | None = None
         self._decoder_class: type[Decoder] | None = None
         self._version = -1
         self._interrupted = False
@@ -143,6 +152,7 @@ class EmbeddedEngine(Engine):
         self._thread.close()
         self._clear_prefix_cache()
         self._model = None
+        self._tower = None
 
     # These run on the event loop.
 
@@ -234,7 +244,7 @@ class EmbeddedEngine(Engine):
         import peft  # It is slow to import, and only LoRA needs it.
 
         if self._model is None:
-            base_model = load_model(self._base, self._hardware.dtype)
+            base_model = self._read_model(self._base)
             peft_model: Any = peft.PeftModel.from_pretrained(base_model, folder)
             self._peft_model = peft_model.to(self._hardware.device)
             self._model = peft_model.get_base_model()  # peft has put the adapter into its layers.
@@ -243,20 +253,30 @@ class EmbeddedEngine(Engine):
     def _load_whole_model(self, folder: Path) -> None:
         """Load a model anew."""
         self._model = None  # The old one goes first, so that there are never two in memory.
-        options: dict[str, Any] = {}
+        self._tower = None
+        self._model = self._read_model(folder).to(self._hardware.device)
         if self._decoder_class is SharedDecoder:  # The probe switched the first model to the hook.
-            options["attn_implementation"] = HOOK
-        self._model = load_model(folder, self._hardware.dtype, **options).to(self._hardware.device)
+            set_attention(self._model, HOOK)
+
+    def _read_model(self, folder: Path) -> Any:
+        """Load a model on the CPU, and make its `_tower` if it sees images."""
+        model = load_model(folder, self._hardware.dtype, images=bool(self._vision))
+        if self._vision:
+            self._processor = self._processor or ImageProcessor(self._base, self._vision)
+            self._tower = Tower(model, self._processor, frozen=True)
+        return model
 
     @torch.no_grad()
     def _copy(self, weights: Mapping[str, Tensor], version: int) -> None:
         """Overwrite the model's parameters in place."""
         self._clear_prefix_cache()
         if self._model is None:
-            self._model = load_model(self._base, self._hardware.dtype).to(self._hardware.device)
+            self._model = self._read_model(self._base).to(self._hardware.device)
         parameters = dict(self._model.named_parameters())
         for name, weight in weights.items():
             parameters[name].copy_(weight)
+        if self._tower and any(name.startswith(tuple(tower_modules(self._model))) for name in weights):
+            self._tower.forget()
         self._resume(version)
 
     def _resume(self, version: int) -> None:
@@ -311,10 +331,11 @@ class EmbeddedEngine(Engine):
                 _answer(future, NOTHING)
             return
 
-        prompts = [request.prompt for request in requests]
+        prompts = [keys_of(request) for request in requests]
         max_tokens = max(request.max_tokens for request in requests)
         max_cached = [request.max_cached for request in requests]
-        decoder = self._decoder_class(self._model, prompts, max_tokens, prefix_cache, max_cached)
+        tower = self._tower if any(request.images for request in requests) else None
+        decoder = self._decoder_class(self._model, prompts, max_tokens, prefix_cache, max_cached, tower)
         recording = None
         if any(request.experts_from is not None for request in requests):
             recording = RecordingDecoder(decoder, self._model, requests)
@@ -339,7 +360,7 @@ def _distinct_prompts(requests: list[Request], batches: list[list[int]]) -> list
     """Return each prompt of a round once. In the order of the batches, equal prompts are side by side."""
     prompts = []
     for batch in batches:
-        prompts += [requests[index].prompt for index in batch]
+        prompts += [keys_of(requests[index]) for index in batch]
     return [np.asarray(prompt) for prompt, _ in groupby(prompts)]
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rlvr.engines.base import Request
-from rlvr.engines.decoders import Stepper
+from rlvr.engines.decoders import Stepper, keys_of
 from rlvr.engines.shared_decoder import SLOTS
 from rlvr.errors import DivergedError
 
@@ -87,7 +87,7 @@ def _group_by_prompt(requests: Sequence[Request]) -> list[list[int]]:
     Short prompts come first, so that those in one batch need little padding.
     """
     # Big-endian bytes sort as the ids do, and compare much faster.
-    prompts = [np.asarray(request.prompt).astype(">u4").tobytes() for request in requests]
+    prompts = [np.asarray(keys_of(request)).astype(">i8").tobytes() for request in requests]
 
     def sort_key(index: int) -> tuple[int, bytes, int]:
         return len(prompts[index]), prompts[index], requests[index].seed

@@ -27,6 +27,7 @@ from rlvr.engines.decoders import Prompts
 from rlvr.engines.prefill import Continuation, attend_to_past, in_passes, plan_continuations
 from rlvr.engines.prefix_cache import PrefixTree, States
 from rlvr.models.attention_hook import row_inputs
+from rlvr.models.tower import Tower
 from rlvr.training.attention.tree import TreeAttention
 from rlvr.training.packing import Tree
 
@@ -63,8 +64,10 @@ class SharedDecoder:
         max_tokens: int,
         prefix_cache: PrefixTree | None = None,
         max_cached: Sequence[int] | None = None,
+        tower: Tower | None = None,
     ) -> None:
         self.model = model
+        self.tower = tower
         self.device = model.device
         self.max_tokens = max_tokens
         self.prefix_cache = prefix_cache
@@ -94,6 +97,12 @@ class SharedDecoder:
         self.longest_prompt = max(len(prompt) for prompt in prompts)
         self.prompt_lengths = torch.tensor([len(prompt) for prompt in self.prompts], device=self.device)
         """[row]."""
+        self.first_positions = self.prompt_lengths
+        """[row]: the position of a reply's first token. Under M-RoPE an image takes fewer than its tokens."""
+        if tower:
+            self.first_positions = self.prompt_lengths.new_tensor(
+                list(map(tower.next_position, self.prompts))
+            )
 
         # The row and the slot of each sequence that is still running: [sequence].
         self.row_of, self.slot_of = torch.tensor(self.places, device=self.device).unbind(1)
@@ -161,6 +170,8 @@ class SharedDecoder:
             return attention(query, key, value, scale, window)
 
         inputs = row_inputs(attention.tokens, attention.positions, attend)
+        if self.tower:
+            inputs |= self.tower.inputs(*self.tower.row(self.prompts[rows], tree.paths, len(tree.tokens)))
         return self.model(**inputs, logits_to_keep=tree_index[:, -1]).logits[0]
 
     def _prefill_continuations(self, continuations: list[Continuation]) -> Tensor:
@@ -194,6 +205,9 @@ class SharedDecoder:
             return torch.cat(outputs, dim=1)
 
         inputs = row_inputs(self.row_of.new_tensor(tokens), self.row_of.new_tensor(positions), attend)
+        if self.tower:
+            rotary = [self.tower.positions(each.prompt)[:, each.start :] for each in continuations]
+            inputs |= self.tower.inputs(tokens, np.concatenate(rotary, axis=1))
         last_tokens = self.row_of.new_tensor(sizes).cumsum(0) - 1
         return self.model(**inputs, logits_to_keep=last_tokens).logits[0]
 
@@ -246,7 +260,7 @@ class SharedDecoder:
                 masks[window] = self._prompt_mask(window)
             return self._attend_one_token(query, cache, masks[window], scale, window)
 
-        positions = self.prompt_lengths[self.row_of] + self.steps - 1
+        positions = self.first_positions[self.row_of] + self.steps - 1
         return self.model(**row_inputs(tokens, positions, attend)).logits[0]
 
     def _attend_one_token(

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 
 from rlvr.config.schema import Config
 from rlvr.errors import RunError
+from rlvr.launch.vision import check_vision
 from rlvr.models.fetch import ModelFiles
 from rlvr.models.shape import Shape, UnknownShapeError
 from rlvr.runtime.plan import Models
@@ -83,6 +84,8 @@ class Layouts:
             model = f"{name} ({shape.family})"
             if shape.quantized and layout.expert_ranks > 1:
                 yield f"Tensor and expert ranks cannot split {model}, which is quantized: use a copy in bf16."
+            if shape.tower and layout.expert_ranks > 1:
+                yield f"Tensor and expert ranks cannot split {name}, which sees images."
             yield from _against_tensor(layout, shape, model)
             yield from _against_context(layout, shape, model)
             yield from _against_experts(layout, shape, model)
@@ -169,6 +172,8 @@ def check_layout(config: Config, models: Models | None) -> None:
     train = config.train
     if train.backend == "deepspeed" and train.compile:
         raise RunError("train.compile needs train.backend=fsdp2. Change either.")
+    if models:
+        check_vision(config, models)
 
     shapes = {}
     if models and train.parallel != ParallelConfig():

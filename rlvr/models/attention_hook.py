@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from rlvr.models.vision_families import VISION_FAMILIES
+
 HOOK = "rlvr"
 
 Attend = Callable[[Tensor, Tensor, Tensor, float, int | None], Tensor]
@@ -79,6 +81,12 @@ def _window_as_mask(*, local_size: int | None = None, **_: Any) -> int | None:
 torch.backends.cuda.enable_cudnn_sdp(False)
 AttentionInterface.register(HOOK, _hook)
 AttentionMaskInterface.register(HOOK, _window_as_mask)
+
+
+def set_attention(model: Any, implementation: str) -> None:
+    """Set the attention of a model's language model. A vision tower keeps its own."""
+    has_tower = model.config.model_type in VISION_FAMILIES
+    model.set_attn_implementation({"text_config": implementation} if has_tower else implementation)
 
 
 def row_inputs(tokens: Tensor, positions: Tensor, attend: Attend) -> dict[str, Any]:

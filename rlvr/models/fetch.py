@@ -44,10 +44,11 @@ NO_COMMIT = ""
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A run's checkpoint to load into a model, and the LoRA settings that it was trained with."""
+    """A run's checkpoint to load into a model, and the settings that decided which weights it has."""
 
     folder: Path
     lora: LoraConfig
+    freeze_vision: bool = True
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ number depends only on the image's size and on `model.processor_args`.
 """
 
 import functools
-import inspect
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,9 +49,12 @@ class ImageProcessor:
                 "Download the model again, or save its processor there."
             ) from error
 
-        self._options = vision.processor_args
+        self._options = dict(vision.processor_args)
+        if hasattr(self._processor, "image_seq_len"):  # SmolVLM's processor ignores this option in a call.
+            self._processor.image_seq_len = self._options.pop("image_seq_len", self._processor.image_seq_len)
         self.expand = functools.lru_cache(REMEMBERED_SIZES)(self._expand)
         """Return the `Expansion` of an image of some width and height."""
+        self._tokens_by_tiles: dict[Any, int] = {}
         self._check_options()
 
     def expansion(self, width: int, height: int) -> tuple[int, ...]:
@@ -62,6 +64,18 @@ class ImageProcessor:
             ValueError: The processor refuses the size, as Qwen's does a strip 200 times as long as wide.
         """
         return self.expand(width, height).ids
+
+    def most_tokens(self, width: int, height: int) -> int:
+        """Return the length of `expansion` without processing an image, to count a whole data set's."""
+        images = self._processor.image_processor
+        patches = images.get_number_of_image_patches(height, width, self._options)
+        if isinstance(patches, int):  # Qwen merges a square of patches into each token.
+            return patches // images.merge_size**2
+
+        # SmolVLM gives the rows and columns of its tiles, of which there are few arrangements.
+        if patches not in self._tokens_by_tiles:
+            self._tokens_by_tiles[patches] = len(self.expansion(width, height))
+        return self._tokens_by_tiles[patches]
 
     def pixels(self, image: PIL.Image.Image) -> dict[str, Any]:
         """Return the tensors that the model's `get_image_features` takes for an RGB image."""
@@ -86,8 +100,7 @@ class ImageProcessor:
     def _check_options(self) -> None:
         """Refuse an option that the processor would ignore, or fail on."""
         known = set(self._processor.image_processor.valid_kwargs.__annotations__)
-        known |= set(inspect.signature(self._processor.__call__).parameters)
-        known -= {"text", "images", "videos", "audio", "kwargs", "return_tensors"}
+        known.discard("return_tensors")
         for name in self._options:
             if name not in known:
                 raise RunError(

@@ -15,7 +15,12 @@ import accelerate.utils.other
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+)
 from transformers.utils import logging as transformers_logging
 
 from rlvr.errors import RunError, first_line
@@ -34,7 +39,12 @@ accelerate.utils.other.is_deepspeed_available = lambda: False
 
 
 def load_model(
-    folder: Path, dtype: torch.dtype, deferred: DeferredWeights | None = None, **options: Any
+    folder: Path,
+    dtype: torch.dtype,
+    deferred: DeferredWeights | None = None,
+    *,
+    images: bool = False,
+    **options: Any,
 ) -> Any:
     """Load a causal language model on the CPU.
 
@@ -42,13 +52,35 @@ def load_model(
         folder: The model's files.
         dtype: The type of its weights.
         deferred: If given, the weights stay on the disk, and are read through this later.
+        images: Whether to load it with its vision tower.
         **options: More arguments of `from_pretrained`.
     """
     # The model's own generation config is not used, and some published ones cannot be saved again.
     options["generation_config"] = GenerationConfig()
-    model, missing = _load(AutoModelForCausalLM, "causal model", folder, dtype, deferred, **options)
+    auto_class = AutoModelForImageTextToText if images else AutoModelForCausalLM
+    model, missing = _load(auto_class, "causal model", folder, dtype, deferred, **options)
     if missing:
         raise RunError(f"{folder} lacks weights such as {missing[0]}. Give a whole causal language model.")
+
+    if images:
+        # The tower's blocks must be no `decoder_layers`, which every rank has to call equally often.
+        in_decoder = {type(module).__name__ for module in model.get_decoder().modules()}
+        model._no_split_modules = in_decoder.intersection(model._no_split_modules)
+    return model
+
+
+def load_vision_critic(folder: Path, dtype: torch.dtype, deferred: DeferredWeights) -> Any:
+    """Load a vision-language model, with a scalar head of zeros in place of its own.
+
+    transformers has no sequence classifier for most of these families.
+    """
+    model = load_model(folder, dtype, deferred, images=True)
+    model.score = nn.Linear(model.lm_head.in_features, 1, bias=False, dtype=dtype)
+    nn.init.zeros_(model.score.weight)
+
+    if model.lm_head.weight is not model.get_input_embeddings().weight:
+        deferred.unread.pop(model.lm_head.weight, None)
+    del model.lm_head
     return model
 
 
@@ -124,23 +156,39 @@ def decoder_layers(model: Any) -> list[nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in layer_classes]
 
 
-def add_lora(model: Any, config: LoraConfig, *, scalar: bool = False) -> Any:
+def tower_modules(model: Any) -> dict[str, nn.Module]:
+    """Return a vision-language model's tower and projector by name: all but its language model and head."""
+    decoder = model.get_decoder()
+    children = model.base_model.named_children()
+    return {f"{model.base_model_prefix}.{name}": module for name, module in children if module is not decoder}
+
+
+def freeze_tower(model: Any) -> None:
+    """Freeze the tower and the projector. They then keep no activations, and get no optimizer state."""
+    for module in tower_modules(model).values():
+        module.requires_grad_(False)
+
+
+def add_lora(model: Any, config: LoraConfig, *, scalar: bool = False, images: bool = False) -> Any:
     """Freeze a model's weights, and add fp32 LoRA adapters to it in place.
 
     Args:
         model: A transformers model.
         config: The `train.lora` section.
         scalar: Whether the model has a scalar head, which is then trained in full.
+        images: Whether it was loaded with its vision tower. That gets no adapters, which vLLM would ignore.
 
     Returns:
         peft's wrapper around the model.
     """
     import peft
 
+    in_tower = "|".join(rf"{re.escape(name)}\..*" for name in tower_modules(model)) if images else None
     lora = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha,
         target_modules=config.modules or "all-linear",
+        exclude_modules=in_tower,
         task_type="SEQ_CLS" if scalar else None,
     )
     try:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlvr.errors import first_line
-from rlvr.models.attention_hook import HOOK
+from rlvr.models.attention_hook import HOOK, set_attention
 from rlvr.models.hardware import is_out_of_memory
 
 FP32_TOLERANCE = 1e-4
@@ -92,8 +92,8 @@ def try_hook(
         return "its attention cannot be replaced"
 
     original = model.config._attn_implementation
-    model.set_attn_implementation(HOOK)
+    set_attention(model, HOOK)
     reason = objection(model, expected, compute)
     if reason:
-        model.set_attn_implementation(original)
+        set_attention(model, original)
     return reason

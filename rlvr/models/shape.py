@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlvr.models.fetch import ModelFiles
+from rlvr.models.tower_shape import TowerShape
 
 KNOWN_FAMILIES = frozenset(
     {
@@ -94,34 +95,50 @@ class Shape:
     uses_qk_norm: bool
     """The config's `use_qk_norm`, in the families that have that option."""
     quantized: bool
+    tower: TowerShape | None = None
+    """The vision tower, if the model is loaded with it."""
 
     @classmethod
-    def of(cls, config: dict[str, Any]) -> "Shape":
-        """Read a config.json. Of a model with several parts, this is the language model."""
+    def of(cls, config: dict[str, Any], *, images: bool = False) -> "Shape":
+        """Read a config.json. Of a model with several parts, only `images` adds one to the language model."""
         text = config.get("text_config") or config
         depth = _size(text, "num_hidden_layers", "n_layer", "n_layers")
+        tied = text.get("tie_word_embeddings", config.get("tie_word_embeddings", True))
+        tower = None
+        if images:
+            tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", False))
+            try:
+                tower = TowerShape.of(config, _width(text))
+            except KeyError as error:
+                raise UnknownShapeError(error.args[0]) from error
         return cls(
             family=text.get("model_type", ""),
             width=_width(text),
             heads=_heads(text),
             key_heads=_key_heads(text),
             vocabulary=_size(text, "vocab_size"),
-            tied=text.get("tie_word_embeddings", config.get("tie_word_embeddings", True)),
+            tied=tied,
             layers=tuple(_layer(text, number) for number in range(depth)),
             trains_as_tree=all(_is_on_tree(text, number) for number in range(depth)),
             uses_qk_norm=bool(text.get("use_qk_norm")),
             quantized=bool(config.get("quantization_config")),
+            tower=tower,
         )
 
     @classmethod
     def read(cls, files: ModelFiles) -> "Shape":
         """Read the config.json of a model on the disk."""
-        return cls.of(files.settings("config.json"))
+        return cls.of(files.settings("config.json"), images=bool(files.vision))
 
     @property
     def embedding(self) -> int:
         """The parameters of the embedding, and of the output head."""
         return self.vocabulary * self.width
+
+    @property
+    def tower_parameters(self) -> int:
+        """The parameters of the vision tower and its projector."""
+        return self.tower.parameters if self.tower else 0
 
     @property
     def experts(self) -> int:
@@ -152,7 +169,7 @@ class Shape:
         """Count the parameters. A critic or a reward model has no output `head` over the vocabulary."""
         embeddings = 2 if head and not self.tied else 1
         in_layers = sum(self.layer_parameters(layer) for layer in self.layers)
-        return in_layers + embeddings * self.embedding
+        return in_layers + embeddings * self.embedding + self.tower_parameters
 
 
 def count_parameters(model: dict[str, Any]) -> int:

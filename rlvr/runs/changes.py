@@ -21,7 +21,9 @@ FREE = re.compile(
 All other keys go into the hash that names a run. So if a key is added here or taken out, a command that sets
 it no longer finds its old run.
 """
-FIXED = re.compile(r"model\.(revision|images)|algorithm\.critic\.(cost_)?model|train\.lora\.(rank|modules)")
+FIXED = re.compile(
+    r"model\.(revision|images)|algorithm\.critic\.(cost_)?model|train\.(lora\.(rank|modules)|freeze_vision)"
+)
 """The keys that a checkpoint's tensors depend on."""
 SECRET = re.compile(
     r"(.*_)?(api_?key|secret(_key)?|password|(access|auth|api|hf)_token)|token", re.IGNORECASE

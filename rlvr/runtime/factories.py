@@ -88,7 +88,7 @@ def make_engine(
             "vLLM's LoRA kernels cannot compute in fp32. Set precision=bf16 or rollout.engine=embedded."
         )
     if vllm_cannot_run or not _uses_vllm(rollout, plan, hardware):
-        return EmbeddedEngine(plan.model.folder, hardware, rollout.embedded)
+        return EmbeddedEngine(plan.model.folder, hardware, rollout.embedded, plan.model.vision)
 
     gpu_share = _policy_gpu_share(plan, hardware, reserved)
     servers = VllmServers(
@@ -133,7 +133,7 @@ def make_judge(plan: Plan, hardware: Hardware, jobs: ServerJobs) -> ServedJudge 
 
     def make_judge_engine(max_length: int) -> Engine:
         if not _uses_vllm(judge, plan, hardware):
-            return EmbeddedEngine(model.folder, hardware, judge.embedded)
+            return EmbeddedEngine(model.folder, hardware, judge.embedded, model.vision)
 
         servers = VllmServers(
             model.folder,
@@ -246,6 +246,7 @@ def make_trainer(plan: Plan, hardware: Hardware) -> Trainer:
         plan.template.package,
         critic_folders,
         teacher=on_ranks.folder if on_ranks else None,
+        vision=plan.model.vision,
     )
 
     needs_processes = (

@@ -77,7 +77,8 @@ class StandaloneEval:
         weights = model.folder
         if model.checkpoint:  # An engine cannot read the trainer's format.
             weights = self._plan.weights / "v0"
-            publish_checkpoint(model.folder, model.checkpoint, weights, self._hardware.dtype)
+            dtype = self._hardware.dtype
+            publish_checkpoint(model.folder, model.checkpoint, weights, dtype, images=bool(model.vision))
         await self.rollout_worker.load(weights, 0)
 
     async def run(self) -> None:

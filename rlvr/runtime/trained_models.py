@@ -119,7 +119,7 @@ def _find_checkpoint(config: Config, name: str, *, weights: bool) -> ModelFiles:
     pinned = pinned_commit(identity, "revision")
     base = fetch_model(base_config, pinned, site=config.compute.model_folder, weights=weights)
 
-    checkpoint = Checkpoint(Path(name) / "trainer", run_config.train.lora)
+    checkpoint = Checkpoint(Path(name) / "trainer", run_config.train.lora, run_config.train.freeze_vision)
     return replace(base, name=name, checkpoint=checkpoint)
 
 

@@ -73,6 +73,8 @@ class TrainConfig(Section):
     """What shards the model among the ranks. `deepspeed` is ZeRO-3, and needs the extra of that name."""
     router_replay: bool = False
     """Train each token of a mixture of experts through the experts that sampled it (docs/parallelism.md)."""
+    freeze_vision: bool = True
+    """Train only the language model of a model that sees images, and not its vision tower or projector."""
     parallel: ParallelConfig = ParallelConfig()
     lora: LoraConfig = LoraConfig()
 

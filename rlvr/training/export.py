@@ -9,6 +9,7 @@ import logging
 import shutil
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,13 @@ def first_rows(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def complete_export(
-    folder: Path, base: Path, dtype: torch.dtype, rows: Mapping[str, Tensor], *, scalar: bool
+    folder: Path,
+    base: Path,
+    dtype: torch.dtype,
+    rows: Mapping[str, Tensor],
+    *,
+    scalar: bool,
+    images: bool = False,
 ) -> None:
     """Turn a folder of saved weights into a model that stands alone.
 
@@ -46,6 +53,7 @@ def complete_export(
         dtype: The type of the exported weights.
         rows: The `first_rows` of the weights that were saved.
         scalar: Whether the model has a scalar head. It then gets no generation config.
+        images: Whether it has its vision tower.
     """
     _declare_dtype(folder / "config.json", dtype)
 
@@ -57,10 +65,12 @@ def complete_export(
     if not scalar and (base / "generation_config.json").exists():
         shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")
 
-    _check_folder(folder, dtype, rows, scalar=scalar)
+    _check_folder(folder, dtype, rows, scalar=scalar, images=images)
 
 
-def merge_adapter(folder: Path, base: Path, dtype: torch.dtype, *, scalar: bool) -> dict[str, Tensor]:
+def merge_adapter(
+    folder: Path, base: Path, dtype: torch.dtype, *, scalar: bool, images: bool = False
+) -> dict[str, Tensor]:
     """Move an adapter's files to `adapter/`, and write the merged model in their place.
 
     Returns:
@@ -75,7 +85,7 @@ def merge_adapter(folder: Path, base: Path, dtype: torch.dtype, *, scalar: bool)
         file.rename(adapter / file.name)
 
     # The sum is taken in fp32, so that the result is rounded only once.
-    load = load_scalar_model if scalar else load_model
+    load = load_scalar_model if scalar else partial(load_model, images=images)
     model = load(base, torch.float32)
     adapted: Any = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     trained_logits = _probe(model)  # peft has put the adapter into the model's own layers.
@@ -133,10 +143,12 @@ def _check_merge(merged: Any, trained_logits: Tensor | None) -> None:
         )
 
 
-def _check_folder(folder: Path, dtype: torch.dtype, rows: Mapping[str, Tensor], *, scalar: bool) -> None:
+def _check_folder(
+    folder: Path, dtype: torch.dtype, rows: Mapping[str, Tensor], *, scalar: bool, images: bool
+) -> None:
     """Refuse a folder from which transformers would load other weights than those that were saved."""
     deferred = DeferredWeights()
-    load = load_scalar_model if scalar else load_model
+    load = load_scalar_model if scalar else partial(load_model, images=images)
     model = load(folder, dtype, deferred)
 
     for name, weight in model.named_parameters(remove_duplicate=False):

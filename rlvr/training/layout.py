@@ -8,7 +8,7 @@ From the fastest to the most general:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from rlvr.algorithms.tensors import on_device
 from rlvr.models.attention_hook import row_inputs
+from rlvr.models.tower import Tower
 from rlvr.training.attention.tree import TreeAttention
 from rlvr.training.context import Context
 from rlvr.training.packing import Tree, pack_rows
@@ -90,3 +91,15 @@ def as_single_rows(sequences: Sequence[Any], device: torch.device) -> Layout:
     calls = [{"input_ids": on_device(row, device)[None], "use_cache": False} for row in rows]
     length = sum(map(len, rows))
     return Layout(calls, paths, length, range(length))
+
+
+def with_images(layout: Layout, sequences: Sequence[Any], tower: Tower) -> Layout:
+    """Complete any of the three layouts of `keyed` sequences, with the images' features and positions."""
+    keys, positions = tower.row(sequences, layout.paths, layout.length)
+    calls = []
+    start = layout.held.start
+    for inputs in layout.calls:
+        stop = start + inputs["input_ids"].shape[1]
+        calls.append(inputs | tower.inputs(keys[start:stop], positions[:, start:stop]))
+        start = stop
+    return replace(layout, calls=calls)

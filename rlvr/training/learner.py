@@ -13,21 +13,27 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlvr.errors import RunError
 from rlvr.models.deferred import DeferredWeights
 from rlvr.models.fetch import Checkpoint
 from rlvr.models.hardware import Hardware, compiled
+from rlvr.models.image_processor import ImageProcessor
 from rlvr.models.loading import (
     add_lora,
     decoder_layers,
+    freeze_tower,
     load_model,
     load_scalar_model,
+    load_vision_critic,
     lora_off,
     stored_dtype,
+    tower_modules,
     trained_weights,
     untied_state,
 )
+from rlvr.models.tower import Tower
 from rlvr.training.attention.flex import flex_works
 from rlvr.training.backend import Backend
 from rlvr.training.export import complete_export, first_rows, merge_adapter
@@ -62,11 +68,15 @@ class Learner:
 
         # Every rank must start a new adapter or head from the same random values.
         torch.manual_seed(spec.seed)
-        scorer = self._load(hardware.dtype if lora.rank else torch.float32, is_policy=spec.role == "policy")
+        scorer = self._load(
+            hardware.dtype if lora.rank else torch.float32,
+            is_policy=spec.role == "policy",
+            trains_tower=not spec.train.freeze_vision and not lora.rank,
+        )
         self.adapter = None
         """With LoRA, peft's wrapper around `scorer.model`."""
         if lora.rank:
-            self.adapter = add_lora(scorer.model, lora, scalar=spec.scalar).eval()
+            self.adapter = add_lora(scorer.model, lora, scalar=spec.scalar, images=bool(spec.vision)).eval()
         self._wrap_layers(scorer)
         self.scorer = self._place(scorer)
         scorers = [self.scorer]
@@ -102,21 +112,31 @@ class Learner:
         scorer.split_context(self.ranks.context_group, self.spec.train.parallel.tensor)
         return self.backend.place(scorer)
 
-    def _load(self, dtype: torch.dtype, *, is_policy: bool = False) -> Scorer:
+    def _load(self, dtype: torch.dtype, *, is_policy: bool = False, trains_tower: bool = False) -> Scorer:
         """Read this rank's part of the starting model, and probe its fast paths. `_place` comes next."""
         spec = self.spec
         deferred = DeferredWeights()
         if spec.scalar:
-            model = load_scalar_model(spec.model, dtype, deferred)
+            load = load_vision_critic if spec.vision else load_scalar_model
+            model = load(spec.model, dtype, deferred)
             scorer_class = ValueScorer
         else:
-            model = load_model(spec.model, dtype, deferred)
+            model = load_model(spec.model, dtype, deferred, images=bool(spec.vision))
             scorer_class = Scorer
+        tower = self._tower_of(model, spec.model, trained=trains_tower)
         with self.backend.reading(model, deferred):
             # Any other model routes by itself, and its load is not logged.
             replay = spec.train.router_replay
             routing = Routing.of(model, self.hardware.device, replay=replay) if is_policy else None
-            return scorer_class(model, spec.temperature, routing=routing)
+            return scorer_class(model, spec.temperature, routing=routing, tower=tower)
+
+    def _tower_of(self, model: Any, folder: Path, *, trained: bool = False) -> Tower | None:
+        """Return a model's vision tower, if the run has images. It is frozen unless it is `trained`."""
+        if not self.spec.vision:
+            return None
+        if not trained:
+            freeze_tower(model)
+        return Tower(model, ImageProcessor(folder, self.spec.vision), frozen=not trained)
 
     def _load_reference(self) -> Scorer:
         """Load a frozen copy of the starting model."""
@@ -135,9 +155,10 @@ class Learner:
     def _load_teacher(self, folder: Path) -> Scorer:
         """Read this rank's part of the teacher. It may be of another family, so it has its own probes."""
         deferred = DeferredWeights()
-        model = load_model(folder, self.hardware.dtype, deferred)
+        model = load_model(folder, self.hardware.dtype, deferred, images=bool(self.spec.vision))
+        tower = self._tower_of(model, folder)
         with self.backend.reading(model, deferred):
-            teacher = Scorer(model, temperature=1.0)  # vLLM can score at no other temperature.
+            teacher = Scorer(model, temperature=1.0, tower=tower)  # vLLM can score at no other temperature.
         teacher.requires_grad_(False)
         teacher = self._place(teacher)
 
@@ -156,6 +177,12 @@ class Learner:
             if train.gradient_checkpointing:
                 # transformers' own switch acts only in training mode, which would turn dropout on.
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, **options)
+
+        if train.gradient_checkpointing and scorer.tower and not scorer.tower.frozen:
+            for module in tower_modules(scorer.model).values():
+                for block in module.modules():
+                    if isinstance(block, GradientCheckpointingLayer):
+                        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     @contextmanager
     def reference(self) -> Iterator[Scorer]:
@@ -205,9 +232,10 @@ class Learner:
         rows = first_rows(state)
         self._save_pretrained(state, folder)
         del state
+        kind = {"scalar": self.spec.scalar, "images": bool(self.spec.vision)}
         if self.adapter:
-            rows = merge_adapter(folder, self.spec.model, dtype, scalar=self.spec.scalar)
-        complete_export(folder, self.spec.model, dtype, rows, scalar=self.spec.scalar)
+            rows = merge_adapter(folder, self.spec.model, dtype, **kind)
+        complete_export(folder, self.spec.model, dtype, rows, **kind)
 
     def snapshot(self, dtype: torch.dtype) -> Callable[[Path], None]:
         """Copy the weights in this type, and return a function that saves them. Only rank 0's does."""
@@ -264,7 +292,9 @@ def _make_backend(spec: TrainerSpec, ranks: Ranks) -> Backend:
     return FsdpBackend(spec.train, ranks)
 
 
-def publish_checkpoint(base: Path, saved: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
+def publish_checkpoint(
+    base: Path, saved: Checkpoint, folder: Path, dtype: torch.dtype, *, images: bool = False
+) -> None:
     """Write a checkpoint's weights as an engine loads them. Its optimizer state is not read.
 
     Args:
@@ -272,13 +302,16 @@ def publish_checkpoint(base: Path, saved: Checkpoint, folder: Path, dtype: torch
         saved: The checkpoint.
         folder: Where to write the model, or with LoRA the adapter.
         dtype: The type to load the model in.
+        images: Whether the run loaded the model with its vision tower.
     """
     if not saved.folder.is_dir():
         raise RunError(
             f"{saved.folder.parent} is gone. Raise its run's checkpoint.keep_last, or give another."
         )
-    model = load_model(base, dtype)
-    adapter = add_lora(model, saved.lora) if saved.lora.rank else None
+    model = load_model(base, dtype, images=images)
+    if images and saved.freeze_vision:
+        freeze_tower(model)
+    adapter = add_lora(model, saved.lora, images=images) if saved.lora.rank else None
 
     weights = {name: weight.detach() for name, weight in trained_weights(model).items()}
     load_state({"model": weights}, saved.folder)

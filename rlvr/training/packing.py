@@ -10,6 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from rlvr.models.image_keys import keyed
 from rlvr.tokens import TokenArray
 from rlvr.types import Sample
 
@@ -17,9 +18,10 @@ from rlvr.types import Sample
 def path_of(sample: Sample) -> TokenArray:
     """Return the tokens that the model must read to predict all of a sample's sampled tokens.
 
-    Those are the prompt and the sampled tokens but the last, since nothing is predicted from that one.
+    Those are the prompt and the sampled tokens but the last, since nothing is predicted from that one. An
+    image's tokens are `keyed`, so that no two different images ever share a node of the tree.
     """
-    return TokenArray.of(sample.prompt_ids) + TokenArray.of(sample.sampled_ids)[:-1]
+    return keyed(sample.prompt_ids, sample.images) + TokenArray.of(sample.sampled_ids)[:-1]
 
 
 def path_length(sample: Sample) -> int:

@@ -25,9 +25,10 @@ from rlvr.algorithms.tensors import on_device
 from rlvr.errors import RunError
 from rlvr.models.probe import layer_types, objection, probe_tokens, try_hook
 from rlvr.models.recurrence_hook import hook_recurrence
+from rlvr.models.tower import Tower
 from rlvr.training.attention.flex import AttentionShape
 from rlvr.training.context import Context
-from rlvr.training.layout import Layout, as_packed_rows, as_single_rows, as_tree
+from rlvr.training.layout import Layout, as_packed_rows, as_single_rows, as_tree, with_images
 from rlvr.training.logprobs import logprobs_from_logits, top_k_from_logits
 from rlvr.training.packing import path_of
 from rlvr.training.recurrence.check import DeltaLayer, check_kernels
@@ -57,15 +58,23 @@ class Scorer(nn.Module):
         temperature: The temperature at which the tokens were sampled.
         fast: Whether to probe the fast paths, and turn on those that are right for this model.
         routing: The hooks on the routers of a policy that is a mixture of experts.
+        tower: The vision tower of a model that sees images. Its weights belong to this root module.
     """
 
     def __init__(
-        self, model: Any, temperature: float, *, fast: bool = True, routing: Routing | None = None
+        self,
+        model: Any,
+        temperature: float,
+        *,
+        fast: bool = True,
+        routing: Routing | None = None,
+        tower: Tower | None = None,
     ) -> None:
         super().__init__()
         self.model: Any = model.eval()  # Dropout would make the trainer disagree with the sampler.
         self.temperature = temperature
         self.routing = routing
+        self.tower = tower
         self.device: torch.device = model.device
         """Where the model computes. Its weights may be offloaded to the host meanwhile."""
 
@@ -178,7 +187,16 @@ class Scorer(nn.Module):
             results = self._read_in_chunks(hidden, read, kept_chunks=0 if keeps_none else KEPT_CHUNKS)
         else:
             results = read(select(_run(self._model_output, layout)), slice(None))
-        return context.join_shares(results, len(sampled_ids))
+        return context.join_shares(self._through_tower(results), len(sampled_ids))
+
+    def _through_tower(self, results: Tensor) -> Tensor:
+        """Return the same values, but so that a trained tower gets a gradient even if there was no image.
+
+        FSDP2 reduces the gradients that a rank has, and the job would hang if the ranks had different ones.
+        """
+        if not self.tower or self.tower.frozen or not torch.is_grad_enabled():
+            return results
+        return results + sum(weight.flatten()[:0].sum() for weight in self.tower.weights())
 
     def _read_in_chunks(
         self, hidden: Tensor, read: Callable[[Tensor, slice], Tensor], kept_chunks: int
@@ -213,7 +231,13 @@ class Scorer(nn.Module):
             sampled tokens. In a tree an output can repeat: a prompt's last token predicts the first token of
             every reply.
         """
-        layout = self._lay_out([path_of(sample) for sample in samples])
+        sequences = [path_of(sample) for sample in samples]
+        layout = self._lay_out(sequences)
+        images = [placed for sample in samples for placed in sample.images]
+        if images:
+            assert self.tower, "the gateway refuses images for a model that sees none"
+            self.tower.check(images)
+            layout = with_images(layout, sequences, self.tower)
         if self.routing:
             self.routing.lay_out(samples, layout.paths, layout.held)
 
@@ -352,6 +376,7 @@ class ValueScorer(Scorer):
         layout, select = self._places(samples)
         hidden = select(_run(self._model_output, layout))
         values = self.model.score(hidden)[:, 0].float()
+        values = self._through_tower(values)
         return self._context.join_shares(values, sum(len(sample.sampled_ids) for sample in samples))
 
     def _model_output(self, inputs: dict[str, Any]) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rlvr.algorithms.config import AlgorithmConfig
+from rlvr.models.vision_families import Vision
 from rlvr.training.config import TrainConfig
 from rlvr.types import Role
 
@@ -28,6 +29,8 @@ class TrainerSpec:
     teacher: Path | None = None
     """The folder of a teacher that the ranks hold."""
     role: Role = "policy"
+    vision: Vision | None = None
+    """How all of these models see images, if they do."""
 
     @property
     def scalar(self) -> bool:

@@ -33,6 +33,8 @@ def test_expanding_each_placeholder_gives_the_processors_own_prompt(tiny_vision,
     for token in theirs.tokenizer.encode(text, add_special_tokens=False):
         expanded += next(expansions) if token == ours.placeholder_id else [token]
 
+    for size in [(3, 90), (17, 33), (33, 17), (16, 31), (64, 65), (200, 99), (200, 101), (200, 104), (5, 5)]:
+        assert ours.most_tokens(*size) == len(ours.expansion(*size)), size
     assert ours.placeholder_id == IMAGE
     assert [expanded] == theirs(text=text, images=pictures, add_special_tokens=False, **options)["input_ids"]
 

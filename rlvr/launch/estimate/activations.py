@@ -10,7 +10,10 @@ from rlvr.models.shape import Layer, Shape
 from rlvr.training.config import ParallelConfig
 
 FP32 = 4
-WITHOUT_QUERY_NORM = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "phi3", "granite", "gpt_oss")
+WITHOUT_QUERY_NORM = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "phi3", "granite", "gpt_oss"),
+    *("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"),
+)
 """Other families are taken to normalise their queries and keys."""
 WHOLE_ATTENTION_FAMILIES = ("olmo2", "olmo3", "olmoe", "phi3")
 """Their tensor ranks each gather all the heads. Phi-3's also gather the inside of the MLP."""

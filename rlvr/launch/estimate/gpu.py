@@ -63,7 +63,13 @@ def trainer_parts(workload: Workload, training: Training) -> tuple[dict[str, int
     may_be_fused = training.train.compile or is_hybrid or shape.experts
     sure_share = FUSED_ACTIVATIONS_SURE if may_be_fused else ACTIVATIONS_SURE
     sure = int(shrunk * sure_share)
-    return parts, parts["activations"] - sure
+
+    tower = training.vision_tower(
+        tokens
+    )  # How many of the tokens are images is not known, so all is doubtful.
+    if tower:
+        parts["vision tower"] = tower
+    return parts, parts["activations"] - sure + tower
 
 
 def _rank_overhead(workload: Workload) -> int:

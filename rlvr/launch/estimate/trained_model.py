@@ -15,6 +15,7 @@ class TrainedModel:
     lora: LoraConfig
     scalar: bool
     """Whether it gives one number for each token, and so has no output head to speak of."""
+    freeze_vision: bool = True
 
     @cached_property
     def parameters(self) -> int:
@@ -31,13 +32,23 @@ class TrainedModel:
     def trained(self) -> int:
         """The parameters that have a gradient and an optimizer state."""
         if not self.lora.rank:
-            return self.parameters
+            return self.parameters - self.frozen_tower
         return sum(map(self.trained_in, self.shape.layers))
 
     @property
     def frozen(self) -> int:
         """The parameters under the adapters."""
         return self.parameters if self.lora.rank else 0
+
+    @property
+    def frozen_tower(self) -> int:
+        """The parameters of a frozen vision tower beside a language model that is trained in full."""
+        return self.shape.tower_parameters if self.freeze_vision and not self.lora.rank else 0
+
+    @property
+    def trained_tower(self) -> int:
+        """The parameters of a vision tower that is trained."""
+        return 0 if self.freeze_vision else self.shape.tower_parameters
 
     def trained_in(self, layer: Layer) -> int:
         """Count the trained parameters of one layer."""

@@ -24,6 +24,8 @@ FP32 = 4
 BF16 = 2
 STATE_BYTES = 12
 """For each trained parameter: its fp32 value, and Adam's two moments."""
+TOWER_TENSORS = 16
+"""About so many tensors of a vision tower's width are in a block's norms and attention. fp32 counts twice."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,11 @@ class Training:
         """Every model that learns."""
         roles: list[Role] = ["policy", *self.algorithm.other_roles]
         policy = self.shapes["policy"]
+        train = self.train
         return {
-            role: TrainedModel(self.shapes.get(role, policy), self.train.lora, self.algorithm.is_scalar(role))
+            role: TrainedModel(
+                self.shapes.get(role, policy), train.lora, self.algorithm.is_scalar(role), train.freeze_vision
+            )
             for role in roles
         }
 
@@ -65,7 +70,7 @@ class Training:
     def state(self) -> dict[str, int]:
         """Return what each role and each frozen model must keep between updates, over all ranks together."""
         held: dict[str, int] = {
-            role: STATE_BYTES * model.trained + self.dtype_bytes * model.frozen
+            role: STATE_BYTES * model.trained + self.dtype_bytes * model.frozen + FP32 * model.frozen_tower
             for role, model in self.models.items()
         }
 
@@ -121,6 +126,27 @@ class Training:
             moments.append(min(FP32 * BUCKET_ELEMENTS, gradients))
         return self.resting() | {"gradients": gradients, "activations": max(moments)}
 
+    def vision_tower(self, tokens: int) -> int:
+        """Return the most that a vision tower adds to `peak`, if so many tokens are those of images.
+
+        Unlike the rest, this has not been held against the real update.
+        """
+        policy = self.models["policy"]
+        tower = policy.shape.tower
+        if not tower:
+            return 0
+
+        # The tower is gathered or cast as a whole, and a trained one has its whole gradient.
+        weights = self.dtype_bytes * (tower.parameters + policy.trained_tower)
+        if self.sharded:
+            weights += FP32 * policy.trained_tower  # as it is reduced
+        block = self.dtype_bytes * (TOWER_TENSORS * tower.width + 3 * tower.mlp_width)
+        per_patch = block  # A frozen tower keeps nothing of a block once the next has begun.
+        if policy.trained_tower:
+            kept = FP32 * tower.width if self.train.gradient_checkpointing else block
+            per_patch += tower.depth * kept
+        return weights + tokens * tower.patches_per_token * per_patch
+
     def _micro_batch(self, model: TrainedModel, tokens: int) -> MicroBatch:
         """Describe one micro-batch of a model, under the run's back end."""
         kind = Zero3MicroBatch if self.zero3 else MicroBatch
@@ -136,7 +162,7 @@ class Training:
         weight_bytes = self.dtype_bytes if model.frozen else FP32
         # Adam's two moments and the gradients come later.
         not_yet_there = 0 if self.train.cpu_offload else 3 * FP32 * model.trained // self.ranks
-        return weight_bytes * (model.outer + largest_layer) - not_yet_there
+        return weight_bytes * (model.outer + model.shape.tower_parameters + largest_layer) - not_yet_there
 
 
 def update_peak_bytes(

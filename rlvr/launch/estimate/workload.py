@@ -41,7 +41,8 @@ class Model:
     def understood(self) -> bool:
         """Whether its size is known well enough to refuse a launch for it."""
         family = self.shape.family or "llama"
-        return family in KNOWN_FAMILIES and not self.quantization
+        is_tested = family in KNOWN_FAMILIES or self.shape.tower is not None  # as every vision family is
+        return is_tested and not self.quantization
 
 
 @dataclass(frozen=True)

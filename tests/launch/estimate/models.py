@@ -37,7 +37,10 @@ DELTA_NET = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+QWEN_TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584}
 CONFIGS |= {
+    "Qwen/Qwen2.5-VL-7B-Instruct": CONFIGS["Qwen/Qwen2.5-7B-Instruct"]
+    | {"model_type": "qwen2_5_vl", "max_position_embeddings": 128000, "vision_config": QWEN_TOWER},
     "Qwen/Qwen3-30B-A3B": QWEN3_30B_A3B,
     "made-up/Unfamiliar-MoE": QWEN3_30B_A3B | {"model_type": "unheard_of"},
     "made-up/Hybrid": CONFIGS["Qwen/Qwen3-8B"] | DELTA_NET,
