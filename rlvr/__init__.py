@@ -6,6 +6,7 @@ The names exported here are public. Every submodule is internal and may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rlvr.images import Image
 from rlvr.types import Call, Episode, Group, Score, Task, Turn
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ __all__ = [
     "Call",
     "Episode",
     "Group",
+    "Image",
     "Run",
     "Sandbox",
     "Score",

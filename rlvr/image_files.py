@@ -11,6 +11,8 @@ import tempfile
 import threading
 import warnings
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,16 +30,32 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 EXIF_ORIENTATION = 0x0112
 SIDEWAYS = (5, 6, 7, 8)
 """The orientations of a photo whose width and height are swapped in its file."""
-SPOOL_FILE_BYTES = 2**27
+MAX_FILE_BYTES = 2**28
+SPOOL_FILE_BYTES = 2**30
+"""Each such file stays open while any of its images is in use, and a process may open only about 1,000."""
 
 
 class ImageError(RunError):
     """An image cannot be used. Whoever knows where it came from adds that to the message."""
 
 
+@contextmanager
+def at_place(place: str) -> Iterator[None]:
+    """Put a place, such as a file's row, before any complaint about an image in the block."""
+    try:
+        yield
+    except ImageError as error:
+        message = str(error)
+        raise RunError(f"{place}: {message[0].lower()}{message[1:]}") from None
+
+
 def read(path: Path) -> bytes:
     """Read an image's file."""
     try:
+        if path.stat().st_size > MAX_FILE_BYTES or not path.is_file():
+            raise ImageError(
+                f"The image {path} is no file of up to {MAX_FILE_BYTES >> 20} MiB. Mend its path."
+            )
         return path.read_bytes()
     except FileNotFoundError:
         raise ImageError(f"The image {str(path)[:300]} does not exist. Mend its path.") from None
@@ -73,10 +91,11 @@ def from_pixels(pixels: Any) -> bytes:
     )
 
 
-def checked_size(data: bytes) -> tuple[int, int]:
+def checked_size(data: bytes, path: Path | None) -> tuple[int, int]:
     """Check that a file is a whole image, as cheaply as its format allows. Return its upright size."""
     import PIL.Image
 
+    name = f"The image {path}" if path else "The image"
     try:
         with warnings.catch_warnings(action="ignore"):  # Pillow warns of sizes that our own limit covers.
             image = _open(data)
@@ -90,12 +109,12 @@ def checked_size(data: bytes) -> tuple[int, int]:
             image.load()
             return width, height
     except PIL.Image.DecompressionBombError:
-        raise ImageError("The image has too many pixels to be decoded. Scale it down.") from None
+        raise ImageError(f"{name} has too many pixels to be decoded. Scale it down.") from None
     except PIL.UnidentifiedImageError:
         found = f"it starts with {data[:16]!r}" if data else "it is empty"
-        raise ImageError(f"The image is in no known format: {found}. Save it as PNG or JPEG.") from None
+        raise ImageError(f"{name} is in no known format: {found}. Save it as PNG or JPEG.") from None
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
-        raise ImageError(f"The image is broken ({first_line(error)}). Save or download it again.") from None
+        raise ImageError(f"{name} is broken ({first_line(error)}). Save or download it again.") from None
 
 
 def decode(data: bytes) -> "PIL.Image.Image":
@@ -114,6 +133,12 @@ def plain(data: bytes) -> tuple[str, bytes]:
     if is_common and is_opaque_rgb and not is_turned:
         return f"image/{str(image.format).lower()}", data
     return "image/png", _as_png(_as_seen(image))
+
+
+def format_of(data: bytes) -> str:
+    """Return which of `FORMATS` a file has."""
+    format_ = str(_open(data).format)
+    return "JPEG" if format_ == "MPO" else format_  # A phone's photo, with a second picture inside.
 
 
 def _open(data: bytes) -> "PIL.Image.Image":

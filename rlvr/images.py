@@ -4,8 +4,11 @@ An `Image` is known by the hash of its file, which stays on a disk until the pix
 give the same object, so a group's episodes, their calls and the samples made of those all share one.
 """
 
+import copyreg
 import hashlib
+import io
 import os
+import pickle
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,7 +37,7 @@ class Image:
     """A picture in a task, in a tool's result or in an environment's observation. Make one with `of`.
 
     Example:
-        `rlvr.Task([{"role": "user", "content": [rlvr.Image.of("cat.png"), "What is this?"]}])`
+        `rlvr.Task([rlvr.Image.of("cat.png"), "What is this?"], reference="a cat")`
     """
 
     __slots__ = ("__dict__", "__weakref__", "_source")  # So `vars` shows only what JSON can hold.
@@ -58,8 +61,10 @@ class Image:
         if isinstance(value, str) and value.startswith(URL_SCHEME):
             return _known(value)
 
-        if isinstance(value, str) and value.startswith("data:"):
+        if isinstance(value, str) and value[:5].lower() == "data:":
             data = image_files.from_data_url(value)
+        elif isinstance(value, str) and value.startswith(("http://", "https://")):
+            raise ImageError(f"The image {value[:100]} is a URL, which is not fetched. Download it first.")
         elif isinstance(value, str | os.PathLike):
             data = image_files.read(Path(value).expanduser())  # It is copied: a tool may write it again.
         elif isinstance(value, bytes | bytearray | memoryview):
@@ -154,6 +159,30 @@ def collapsed(ids: TokenArray, images: Sequence[PlacedImage]) -> TokenArray:
     return short + ids[done:]
 
 
+def check_pixels(image: Image, limit: int) -> None:
+    """Refuse an image that has more pixels than `data.max_image_pixels`."""
+    if image.width * image.height > limit:
+        raise ImageError(
+            f"The image of {image.width}x{image.height} has more pixels than data.max_image_pixels={limit}. "
+            "Scale it down, or raise that."
+        )
+
+
+def pickle_by_reference(value: Any) -> tuple[bytes, tuple[Image, ...]]:
+    """Pickle a value without its images' bytes. This process can unpickle it while it keeps the images."""
+    images = []
+
+    def reference(image: Image) -> tuple[Any, ...]:
+        images.append(image)
+        return _known, (str(image.url),)
+
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file)
+    pickler.dispatch_table = {**copyreg.dispatch_table, Image: reference}
+    pickler.dump(value)
+    return file.getvalue(), tuple(images)
+
+
 def image_at(path: Path) -> Image:
     """Make an image of a data set's file. It is not copied, so it has to stay as it is during the run."""
     return _image_of(image_files.read(path), path.absolute())
@@ -165,7 +194,7 @@ def _image_of(data: bytes, path: Path | None = None) -> Image:
     known = _in_use.get(hash_)
     if known:
         return known
-    width, height = image_files.checked_size(data)
+    width, height = image_files.checked_size(data, path)
     return _shared(Image(hash_, width, height, path or image_files.spool(data)))
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from rlvr.content import images_in
+from rlvr.content import given_prompt, images_in
 from rlvr.experts import NO_EXPERTS, LentExperts, RoutedExperts
 from rlvr.images import Image, PlacedImage
 from rlvr.tokens import ListsInArrays, TokenArray, kept_array, kept_in_arrays
@@ -74,12 +74,19 @@ class Task:
         `rlvr.Task("What is 6 times 7?", reference="42", metadata={"level": 1})`
     """
 
-    prompt: str | list[Message]
-    """The text of one user message, or a list of chat messages."""
+    prompt: str | list[Any]
+    """The text of one user message, or a list of chat messages.
+
+    With images, it is `[image, "text"]`, or messages with such lists as their content. The task then turns
+    those into OpenAI's content parts. See [Images](vision.md).
+    """
     reference: Any = None
     """What the reward checks against, such as the right answer or a program's tests."""
     metadata: dict[str, Any] = field(default_factory=dict)
     """Anything else that the agent or the reward may use. A data file's other columns end up here."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "prompt", given_prompt(self.prompt))
 
     @property
     def messages(self) -> list[Message]:
@@ -146,7 +153,10 @@ class Call(ListsInArrays):
     end: float = 0.0
     """When the reply was complete, in seconds since 1970."""
     images: tuple[PlacedImage, ...] = ()
-    """The prompt's images in order. Each has its `image`, and its `start` and `length` in `prompt_ids`."""
+    """The prompt's images in order. Each has its `image`, and its `start` and `length` in `prompt_ids`.
+
+    A run stores only `messages`, which have them too.
+    """
 
 
 class CallArrays(NamedTuple):
@@ -189,11 +199,11 @@ class Turn:
         `rlvr.Turn("No. Again.", reward=float(won), done=won)`
     """
 
-    observation: str | list[Any] = ""
+    observation: Any = ""
     """What the policy sees next.
 
     This is the text of a user message. After tool calls it may be a list with the result of each, and from
-    `reset` it may be a list of chat messages.
+    `reset` it may be a list of chat messages. An image, or `[image, "text"]`, may stand for any text.
     """
     reward: float = 0.0
     """The reward for this turn alone. `reward=turns` adds these up to the episode's score."""

@@ -8,7 +8,20 @@ from itertools import pairwise
 
 import rlvr
 
-ORDER = ["Run", "Batch", "Task", "Group", "Episode", "Call", "Turn", "Score", "Sandbox", "Workspace", "main"]
+ORDER = [
+    "Run",
+    "Batch",
+    "Task",
+    "Image",
+    "Group",
+    "Episode",
+    "Call",
+    "Turn",
+    "Score",
+    "Sandbox",
+    "Workspace",
+    "main",
+]
 INTRODUCTION = """# Reference
 
 These are all the public names of `rlvr`, and they keep working from release to release.

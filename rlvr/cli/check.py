@@ -18,6 +18,7 @@ from rlvr.cli.score import started
 from rlvr.cli.solutions import Replies, replies_to, solutions_of
 from rlvr.config.functions import Functions
 from rlvr.config.schema import validate
+from rlvr.content import text_of
 from rlvr.data.tasks import Tasks
 from rlvr.errors import RunError, first_line
 from rlvr.rewards.base import Attempt, Peers, UnusableError, as_score
@@ -201,7 +202,7 @@ async def _check_task(subject: Subject, place: str, task: Task) -> Finding:
     except Exception as error:
         problems = [f"grading raised {first_line(error)}"]
 
-    prompt = str(task.messages[-1]["content"]).strip()[:PROMPT_CHARACTERS]
+    prompt = text_of(task.messages[-1]["content"]).strip()[:PROMPT_CHARACTERS]
     problems = [problem[:CAUSE_CHARACTERS] for problem in problems]
     return Finding(place, task.id, prompt, bool(replies.right), problems)
 

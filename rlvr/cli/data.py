@@ -11,6 +11,7 @@ from typing import TextIO
 from rlvr.algorithms.config import PREFERENCE_LOSSES
 from rlvr.cli.options import settings
 from rlvr.config.schema import validate
+from rlvr.content import Content, pieces_of
 from rlvr.data.config import DataConfig, parts_of
 from rlvr.data.demonstrations import Talk, is_trained
 from rlvr.data.sources import Part, read_part
@@ -134,8 +135,16 @@ def _message_line(message: Message, mark: str = "") -> str:
     """Show a message on one line."""
     calls = [call["function"] for call in message.get("tool_calls") or []]
     # `repr` also keeps a file's escape codes from reaching the terminal.
-    text = " ".join(repr(item) for item in [message["content"], *calls])
+    text = " ".join(repr(item) for item in [_shown(message["content"]), *calls])
     return f"{message['role']}{mark}: {_shorten(text)}"
+
+
+def _shown(content: Content) -> str:
+    """Return a message's content with each image's size in its place."""
+    return "".join(
+        piece if isinstance(piece, str) else f"<image {piece.width}x{piece.height}>"
+        for piece in pieces_of(content)
+    )
 
 
 def _shorten(text: str) -> str:

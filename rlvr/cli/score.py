@@ -20,6 +20,7 @@ from rlvr.config.schema import validate
 from rlvr.data.config import Columns
 from rlvr.data.files import file_rows
 from rlvr.data.formats import KNOWN_COLUMNS, as_text, column_name, to_task
+from rlvr.data.row_images import RowImages
 from rlvr.errors import RunError, first_line
 from rlvr.rewards.base import Attempt, Peers, UnusableError
 from rlvr.rewards.config import RewardConfig
@@ -63,6 +64,9 @@ def _read(file: Path) -> list[Row]:
     """Read all the rows before any is graded, so that a broken file prints no result."""
     rows = []
     has_responses = False
+    images = RowImages(file.parent, Columns())
+    no_images = RowImages(file.parent, Columns(images=None))
+    without_images = []
     for place, values in file_rows(file, KNOWN_COLUMNS | {"response"}):
         spellings = {column_name(name): name for name in values}
 
@@ -74,13 +78,25 @@ def _read(file: Path) -> list[Row]:
             raise RunError(f"{place}: the response is not text. Give the reply as one string.")
 
         columns = Columns(reference="reference") if "reference" in spellings else Columns()
-        task = to_task(place, values, columns, prompted=False)[0]
+        try:
+            task = _task_of(place, values, columns, images)
+        except RunError as error:  # Most rewards can grade a stored reply without the images.
+            task = _task_of(place, values, columns, no_images)
+            without_images.append(error)
         label = values[spellings["correct"]] if "correct" in spellings else None
         rows.append(Row(place, task, Episode(response=response or ""), label))
 
     if not has_responses:
         raise RunError(f"{file} has no row with a `response`. Write rows of {{response, reference}}.")
+    if without_images:
+        log.warning(f"{len(without_images)} row(s) are graded without their images. {without_images[0]}")
     return rows
+
+
+def _task_of(place: str, values: dict[str, Any], columns: Columns, images: RowImages) -> Task:
+    """Make the task of a row, which need not have a prompt."""
+    task, _ = to_task(place, images.take_out(place, values), columns, prompted=False)
+    return images.put_back(task, is_example=False)
 
 
 async def _score(config: RewardConfig, grader: Grader, rows: list[Row], output: TextIO) -> None:

@@ -8,17 +8,25 @@ from rlvr.utils.settings import Section
 
 KINDS = ("mix", "file", "hub", "_target_")
 """The keys that say what kind a source is. If a source has several, the first of these decides."""
+MAX_IMAGE_PIXELS = 64_000_000
+"""A phone's photo has up to 50 million, which take 150 MB once they are decoded."""
 
 
 class Columns(Section):
-    """The columns that hold the prompt and the reference, if they do not have usual names.
+    """The columns that hold the prompt, the reference and the images, if they do not have usual names.
 
     A `reference` that is left out is looked for under the usual names. One that is set to null says that
-    the rows have none.
+    the rows have none. The same goes for `images`.
     """
 
     prompt: str | None = None
     reference: str | None = None
+    images: str | None = None
+
+    @property
+    def hides_images(self) -> bool:
+        """Whether the rows are to be read without their images."""
+        return "images" in self.model_fields_set and not self.images
 
 
 class Selection(Section):
@@ -134,3 +142,5 @@ class DataConfig(Section):
     """The share of `data.train` to hold out when there is no `data.eval` or `eval_split`."""
     holdout_seed: int = Field(default=0, ge=0)
     """Chooses the held-out prompts. `seed` does not, so that runs can be compared."""
+    max_image_pixels: int = Field(default=MAX_IMAGE_PIXELS, ge=1)
+    """An image with more, in the data or from an agent, is refused. `model.processor_args` scales images."""

@@ -46,7 +46,7 @@ def to_task(
     if prompted or prompt:
         try:
             prompt = _whole_prompt(place, prompt, row, values)
-            if prompted:  # A stored reply can be graded without the images.
+            if prompted:  # A stored reply can be graded without a video.
                 refuse_media(row.metadata)
                 warn_of_unused(place, row, PROMPT_PARTS, prompt)
         except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -1,6 +1,6 @@
 """Rewrite chat messages and tools, as data sets have them, into the form that the gateway records.
 
-What a model of text cannot be given, such as an image, raises a `ValueError` that names it.
+`row_images` has taken the images out by then. Any other media raise a `ValueError` that names them.
 """
 
 import json
@@ -101,7 +101,7 @@ def text_and_reasoning(content: Any) -> tuple[str, str]:
             text += part_text
         else:
             name = part.get("type") or ", ".join(part)
-            raise ValueError(f"a message has a part of the type {name!r}, and only text can be used")
+            raise ValueError(f"a message has a part of the type {name!r}, which cannot be used")
     return text, reasoning
 
 
@@ -144,7 +144,7 @@ def refuse_media(values: dict[str, Any]) -> None:
     for name, value in values.items():
         if _MEDIA_NAME.fullmatch(column_name(name)) and _holds_media(parse_json_cell(value)):
             raise ValueError(
-                f"`{name}` holds images or other media, and only text can be used; "
+                f"`{name}` holds media that cannot be used here; "
                 "rename the column if the model does not need them"
             )
 

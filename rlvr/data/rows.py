@@ -32,6 +32,12 @@ def source_rows(key: str, source: dict[str, Any], *, form: str = "tasks") -> Ite
     return _hub_rows(key, HubSource.model_validate(source))
 
 
+def folder_of(source: dict[str, Any]) -> Path:
+    """Return the folder at which the relative paths in a source's rows start."""
+    path = Path(source.get("file", "")).expanduser()
+    return path if path.is_dir() else path.parent
+
+
 def _file_rows(source: FileSource, form: str) -> Iterator[tuple[str, Row]]:
     """Yield the rows of a file. For supervised training, the path may also be a run directory."""
     path = Path(source.file).expanduser()
@@ -90,6 +96,20 @@ def _hub_rows(key: str, source: HubSource) -> Iterator[tuple[str, Row]]:
             f"Check its name, config and split, or download it and pass {key}=FILE."
         ) from error
 
+    _leave_images_encoded(rows.info.features)
     for number, row in enumerate(rows, 1):
         place = f"{source.hub}, row {number}"
         yield place, checked_row(place, without_nulls(row))
+
+
+def _leave_images_encoded(feature: Any) -> None:
+    """Have a data set give the files of its images, at any depth. By default it decodes each that is read."""
+    from datasets import Image
+
+    if isinstance(feature, Image):
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_images_encoded(inner)
+    elif hasattr(feature, "feature"):  # A list.
+        _leave_images_encoded(feature.feature)

@@ -10,17 +10,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlvr.data.config import Columns, Selection
+from rlvr.content import text_of
+from rlvr.data.config import MAX_IMAGE_PIXELS, Columns, Selection
 from rlvr.data.demonstrations import demonstrations
 from rlvr.data.endless import unless_endless
 from rlvr.data.files import Row
 from rlvr.data.formats import mapped_column, to_task
 from rlvr.data.generators.multi_hop import keychain, multi_hop
 from rlvr.data.generators.needles import needles
+from rlvr.data.image_cells import with_named_images
 from rlvr.data.preferences import Preferences
-from rlvr.data.rows import source_rows
+from rlvr.data.row_images import RowImages
+from rlvr.data.rows import folder_of, source_rows
 from rlvr.data.tasks import Tasks
 from rlvr.errors import RunError, first_line
+from rlvr.image_files import ImageError, at_place
+from rlvr.images import check_pixels
 from rlvr.types import Task, digest
 from rlvr.utils.exits import exit_error
 from rlvr.utils.settings import checked_arguments, load_target
@@ -55,7 +60,14 @@ class Part:
         return None
 
 
-def read_part(key: str, source: dict[str, Any], template: str = "", *, form: str = "tasks") -> Part:
+def read_part(
+    key: str,
+    source: dict[str, Any],
+    template: str = "",
+    *,
+    form: str = "tasks",
+    max_pixels: int = MAX_IMAGE_PIXELS,
+) -> Part:
     """Read all the tasks of a source.
 
     Args:
@@ -64,6 +76,7 @@ def read_part(key: str, source: dict[str, Any], template: str = "", *, form: str
         template: The package in which a relative `_target_` is imported.
         form: What the algorithm trains on: "tasks" for RL, "demonstrations" for SFT, or "pairs", "labels"
             or "costs" for learning from preferences.
+        max_pixels: `data.max_image_pixels`.
     """
     name = source.get("file") or source.get("hub") or source["_target_"]
     selection = Selection.of(source)
@@ -71,24 +84,30 @@ def read_part(key: str, source: dict[str, Any], template: str = "", *, form: str
     read_examples = demonstrations if form == "demonstrations" else preferences
     shapes = Counter[str]()
     last_place = name
+    is_generated = "_target_" in source
+    columns = Columns() if is_generated else Columns.model_validate(source.get("columns", {}))
+    images = RowImages(folder_of(source), columns)
 
-    def noting_places(rows: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+    def text_rows(rows: Iterator[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
         nonlocal last_place
         for place, row in rows:
             last_place = place
-            yield place, row
+            yield place, images.take_out(place, row)
 
-    if "_target_" in source:
+    def with_images(tasks: Iterator[Task]) -> Iterator[Task]:
+        return (images.put_back(task, is_example=form != "tasks") for task in tasks)
+
+    if is_generated:
         tasks = _selected(_generated_tasks(key, source, template), selection)
         if form != "tasks":
-            tasks = _examples_of_tasks(f"{key}: {name}", tasks, read_examples)
+            rows = text_rows(_rows_of_tasks(f"{key}: {name}", tasks))
+            tasks = with_images(_examples_of_rows(rows, columns, read_examples))
     else:
-        columns = Columns.model_validate(source.get("columns", {}))
-        rows = noting_places(_selected(source_rows(key, source, form=form), selection))
+        rows = text_rows(_selected(source_rows(key, source, form=form), selection))
         if form == "tasks":
-            tasks = _tasks_of_rows(rows, columns, shapes)
+            tasks = with_images(_tasks_of_rows(rows, columns, shapes))
         else:
-            tasks = _examples_of_rows(rows, columns, read_examples)
+            tasks = with_images(_examples_of_rows(rows, columns, read_examples))
 
     if selection.data_source:
         tasks = _with_data_source(tasks, selection.data_source)
@@ -96,6 +115,8 @@ def read_part(key: str, source: dict[str, Any], template: str = "", *, form: str
     # Everything above is lazy: the rows are read here, one at a time.
     packed = Tasks(tasks, lambda: last_place)
     preferences.report()
+    images.finish()
+    _check_image_sizes(packed, max_pixels)
     if not packed:
         raise _empty_source_error(key, name, form, selection.skip)
     if len(set(packed.ids)) == 1:
@@ -192,11 +213,18 @@ def _examples_of_rows(rows: Iterator[tuple[str, Row]], columns: Columns, read: R
         yield from read(place, row | mapped)
 
 
-def _examples_of_tasks(place: str, tasks: Iterator[Task], read: RowReader) -> Iterator[Task]:
-    """Yield the demonstrations or preferences in generated tasks, whose metadata counts as more columns."""
+def _rows_of_tasks(place: str, tasks: Iterator[Task]) -> Iterator[tuple[str, Row]]:
+    """Yield generated tasks as rows of demonstrations or preferences. Their metadata gives more columns."""
     for task in tasks:
-        row = {"prompt": task.prompt, "completion": task.reference or []}
-        yield from read(place, row | task.metadata)
+        yield place, {"prompt": task.prompt, "completion": task.reference or []} | task.metadata
+
+
+def _check_image_sizes(tasks: Tasks, max_pixels: int) -> None:
+    """Refuse a task with an image that is too large."""
+    for place, images in zip(tasks.places, tasks.images, strict=True):
+        for image in images:
+            with at_place(place):
+                check_pixels(image, max_pixels)
 
 
 def _generated_tasks(key: str, source: dict[str, Any], template: str) -> Iterator[Task]:
@@ -224,12 +252,17 @@ def _built_in_tasks(key: str, target: dict[str, Any]) -> Iterator[Task]:
 def _user_tasks(key: str, target: dict[str, Any], template: str, *, has_limit: bool) -> Iterator[Task]:
     """Yield the tasks of a user's function. If it raises, name the line in it that did."""
     generate = load_target(key, target, template)
+    made = 0
     try:
         tasks = generate() if has_limit else unless_endless(key, target["_target_"], generate())
         for task in tasks:
             if not isinstance(task, Task):
                 raise RunError(f"{key}: {target['_target_']} yields something else than rlvr.Task objects.")
-            yield task
+            yield with_named_images(task)
+            made += 1
+    except ImageError:
+        with at_place(f"{key}: {target['_target_']}, task {made + 1}"):
+            raise
     except RunError:
         raise
     except SystemExit as error:
@@ -269,7 +302,7 @@ def _report_duplicates(name: str, tasks: Tasks) -> None:
             conflicting.add(task_id)
 
     example_id = min(conflicting or first_reference)
-    example = tasks[first_index[example_id]].messages[-1]["content"]
+    example = text_of(tasks[first_index[example_id]].messages[-1]["content"])
 
     message = f"{name}: {repeats} of {len(tasks)} tasks are duplicates of an earlier prompt, and are kept."
     if conflicting:

@@ -9,6 +9,7 @@ import math
 import random
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -16,6 +17,7 @@ from rlvr.data.config import DataConfig, Source, parts_of
 from rlvr.data.sources import Part, read_part
 from rlvr.data.tasks import Tasks
 from rlvr.errors import RunError
+from rlvr.image_files import at_place
 from rlvr.types import Task, digest
 
 log = logging.getLogger(__name__)
@@ -58,17 +60,17 @@ class Splits:
             total.update(digest(task.messages, task.reference, task.metadata).encode())
         return total.hexdigest()
 
-    def trained_on(self, key: str, source: Source, template: str) -> "Splits":
+    def trained_on(self, key: str, config: DataConfig, template: str) -> "Splits":
         """Return splits with the same evaluation sets and another training source, as a stage may have.
 
         A part that both training sets have is not read again.
         """
         already_read = {digest(part.source): part for part in self.parts}
         parts = []
-        for part_source in parts_of(source):
+        for part_source in parts_of(config.train):
             part = already_read.get(digest(part_source))
             if part is None:
-                part = read_part(key, part_source, template)
+                part = read_part(key, part_source, template, max_pixels=config.max_image_pixels)
             parts.append(part)
         return replace(self, parts=parts).without_eval_prompts()
 
@@ -112,7 +114,12 @@ class Splits:
         cure = f"Raise {key} or, if the model's context is the limit, shorten them."
 
         def keep_fitting(name: str, tasks: Tasks) -> Tasks:
-            kept = tasks.pick(index for index, task in enumerate(tasks) if fits(task))
+            fitting = []
+            for index, task in enumerate(tasks):
+                with at_place(tasks.places[index]):  # A processor may refuse an image's shape.
+                    if fits(task):
+                        fitting.append(index)
+            kept = tasks.pick(fitting)
             if not kept and name == "training":
                 raise RunError(
                     f"Every training prompt{self._of_one_source} is longer than {limit} tokens. {cure}"
@@ -177,14 +184,15 @@ def load_splits(
         form: What the rows are read as; see `sources.read_part`.
         train: Whether the training set is wanted. If not, it is read only to hold out a part of it.
     """
+    read = partial(read_part, template=template, form=form, max_pixels=config.max_image_pixels)
 
     def read_eval_set(key: str, source: Source) -> Tasks:
-        eval_parts = [read_part(key, part, template, form=form) for part in parts_of(source)]
+        eval_parts = [read(key, part) for part in parts_of(source)]
         return Tasks.interleaved(part.tasks for part in eval_parts)
 
     parts = []
     if train or config.eval is None:
-        parts = [read_part("data.train", source, template, form=form) for source in parts_of(config.train)]
+        parts = [read("data.train", source) for source in parts_of(config.train)]
 
     # The sets that were not held out of the training data, by their names in a warning about overlap.
     given_sets: dict[str, Tasks] = {}

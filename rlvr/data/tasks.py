@@ -2,9 +2,12 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
-from rlvr.types import TASK_ID_HEX_DIGITS, Task, digest
+from rlvr.content import images_in
+from rlvr.images import Image, pickle_by_reference
+from rlvr.types import TASK_ID_HEX_DIGITS, Message, Task, digest
 
 
 class Variant(Task):
@@ -40,11 +43,15 @@ class Tasks(Sequence[Task]):
         """Each task's `id`, so that sets can be compared without unpickling and hashing their tasks."""
         self.places: list[str] = []
         """Each task's file and row, in words for a message."""
+        self.images: list[tuple[Image, ...]] = []
+        """The images anywhere in each task. Its pickle only refers to them."""
         self._items: list[bytes | Task] = []
         for task in tasks:
             self.ids.append(task.id)
             self.places.append(place())
-            self._items.append(_pack(task))
+            item, images = _pack(task)
+            self._items.append(item)
+            self.images.append(images)
 
     @classmethod
     def joined(cls, parts: Iterable["Tasks"]) -> "Tasks":
@@ -53,6 +60,7 @@ class Tasks(Sequence[Task]):
         for part in parts:
             result.ids += part.ids
             result.places += part.places
+            result.images += part.images
             result._items += part._items
         return result
 
@@ -73,6 +81,7 @@ class Tasks(Sequence[Task]):
         picked = Tasks()
         picked.ids = [self.ids[index] for index in indices]
         picked.places = [self.places[index] for index in indices]
+        picked.images = [self.images[index] for index in indices]
         picked._items = [self._items[index] for index in indices]
         return picked
 
@@ -92,6 +101,13 @@ class Tasks(Sequence[Task]):
         variants.places = list(self.places)
         return variants
 
+    def place_of_image(self) -> str | None:
+        """Return the place of the first task that shows the policy an image, or None if none does."""
+        for index, images in enumerate(self.images):
+            if images and images_in(_all_messages(self[index])):
+                return self.places[index]
+        return None
+
     def __len__(self) -> int:
         return len(self._items)
 
@@ -104,12 +120,19 @@ class Tasks(Sequence[Task]):
         return _unpack(self._items[index], self.ids[index])
 
 
-def _pack(task: Task) -> bytes | Task:
+def _all_messages(task: Task) -> list[Message]:
+    """Return a task's prompt and, if it is a demonstration, the messages of its conversations."""
+    talks = task.reference if isinstance(task.reference, list) else []
+    later = [talk["messages"] for talk in talks if isinstance(talk, dict) and "messages" in talk]
+    return list(chain(task.messages, *later))
+
+
+def _pack(task: Task) -> tuple[bytes | Task, tuple[Image, ...]]:
     """Pickle a task, or keep it as it is if that fails: one from a user's function may hold anything."""
     try:
-        return pickle.dumps((task.prompt, task.reference, task.metadata))
+        return pickle_by_reference((task.prompt, task.reference, task.metadata))
     except (pickle.PicklingError, AttributeError, TypeError):
-        return task
+        return task, tuple(task.images)
 
 
 def _unpack(item: bytes | Task, task_id: str) -> Task:

@@ -6,7 +6,7 @@ did. No request is left running when the weights change, so all tokens of one re
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
@@ -215,7 +215,8 @@ class ServerClient(ABC):
         """Make one HTTP request with a time limit, or None for none. Return the reply's status and body."""
         # A call carries tens of thousands of numbers each way, on the event loop that all episodes share.
         # orjson handles those several times faster than the standard library does.
-        data = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
+        is_encoded = body is None or isinstance(body, AsyncIterator)  # Images are streamed.
+        data = body if is_encoded else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
         headers = {"Content-Type": "application/json"}
         timeout = aiohttp.ClientTimeout(total=seconds)
         try:
@@ -224,6 +225,8 @@ class ServerClient(ABC):
             ) as reply:
                 return reply.status, await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:
+            if isinstance(error.__cause__, RunError):  # An image's file is gone. The server is well.
+                raise error.__cause__ from None
             raise ServerError(f"did not answer {route} ({first_line(error)})") from error
 
 

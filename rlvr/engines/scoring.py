@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlvr.engines.base import Route
+from rlvr.images import PlacedImage
 from rlvr.tokens import TokenArray
 
 ROUTE = "/inference/v1/generate"
-"""Unlike /v1/completions, it can leave a prompt's start unscored, and take that from the prefix cache."""
+"""Unlike /v1/completions, it can leave a prompt's start unscored, and take that from the prefix cache.
+
+It also takes images.
+"""
 
 
 class TokenScores(NamedTuple):
@@ -31,6 +35,7 @@ class ScoreRequest:
     first: int
     top_k: int
     route: Route
+    images: tuple[PlacedImage, ...] = ()
 
     def body(self, model_name: str) -> dict[str, Any]:
         """Return what to post to `ROUTE`."""

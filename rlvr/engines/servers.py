@@ -27,6 +27,7 @@ from rlvr.engines.watchdog import Server
 from rlvr.engines.weights import Weights
 from rlvr.errors import RunError
 from rlvr.models.hardware import Hardware
+from rlvr.models.vision_families import Vision
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,8 @@ class Servers(ABC):
     """Whether the servers say which experts each token was routed to, for router replay."""
     kept: KeptServers | None = None
     """Has the servers that the stage before has left on the run's own nodes."""
+    vision: Vision | None = None
+    """How the model sees images, if it does."""
 
     @abstractmethod
     def flags(self, config: ServerConfig, weights: Weights, *, colocated: bool) -> dict[str, Any]:

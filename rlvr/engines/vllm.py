@@ -67,6 +67,9 @@ class VllmServers(Servers):
         elif colocated:
             flags["enable_sleep_mode"] = True
             flags["gpu_memory_utilization"] = round(self.gpu_share, 3)
+        if self.vision:
+            flags["limit_mm_per_prompt"] = {"video": 0}  # Otherwise vLLM sets memory aside for the longest.
+            flags["skip_mm_profiling"] = self.hardware.device.type == "cpu"
         if weights.lora_rank:
             flags["enable_lora"] = True
             flags["max_lora_rank"] = _max_lora_rank(weights.lora_rank)
@@ -84,6 +87,8 @@ class VllmServers(Servers):
             # None leaves the flag out. The watchdog needs the token counters that it would switch off.
             "disable_log_stats": None,
         }
+        if self.vision:
+            flags["mm_processor_kwargs"] = self.vision.processor_args or None
         if self.returns_experts:
             flags["enable_return_routed_experts"] = True
         if not weights.kept_in_sleep:  # The whole model is replaced at each step.

@@ -3,7 +3,8 @@
 import asyncio
 import io
 import re
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,12 @@ from rlvr.engines.base import Completion, Request
 from rlvr.engines.client import BASE_NAME, ServerClient, ServerError
 from rlvr.engines.config import ServerConfig
 from rlvr.engines.scoring import ScoreRequest, TokenScores
+from rlvr.engines.vllm_images import IMAGES_AT_ONCE, check_expansion, streamed_body
 from rlvr.engines.weights import Weights
 from rlvr.errors import RunError, first_line
 from rlvr.experts import NO_EXPERTS, RoutedExperts
+from rlvr.images import PlacedImage
+from rlvr.tokens import TokenArray
 
 TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.* (\S+)$", re.MULTILINE)
 """Finds the numbers of prompt tokens and of generated tokens, in the reply of /metrics."""
@@ -144,27 +148,36 @@ class VllmClient(ServerClient):
 
     async def _score(self, request: ScoreRequest) -> TokenScores:
         """Ask once for the scores of a sequence."""
-        status, reply = await self._request("POST", scoring.ROUTE, request.body(self._model_name), None)
+        body = request.body(self._model_name)
+        if request.images:
+            reply = await self._post_with_images(body, request.ids, request.images)
+        else:
+            reply = self._parse_reply(*await self._request("POST", scoring.ROUTE, body, None))
         # A top-k takes a sort for each token, and the gateway is serving episodes meanwhile.
-        scores = await asyncio.to_thread(request.read, self._parse_reply(status, reply))
+        scores = await asyncio.to_thread(request.read, reply)
         if not scores:
             raise ServerError("left some tokens of a request unscored")
         self.answered += 1
         return scores
 
     async def _complete(self, request: Request, version: int) -> Completion:
-        """Call /v1/completions once, with token ids both ways."""
-        body = {
-            "model": self._model_name,
-            "prompt": np.ascontiguousarray(request.prompt),  # orjson writes an array without making a list.
+        """Ask once for a completion, with token ids both ways."""
+        sampling = {
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
             "seed": request.seed,
             "stop_token_ids": sorted(request.stop_ids),
             "logprobs": 0,  # The sampled token's, and no others.
-            "return_token_ids": True,
             "top_p": request.top_p,
             "allowed_token_ids": sorted(request.allowed_ids) or None,
+        }
+        if request.images:
+            return await self._complete_with_images(request, sampling, version)
+
+        body = sampling | {
+            "model": self._model_name,
+            "prompt": np.ascontiguousarray(request.prompt),  # orjson writes an array without making a list.
+            "return_token_ids": True,
             "routed_experts_prompt_start": request.max_cached,  # Only a server that returns them reads this.
         }
         # A long reply may take any time. It is the watchdog that notices a server that is stuck.
@@ -172,15 +185,41 @@ class VllmClient(ServerClient):
 
         reply, encoded_experts = _cut_out_experts(reply)
         choice = self._parse_reply(status, reply)["choices"][0]
-        ids, logprobs = self._parse_completion(request, choice)
+        ids = self._sampled_ids(request, choice)
+        logprobs = choice["logprobs"]["token_logprobs"]
         experts = NO_EXPERTS
         if request.experts_from is not None:
             tokens_read = len(request.prompt) - request.experts_from + len(ids) - 1
             experts = await asyncio.to_thread(_parse_experts, encoded_experts, tokens_read)
         return Completion(ids, logprobs, [version] * len(ids), experts)
 
-    def _parse_completion(self, request: Request, choice: dict[str, Any]) -> tuple[list[int], list[float]]:
-        """Return the token ids and the log-probabilities in a reply of /v1/completions."""
+    async def _complete_with_images(
+        self, request: Request, sampling: dict[str, Any], version: int
+    ) -> Completion:
+        """Ask once for a completion of a prompt that has images."""
+        fields = {"model": self._model_name, "sampling_params": sampling | {"detokenize": False}}
+        reply = await self._post_with_images(fields, request.prompt, request.images)
+        choice = reply["choices"][0]
+        ids = self._sampled_ids(request, choice)
+        logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+        return Completion(ids, logprobs, [version] * len(ids))
+
+    async def _post_with_images(
+        self, fields: dict[str, Any], ids: TokenArray, images: Sequence[PlacedImage]
+    ) -> dict[str, Any]:
+        """Post a prompt that has images, and return the reply if the server has read the same tokens."""
+        body = streamed_body(fields, ids, images, self._image_slots)
+        reply = self._parse_reply(*await self._request("POST", scoring.ROUTE, body, seconds=None))
+        check_expansion(reply, ids, self._config.section)
+        return reply
+
+    @cached_property
+    def _image_slots(self) -> asyncio.Semaphore:
+        """Bounds the images that are being read and sent to the server."""
+        return asyncio.Semaphore(IMAGES_AT_ONCE)
+
+    def _sampled_ids(self, request: Request, choice: dict[str, Any]) -> list[int]:
+        """Return the token ids in a reply, unless it has ended for a reason that no request should."""
         section = self._config.section
         ids = choice["token_ids"] or []
         finish_reason = choice["finish_reason"]
@@ -189,7 +228,7 @@ class VllmClient(ServerClient):
             raise RunError(f"vLLM's context is too short. Remove max_model_len from {section}.vllm.args.")
         if not ids or finish_reason not in ("stop", "length", "abort"):
             raise ServerError(f"ended a request with {finish_reason!r}")
-        return ids, choice["logprobs"]["token_logprobs"]
+        return ids
 
 
 def _cut_out_experts(reply: bytes) -> tuple[bytes, memoryview | None]:

@@ -33,8 +33,6 @@ def check_vision(config: Config, models: Models) -> None:
             "Set algorithm.critic.model and algorithm.critic.cost_model to null."
         )
 
-    if models.teacher and config.models.teacher.replicas:
-        raise RunError("A teacher's replicas are not sent images. Set models.teacher.replicas=0.")
     if models.teacher and models.teacher.family not in VISION_FAMILIES:
         raise RunError(
             f"models.teacher.name: {models.teacher.name} cannot see the policy's images. "

@@ -2,7 +2,8 @@
 
 Only the template may produce special tokens. A message that spells one, such as `<|im_end|>`, must stay plain
 text, or a tool's output could end its own turn. So `marked` replaces each such spelling with a marker before
-the template runs, and `ids` encodes the markers as the plain text that they stand for.
+the template runs, and `ids` encodes the markers as the plain text that they stand for. An image is
+a label in the text too, until `ids` puts its tokens there.
 """
 
 import re
@@ -17,10 +18,17 @@ import numpy as np
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
 
+from rlvr.content import Content, images_in, pieces_of, text_of
 from rlvr.errors import RunError, first_line
+from rlvr.image_files import ImageError
+from rlvr.images import PlacedImage
 from rlvr.models.chat_template import ChatTemplate
 from rlvr.models.fetch import ModelFiles
+from rlvr.models.image_processor import load_image_processor
+from rlvr.models.image_template import ImageTemplate
+from rlvr.models.image_tokens import ImageTokens
 from rlvr.models.markup import NEVER, TAGS, response_template
+from rlvr.models.vision_families import why_no_images
 from rlvr.types import Call, Message, Task, Tool, arrays_of
 
 UNLIMITED_CONTEXT = 2**20
@@ -50,12 +58,21 @@ class ChatFormat:
         self.mark = secrets.token_hex(8)
         """A random text that no message contains. A marker is a special token's id between two of these."""
         self._encode_lock = threading.Lock()  # `split_special_tokens` changes the tokenizer's state.
+        self._family = model.family
+        processor = load_image_processor(model)
+        self.images = ImageTokens(processor, self.mark) if processor else None
+        """None if the model sees no images."""
 
         try:
             self.tokenizer: Any = _tokenizer_with_template(model)
             added_tokens = self.tokenizer.added_tokens_decoder.items()
             special_ids = {token.content: id_ for id_, token in added_tokens if token.special}
-            self.template = ChatTemplate(self.tokenizer, model.template_args, self.mark, special_ids)
+            images = None
+            if self.images:
+                placeholder = self.tokenizer.decode([self.images.placeholder_id])
+                special_ids[placeholder] = self.images.placeholder_id
+                images = ImageTemplate(placeholder, self.images.labels)
+            self.template = ChatTemplate(self.tokenizer, model.template_args, self.mark, special_ids, images)
             self._reserved_ids = special_ids | _role_tokens(self.tokenizer, self.template)
             """The tokens that only the template may produce, by their spelling."""
             self._reserved_pattern = _any_of(list(self._reserved_ids))
@@ -116,18 +133,54 @@ class ChatFormat:
         """Copy messages or tools, with a marker in place of each special token that their text spells."""
         if isinstance(value, str):
             return self._reserved_pattern.sub(self._marker, value)
+        if isinstance(value, dict) and "role" in value and images_in([value]):
+            return self.marked(value | {"content": ""}) | {"content": self._labelled(value["content"])}
         if isinstance(value, dict):
             return {self.marked(key): self.marked(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.marked(item) for item in value]
         return value
 
+    def _labelled(self, content: Content) -> str:
+        """Return a content as one marked text, with a label for each image."""
+        if not self.images:
+            raise ImageError(f"The messages have an image, but {why_no_images(self._family)}")
+        label = self.images.label
+        return "".join(
+            self.marked(piece) if isinstance(piece, str) else label(piece) for piece in pieces_of(content)
+        )
+
     def _marker(self, spelling: re.Match[str]) -> str:
         """Return the marker that stands for the spelling of a special token."""
         return f"{self.mark}{self._reserved_ids[spelling[0]]}{self.mark}"
 
     def ids(self, text: str) -> list[int]:
-        """Encode the template's text, or a part of it. Markers become plain text again."""
+        """Encode the template's text, or a part of it, with the tokens of its images."""
+        if not self.images:
+            return self._text_ids(text)
+        ids = []
+        for index, piece in enumerate(self.images.labels.split(text)):
+            ids += self.images.ids(piece) if index % 2 else self._text_ids(piece)
+        return ids
+
+    def placed_images(self, text: str, ids: Sequence[int]) -> tuple[PlacedImage, ...]:
+        """Return the images of the template's text, and where they lie in its ids."""
+        return self.images.placed(text, ids) if self.images else ()
+
+    def has_images(self, text: str) -> bool:
+        """Tell whether the template's text, or a part of it, has an image."""
+        return bool(self.images and self.images.labels.search(text))
+
+    def has_placeholder(self, ids: Sequence[int]) -> bool:
+        """Tell whether some ids have the token that stands for an image. A policy may sample it like any."""
+        return self.images is not None and self.images.placeholder_id in np.asarray(ids)
+
+    def image_tokens(self, messages: list[Message]) -> int:
+        """Return how many tokens the images of some messages take."""
+        return sum(map(self.images.count, images_in(messages))) if self.images else 0
+
+    def _text_ids(self, text: str) -> list[int]:
+        """Encode a text without images. Markers become plain text again."""
         ids = []
         # The split gives the template's text and the ids inside markers by turns.
         for index, piece in enumerate(re.split(rf"{self.mark}(\d+){self.mark}", text)):
@@ -220,9 +273,10 @@ class ChatFormat:
     def fits(self, task: Task) -> bool:
         """Tell whether a task's own messages are within `max_prompt_tokens`."""
         # A token has at least one byte, so a short prompt needs no tokenizing.
-        upper_bound = 0
+        upper_bound = self.image_tokens(task.messages)
         for message in task.messages:
-            upper_bound += len(message["content"].encode(errors="replace")) + self._empty_prompt_tokens
+            text = text_of(message["content"])
+            upper_bound += len(text.encode(errors="replace")) + self._empty_prompt_tokens
         if upper_bound <= self.max_prompt_tokens:
             return True
         return len(self.render(task.messages)) <= self.max_prompt_tokens
@@ -324,6 +378,10 @@ def load_tokenizer(folder: Path | str) -> Any:
 def _tokenizer_with_template(model: ModelFiles) -> Any:
     """Load a model's tokenizer, with the chat template that `model.chat_template` asks for."""
     tokenizer = load_tokenizer(model.folder)
+    if model.vision and not (model.folder / "chat_template.jinja").exists():
+        # Older models have the template that knows images in a file that only their processor reads.
+        of_processor = model.settings("chat_template.json").get("chat_template")
+        tokenizer.chat_template = of_processor or tokenizer.chat_template
     if model.chat_template == "tools":
         # Our template rewrites tools as ordinary messages, and the model's own then renders those.
         own_template = tokenizer.get_chat_template()

@@ -15,6 +15,7 @@ from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
 
+from rlvr.models.image_template import ImageTemplate
 from rlvr.models.markup import CALL_FORMS, THINK_TAGS, THINKING, CallForm, Thinking, thinking_between
 from rlvr.types import Message, Tool, digest, tool_call
 
@@ -32,23 +33,34 @@ class ChatTemplate:
         variables: `model.template_args`.
         mark: A random text that no message contains.
         special_tokens: Those of the tokenizer.
+        images: For a model that sees images. It is told here what the template does with them.
     """
 
     def __init__(
-        self, tokenizer: Any, variables: dict[str, Any], mark: str, special_tokens: Collection[str]
+        self,
+        tokenizer: Any,
+        variables: dict[str, Any],
+        mark: str,
+        special_tokens: Collection[str],
+        images: ImageTemplate | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._variables = variables
         self._mark = mark
         self._rewrites: list[Rewrite] = []
         self._lists_tools = True
+        self._images = images
         self.calls: CallForm | None = None
         """The markup of its tool calls, unless it writes none or they are of no known form."""
 
+        if images:
+            self._try_parts(images)
         self._try_messages()
         self.thinking = self._try_thinking(special_tokens)
         """The markup of its thinking, if it knows any."""
         self._try_calls()
+        if images:
+            self._try_images(images)
 
     def text(self, messages: list[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
         """Apply the template. `options` go to it, over `model.template_args`."""
@@ -59,6 +71,8 @@ class ChatTemplate:
 
         options = {"add_generation_prompt": True} | self._variables | options
         apply = partial(self._tokenizer.apply_chat_template, tools=tools or None, tokenize=False, **options)
+        if self._images:
+            apply = partial(self._images.text, apply)
         if self.calls and self.calls.text_before:
             return self._with_text_before_calls(apply, messages, self.calls)
         return apply(messages)
@@ -112,6 +126,31 @@ class ChatTemplate:
         self._rewrites.append(rewrite)
         if not self._keeps(messages, tools):
             self._rewrites.pop()
+
+    def _try_parts(self, images: ImageTemplate) -> None:
+        """Find out whether the template takes a plain text, and what it writes for an image."""
+        images.needs_parts = not self._keeps([self.made_up("user", "question")])
+
+        before, after = self.label("before"), self.label("after")
+        parts = [{"type": "text", "text": before}, {"type": "image"}, {"type": "text", "text": after}]
+        try:
+            messages = [{"role": "user", "content": parts}]
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **self._variables)
+        except Exception:  # The run goes on until it meets an image.
+            return
+        spelling = text.partition(before)[2].partition(after)[0]
+        if images.placeholder in spelling:
+            images.spelling = spelling
+
+    def _try_images(self, images: ImageTemplate) -> None:
+        """Find out in whose messages the template takes parts. `tools.jinja`, for one, joins only texts."""
+        calls, tools = self.made_up_calls("called")
+        for messages in (calls[:1], calls):
+            *earlier, last = messages
+            shown = last | {"content": f"{last['content']}{self._mark}<trial 1 1>"}
+            images.roles_with_parts.add(last["role"])
+            if not self._keeps([*earlier, shown], tools) and self._keeps(messages, tools):
+                images.roles_with_parts.remove(last["role"])
 
     def _try_messages(self) -> None:
         """Find out whether the template takes a second system message, and an empty reply."""

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, SupportsFloat
 
+from rlvr.content import images_in, text_of, url_of
 from rlvr.rewards.base import with_thinking
-from rlvr.types import Episode, Score, Task, arrays_of
+from rlvr.types import Episode, Message, Score, Task, arrays_of
 
 TRL_REFERENCE_COLUMNS = ("solution", "answer", "ground_truth", "reference")
 """The names under which TRL rewards usually look for the reference."""
@@ -80,7 +81,12 @@ def trl(function: Callable[..., Any], chat: bool, task: Task, episodes: list[Epi
     """
     # The row's own columns come second, so that they win over our names for the reference.
     columns = dict.fromkeys(TRL_REFERENCE_COLUMNS, task.reference) | task.metadata
-    columns["prompts"] = task.messages if chat else task.messages[-1]["content"]
+    columns["prompts"] = (
+        list(map(_trl_message, task.messages)) if chat else text_of(task.messages[-1]["content"])
+    )
+    if task.images:
+        columns["images"] = [image.pil() for image in task.images]
+        columns["image"] = columns["images"][0]
 
     keywords: dict[str, Any] = {name: [value] * len(episodes) for name, value in columns.items()}
     keywords["completions"] = [_completion(episode, chat) for episode in episodes]
@@ -89,6 +95,13 @@ def trl(function: Callable[..., Any], chat: bool, task: Task, episodes: list[Epi
 
     rewards = _call_with_accepted(function, keywords)
     return [None if reward is None or math.isnan(reward) else float(reward) for reward in rewards]
+
+
+def _trl_message(message: Message) -> Message:
+    """Return a message as TRL has it: an image's part only marks the place of the next one in `images`."""
+    if not images_in([message]):
+        return message
+    return message | {"content": [{"type": "image"} if url_of(part) else part for part in message["content"]]}
 
 
 def _completion(episode: Episode, chat: bool) -> str | list[dict[str, str]]:

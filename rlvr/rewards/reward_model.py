@@ -1,12 +1,13 @@
 """The reward `model`. Making one checks the model's config; torch is imported only when it first scores."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rlvr.errors import RunError, renamed
 from rlvr.models.fetch import ModelFiles, fetch_scorer
 from rlvr.rewards.base import Attempt, Reward, UnusableError
 from rlvr.rewards.footprint import Footprint
-from rlvr.types import Episode, Score
+from rlvr.types import Episode, Score, Task
 
 if TYPE_CHECKING:
     from rlvr.rewards.classifier import Classifier
@@ -96,6 +97,14 @@ class RewardModel(Reward):
         """Move the model to host memory until it next scores."""
         if self._classifier:
             await self._classifier.offload()
+
+    def check(self, tasks: Iterable[Task]) -> None:
+        """Refuse a task with an image. A score that did not look at it would reward a guess."""
+        if any(task.images for task in tasks):
+            raise RunError(
+                f"{self.key}: a reward model reads only text, and some tasks have images. "
+                "Use a judge that sees them, or route those tasks to another reward."
+            )
 
     async def __call__(self, attempt: Attempt) -> Score | None:
         """Wait for the group, and score this episode's response to the task's prompt."""

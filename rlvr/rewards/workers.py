@@ -79,9 +79,10 @@ class WorkerPool:
 
         After `seconds`, or if the caller is cancelled, the worker is killed.
         """
-        request = pickle.dumps((function, arguments))
         async with self._process_slots:
             async with self._quick_slots:
+                # Only now, since thousands of calls may wait, and a pickle holds the files of its images.
+                request = pickle.dumps((function, arguments))
                 worker = self._idle.pop() if self._idle else await self._fork()
                 exchange = asyncio.create_task(self._exchange(worker, request, seconds))
                 try:

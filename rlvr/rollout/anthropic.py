@@ -1,4 +1,4 @@
-"""Anthropic's Messages API, translated to and from chat completions. It covers text, thinking and tools."""
+"""Anthropic's Messages API, translated to and from chat completions. It covers images, thinking and tools."""
 
 import json
 import secrets
@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field
 
+from rlvr.content import Content, joined, pieces_of
 from rlvr.rollout.protocol import (
     Answer,
     ChatRequest,
@@ -30,7 +31,7 @@ Block = dict[str, Any]
 
 
 def _blocks_of(*kinds: str) -> BeforeValidator:
-    """Take a plain text as one block, and refuse blocks of any other kind, such as images."""
+    """Take a plain text as one block, and refuse blocks of any other kind, such as documents."""
 
     def as_blocks(content: Any) -> Any:
         if isinstance(content, str):
@@ -39,7 +40,7 @@ def _blocks_of(*kinds: str) -> BeforeValidator:
             return content or []
         for block in content:
             if isinstance(block, dict) and block.get("type") not in kinds:
-                raise ValueError(f"the policy reads only text, and no block of type {block.get('type')!r}")
+                raise ValueError(f"the policy reads no block of type {block.get('type')!r} here")
         return content
 
     return BeforeValidator(as_blocks)
@@ -50,6 +51,23 @@ class _Text(Fields):
 
     type: Literal["text"]
     text: str
+
+    @property
+    def content(self) -> Content:
+        """The block as the content of a chat message."""
+        return self.text
+
+
+class _Image(Fields):
+    """An image, as `request_images` has rewritten it."""
+
+    type: Literal["image_url"]
+    image_url: Any
+
+    @property
+    def content(self) -> Content:
+        """The block as the content of a chat message."""
+        return [{"type": "image_url", "image_url": self.image_url}]
 
 
 _Texts = Annotated[list[_Text], _blocks_of("text")]
@@ -76,21 +94,22 @@ class _ToolResult(Fields):
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Texts = Field(default_factory=list)
+    content: Annotated[list[_Text | _Image], _blocks_of("text", "image_url")] = Field(default_factory=list)
     is_error: bool | None = None
     status: Literal["completed", "failed"] | None = None
 
     def as_chat(self) -> Message:
         """Return the result as a message. Templates have no mark for an error, so it is said in words."""
-        text = "\n\n".join(block.text for block in self.content)
+        content = _paragraphs([block.content for block in self.content])
         if self.is_error or self.status == "failed":
-            text = f"Error: {text}"
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+            content = joined(["Error: ", content])
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
-_AnyBlock = Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]
+_AnyBlock = Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Discriminator("type")]
 _Blocks = Annotated[
-    list[_AnyBlock], _blocks_of("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+    list[_AnyBlock],
+    _blocks_of("text", "image_url", "thinking", "redacted_thinking", "tool_use", "tool_result"),
 ]
 
 
@@ -119,6 +138,8 @@ class _Message(Fields):
                 "role": self.role,
                 "content": _system_text([block]) if self.role == "system" else block.text,
             }
+        if isinstance(block, _Image):
+            return {"role": self.role, "content": block.content}
         if isinstance(block, _ToolResult):
             return block.as_chat()
         if isinstance(block, _Thinking):
@@ -132,6 +153,15 @@ def _system_text(blocks: list[_Text]) -> str:
     return "\n\n".join(block.text for block in blocks if not block.text.startswith(BILLING_HEADER))
 
 
+def _paragraphs(contents: list[Content]) -> Content:
+    """Join blocks with a blank line between two texts. Beside an image, chat completions have none either."""
+    whole = contents[0] if contents else ""
+    for content in contents[1:]:
+        between_texts = isinstance(pieces_of(whole)[-1], str) and isinstance(pieces_of(content)[0], str)
+        whole = joined([whole, content], "\n\n" if between_texts else "")
+    return whole
+
+
 def _append(messages: list[Message], message: Message) -> None:
     """Add a message to a conversation. Those of one role in a row are one turn in this API."""
     role = message["role"]
@@ -140,9 +170,10 @@ def _append(messages: list[Message], message: Message) -> None:
         return
 
     last = messages[-1]
-    separator = "" if role == "assistant" else "\n\n"  # A reply may come back as its prefill and its rest.
+    contents = [content for content in (last["content"], message["content"]) if content]
     merged = last | message
-    merged["content"] = separator.join(filter(None, [last["content"], message["content"]]))
+    # A reply may come back as its prefill and its rest.
+    merged["content"] = joined(contents) if role == "assistant" else _paragraphs(contents)
     for key in ("reasoning_content", "tool_calls"):
         if key in last and key in message:
             merged[key] = last[key] + message[key]

@@ -19,7 +19,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
+from rlvr.content import with_urls
 from rlvr.errors import MAX_QUOTE_LENGTH, RunError
+from rlvr.images import Image
 from rlvr.types import Task
 from rlvr.utils.concurrency import all_of
 
@@ -69,6 +71,7 @@ class Command:
         if not shutil.which(program):
             raise RunError(f"agent.args: there is no program {program!r} to run. Give its whole path.")
 
+        prompt = await asyncio.to_thread(_as_input, task) if task.images else _as_input(task)
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", SUPERVISOR, str(os.getpid()), *self._args),
             stdin=PIPE,
@@ -79,7 +82,7 @@ class Command:
         )
         assert process.stdin
         try:
-            process.stdin.write(_as_input(task))
+            process.stdin.write(prompt)
             process.stdin.close()
             answer, errors = await all_of([_read_answer(process), _read_errors(process)])
             await process.wait()
@@ -126,8 +129,8 @@ def _split(line: str) -> list[str]:
 
 
 def _as_input(task: Task) -> bytes:
-    """Return the text of a prompt of one message, or a longer conversation as JSON."""
-    messages = task.messages
+    """Return the text of a prompt of one message, or any other as JSON, with its images as data URLs."""
+    messages = with_urls(task.messages, Image.data_url)
     text = messages[0].get("content")
     if len(messages) > 1 or not isinstance(text, str):
         text = json.dumps(messages, ensure_ascii=False)

@@ -40,6 +40,8 @@ class RolloutConfig(Section):
     """The most tokens sampled in one episode."""
     max_episode_seconds: float = Field(default=600, gt=0)
     """The time for an episode's agent and tools. Waiting for the policy does not count."""
+    image_sources: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """The folders, and the starts of URLs, from which the gateway may read an image that an agent names."""
     temperature: float = Field(default=1.0, ge=0.01)
     """Used by the sampler and by the trainer's log-probabilities alike."""
     max_staleness: int = Field(default=0, ge=0)

@@ -4,6 +4,7 @@
 API, or a reply that was cut short and comes back as a prefill.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlvr.models.chat import ChatFormat
@@ -82,10 +83,12 @@ class TextEncoder:
         if not isinstance(prompt, str):
             if min(prompt) < 0 or max(prompt) >= len(tokenizer):
                 raise RequestError(f"prompt: {self._chat.name} has token ids from 0 to {len(tokenizer) - 1}.")
+            self._refuse_placeholder(prompt)
             return TokenArray.of(prompt), Task(tokenizer.decode(prompt)).messages
 
         written = earlier.find("", prompt)
         ids = await self.ids(prompt, written)
+        self._refuse_placeholder(ids[len(written.ids) :] if written else ids)
         if not ids.starts_with(self._bos):
             ids = self._bos + ids
         if not written:
@@ -94,6 +97,11 @@ class TextEncoder:
         # As a conversation, a prompt that grows is kept and stored once.
         reply = {"role": "assistant", "content": written.call.text}
         return ids, [*written.call.messages, reply, *Task(prompt[written.characters :]).messages]
+
+    def _refuse_placeholder(self, ids: Sequence[int]) -> None:
+        """Refuse a plain prompt with an image's token, since no image comes with it."""
+        if self._chat.has_placeholder(ids):
+            raise RequestError("prompt: it has the token of an image. Send images to chat/completions.")
 
 
 def text_after(chat: ChatFormat, before: TokenArray, ids: list[int], *, special: bool = False) -> str:

@@ -43,10 +43,11 @@ class PromptEncoder:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _encode_anew(self, text: str) -> TokenArray | Future[TokenArray]:
-        """Tokenize a short text at once, or queue a long one for the thread."""
+        """Tokenize a short text at once, or queue one that is long or has images for the thread."""
         # The tokenizer takes one text at a time, so beside the thread even a short one would block the loop.
         thread_is_idle = self._last_queued is None or self._last_queued.done()
-        if len(text) <= LONG_CHARACTERS and thread_is_idle:
+        is_quick = len(text) <= LONG_CHARACTERS and not self._chat.has_images(text)
+        if is_quick and thread_is_idle:
             return self._ids(text)
         self._last_queued = self._thread.submit(self._ids, text)
         return self._last_queued

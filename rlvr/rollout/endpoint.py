@@ -3,6 +3,7 @@
 Such a server gives no token ids, so its episodes can be evaluated but not trained on.
 """
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +13,9 @@ from typing import Any
 
 import openai
 
+from rlvr.content import images_in, with_urls
 from rlvr.errors import RunError, first_line
+from rlvr.images import Image
 from rlvr.rollout.completions import CompletionRequest
 from rlvr.rollout.config import EvalConfig
 from rlvr.rollout.protocol import Answer, ChatRequest, PolicyRequest, RequestError, to_openai
@@ -68,6 +71,8 @@ class Endpoint:
             raise RequestError("A prefilled reply cannot go to eval.url. Evaluate the model's own files.")
         messages = request.plain_messages()
         wire_messages: Any = [to_openai(message) for message in messages]
+        if images_in(messages):
+            wire_messages = await asyncio.to_thread(with_urls, wire_messages, Image.data_url)
 
         async def ask() -> Answer:
             start = time.time()

@@ -20,6 +20,7 @@ import xxhash
 from fastapi.responses import JSONResponse, Response
 from openai import AsyncOpenAI
 
+from rlvr.data.config import MAX_IMAGE_PIXELS
 from rlvr.engines.base import Route
 from rlvr.errors import first_line
 from rlvr.rollout.anthropic import error_body, make_message, message_events
@@ -29,6 +30,7 @@ from rlvr.rollout.completions import CompletionRequest, completion_events, compl
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.ignored import IgnoredFields
 from rlvr.rollout.protocol import Answer, ChatRequest, RequestError, chat_events, chat_response
+from rlvr.rollout.request_images import ImageSources, RequestImages, may_have_images
 from rlvr.rollout.responses import ResponsesRequest, make_response, response_events
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession, Sampling, tightest_limit
 
@@ -45,7 +47,9 @@ Ask = Callable[[ChatRequest | CompletionRequest], Awaitable[list[Answer]]]
 """Has the policy answer a request, and records the calls."""
 ApiReply = dict[str, Any] | Iterator[str]
 """A JSON body, or the events of a stream."""
-Api = Callable[[EpisodeSession, bytes, Ask], Awaitable[ApiReply]]
+Body = bytes | dict[str, Any]
+"""A request as JSON text or, once its images have been taken out, as its fields."""
+Api = Callable[[EpisodeSession, Body, Ask], Awaitable[ApiReply]]
 """Serves one route: it reads a request's body, asks the policy, and writes the reply."""
 
 
@@ -89,13 +93,16 @@ class Gateway:
     the gateway hands out reach the same routes in process, without a socket or a proxy.
     """
 
-    def __init__(self, backend: Backend, config: RolloutConfig) -> None:
+    def __init__(
+        self, backend: Backend, config: RolloutConfig, max_image_pixels: int = MAX_IMAGE_PIXELS
+    ) -> None:
         self._backend = backend
         self._config = config
         self._sessions: dict[str, EpisodeSession] = {}
         """The open sessions, by the token in their URL."""
         self._meter = LoopMeter()
         self._ignored = IgnoredFields()
+        self._image_sources = ImageSources(config.image_sources, max_image_pixels)
 
         self._wakes = asyncio.Semaphore(WAKES_AT_ONCE)
         self._in_flight = 0
@@ -155,7 +162,9 @@ class Gateway:
         """
         token = secrets.token_urlsafe(16)
         make_client = partial(self._client.with_options, base_url=f"{self._url}/episodes/{token}/v1")
-        session = EpisodeSession(make_client, seed, sampling, route or Route(), self._config, self._meter)
+        images = RequestImages(self._image_sources, partial(self._ignored.check, sampling=sampling))
+        route = route or Route()
+        session = EpisodeSession(make_client, seed, sampling, route, self._config, self._meter, images)
         self._sessions[token] = session
         session.release_engine = self._backend.expect(first=True)
         try:
@@ -174,7 +183,7 @@ class Gateway:
             body = await _read_body(http)
             with session.clock.paused():
                 ask = partial(self._answer_and_record, session, http, xxhash.xxh3_128_digest(body))
-                reply = await api(session, body, ask)
+                reply = await api(session, await _with_short_images(session, body), ask)
                 if session.has_thread:
                     async with self._wakes:
                         await asyncio.sleep(0)
@@ -227,7 +236,7 @@ class Gateway:
             session.release_engine = self._backend.expect(first=False)
         return answers
 
-    async def _count_tokens_api(self, session: EpisodeSession, body: bytes, _: Ask) -> ApiReply:
+    async def _count_tokens_api(self, session: EpisodeSession, body: Body, _: Ask) -> ApiReply:
         """Count the tokens of a request to Anthropic's Messages API. That is no call."""
         request = session.anthropic_reader.read(body).as_chat(session.reader)
         self._ignored.check(request.unread(), session.sampling)
@@ -281,14 +290,22 @@ async def _read_body(http: fastapi.Request) -> bytes:
     return bytes(body)
 
 
-async def _chat_api(session: EpisodeSession, body: bytes, ask: Ask) -> ApiReply:
+async def _with_short_images(session: EpisodeSession, body: bytes) -> Body:
+    """Load a request's images. A failure of ours, such as a full disk, stops the run."""
+    if not may_have_images(body):
+        return body
+    with _failure_ends(session):
+        return await session.images.shortened(body)
+
+
+async def _chat_api(session: EpisodeSession, body: Body, ask: Ask) -> ApiReply:
     """Answer a request to the Chat Completions API."""
     request = session.reader.read(body)
     response = chat_response(await ask(request), request)
     return chat_events(response, request) if request.stream else response
 
 
-async def _responses_api(session: EpisodeSession, body: bytes, ask: Ask) -> ApiReply:
+async def _responses_api(session: EpisodeSession, body: Body, ask: Ask) -> ApiReply:
     """Answer a request to the Responses API."""
     request = ResponsesRequest.parse(body)
     items = request.items(session.responses)
@@ -298,14 +315,14 @@ async def _responses_api(session: EpisodeSession, body: bytes, ask: Ask) -> ApiR
     return response_events(response) if request.stream else response
 
 
-async def _completions_api(session: EpisodeSession, body: bytes, ask: Ask) -> ApiReply:
+async def _completions_api(session: EpisodeSession, body: Body, ask: Ask) -> ApiReply:
     """Answer a request to the Completions API."""
     request = CompletionRequest.parse(body)
     response = completion_response(await ask(request), request)
     return completion_events(response, request) if request.stream else response
 
 
-async def _messages_api(session: EpisodeSession, body: bytes, ask: Ask) -> ApiReply:
+async def _messages_api(session: EpisodeSession, body: Body, ask: Ask) -> ApiReply:
     """Answer a request to Anthropic's Messages API."""
     request = session.anthropic_reader.read(body)
     (answer,) = await ask(request.as_chat(session.reader))

@@ -138,7 +138,7 @@ class History:
         nodes = []
         key = ""
         for message in messages:
-            place = (key, message["role"], message["content"])
+            place = (key, message["role"], str(message["content"]))
             node = self._nodes.get(place)
             if node is None or node.given != message:
                 node = _Node(message, _key_after(key, message))
@@ -193,4 +193,5 @@ def _key_after(key: str, message: Message) -> str:
     if message["role"] == "system":
         return key
     calls = [call["function"] for call in message.get("tool_calls", [])]
-    return digest(key, message["role"], message["content"].strip(), calls)
+    content = message["content"]  # An image's part has its hash.
+    return digest(key, message["role"], content.strip() if isinstance(content, str) else content, calls)

@@ -49,6 +49,7 @@ NO_EFFECT: dict[str, list[Any]] = {
     "thinking.type": ["enabled", "adaptive"],
     "tools.strict": [False],
     "tools.defer_loading": [False],
+    "image_url.detail": ["auto"],
 }
 """The values with which a field asks for what the gateway does anyway."""
 
@@ -68,6 +69,7 @@ REASONS = {
     "seed": "each call's seed follows from the run's",
     "top_logprobs": "only the sampled tokens' log-probabilities are known",
     "tools.strict": "no token is constrained, so a call may not fit its schema",
+    "image_url.detail": "model.processor_args decides how large an image is",
     "functions": "offer them as `tools`",
     "chat_template_kwargs": "set model.template_args instead",
     "reasoning": _THINKING,

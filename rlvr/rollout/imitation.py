@@ -11,8 +11,10 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from rlvr.content import text_of
 from rlvr.data.demonstrations import is_trained
 from rlvr.errors import RunError, first_line
+from rlvr.image_files import ImageError
 from rlvr.models.chat import ChatFormat
 from rlvr.models.markup import HERMES, THINK_TAGS
 from rlvr.rollout.tokenized import Tokenized
@@ -38,6 +40,7 @@ def imitate(chat: ChatFormat, task: Task, group: int = 0) -> Iterator[Sample]:
                 advantages=[conversation.get("label", 1.0)] * len(reply_ids),
                 group=group,
                 episode=conversation.get("side", 0),
+                images=chat.placed_images(prompt.text, prompt.ids),
             )
 
 
@@ -49,7 +52,8 @@ def whole_answers(chat: ChatFormat, pad: int | None, task: Task, group: int = 0)
     """
     last_by_side = {conversation["side"]: conversation for conversation in task.reference}
     for side, conversation in last_by_side.items():
-        ids = chat.render(conversation["messages"], conversation["tools"], add_generation_prompt=False)
+        text = chat.text(conversation["messages"], conversation["tools"], add_generation_prompt=False)
+        ids = chat.ids(text)
         while ids[-1] == pad:  # transformers' classifiers read the last token that is no padding.
             ids.pop()
         yield Sample(
@@ -59,6 +63,7 @@ def whole_answers(chat: ChatFormat, pad: int | None, task: Task, group: int = 0)
             advantages=[conversation["label"]],
             group=group,
             episode=side,
+            images=chat.placed_images(text, ids),
         )
 
 
@@ -76,7 +81,8 @@ def fits(chat: ChatFormat, limit: int, task: Task) -> bool:
         with _explain_template_errors(messages):
             text = chat.text(messages, conversation["tools"], add_generation_prompt=False)
         # The JSON allows for thinking that is trained, but that the template leaves out of its text.
-        most_bytes = max(most_bytes, len(text.encode()) + len(json.dumps(messages)))
+        size = len(text.encode()) + len(json.dumps(messages)) + chat.image_tokens(messages)
+        most_bytes = max(most_bytes, size)
 
     if most_bytes <= limit:  # A token has at least one byte, so a short task needs no tokenizing.
         return True
@@ -88,9 +94,11 @@ def _explain_template_errors(messages: list[Message]) -> Iterator[None]:
     """Turn an error of the chat template into one that names the conversation."""
     try:
         yield
+    except ImageError:
+        raise
     except Exception as error:
         raise RunError(
-            f"The chat template cannot render the conversation {messages[0]['content'][:60]!r} "
+            f"The chat template cannot render the conversation {text_of(messages[0]['content'])[:60]!r} "
             f"({first_line(error)}). Mend it, or set model.chat_template."
         ) from error
 

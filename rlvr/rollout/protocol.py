@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions API, translated to and from the plain messages that chat templates take.
 
-A plain message has its content as one string, and the arguments of its tool calls as objects. On the wire,
-content may be null or a list of parts, and arguments are JSON text.
+A plain message has its content as one string, unless it has images, and the arguments of its tool calls as
+objects. On the wire, content may be null or a list of parts, and arguments are JSON text.
 """
 
 import json
@@ -17,6 +17,8 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PrivateAttr, ValidationError
 from pydantic_core import from_json
 
+from rlvr.content import content_of, url_of
+from rlvr.images import ImageUrl
 from rlvr.types import Call, Message, Tool, tool_call
 
 MAX_CHOICES = 128
@@ -71,15 +73,25 @@ def unread_in(name: str, parts: Sequence[Fields | None]) -> dict[str, Any]:
 
 
 def _join_parts(content: Any) -> Any:
-    """Make one string of a message's content, and refuse parts that are not text, such as images."""
+    """Join the texts of a content, and refuse any other part but an image that the gateway has loaded."""
     if not isinstance(content, list):
+        if content and not isinstance(content, str):
+            raise ValueError("give a text or a list of parts")
         return content or ""
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("the policy reads only text")
-    return "".join(part["text"] for part in content)
+
+    pieces = []
+    for part in content:
+        if isinstance(url_of(part), ImageUrl):
+            pieces.append(url_of(part).image)
+        elif isinstance(part, dict) and isinstance(part.get("text"), str):
+            pieces.append(part["text"])
+        else:
+            raise ValueError("the policy reads only text and images")
+    return content_of(pieces)
 
 
 Text = Annotated[str, BeforeValidator(_join_parts)]
+_Content = Annotated[Any, BeforeValidator(_join_parts)]
 
 
 class _Function(BaseModel, extra="allow"):
@@ -105,7 +117,7 @@ class _Message(Fields):
     """One message of a request."""
 
     role: str
-    content: Text = ""
+    content: _Content = ""
     reasoning_content: Text = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[_FunctionWrapper] | None = None
     tool_call_id: str | None = None
@@ -278,10 +290,10 @@ class RequestReader(Generic[C]):
         self._last_raw_messages: list[Any] = []
         """The last request's messages, as JSON gave them."""
 
-    def read(self, body: bytes) -> C:
+    def read(self, body: bytes | dict[str, Any]) -> C:
         """Return what `parse` would."""
         try:
-            fields = from_json(body)
+            fields = from_json(body) if isinstance(body, bytes) else body
         except ValueError:
             fields = None
         if not isinstance(fields, dict) or not isinstance(fields.get("messages"), list):
@@ -311,6 +323,8 @@ class RequestReader(Generic[C]):
 def _to_plain(message: _Message, earlier: list[Message]) -> Message:
     """Write one message as chat templates expect it, given the plain messages before it."""
     role = "system" if message.role == "developer" else message.role
+    if role in ("system", "assistant") and not isinstance(message.content, str):
+        raise RequestError(f"Images go in user and tool messages, not {role}.", "invalid_image")
     plain: Message = {"role": role, "content": message.content}
     if message.reasoning_content:
         plain["reasoning_content"] = message.reasoning_content

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, translated to and from chat completions. It covers text and function tools."""
+"""OpenAI's Responses API, translated to and from chat completions. It covers text, images and tools."""
 
 import json
 import secrets

@@ -12,9 +12,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 from weakref import WeakKeyDictionary
 
+from rlvr.content import joined
 from rlvr.engines.base import NOTHING, Completion, Engine, Request, Route
 from rlvr.errors import first_line
 from rlvr.experts import NO_EXPERTS, RoutedExperts
+from rlvr.image_files import ImageError
+from rlvr.images import PlacedImage
 from rlvr.models.chat import ChatFormat
 from rlvr.rollout.completions import CompletionRequest
 from rlvr.rollout.continuations import TextEncoder, text_after
@@ -104,7 +107,8 @@ class Sampler:
         # Before anything is awaited, so that parallel calls are numbered as they came.
         seeds = session.take_seeds(request.calls)
         rendered = await self._encode(session, request)
-        requests = [self._engine_request(session, rendered.ids, seed, max_tokens) for seed in seeds]
+        images = self._chat.placed_images(rendered.prompt.text, rendered.ids)
+        requests = [self._engine_request(session, rendered.ids, seed, max_tokens, images) for seed in seeds]
         all_sampled = await self._sample(session, requests, request.stops, start)
         return [self._read(session, request, rendered, sampled) for sampled in all_sampled]
 
@@ -170,7 +174,9 @@ class Sampler:
         whole_text = chat.tagged(chat.opened(new_ids) + text)
         call = self._call(request, sampled, prompt.messages, whole_text, reply, prompt.tools)
         rendered_ids = prompt.known_ids + new_ids
-        session.history.add(prompt, rendered_ids, call, shown_whole=not sampled.stop and not too_many_calls)
+        # A server would take a sampled placeholder for the place of a later turn's image.
+        shown_whole = not sampled.stop and not too_many_calls and not chat.has_placeholder(shown_ids)
+        session.history.add(prompt, rendered_ids, call, shown_whole=shown_whole)
         session.continuations.add(prompt.text, text, self._without_stop(call)[len(rendered_ids) :], call)
 
         message = rendered.prefill.rest_of(reply) if rendered.prefill else reply
@@ -200,6 +206,7 @@ class Sampler:
             agent=calling_agent.get() or request.model,
             start=sampled.start,
             end=time.time(),
+            images=sampled.request.images,
         )
         keep_experts(call, sampled.experts)
         return call
@@ -229,6 +236,8 @@ class Sampler:
         try:
             prompt = session.history.prompt(self._chat, messages, request.schemas)
             start = prefill.text(self._chat) if prefill else ""
+        except ImageError as error:
+            raise RequestError(str(error), "invalid_image") from error
         except Exception as error:
             raise RequestError(f"The chat template refused the messages ({first_line(error)}).") from error
 
@@ -237,7 +246,10 @@ class Sampler:
             raise RequestError("tool_choice and a prefill would both start the reply. Send only one of them.")
         start += forced_call
 
-        new_ids = await self._encoder.new_ids(prompt)
+        try:
+            new_ids = await self._encoder.new_ids(prompt)
+        except ImageError as error:
+            raise RequestError(str(error), "invalid_image") from error
         written = session.continuations.find(prompt.text, start) if prefill else None
         return _Rendered(prompt, new_ids, prefill, await self._text_encoder.ids(start, written))
 
@@ -252,7 +264,12 @@ class Sampler:
         return opening + choice.function.name
 
     def _engine_request(
-        self, session: EpisodeSession, prompt_ids: TokenArray, seed: int, max_tokens: int | None
+        self,
+        session: EpisodeSession,
+        prompt_ids: TokenArray,
+        seed: int,
+        max_tokens: int | None,
+        images: tuple[PlacedImage, ...] = (),
     ) -> Request:
         """Return what to ask the engine for, or end the episode if its prompt is too long."""
         chat = self._chat
@@ -276,6 +293,7 @@ class Sampler:
             route=session.route,
             top_p=session.sampling.top_p,
             experts_from=experts_from,
+            images=images,
         )
 
     async def _sample(
@@ -351,5 +369,6 @@ def _with_response_format(request: ChatRequest) -> list[Message]:
         instruction += f" It must follow this schema:\n{json.dumps(schema, ensure_ascii=False)}"
 
     first = messages[0]  # Later requests share it, so it is copied.
-    messages[0] = first | {"content": f"{first['content']}\n\n{instruction}".lstrip()}
+    content = joined([first["content"], instruction], "\n\n")
+    messages[0] = first | {"content": content.lstrip() if isinstance(content, str) else content}
     return messages

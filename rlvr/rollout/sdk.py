@@ -4,10 +4,13 @@ import sys
 from typing import Any
 
 import agents
+from agents.models.chatcmpl_converter import Converter
 from agents.run_config import CallModelData, ModelInputData, ToolErrorFormatterArgs
 from agents.tracing.provider import DefaultTraceProvider
 
+from rlvr.content import is_image_object
 from rlvr.errors import first_line
+from rlvr.images import Image
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession, calling_agent
 from rlvr.types import Task
 
@@ -17,6 +20,34 @@ POLICY_MISTAKES = (agents.ModelBehaviorError, agents.MaxTurnsExceeded)
 # By default the SDK sends traces to OpenAI, wherever the model is. A new provider has no exporter.
 agents.set_trace_provider(DefaultTraceProvider())
 agents.set_tracing_disabled(True)
+
+_items_to_messages = Converter.items_to_messages
+_tool_call_output_item = agents.ItemHelpers.tool_call_output_item
+
+
+def _keeping_tool_images(*arguments: Any, **options: Any) -> Any:
+    """Keep the images of tools' results. The SDK drops them, since OpenAI's chat completions take none."""
+    if "/episodes/" in (options.get("base_url") or ""):
+        options["preserve_tool_output_all_content"] = True
+    return _items_to_messages(*arguments, **options)
+
+
+def _taking_image_objects(tool_call: Any, output: Any, **options: Any) -> Any:
+    """Let a tool return an image, or `[image, "text"]`. The SDK would show the policy its `repr`."""
+    pieces = output if isinstance(output, list | tuple) else [output]
+    if any(map(is_image_object, pieces)):
+        output = [
+            agents.ToolOutputImage(image_url=Image.of(piece).data_url())
+            if is_image_object(piece)
+            else agents.ToolOutputText(text=str(piece))
+            for piece in pieces
+        ]
+    return _tool_call_output_item(tool_call, output, **options)
+
+
+# The SDK has no setting for either.
+Converter.items_to_messages = staticmethod(_keeping_tool_images)  # pyright: ignore[reportAttributeAccessIssue]
+agents.ItemHelpers.tool_call_output_item = staticmethod(_taking_image_objects)  # pyright: ignore[reportAttributeAccessIssue]
 
 
 async def run_sdk_agent(agent: agents.Agent, task: Task, session: EpisodeSession) -> str:

@@ -18,6 +18,7 @@ from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.continuations import Continuations
 from rlvr.rollout.history import History
 from rlvr.rollout.protocol import Answer, ChatRequest, RequestReader, to_openai
+from rlvr.rollout.request_images import RequestImages
 from rlvr.types import Call, Message, Outcome, Tool, arrays_of, derive_seed
 
 calling_agent = ContextVar("calling_agent", default="")
@@ -59,6 +60,7 @@ class EpisodeSession:
         route: Route,
         config: RolloutConfig,
         meter: LoopMeter,
+        images: RequestImages,
     ) -> None:
         self._make_client = make_client
         self._config = config
@@ -68,6 +70,7 @@ class EpisodeSession:
 
         self.calls: list[Call] = []
         """The calls whose replies reached the agent. The episode shares this list."""
+        self.images = images
         self.reader = RequestReader(ChatRequest)
         self.anthropic_reader = RequestReader(MessagesRequest)
         self.history = History()

@@ -12,6 +12,7 @@ from rlvr.errors import RunError
 FREE = re.compile(
     r"(run|compute|requeue|user|sweep|dry_run|checkpoint|eval|device|precision|grading|tracking"
     r"|judge\.(?!model|revision|max_|extra_body)\w+|sandbox\.(kind|binds)"
+    r"|data\.max_image_pixels|rollout\.image_sources"
     r"|models\.teacher\.(?!name|revision)\w+"
     r"|rollout\.(engine|embedded|vllm|colocate|replicas?|max_logprob_gap)"
     r"|train\.(steps|micro_batch_tokens|gradient_checkpointing|compile|cpu_offload|parallel|backend))(\..*)?"

@@ -64,6 +64,7 @@ def _trajectory(replies: list[Sample], side: int) -> Trajectory:
             logprobs=list(reply.logprobs),
             versions=[0] * len(reply.sampled_ids),
             truncated=False,
+            images=reply.images,
         )
         for reply in replies
     ]

@@ -99,6 +99,7 @@ def make_engine(
         gpu_share,
         returns_experts=config.replays_routers,
         kept=jobs.kept,
+        vision=plan.model.vision,
     )
     colocated = servers.colocated(rollout.vllm) if rollout.colocate else []
     replicas = _replicas(servers, rollout, plan, jobs.children)
@@ -144,6 +145,7 @@ def make_judge(plan: Plan, hardware: Hardware, jobs: ServerJobs) -> ServedJudge 
             name="The judge's vLLM",
             kind="judge",
             kept=jobs.kept,
+            vision=model.vision,
         )
         policy_replica_gpus = rollout.replicas * rollout.replica_vllm.tensor_parallel
         replicas = _replicas(servers, judge, plan, jobs.children, skip_gpus=policy_replica_gpus)
@@ -171,6 +173,7 @@ def make_teacher(plan: Plan, hardware: Hardware, jobs: ServerJobs, max_length: i
         name="The teacher's vLLM",
         kind="teacher",
         kept=jobs.kept,
+        vision=plan.model.vision,  # It is given the policy's tokens for each image.
     )
     replicas = _replicas(servers, teacher, plan, jobs.children, skip_gpus=gpus_of_others)
     pool = Pool(replicas, frozen=True, patience=teacher.wait_minutes * 60)

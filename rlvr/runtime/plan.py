@@ -20,6 +20,7 @@ from rlvr.config.template import Template, shipped
 from rlvr.data.splits import Splits, load_splits
 from rlvr.errors import RunError
 from rlvr.models.fetch import ModelFiles, model_identity, pinned_commit
+from rlvr.models.vision_families import why_no_images
 from rlvr.rewards.grader import Grader
 from rlvr.rewards.judge.fetch import fetch_judge
 from rlvr.runs.checkpoints import Checkpoints, saved_steps, seed_random
@@ -109,6 +110,7 @@ class Plan:
 
         model = find_model(config, pinned_commit(known, "revision"))
         _check_context(config, model)
+        _check_sees_images(config, model, [splits, *stage_splits.values()])
         if config.replays_routers:
             check_replayable(model)
         judge = _find_judge(config, grader, known)
@@ -209,7 +211,7 @@ def load_data(config: Config, template: Template, grader: Grader) -> tuple[Split
     for index, stage in enumerate(stages):
         source = digest(stage.data.train)
         if source not in by_source:
-            by_source[source] = splits.trained_on(f"stages.{index}.data.train", stage.data.train, package)
+            by_source[source] = splits.trained_on(f"stages.{index}.data.train", stage.data, package)
         if by_source[source] is not splits:
             stage_splits[index] = by_source[source]
 
@@ -247,6 +249,19 @@ def _check_context(config: Config, model: ModelFiles) -> None:
             f"rollout.max_new_tokens={longest_reply} leaves no room for a prompt "
             f"in the model's context of {model.context} tokens. Lower it."
         )
+
+
+def _check_sees_images(config: Config, model: ModelFiles, all_splits: list[Splits]) -> None:
+    """Refuse tasks with images for a model that reads only text."""
+    if model.vision or config.eval.url:
+        return
+    for splits in all_splits:
+        place = splits.everything.place_of_image()
+        if place:
+            raise RunError(
+                f"{place}: the row has an image, but {why_no_images(model.family)} "
+                "To leave the images out, give the source columns={images: null}."
+            )
 
 
 def _find_judge(

@@ -69,7 +69,7 @@ class RolloutWorker:
         if self.teacher:
             self.engines.append(self.teacher.pool)
 
-        self.gateway = Gateway(self._backend, config.rollout)
+        self.gateway = Gateway(self._backend, config.rollout, config.data.max_image_pixels)
         self.collector = Collector(self.gateway, functions.agent, self._grader)
 
     async def start(self, stack: AsyncExitStack) -> None:

@@ -15,6 +15,7 @@ from rlvr.engines.config import TeacherConfig
 from rlvr.engines.pool import Pool
 from rlvr.engines.scoring import ScoreRequest, TokenScores
 from rlvr.errors import TransientError
+from rlvr.models.image_keys import keyed
 from rlvr.training.packing import group_by_leaf
 from rlvr.types import Call, Group, Progress, arrays_of
 
@@ -89,13 +90,18 @@ class ServedTeacher:
         """Start requests for those of a group's calls that have none, or one for too few tokens."""
         calls = [call for call in group if not self._is_requested(call)]
         arrays = [arrays_of(call) for call in calls]
-        sequences = [each.prompt_ids + each.sampled_ids for each in arrays]
+        sequences = [
+            keyed(each.prompt_ids, call.images) + each.sampled_ids
+            for each, call in zip(arrays, calls, strict=True)
+        ]
         route = Route()  # One server gets the whole group, so that it computes the prompt once.
 
         for conversation in group_by_leaf(sequences):
             first = min(len(arrays[index].prompt_ids) for index in conversation)
-            longest = sequences[conversation[-1]]
-            request = asyncio.create_task(self._score(ScoreRequest(longest, first, self._top_k, route)))
+            longest = conversation[-1]
+            ids = arrays[longest].prompt_ids + arrays[longest].sampled_ids
+            wanted = ScoreRequest(ids, first, self._top_k, route, calls[longest].images)
+            request = asyncio.create_task(self._score(wanted))
             self._requests.add(request)
             request.add_done_callback(self._forget)
 

@@ -13,7 +13,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from rlvr.content import with_urls
+from rlvr.data.stored_images import store_images, stored_path
 from rlvr.errors import RunError
+from rlvr.images import Image
 from rlvr.models.chat import ChatFormat
 from rlvr.rollout.evaluation import Evaluation, evaluations
 from rlvr.rollout.survey import survey
@@ -204,8 +207,9 @@ class StandaloneEval:
             if rate is not None and low <= rate <= high:
                 task = group.task
                 metadata = task.metadata | {"pass_rate": rate}
-                row = {"prompt": task.prompt, "reference": task.reference, "metadata": metadata}
-                lines.append(json.dumps(row, default=str) + "\n")
+                prompt = with_urls(task.messages, self._as_text) if task.images else task.prompt
+                row = {"prompt": prompt, "reference": task.reference, "metadata": metadata}
+                lines.append(json.dumps(row, default=self._as_text) + "\n")
 
         directory = self._plan.directory
         write_text(directory.own / "kept.jsonl", "".join(lines))
@@ -213,3 +217,11 @@ class StandaloneEval:
         log.info(f"{len(lines)} of {len(groups)} tasks have a pass rate from {low:g} to {high:g}: {path}")
         if self._plan.config.eval.split != "train":
             log.warning("Those are evaluation tasks. To filter tasks for training, set eval.split=train.")
+
+    def _as_text(self, value: object) -> str:
+        """Write a value that JSON cannot hold. An image's path is absolute, so `kept.jsonl` may be moved."""
+        if not isinstance(value, Image):
+            return str(value)
+        directory = self._plan.directory
+        store_images(directory.own, [value])
+        return str(stored_path(directory.path.absolute(), value.url))

@@ -10,8 +10,11 @@ import numpy as np
 import orjson
 from isal import igzip
 
+from rlvr.content import images_in
 from rlvr.data.stored_calls import shortened
+from rlvr.data.stored_images import store_images
 from rlvr.errors import writing_to
+from rlvr.images import Image
 from rlvr.tokens import TokenArray
 from rlvr.tracking.stored_tasks import json_fallback, stored_task
 from rlvr.types import Call, Episode, Group, Metrics, arrays_of, derive_seed
@@ -83,6 +86,7 @@ class Records:
 
     def _line(self, header: dict[str, Any], group: Group) -> bytes:
         """Return a group as a line of JSON, which starts with the fields of `header`."""
+        store_images(self._folder, _images_of(group))  # First, so that no line refers to a missing file.
         fields = header | {"task_id": group.task.id} | vars(group)
         fields["task"] = stored_task(self._folder, group.task)
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
@@ -108,6 +112,17 @@ def is_sampled(step: int, task_id: str, rate: float) -> bool:
     Storing and uploading use this same draw, so the groups of a lower rate are among those of a higher one.
     """
     return derive_seed(step, task_id) < rate * SEED_RANGE
+
+
+def _images_of(group: Group) -> Iterator[Image]:
+    """Yield the images that the policy was shown in a group, some of them many times."""
+    yield from group.task.images
+    for episode in [*group.episodes, *filter(None, [group.greedy])]:
+        for call in episode.calls:
+            if len(arrays_of(call).prompt_ids):
+                yield from (placed.image for placed in call.images)
+            else:  # A call to `eval.url`.
+                yield from images_in(call.messages)
 
 
 def _gzip_members(lines: Iterable[bytes]) -> Iterator[bytes]:
@@ -150,5 +165,5 @@ def _encodable_fields(fields: dict[str, Any]) -> dict[str, Any]:
 def _fields_of(call: Call) -> dict[str, Any]:
     """Return what `vars` would, but with arrays in the place of lists."""
     arrays = arrays_of(call)._asdict()
-    names = [name for name in call.__dataclass_fields__ if name != "images" or call.images]
+    names = [name for name in call.__dataclass_fields__ if name != "images"]  # The messages have those.
     return {name: arrays[name] if name in arrays else getattr(call, name) for name in names}

@@ -1,20 +1,31 @@
 """Show an episode as the trainer would see it, for `rlvr try`."""
 
+import tempfile
 from collections.abc import Collection, Sequence
+from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rlvr.types import Call, Episode, Task, Turn
+from rlvr.content import images_in, text_of
+from rlvr.images import Image
+from rlvr.types import Call, Episode, Task, Turn, arrays_of
 
 if TYPE_CHECKING:
     from rlvr.models.chat import ChatFormat
 
 REFERENCE_CHARACTERS = 1000
+NAME_CHARACTERS = 8
 
 
 def transcript(
-    task: Task, episode: Episode, chat: "ChatFormat | None", agents: Collection[str] | None
+    task: Task,
+    episode: Episode,
+    chat: "ChatFormat | None",
+    agents: Collection[str] | None,
 ) -> str:
     """Return the text of each call's tokens, without those of an earlier call, and then the score.
+
+    Its images are written to a temporary folder, which is left for the user.
 
     Args:
         task: The episode's task.
@@ -23,23 +34,27 @@ def transcript(
         agents: The agents whose calls are trained on, or None for all.
     """
     lines = []
-    sequences: list[list[int]] = []
+    shown: set[Image] = set()
+    folder = cache(partial(tempfile.mkdtemp, prefix="rlvr-images-"))
     trained_tokens = 0
     for index, call in enumerate(episode.calls):
-        shared_tokens, earlier_number = _extended_call(call, sequences)
-        sequences.append(call.prompt_ids + call.sampled_ids)
+        shared_tokens, earlier_number = _extended_call(call, episode.calls[:index])
         heading = f"Call {index + 1}, by {call.agent}"
         if earlier_number:
             heading += f", goes on from call {earlier_number}"
         lines.append(heading)
 
         if chat:
-            context = chat.tokenizer.decode(call.prompt_ids[shared_tokens:])
+            context = _context(chat, call, shared_tokens)
             reply = chat.tokenizer.decode(call.sampled_ids)
         else:
-            context = call.messages[-1]["content"]
+            context = text_of(call.messages[-1]["content"])
             reply = call.text
         lines.append(_labelled("context", context))
+        for image in images_in(call.messages):
+            if image not in shown:
+                shown.add(image)
+                lines.append(_labelled("image", f"{_name(image)} is in {_saved(image, folder())}"))
 
         if chat and (agents is None or call.agent in agents):
             trained_tokens += len(call.sampled_ids)
@@ -56,13 +71,39 @@ def transcript(
     return "\n".join(lines)
 
 
-def _extended_call(call: Call, earlier_sequences: Sequence[list[int]]) -> tuple[int, int]:
+def _extended_call(call: Call, earlier_calls: Sequence[Call]) -> tuple[int, int]:
     """Return the length and number of the longest earlier call that starts this one's prompt, or zeros."""
     longest = (0, 0)
-    for number, ids in enumerate(earlier_sequences, start=1):
-        if ids and call.prompt_ids[: len(ids)] == ids:
+    for number, earlier in enumerate(earlier_calls, start=1):
+        arrays = arrays_of(earlier)
+        ids = arrays.prompt_ids + arrays.sampled_ids
+        has_same_images = call.images[: len(earlier.images)] == earlier.images
+        if ids and has_same_images and arrays_of(call).prompt_ids.starts_with(ids):
             longest = max(longest, (len(ids), number))
     return longest
+
+
+def _context(chat: "ChatFormat", call: Call, start: int) -> str:
+    """Decode a prompt from a token on, with a note in the place of each image's tokens."""
+    text = ""
+    for placed in call.images:
+        if placed.start >= start:
+            text += chat.tokenizer.decode(call.prompt_ids[start : placed.start])
+            text += f"[image {_name(placed.image)}, {placed.length} tokens]"
+            start = placed.stop
+    return text + chat.tokenizer.decode(call.prompt_ids[start:])
+
+
+def _name(image: Image) -> str:
+    """Name an image by the start of its hash, and its size."""
+    return f"{image.hash[:NAME_CHARACTERS]} of {image.width}x{image.height}"
+
+
+def _saved(image: Image, folder: str) -> Path:
+    """Write an image where the user can open it, since a terminal cannot show it."""
+    path = Path(folder, f"{image.hash[:NAME_CHARACTERS]}.png")
+    image.pil().save(path)
+    return path
 
 
 def _describe_turn(turn: Turn) -> str:

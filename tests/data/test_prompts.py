@@ -2,8 +2,6 @@
 
 import json
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 from rlvr.data.demonstrations import is_trained, trained_messages
@@ -116,11 +114,9 @@ def test_columns_that_add_nothing_change_nothing(read, warnings_log, form, row, 
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"question": "<image>Q", "images": [{"path": "3.png"}]}, "`images` holds images"),
-        ({"question": "Q", "Image": "figures/3.JPG"}, "`Image` holds images"),
         ({"question": "Q", "video_url": "https://example.org/3"}, "`video_url` holds"),
-        ({"prompt": [user("Q") | {"images": ["3.png"]}]}, "`images` holds images"),
-        ({"prompt": [user([{"type": "text", "text": "Q"}, {"type": "image_url"}])]}, "type 'image_url'"),
+        ({"prompt": [user("Q") | {"audio": ["3.wav"]}]}, "`audio` holds"),
+        ({"prompt": [user([{"type": "text", "text": "Q"}, {"type": "video"}])]}, "type 'video'"),
         ({"question": "Q", "history": "Had a cough."}, "`history` is no list of messages"),
         ({"question": "Q", "system": ["x + y = 3"]}, "`system` is not text"),
         ({"question": "Q", "context": {"x": 3}}, "`context` is neither text"),
@@ -131,14 +127,6 @@ def test_columns_that_add_nothing_change_nothing(read, warnings_log, form, row, 
 def test_what_cannot_be_used_is_refused_by_name(read, form, row, expected):
     with pytest.raises(RunError, match=f"line 1: .*{expected}"):
         read(row | ANSWERS[form], form)
-
-
-def test_images_in_verls_parquet_are_refused(tmp_path):
-    row = {"prompt": [user("<image>Sides?")], "reward_model": {"ground_truth": "3"}}
-    rows = [row | {"images": []}, row | {"images": [{"bytes": b"\x89PNG", "path": "3.png"}]}]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows")
-    with pytest.raises(RunError, match=r"row 2: .*`images` holds images"):
-        read_part("data.train", {"file": str(tmp_path / "rows")})
 
 
 def test_a_column_that_is_not_added_is_warned_of(read, warnings_log):

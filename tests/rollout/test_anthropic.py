@@ -275,13 +275,13 @@ def test_ignored_fields_are_named(tiny, warnings_log):
 
 
 def test_refusals_have_anthropics_shape(tiny):
-    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+    document = {"type": "document", "source": {"type": "base64", "data": ""}}
 
     async def work(claude):
         with_v1 = claude.with_options(base_url=f"{str(claude.base_url).rstrip('/')}/v1")
         errors = []
         for client, request in [
-            (claude, {"messages": [{"role": "user", "content": [picture]}]}),
+            (claude, {"messages": [{"role": "user", "content": [document]}]}),
             (claude, {"messages": HI, "tools": [{"type": "bash_20250124", "name": "bash"}]}),
             (with_v1, {"messages": HI}),
         ]:
@@ -291,8 +291,8 @@ def test_refusals_have_anthropics_shape(tiny):
             errors.append(refusal.value.body["error"])
         return errors
 
-    (image, tool, url), episode, _ = converse(tiny, [], work)
-    assert image["type"] == "invalid_request_error" and "reads only text" in image["message"]
+    (refusal, tool, url), episode, _ = converse(tiny, [], work)
+    assert refusal["type"] == "invalid_request_error" and "no block of type 'document'" in refusal["message"]
     assert "bash has no input_schema" in tool["message"]
     assert url["type"] == "not_found_error" and "without the /v1" in url["message"]
     assert not episode.calls

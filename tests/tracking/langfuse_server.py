@@ -73,6 +73,7 @@ class Project:
         self.scores = {}
         self.datasets = {}
         self.items = {}
+        self.media = {}
 
     def roots(self, name):
         return [s for s in self.spans if not s.parent and s.values[Key.TRACE_NAME] == name]
@@ -126,6 +127,26 @@ class Project:
         self.items[item["id"]] = checked(api.DatasetItem, item)
         return 200, item
 
+    def post_media(self, request):
+        wanted = strict_json(request.body)
+        media_id = wanted["sha256Hash"].replace("+", "-").replace("/", "_")[:22]
+        media = self.media.setdefault(media_id, wanted | {"owners": set()})
+        media["owners"].add(wanted.get("traceId") or wanted["datasetItemId"])
+        url = f"http://127.0.0.1:{request.server.server_port}/bucket/{media_id}"
+        answer = {"mediaId": media_id, "uploadUrl": None if "uploadedAt" in media else url}
+        return 200, checked(api.GetMediaUploadUrlResponse, answer)
+
+    def put_file(self, request):
+        media = self.media[request.name]
+        assert "authorization" not in request.headers and len(request.body) == media["contentLength"]
+        assert request.headers["x-amz-checksum-sha256"] == media["sha256Hash"]
+        media["file"] = request.body
+        return 200, {}
+
+    def patch_media(self, request):
+        self.media[request.name] |= strict_json(request.body)
+        return 200, {}
+
     def get_observations(self, request):
         assert len(request.path) < 8000
         query = dict(parse_qsl(urlsplit(request.path).query))
@@ -152,6 +173,9 @@ ROUTES = {
     ("POST", "v2/datasets"): Project.post_datasets,
     ("POST", "dataset-items"): Project.post_dataset_items,
     ("GET", "v2/observations"): Project.get_observations,
+    ("POST", "media"): Project.post_media,
+    ("PATCH", "media"): Project.patch_media,
+    ("PUT", "/bucket"): Project.put_file,
 }
 
 
@@ -159,8 +183,13 @@ class Handler(BaseHTTPRequestHandler):
     def handle_request(self):
         server = self.server
         self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        route = ROUTES[self.command, urlsplit(self.path).path.removeprefix("/api/public/")]
-        public, secret = base64.b64decode(self.headers["authorization"].split()[1]).decode().split(":")
+        path = urlsplit(self.path).path.removeprefix("/api/public/")
+        if self.command in ("PATCH", "PUT"):
+            path, _, self.name = path.rpartition("/")
+        route = ROUTES[self.command, path]
+        public, secret = "pk-one", "sk-secret"  # The bucket's URLs are signed.
+        if path != "/bucket":
+            public, secret = base64.b64decode(self.headers["authorization"].split()[1]).decode().split(":")
         server.requests[route.__name__] += 1
         if secret != "sk-secret":
             answer = 401, {"message": "Invalid credentials"}
@@ -179,7 +208,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    do_GET = do_POST = do_DELETE = handle_request
+    do_GET = do_POST = do_DELETE = do_PATCH = do_PUT = handle_request
 
     def log_message(self, *_):
         pass

@@ -1,13 +1,16 @@
 """A judge behind an OpenAI-compatible URL."""
 
+import asyncio
 import re
 from typing import Any
 
 import openai
 
+from rlvr.content import images_in, with_urls
+from rlvr.images import Image
 from rlvr.rewards.base import UnusableError
 from rlvr.rewards.config import JudgeConfig
-from rlvr.rewards.judge.prompt import JudgePrompt, PromptTooLongError, Verdict
+from rlvr.rewards.judge.prompt import WITHOUT_IMAGES, JudgePrompt, PromptTooLongError, Verdict
 from rlvr.utils.hosted import BAD_REQUEST, HostedModel, complaint
 
 # Servers share no error code for a prompt that is too long, so it is told by their words.
@@ -58,11 +61,15 @@ class RemoteJudge:
         """Make the request, without the options that this server turns out not to take."""
         config = self._config
         options = {name: value for name, value in options.items() if name not in self._unsupported_options}
+        messages = prompt.messages
+        has_images = bool(images_in(messages))
+        if has_images:
+            messages = await asyncio.to_thread(with_urls, messages, Image.data_url)
         try:
             return await self._server.chat(
                 config.max_new_tokens,
                 model=config.model or "",
-                messages=prompt.messages,
+                messages=messages,
                 extra_body=config.extra_body,
                 **options,
             )
@@ -75,6 +82,11 @@ class RemoteJudge:
             # A complaint about `json_schema` is one about the option that holds it.
             named = complaint(error).replace("json_schema", "response_format")
             rejected = {name for name in options if name in named}
+            if not rejected and has_images:
+                reason = self._server.reason(error)
+                raise ValueError(
+                    f"judge.url refused a request with images ({reason}). {WITHOUT_IMAGES}"
+                ) from error
             if not rejected:
                 raise ValueError(f"judge.url refused the request ({self._server.reason(error)})") from error
             self._unsupported_options |= rejected

@@ -1,16 +1,18 @@
 """A judge on one of our engines. It always reaches a verdict: if its reply has none, one is forced."""
 
+import asyncio
 import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from rlvr.content import images_in
 from rlvr.engines.base import Completion, Engine, Request
-from rlvr.errors import TransientError, renamed
+from rlvr.errors import RunError, TransientError, renamed
 from rlvr.models.chat import ChatFormat
 from rlvr.models.fetch import ModelFiles
 from rlvr.rewards.config import JUDGE_KEYS, JudgeConfig
-from rlvr.rewards.judge.prompt import JudgePrompt, PromptTooLongError, Verdict
+from rlvr.rewards.judge.prompt import WITHOUT_IMAGES, JudgePrompt, PromptTooLongError, Verdict
 
 PREFILL = '{"explanation": "'
 """The start of the judge's reply, which we write for it."""
@@ -40,14 +42,23 @@ class ServedJudge:
     async def decide(self, prompt: JudgePrompt) -> Verdict:
         """Return the model's verdict, forcing one if its reply has none."""
         chat = self._chat
-        prompt_ids = chat.render(prompt.messages, enable_thinking=False) + chat.encode(PREFILL)
+        has_images = bool(images_in(prompt.messages))
+        if has_images and not chat.images:
+            raise RunError(f"judge.model: {chat.name} is given no images. {WITHOUT_IMAGES}")
+        text = chat.text(prompt.messages, enable_thinking=False)
+        # An image of a new size takes the processor some time.
+        prompt_ids = await asyncio.to_thread(chat.ids, text) if has_images else chat.ids(text)
+        prompt_ids += chat.encode(PREFILL)
         room = chat.max_prompt_tokens - VERDICT_TOKENS
         if len(prompt_ids) > room:
             raise PromptTooLongError(
                 f"the judge's prompt has {len(prompt_ids)} tokens, and judge.max_prompt_tokens leaves {room}"
             )
 
-        request = Request(prompt_ids, chat.max_new_tokens, temperature=0.0, seed=0, stop_ids=chat.stop_ids)
+        images = chat.placed_images(text, prompt_ids)
+        request = Request(
+            prompt_ids, chat.max_new_tokens, temperature=0.0, seed=0, stop_ids=chat.stop_ids, images=images
+        )
         completion = await self._generate(request)
         reply_ids = [token for token in completion.ids if token not in chat.stop_ids]
 

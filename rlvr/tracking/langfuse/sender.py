@@ -13,6 +13,7 @@ from rlvr.errors import RunError
 from rlvr.runs.directory import RunDirectory
 from rlvr.tracking.config import TrackingConfig
 from rlvr.tracking.langfuse.ledger import Entry, Ledger
+from rlvr.tracking.langfuse.media import Media, MediaFile
 from rlvr.tracking.langfuse.server import QUOTED_CHARACTERS, SPAN_BYTES, Server, batches
 from rlvr.tracking.langfuse.spans import Trace, fitted
 from rlvr.tracking.langfuse.traces import Record, add_episode, add_step
@@ -63,6 +64,7 @@ class _Upload:
         self._folder = directory.path
         self._sample_rate = sample_rate
         self._server = server
+        self._media = Media(directory.path, server.api)
         self._session_id = upload_id(directory)
         self._config = directory.stored_config()
 
@@ -177,8 +179,21 @@ class _Upload:
             if experiment:
                 trace.shared |= experiment
                 trace.shared[Key.EXPERIMENT_ITEM_ROOT_OBSERVATION_ID] = trace.span_id(0)
-            add_episode(trace, group, number, model)
+            add_episode(trace, self._with_media(group, number, trace), number, model)
             yield trace
+
+    def _with_media(self, group: Record, number: int, trace: Trace) -> Record:
+        """Copy a group so that one episode refers to its images as Langfuse does. Its trace is told which."""
+
+        def referenced(holder: Record, key: str) -> Record:
+            return holder | {key: self._media.referenced(holder.get(key), trace.media)}
+
+        episodes = list(group["episodes"])
+        episodes[number] = episodes[number] | {
+            kind: [referenced(call, "messages") for call in episodes[number].get(kind, [])]
+            for kind in ("calls", "judge_calls")
+        }
+        return group | {"task": referenced(group["task"], "prompt"), "episodes": episodes}
 
     def _experiment(self, group: Record) -> dict[str, str]:
         """Put an evaluated task in its data set, and return the attributes that link an episode to it."""
@@ -189,10 +204,13 @@ class _Upload:
         task = group["task"]
         item_id = digest(dataset, group["task_id"], task.get("reference"))[:32]
         if item_id not in self.ledger.sent:
+            files: set[MediaFile] = set()
+            prompt = self._media.referenced(task.get("prompt"), files)
+            self._media.upload(files, dataset_id=self._dataset_ids[dataset], dataset_item_id=item_id)
             self._server.api.dataset_items.create(
                 dataset_name=dataset,
                 id=item_id,
-                input=fitted(task.get("prompt")),
+                input=fitted(prompt),
                 expected_output=fitted(task.get("reference")),
                 metadata=fitted(task.get("metadata")),
             )
@@ -216,6 +234,8 @@ class _Upload:
     def _deliver(self, traces: list[Trace]) -> int:
         """Send the spans that the server lacks, then the scores, and return how many traces are complete."""
         trace_ids = [trace.id for trace in traces]
+        for trace in traces:
+            self._media.upload(trace.media, trace_id=trace.id)
         stored = self._already_stored(traces)
         self.ledger.attempt(trace_ids)
 

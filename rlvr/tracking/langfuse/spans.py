@@ -81,6 +81,8 @@ class Trace:
         self.id = digest(seed)[:TRACE_ID_DIGITS]
         self.spans: list[Span] = []
         self.scores: list[dict[str, Any]] = []
+        self.media: set[Any] = set()
+        """The `MediaFile`s that its spans refer to."""
         self._tags = tags
         self._time = time
         self._environment = os.environ.get("LANGFUSE_TRACING_ENVIRONMENT") or None

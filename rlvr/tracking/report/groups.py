@@ -6,18 +6,22 @@ import random
 from pathlib import Path
 from typing import Any
 
+from rlvr.content import text_of, url_of
 from rlvr.data.stored_calls import whole
 from rlvr.tracking.reading import whole_lines
+from rlvr.tracking.report.thumbnails import thumbnail
 from rlvr.tracking.stored_tasks import whole_task
 
 Record = dict[str, Any]
-ShownMessage = tuple[str, str]
-"""Who spoke, and the text."""
+ShownMessage = tuple[str, ...]
+"""Who spoke, the text, and then the stored URL of each image."""
 
 MAX_MESSAGE_CHARACTERS = 8000
 """The middle of a longer message is left out."""
 TITLE_CHARACTERS = 160
 MAX_SNIPPETS = 8
+MAX_IMAGES = 48
+"""Only so many of a group's are shown. Its episodes may have a screenshot in each of their turns."""
 SMALLEST_GROUP_BYTES = 1000
 """What a group takes on the page at least. It bounds the number of lines that are worth holding."""
 MAX_HELD_BYTES = 2**28
@@ -38,10 +42,12 @@ def sample_groups(run: Path, kind: str, budget: int) -> tuple[list[Record], int]
     lines, total = _sample_lines(run / "episodes" / f"{kind}.jsonl.gz", max_lines)
 
     groups = []
+    on_page: set[str] = set()
     for line in lines:
         record = json.loads(line)
         record["task"] = whole_task(run, record["task"])
         group = _shown_group(record)
+        _add_thumbnails(run, group, on_page)
         budget -= len(as_json(group))
         if budget < 0:
             break
@@ -74,6 +80,8 @@ def _shown_group(group: Record) -> Record:
     """Keep what a reader wants of a group. The messages that all its episodes start with are kept once."""
     task = group["task"]
     prompt = task["prompt"] if isinstance(task["prompt"], str) else task["prompt"][-1]["content"]
+    if isinstance(prompt, list):
+        prompt = text_of(prompt)
     reference = "" if task["reference"] is None else task["reference"]
     snippets = sorted(group.get("snippets", []), key=lambda snippet: -snippet["rows"])
 
@@ -92,6 +100,16 @@ def _shown_group(group: Record) -> Record:
             for episode, conversation in zip(group["episodes"], conversations, strict=True)
         ],
     }
+
+
+def _add_thumbnails(run: Path, group: Record, on_page: set[str]) -> None:
+    """Give a group those of its images that no other on the page has, by their URLs."""
+    messages = group["messages"] + [shown for episode in group["episodes"] for shown in episode["messages"]]
+    urls = list(dict.fromkeys(url for _, _, *urls in messages for url in urls))[:MAX_IMAGES]
+    new = {url: thumbnail(run, url) for url in urls if url not in on_page}
+    if new:
+        group["thumbnails"] = new
+        on_page.update(new)
 
 
 def _shared_start(conversations: list[list[ShownMessage]]) -> list[ShownMessage]:
@@ -144,15 +162,17 @@ def _conversation(episode: Record) -> list[ShownMessage]:
 
         reply = call.get("reply") or {"role": "assistant", "content": call["text"]}
         previous = [*messages, _shown_message(reply)]
-    return [(speaker, _shorten(text)) for speaker, text in shown]
+    return [(speaker, _shorten(text), *urls) for speaker, text, *urls in shown]
 
 
 def _shown_message(message: Record) -> ShownMessage:
-    """Return a message's role, and its text with any tool calls."""
-    parts = [message["content"]] if message["content"] else []
+    """Return a message's role, its text with any tool calls, and its images."""
+    content = message["content"]
+    urls = list(filter(None, map(url_of, content))) if isinstance(content, list) else []
+    parts = [text_of(content)] if content else []
     for call in message.get("tool_calls", []):
         parts.append(json.dumps(call["function"], ensure_ascii=False))
-    return message["role"], "\n".join(parts)
+    return message["role"], "\n".join(parts), *urls
 
 
 def _shorten(value: Any) -> str:

@@ -404,8 +404,23 @@ function meanReward(group) {
   return mean(scored.map((episode) => episode.score.reward));
 }
 
-function messageRow([role, text]) {
-  return make("div", { class: "message" }, quiet(role), make("pre", {}, text));
+// Each image is on the page once, with the first group that was found to have it.
+const thumbnails = new Map(
+  runs
+    .flatMap((run) => Object.values(run.groups).flatMap(([groups]) => groups))
+    .flatMap((group) => Object.entries(group.thumbnails ?? {}))
+    .filter(([, source]) => source),
+);
+
+function picture(url) {
+  if (!thumbnails.has(url)) return quiet(`${url} is not on this page.`);
+  return make("img", { src: thumbnails.get(url), alt: url, title: url });
+}
+
+function messageRow([role, text, ...images]) {
+  const row = make("div", { class: "message" }, quiet(role), make("pre", {}, text));
+  if (images.length) row.append(make("div", { class: "pictures" }, images.map(picture)));
+  return row;
 }
 
 function episodeCard(episode) {

@@ -1,0 +1,121 @@
+"""Find the columns of a row that hold images, and load the image that a cell or a message's part names."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from rlvr.content import is_image_part, is_pixels, source_of
+from rlvr.data.columns import column_name, parse_list_cell
+from rlvr.data.stored_images import stored_path
+from rlvr.image_files import ImageError
+from rlvr.images import URL_SCHEME, Image, image_at
+from rlvr.types import Task
+
+_IMAGE_COLUMN = re.compile(
+    r"(?P<decoded>decoded_)?(image|img|picture|figure)(_?(url|path|file|bytes|base64|(?P<number>\d+)))?s?"
+)
+_IMAGE_FILE = re.compile(r"\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|svg|avif|heic|p[bgp]m)\s*$", re.IGNORECASE)
+_URL = re.compile(r"\s*(data:|https?://|file://)", re.IGNORECASE)
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{64}[A-Za-z0-9+/\r\n]*={0,2}\s*")
+
+
+def image_columns(row: dict[str, Any]) -> list[str]:
+    """Return the columns with a usual name that hold a row's images, in order.
+
+    Raises:
+        ImageError: There are several, and nothing says which is meant.
+    """
+    found = {}
+    for header, value in row.items():
+        match = _IMAGE_COLUMN.fullmatch(column_name(header))
+        if match and any(map(_may_be_image, items_of(value))):
+            found[header] = match
+    if len(found) < 2:
+        return list(found)
+
+    if all(match["number"] for match in found.values()):  # MMMU
+        return sorted(found, key=lambda header: int(found[header]["number"]))
+    # Data sets often have the pixels in one column, and the name of the file that they came from in another.
+    embedded = [header for header in found if holds_pixels(row[header])]
+    if len(embedded) == 1:
+        return embedded
+    raise ImageError(
+        f"The columns {', '.join(found)} all hold images. Name the one to show: columns={{images: NAME}}."
+    )
+
+
+def items_of(cell: Any) -> list[Any]:
+    """Return the images of a cell, which has one or a list, without the empty ones."""
+    if isinstance(cell, str):
+        cell = parse_list_cell(cell.strip())
+    items = cell if isinstance(cell, list | tuple) else [cell]
+    return [item for item in items if not _is_empty(item)]
+
+
+def holds_pixels(cell: Any) -> bool:
+    """Tell whether a cell has images itself, as the hub's image columns do, and not their names."""
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(first, dict):
+        return isinstance(first.get("bytes"), bytes) and first.keys() <= {"bytes", "path"}
+    return is_pixels(first)
+
+
+def names_image_file(cell: Any) -> bool:
+    """Tell whether a cell, or the first item of its list, is the name of an image's file."""
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    return isinstance(first, str) and bool(_IMAGE_FILE.search(first[-10:])) and "\n" not in first
+
+
+def load_image(value: Any, folder: Path) -> Image:
+    """Return the image that a cell or a part gives. A relative path starts at `folder`."""
+    source = source_of(value)
+    if source is None:
+        raise ImageError(f"The image {str(value)[:60]} has neither `bytes` nor a `path`. Give it one.")
+    if isinstance(source, Path):
+        source = str(source)
+    if not isinstance(source, str) or is_pixels(source):
+        return Image.of(source)
+
+    text = source.strip()
+    scheme = text[:16].partition(":")[0].lower()
+    if scheme == "data":
+        return Image.of(text)
+    if text.startswith(URL_SCHEME):  # The rows are a run's episodes, and `folder` is the run or `episodes`.
+        path = stored_path(folder, text) or stored_path(folder.parent, text)
+        return image_at(path) if path else Image.of(text)
+    if scheme in ("http", "https"):
+        raise ImageError(
+            f"The image {text[:100]} is a URL, which is not fetched. Download it, and give its path."
+        )
+    if scheme == "file":
+        text = unquote(urlsplit(text).path)
+    elif _BASE64.fullmatch(text):
+        return Image.of(f"data:image;base64,{text}")
+    return image_at(folder / Path(text.replace("\\", "/")).expanduser())  # Windows writes backslashes.
+
+
+def with_named_images(task: Task) -> Task:
+    """Load the images that the parts of a generated task name by a path or a data URL."""
+    messages = list(task.messages)
+    for index, message in enumerate(messages):
+        content = message.get("content")
+        if isinstance(content, list) and any(map(is_image_part, content)):
+            pieces = [load_image(part, Path()) if is_image_part(part) else part for part in content]
+            messages[index] = message | {"content": pieces}
+    return task if messages == task.messages else replace(task, prompt=messages)
+
+
+def _may_be_image(item: Any) -> bool:
+    """Tell whether an item is an image, or names one. Other text under `image` may be a container's."""
+    if isinstance(item, str):
+        return bool(names_image_file(item) or _URL.match(item) or _BASE64.fullmatch(item))
+    return isinstance(item, dict) or is_pixels(item)
+
+
+def _is_empty(item: Any) -> bool:
+    """Tell whether an item stands for no image."""
+    if isinstance(item, str | dict | bytes):
+        return not (item.strip() if isinstance(item, str) else item)
+    return item is None or (isinstance(item, float) and item != item)
