@@ -102,3 +102,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("vllm"):
         runs_here = torch.cuda.is_available() or find_spec("vllm_cpu_rig")
         needs(find_spec("vllm") and runs_here, "vLLM, with a GPU or tests/rigs/vllm-cpu")
+    if item.get_closest_marker("sglang"):
+        from rlvr.cluster.config import ComputeConfig
+        from rlvr.cluster.wrappers import sglang_venv_of
+
+        needs(sglang_venv_of(ComputeConfig()).exists(), "SGLang's environment, or tests/rigs/sglang-cpu")

@@ -19,7 +19,13 @@ from rlvr.cluster import slurm
 from rlvr.cluster.batch import Submission, sbatch_options
 from rlvr.cluster.config import expand_path
 from rlvr.cluster.node_checks import DoubtError, SlowerError
-from rlvr.cluster.wrappers import wrapped_python, wrapper_of
+from rlvr.cluster.wrappers import (
+    INSTALL_SGLANG,
+    SGLANG_VERSION,
+    check_sglang_venv,
+    wrapped_python,
+    wrapper_of,
+)
 from rlvr.config.schema import Config, validate
 from rlvr.config.template import Template, shipped
 from rlvr.errors import RunError
@@ -66,6 +72,7 @@ def doctor(overrides: Sequence[str], job: bool) -> None:
         "SLURM in the head wrapper": partial(_check_slurm_in_wrapper, config),
         "trainer wrapper": partial(_check_wrapper, "trainer", config),
         "vllm wrapper": partial(_check_wrapper, "vllm", config),
+        "sglang wrapper": partial(_check_sglang_wrapper, config),
         "sandbox": partial(_check_sandbox, template, config),
         "Langfuse": partial(_check_langfuse, config),
         "trackers": partial(_check_trackers, config),
@@ -123,8 +130,9 @@ def _check_wrapper(kind: str, config: Config) -> str:
         return "none; runs start in this Python" if kind == "head" else "none; it uses the driver's Python"
 
     # Without a wrapper of their own, servers start in the head job's Python.
-    serves = kind == "vllm" or (kind == "head" and not compute.wrappers.vllm)
-    needs_vllm = kind == "vllm" or (serves and config.rollout.needs_vllm)
+    head_serves = not compute.wrappers.vllm and config.rollout.engine != "sglang"
+    serves = kind == "vllm" or (kind == "head" and head_serves)
+    needs_vllm = kind == "vllm" or (serves and config.rollout.needs_servers)
     needed = SERVING_PACKAGES if needs_vllm else TRAINING_PACKAGES
 
     found = _installed_packages(python, compute.setup)
@@ -138,6 +146,25 @@ def _check_wrapper(kind: str, config: Config) -> str:
     if serves and "vllm" not in found:
         result += "; without vLLM, rollouts are slow: `uv sync --extra vllm`"
     return result
+
+
+def _check_sglang_wrapper(config: Config) -> str:
+    """Check that SGLang's wrapper gives a Python with the right SGLang, in which our job can start."""
+    compute = config.compute
+    if not config.uses_sglang(judge=True):
+        return "not needed"
+    check_sglang_venv(compute)
+    python = wrapped_python("sglang", compute, shipped("run_in_venv.sh").parent, [])
+    assert python  # SGLang always has a wrapper.
+
+    code = "import submitit, rlvr.engines.sglang_server, importlib.metadata as m; print(m.version('sglang'))"
+    try:
+        version = _run_python(python, code, compute.setup).splitlines()[-1]
+    except RunError as error:
+        raise RunError(f"a server could not start in it ({error}). {INSTALL_SGLANG}.") from error
+    if version.partition("+")[0] != SGLANG_VERSION:
+        raise RunError(f"its Python has SGLang {version}. Install sglang=={SGLANG_VERSION}.")
+    return f"{compute.wrappers.sglang} has SGLang {version}"
 
 
 def _check_slurm_in_wrapper(config: Config) -> str:
@@ -237,8 +264,9 @@ def _check_trial_run(config: Config, template: Template) -> str:
             f"logprob_gap is {gap:.2g}: the engine's weights are not the trainer's. See {directory.logs}"
         )
 
-    used_vllm = config.rollout.replicas or (directory.logs / "vllm").exists()
-    engine = "vLLM" if used_vllm else "the embedded engine"
+    server = config.rollout.server
+    used_servers = config.rollout.replicas or (directory.logs / server.engine).exists()
+    engine = server.title if used_servers else "the embedded engine"
     return f"{config.train.steps} steps on {engine}, with a logprob_gap of at most {gap:.1e}"
 
 

@@ -13,6 +13,7 @@ from rlvr.cluster.node_checks import (
     check_flashinfer,
     check_gpu_memory,
     check_network,
+    check_nvcc,
     driver_needed,
 )
 from rlvr.cluster.node_facts import NodeFacts, note_torch
@@ -35,12 +36,15 @@ def gpu_checks(config: Config, *, job: bool) -> Checks:
         return {"GPUs": _on_compute_nodes}
 
     scripts = shipped("run_in_venv.sh").parent
+    kinds = ["trainer", "vllm"]
+    if config.uses_sglang(judge=True):
+        kinds.append("sglang")
     try:
         if on_slurm:
             folder = runs_folder(config) / f"doctor-nodes-{secrets.token_hex(4)}"
-            inspected = inspect_nodes(config.compute, config.user.slurm, scripts, folder)
+            inspected = inspect_nodes(config.compute, config.user.slurm, scripts, kinds, folder)
         else:
-            inspected = inspect_here(config.compute, scripts)
+            inspected = inspect_here(config.compute, scripts, kinds)
     except RunError as error:
         return {"GPUs": partial(_fail, error)}
     return _checks_of(inspected, config)
@@ -64,12 +68,12 @@ def _checks_of(inspected: Inspected, config: Config) -> Checks:
     checks: Checks = {}
     for kinds, facts in inspected:
         place = f" on {facts.host}" if on_slurm else ""
-        if len(kinds) == 1:  # The trainer and vLLM have wrappers of their own.
+        if len(kinds) == 1:  # It has a wrapper of its own.
             place += f" for {kinds[0]}"
 
         if _uses_gpus(config, facts):
-            serves = "vllm" in kinds and facts.vllm and config.rollout.engine != "embedded"
-            needs_compiler = serves or config.train.compile
+            serves = "vllm" in kinds and facts.vllm and config.rollout.engine in ("auto", "vllm")
+            needs_compiler = serves or "sglang" in kinds or config.train.compile
             checks[f"GPUs{place}"] = partial(check_driver, facts)
             checks[f"C compiler{place}"] = partial(check_compiler, facts, required=needs_compiler)
             if on_slurm and facts.gpu_bytes:
@@ -78,6 +82,8 @@ def _checks_of(inspected: Inspected, config: Config) -> Checks:
                 checks[f"vLLM{place}"] = partial(check_amd_vllm, facts, sleeps=config.rollout.colocate)
             elif serves:
                 checks[f"FlashInfer{place}"] = partial(check_flashinfer, facts)
+            if "sglang" in kinds and not facts.amd_gpus:
+                checks[f"nvcc{place}"] = partial(check_nvcc, facts)
         elif config.device == "cpu":
             checks[f"GPUs{place}"] = lambda: "not used, since device=cpu"
         elif facts.amd_gpus:

@@ -134,8 +134,8 @@ async def started(config: RewardConfig, grader: Grader) -> AsyncIterator[None]:
 
 async def _serve_judge(config: RewardConfig, grader: Grader) -> None:
     """Load the judge's model into this process, and have the grader use it."""
-    if config.judge.needs_vllm:
-        raise RunError("Only a run starts vLLM servers. Set judge.engine=embedded, or give judge.url.")
+    if config.judge.needs_servers:
+        raise RunError("Only a run starts servers. Set judge.engine=embedded, or give judge.url.")
 
     # These bring in torch, which most rewards do without.
     from rlvr.engines.embedded import EmbeddedEngine

@@ -37,6 +37,8 @@ class WrapperConfig(Section):
     """The backprop ranks. Left out, they use the driver's Python."""
     vllm: str | None = None
     """The vLLM servers. Left out, they use the driver's Python, and replicas the head's wrapper."""
+    sglang: str = "venv"
+    """The SGLang servers. For them, `venv` means `compute.sglang_venv`."""
 
 
 class ComputeConfig(Section):
@@ -83,6 +85,8 @@ class ComputeConfig(Section):
     wrappers: WrapperConfig = WrapperConfig()
     venv: str | None = None
     """For the `venv` wrapper. Left out, `$RLVR_VENV`, or else the environment that launched the run."""
+    sglang_venv: str | None = None
+    """SGLang's own virtual environment. Left out, `$RLVR_SGLANG_VENV`, or else `.venv-sglang`."""
     image: str | None = None
     """For the `container` wrapper. Left out, `$RLVR_IMAGE`."""
     binds: list[str] = Field(default_factory=list)

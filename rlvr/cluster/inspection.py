@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from rlvr.cluster import node_facts, slurm
@@ -26,13 +27,13 @@ LOCAL_SECONDS = 180
 POLL_SECONDS = 2
 
 Inspected = list[tuple[list[str], NodeFacts]]
-"""The facts of each Python on each node, with the kinds of job ("trainer", "vllm") that use that Python."""
+"""The facts of each Python on each node, with the kinds of job that use it, such as "trainer"."""
 
 
-def inspect_here(compute: ComputeConfig, scripts: Path) -> Inspected:
-    """Inspect this machine. `scripts` is the folder of the shipped wrappers."""
+def inspect_here(compute: ComputeConfig, scripts: Path, wanted: Sequence[str]) -> Inspected:
+    """Inspect this machine for the `wanted` kinds of job. `scripts` is the folder of the shipped wrappers."""
     inspected = []
-    pythons = _pythons(compute, scripts, shlex.quote(sys.executable))
+    pythons = _pythons(compute, scripts, shlex.quote(sys.executable), wanted)
     for python, kinds in pythons.items():
         command = ["bash", "-c", _facts_command(python)]
         try:
@@ -47,7 +48,9 @@ def inspect_here(compute: ComputeConfig, scripts: Path) -> Inspected:
     return inspected
 
 
-def inspect_nodes(compute: ComputeConfig, user: SlurmUserConfig, scripts: Path, folder: Path) -> Inspected:
+def inspect_nodes(
+    compute: ComputeConfig, user: SlurmUserConfig, scripts: Path, wanted: Sequence[str], folder: Path
+) -> Inspected:
     """Inspect the nodes of a short job with the preset's resources. `folder` is new, on the shared disk."""
     # Private, since the job's script holds compute.setup, which may export a secret.
     folder.mkdir(0o700, parents=True)
@@ -55,7 +58,7 @@ def inspect_nodes(compute: ComputeConfig, user: SlurmUserConfig, scripts: Path, 
         shutil.copy(scripts / name, folder)
     head = wrapped_python("head", compute, folder, [])
     assert head  # The head job always has a wrapper.
-    pythons = _pythons(compute, folder, head)
+    pythons = _pythons(compute, folder, head, wanted)
     script = _write_script(pythons, folder)
 
     name = f"rlvr-doctor-{secrets.token_hex(4)}"
@@ -97,10 +100,12 @@ def _appears(path: Path, deadline: float) -> bool:
     return True
 
 
-def _pythons(compute: ComputeConfig, scripts: Path, driver: str) -> dict[str, list[str]]:
+def _pythons(
+    compute: ComputeConfig, scripts: Path, driver: str, kinds: Sequence[str]
+) -> dict[str, list[str]]:
     """Map each shell command for Python to the kinds of job that use it. The default is the driver's."""
     pythons: dict[str, list[str]] = {}
-    for kind in ("trainer", "vllm"):
+    for kind in kinds:
         python = wrapped_python(kind, compute, scripts, []) or driver
         pythons.setdefault(python, []).append(kind)
     return pythons

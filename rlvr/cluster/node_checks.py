@@ -152,6 +152,16 @@ def check_compiler(facts: NodeFacts, *, required: bool) -> str:
     raise SlowerError(message)
 
 
+def check_nvcc(facts: NodeFacts) -> str:
+    """Check that SGLang could build the kernels that it compiles on first use."""
+    if facts.nvcc:
+        return "it builds SGLang's kernels on first use"
+    raise DoubtError(
+        "there is none, and SGLang compiles some kernels on first use. "
+        "Put it on the PATH in compute.setup (`module load cuda`), or set CUDA_HOME."
+    )
+
+
 def check_flashinfer(facts: NodeFacts) -> str:
     """Check that vLLM would keep FlashInfer's kernels on."""
     if facts.flashinfer_cubin:

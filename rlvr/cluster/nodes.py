@@ -131,7 +131,7 @@ class Nodes:
         """Start a job.
 
         Args:
-            kind: "trainer", "vllm", "judge" or "teacher". It chooses the wrapper and the folder of the log.
+            kind: "trainer", "vllm", "sglang", "judge" or "teacher". It picks the wrapper and the logs.
             function: What the job calls. It is pickled beside the log, so it must hold no secret.
             node: The node's number in the allocation. The driver's own is 0.
             gpus: Which of the node's GPUs the job sees. Left out, all.

@@ -70,6 +70,10 @@ class Config(RewardConfig):
             sections.append(self.models.teacher)
         return sections
 
+    def uses_sglang(self, *, judge: bool) -> bool:
+        """Tell whether the run starts SGLang, given whether it serves a judge."""
+        return any(section.server.engine == "sglang" for section in self.served(judge=judge))
+
     @property
     def keep_last(self) -> int:
         """How many of the newest checkpoints are kept. Without a person, a run needs one to fall back on."""
@@ -162,6 +166,10 @@ class Config(RewardConfig):
             return self
         if self.supervised:
             raise ValueError("train.router_replay has nothing to replay in supervised training. Unset it")
+        if self.rollout.engine == "sglang":
+            raise ValueError(
+                "train.router_replay gets no experts from SGLang. Set rollout.engine=vllm, or unset it"
+            )
         for flags in (self.rollout.vllm.args, self.rollout.replica.args):
             flag = flag_against_routed_experts(flags)
             if flag:
@@ -182,13 +190,15 @@ class Config(RewardConfig):
 
         # Colocated servers share a node's GPUs out among themselves, with none left over.
         gpus = self.compute.ranks_per_node
-        if self.rollout.colocate and gpus % self.rollout.vllm.tensor_parallel != 0:
+        if self.rollout.colocate and gpus % self.rollout.server.tensor_parallel != 0:
             raise ValueError(
-                "rollout.vllm.args.tensor_parallel_size does not divide compute.gpus_per_node. Change either"
+                f"{self.rollout.server.tensor_parallel_key} does not divide compute.gpus_per_node. "
+                "Change either"
             )
-        if not self.judge.replicas and gpus % self.judge.vllm.tensor_parallel != 0:
+        if not self.judge.replicas and gpus % self.judge.server.tensor_parallel != 0:
             raise ValueError(
-                "judge.vllm.args.tensor_parallel_size does not divide compute.gpus_per_node. Change either"
+                f"{self.judge.server.tensor_parallel_key} does not divide compute.gpus_per_node. "
+                "Change either"
             )
 
         if self.compute.scheduler == "slurm" and not self.compute.gpus_per_node and self.device == "cuda":

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from rlvr.rollout.config import PassRates
 from rlvr.utils.settings import Section
 
-RESOURCE_KEYS = {"engine", "colocate", "replicas", "replica", "vllm", "embedded"}
+RESOURCE_KEYS = {"engine", "colocate", "replicas", "replica", "vllm", "sglang", "embedded"}
 """The keys under `rollout` that no stage may change, since the run's jobs are made from them at launch."""
 
 

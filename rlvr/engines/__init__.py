@@ -5,11 +5,14 @@
 | engine | start with | then |
 |---|---|---|
 | transformers, inside the driver | `embedded` | `sampling`, `decoders`, `shared_decoder`, `prefix_cache` |
-| a pool of servers | `pool` | `pool_server`, `watchdog`, `servers`, `server_job`, `client` |
+| a pool of servers | `pool` | `pool_server`, `watchdog`, `servers`, `server_job`, `client`, `receiving` |
 
-What is particular to a kind of server is in four modules.
+What is particular to a kind of server is in these modules.
 
-| | flags | command | routes | inside its workers |
-|---|---|---|---|---|
-| vLLM | `vllm` | `vllm_server` | `vllm_client` | `vllm_worker` |
+| | vLLM | SGLang |
+|---|---|---|
+| flags | `vllm` | `sglang`, `sglang_config` |
+| command | `vllm_server` | `sglang_server` |
+| routes | `vllm_client` | `sglang_client` |
+| inside the server | `vllm_worker` | `sglang_main`, `sglang_front`, `host_copy`, `sglang_worker` |
 """

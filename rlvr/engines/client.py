@@ -1,4 +1,4 @@
-"""Talk to one server's process over HTTP. `vllm_client` adds an engine's own routes.
+"""Talk to one server's process over HTTP. `vllm_client` and `sglang_client` add the routes.
 
 Whatever goes wrong with the server raises `ServerError`, and so never passes for something that the policy
 did. No request is left running when the weights change, so all tokens of one reply have the same version.
@@ -100,7 +100,7 @@ class ServerClient(ABC):
             node: The server's node in the trainer's job, for weights in shared memory.
 
         Returns:
-            The fields of the server's `Report`, or nothing if it has read no weights.
+            The fields of the server's `receiving.Report`, or nothing if it has read no weights.
 
         Raises:
             RefusedError: The weights are at fault.

@@ -16,7 +16,8 @@ DRAFT_MODEL = re.compile(r"\b(spec_)?model\W|\b(spec_)?method\W+(?!ngram|suffix)
 """Finds a speculation setting that names a model, or any method but the two that have no weights."""
 OWN_LOADING = ("quantization", "load_format", "model_loader_extra_config", "config")
 """Flags with which a server has to start on real weights. A `config` file may hold any of the others."""
-SECRET_FLAGS = {"api_key", "hf_token"}
+SECRET_FLAGS = {"api_key", "admin_api_key", "hf_token"}
+TENSOR_PARALLEL_ALIASES = ("tp", "tp_size")
 
 
 class EmbeddedConfig(Section):
@@ -28,7 +29,13 @@ class EmbeddedConfig(Section):
 
 def _normalize_flag_names(flags: dict[str, Any]) -> dict[str, Any]:
     """Spell all flags like `max_num_seqs`, so that `--max-num-seqs` is the same flag."""
-    return {key.strip("-").replace("-", "_"): value for key, value in flags.items()}
+    normalized = {}
+    for key, value in flags.items():
+        name = key.strip("-").replace("-", "_")
+        if name in TENSOR_PARALLEL_ALIASES:  # GPUs are counted by the long name.
+            name = "tensor_parallel_size"
+        normalized[name] = value
+    return normalized
 
 
 def _check_flags(flags: dict[str, Any]) -> dict[str, Any]:
@@ -88,12 +95,8 @@ def flag_against_routed_experts(flags: dict[str, Any]) -> str | None:
     return None
 
 
-VllmFlags = Annotated[
-    dict[str, Any],
-    AfterValidator(_normalize_flag_names),
-    AfterValidator(_check_flags),
-    AfterValidator(_refuse_inexact_speculation),
-]
+Flags = Annotated[dict[str, Any], AfterValidator(_normalize_flag_names), AfterValidator(_check_flags)]
+VllmFlags = Annotated[Flags, AfterValidator(_refuse_inexact_speculation)]
 
 
 class ServerConfig(Section):
@@ -103,6 +106,10 @@ class ServerConfig(Section):
     """The engine's name in keys."""
     title: ClassVar[str]
     """Its name in messages."""
+    share_flag: ClassVar[str]
+    """Its flag for the share of a GPU's memory."""
+    length_flag: ClassVar[str]
+    """Its flag for the longest sequence."""
     section: ClassVar[str] = "rollout"
     without_servers: ClassVar[str] = "rollout.engine=embedded"
     """The setting with which the section needs no server, for messages."""
@@ -125,22 +132,18 @@ class ServerConfig(Section):
         return False
 
     @property
+    def tensor_parallel_key(self) -> str:
+        """The key that sets `tensor_parallel`."""
+        return f"{self.key}.args.tensor_parallel_size"
+
+    @property
     def tensor_parallel(self) -> int:
         """The number of GPUs of one server."""
         return self.args.get("tensor_parallel_size", 1)
 
 
-class VllmConfig(ServerConfig):
-    """The vLLM servers."""
-
-    engine: ClassVar[str] = "vllm"
-    title: ClassVar[str] = "vLLM"
-    args: VllmFlags = Field(default_factory=dict)
-    """More flags for `vllm serve`, such as `{tensor_parallel_size: 2, enforce_eager: true}`."""
-
-
-class PolicyVllmConfig(VllmConfig):
-    """The policy's vLLM servers."""
+class PolicyServerConfig(ServerConfig):
+    """What servers have that take the trainer's weights."""
 
     weight_sync: Literal["auto", "disk"] = "auto"
     """`auto` sends weights through memory, and to replicas as differences. `disk` writes them whole."""
@@ -152,14 +155,29 @@ class PolicyVllmConfig(VllmConfig):
 
     def why_full_versions(self, *, lora: bool) -> str:
         """Say why these servers must read each version whole from the disk, or "" if they need not."""
-        if self.weight_sync == "disk":
-            return "rollout.vllm.weight_sync=disk"
-        if lora:  # vLLM loads the base model for itself, so its flags make no difference.
+        if self.disk_fallback:
+            return f"{self.key}.weight_sync=disk"
+        if lora:  # The server loads the base model for itself, so its flags make no difference.
             return ""
         for flag, value in self.args.items():
             if _needs_real_weights(flag, value):
-                return f"vLLM's {flag} needs real weights at its start"
+                return f"{self.title}'s {flag} needs real weights at its start"
         return ""
+
+
+class VllmConfig(ServerConfig):
+    """The vLLM servers."""
+
+    engine: ClassVar[str] = "vllm"
+    title: ClassVar[str] = "vLLM"
+    share_flag: ClassVar[str] = "gpu_memory_utilization"
+    length_flag: ClassVar[str] = "max_model_len"
+    args: VllmFlags = Field(default_factory=dict)
+    """More flags for `vllm serve`, such as `{tensor_parallel_size: 2, enforce_eager: true}`."""
+
+
+class PolicyVllmConfig(VllmConfig, PolicyServerConfig):
+    """The policy's vLLM servers."""
 
 
 C = TypeVar("C", bound=ServerConfig)
@@ -181,10 +199,10 @@ class ReplicaConfig(Section):
     sbatch: SbatchOptions | None = None
     """Options for sbatch, such as `{qos: scavenger}`. Left out, `compute.sbatch`."""
     args: VllmFlags = Field(default_factory=dict)
-    """Flags for `vllm serve`, laid over the section's `vllm.args`."""
+    """Flags for the server, laid over the section's `vllm.args` or `sglang.args`."""
 
     def server(self, section: C) -> C:
-        """Return a replica's vLLM settings: those of its section, with the replica's flags laid over them."""
+        """Return a replica's settings: those of its section, with the replica's flags laid over them."""
         return section.model_copy(update={"args": section.args | self.args})
 
     def compute(self, head: ComputeConfig, server: ServerConfig) -> ComputeConfig:
@@ -224,6 +242,17 @@ class TeacherConfig(Section):
         """Take `teacher: NAME` for `teacher: {name: NAME}`."""
         return {"name": values} if isinstance(values, str) else values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_another_engine(cls, values: object) -> object:
+        """Explain why the teacher lacks the keys by which the policy and the judge choose SGLang."""
+        if isinstance(values, dict) and values.keys() & {"engine", "sglang"}:
+            raise ValueError(
+                "only vLLM serves a teacher, whatever serves the policy. Remove engine and sglang, and "
+                "without vLLM set models.teacher.replicas=0"
+            )
+        return values
+
     @model_validator(mode="after")
     def _check_replicas(self) -> Self:
         """Refuse servers without a model."""
@@ -232,12 +261,17 @@ class TeacherConfig(Section):
         return self
 
     @property
-    def needs_vllm(self) -> bool:
-        """Whether the teacher is served by vLLM."""
+    def needs_servers(self) -> bool:
+        """Whether the teacher has servers."""
         return self.replicas > 0
 
     @property
-    def replica_vllm(self) -> VllmConfig:
+    def server(self) -> ServerConfig:
+        """The settings of its servers. Only vLLM serves a teacher."""
+        return self.vllm
+
+    @property
+    def replica_server(self) -> ServerConfig:
         """The settings of a replica's server."""
         return self.replica.server(self.vllm)
 

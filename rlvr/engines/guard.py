@@ -1,7 +1,7 @@
 """Put every route of a server behind a secret.
 
 vLLM's own `--api-key` leaves the control routes open. On a shared cluster, anyone who reached the port
-could then pause the server or replace its weights.
+could then pause the server or replace its weights. SGLang prints its own key in its log.
 """
 
 import os

@@ -4,6 +4,7 @@ This code runs on the server's node, and in its environment. The address is writ
 itself listens there, and the server's workers are killed as the job ends.
 """
 
+import json
 import os
 import signal
 import socket
@@ -24,6 +25,28 @@ LOOPBACK = "127.0.0.1"
 ALL_INTERFACES = "0.0.0.0"
 OFFLINE = {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
 """A server has all its files on the disk, and contacts nobody."""
+
+
+def as_arguments(flags: dict[str, Any]) -> list[str]:
+    """Turn flags into command-line arguments.
+
+    True and False give `--flag` and `--no-flag`, and None leaves the flag out. A list gives several values,
+    and a dict gives JSON.
+    """
+    arguments = []
+    for key, value in flags.items():
+        name = key.replace("_", "-")
+        if value is None:
+            continue
+        if isinstance(value, bool):
+            arguments.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            arguments += [f"--{name}", *map(str, value)]
+        elif isinstance(value, dict):
+            arguments += [f"--{name}", json.dumps(value)]
+        else:
+            arguments += [f"--{name}", str(value)]
+    return arguments
 
 
 class Command(NamedTuple):

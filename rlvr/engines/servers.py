@@ -1,4 +1,4 @@
-"""Decide where an engine's servers run. `vllm` adds an engine's own flags.
+"""Decide where an engine's servers run. `vllm` and `sglang` add their own flags.
 
 A server is either colocated, on the trainer's GPUs, or a replica on GPUs of its own. Nothing is started
 here: each `PoolServer` gets a function that starts its process, and calls that again after every loss.

@@ -1,13 +1,11 @@
 """The command line and the environment of `vllm serve`. This code runs on the server's node."""
 
-import json
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 from rlvr.engines.guard import RequireSecret
-from rlvr.engines.server_job import LOOPBACK, Command, ServerJob
+from rlvr.engines.server_job import LOOPBACK, Command, ServerJob, as_arguments
 
 TRANSFER_BACKEND = "rlvr"
 """The name under which `vllm_worker` registers its weight-transfer engine."""
@@ -25,28 +23,6 @@ ENVIRONMENT = {
     # The ports that vLLM's own processes use among themselves stay off the network.
     "VLLM_HOST_IP": LOOPBACK,
 }
-
-
-def as_arguments(flags: dict[str, Any]) -> list[str]:
-    """Turn flags into command-line arguments.
-
-    True and False give `--flag` and `--no-flag`, and None leaves the flag out. A list gives several values,
-    and a dict gives JSON.
-    """
-    arguments = []
-    for key, value in flags.items():
-        name = key.replace("_", "-")
-        if value is None:
-            continue
-        if isinstance(value, bool):
-            arguments.append(f"--{name}" if value else f"--no-{name}")
-        elif isinstance(value, list):
-            arguments += [f"--{name}", *map(str, value)]
-        elif isinstance(value, dict):
-            arguments += [f"--{name}", json.dumps(value)]
-        else:
-            arguments += [f"--{name}", str(value)]
-    return arguments
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,13 @@ that no part of the model is left without a value. LoRA adapters get the checksu
 import copy
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
@@ -39,62 +38,37 @@ from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.torch_utils import set_default_torch_num_threads
 
+from rlvr.engines.receiving import (
+    ADAPTER_CONFIG,
+    FROM_BOTH,
+    FROM_DIFFERENCES,
+    FROM_FULL_VERSION,
+    FROM_MEMORY,
+    Report,
+    Update,
+    is_the_machines_fault,
+    marking_refusals,
+    read_adapter,
+    read_plain_folder,
+    verify_differences,
+)
 from rlvr.engines.vllm_server import TRANSFER_BACKEND, USER_EXTENSION_VARIABLE
-from rlvr.engines.weights import REFUSAL, Difference
 from rlvr.errors import first_line
-from rlvr.models.hardware import is_out_of_memory
-from rlvr.training.weight_sync.manifest import ADAPTER_FILE, WEIGHTS_FILE
+from rlvr.training.weight_sync.manifest import WEIGHTS_FILE
 from rlvr.training.weight_sync.reading import (
     MismatchError,
     apply_difference,
     read_full_version,
     read_memory,
-    verify_difference,
 )
 
-# Where a version came from, in the words of the run's log.
-FROM_MEMORY = "the trainer's memory"
-FROM_FULL_VERSION = "a full version"
-FROM_DIFFERENCES = "differences"
-FROM_BOTH = "a full version and differences"
-
-QUOTED_CHARACTERS = 300
-"""How much of one of vLLM's own errors a refusal quotes."""
-
 
 @dataclass
-class Update(WeightTransferUpdateInfo):
-    """The body of `/update_weights`. `rlvr.engines.weights.Weights` explains the fields."""
-
-    version: int
-    folder: str
-    address: str | None
-    full_version: int | None
-    differences: list[tuple[int, str, str]]
-    """The fields of each `Difference`, as they come through JSON."""
-    differences_follow: bool
-
-    def differences_after(self, known_version: int) -> list[Difference]:
-        """Return the differences on offer that lead to later versions than this one, in order."""
-        return [
-            Difference(version, Path(path), checksum)
-            for version, path, checksum in self.differences
-            if version > known_version
-        ]
+class VllmUpdate(Update, WeightTransferUpdateInfo):
+    """The body of `/update_weights`."""
 
 
-@dataclass
-class Report:
-    """How the last update went, for the run's log."""
-
-    source: str = ""
-    bytes_read: int = 0
-    """The bytes that were read from the disk."""
-    warning: str = ""
-    """It completes a sentence that starts with the server's name."""
-
-
-class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update]):
+class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, VllmUpdate]):
     """A vLLM weight-transfer engine that checks each version as it loads it.
 
     Every update writes all of the model, even one that reads only a difference. So it also refills a server
@@ -102,7 +76,7 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
     """
 
     init_info_cls = WeightTransferInitInfo
-    update_info_cls = Update
+    update_info_cls = VllmUpdate
     supports_draft_weight_update = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -138,7 +112,7 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
         """Load and check one version, from the cheapest source that can give it."""
         self.report = Report()
         # A worker keeps to one thread while it serves. The copies on the host may use OMP_NUM_THREADS.
-        with _marking_refusals(), torch.no_grad(), set_default_torch_num_threads():
+        with marking_refusals(), torch.no_grad(), set_default_torch_num_threads():
             if update_info.address:
                 self.report.source = FROM_MEMORY
                 tensors = read_memory(update_info.address, update_info.version, _tensors_to_hash())
@@ -150,7 +124,7 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
 
     def finish_weight_update(self) -> None:
         """Bring the tensors back to the kernels' layout."""
-        with _marking_refusals():
+        with marking_refusals():
             finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
@@ -163,14 +137,13 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
         """Tell whether the differences on offer start right after the version that `sparse_disk` has."""
         if not self._sparse:
             return False
-        differences = update.differences_after(self._sparse_version)
-        return bool(differences) and differences[0].version == self._sparse_version + 1
+        return update.leads_on_from(self._sparse_version)
 
     def _catch_up(self, update: Update) -> None:
         """Have `sparse_disk` apply the differences since the version that it has."""
         assert self._sparse
         self.report.source = FROM_DIFFERENCES
-        self._verify_differences(update.differences_after(self._sparse_version))
+        verify_differences(update.differences_after(self._sparse_version), self.report)
         # It finds the files for itself, by their versions.
         self._sparse.receive_weights(SparseDiskWeightTransferUpdateInfo(update.version))
         self._sparse_version = update.version
@@ -180,7 +153,7 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
         self.shutdown()  # No differences lead on from `sparse_disk`'s copy, so it is of no more use.
         self.report.source = FROM_FULL_VERSION
         if update.full_version is None:  # The trainer did not write it, so it has no checksums.
-            self._load_whole(self._read_plain_folder(Path(update.folder)))
+            self._load_whole(read_plain_folder(Path(update.folder), self.report))
             return
 
         file = Path(update.folder, WEIGHTS_FILE)
@@ -192,7 +165,7 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
             self._complete_names = set(tensors)
 
         differences = update.differences_after(update.full_version)
-        self._verify_differences(differences)
+        verify_differences(differences, self.report)
         if differences:
             self.report.source = FROM_BOTH
 
@@ -202,14 +175,6 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
         for difference in differences:
             apply_difference(tensors, difference.path)
         self._load_whole(tensors)
-
-    def _read_plain_folder(self, folder: Path) -> dict[str, Tensor]:
-        """Return the tensors of a model folder that has no manifest, and count them as read."""
-        tensors = {}
-        for file in sorted(folder.glob("*.safetensors")):
-            self.report.bytes_read += file.stat().st_size
-            tensors |= load_file(file)
-        return tensors
 
     def _try_sparse_disk(self, tensors: Mapping[str, Tensor], update: Update) -> bool:
         """Load through a new `sparse_disk` engine. Return False if that cannot serve this model.
@@ -233,7 +198,7 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
                 self._load_whole(tensors)
             sparse.receive_weights(SparseDiskWeightTransferUpdateInfo(update.version))
         except (RuntimeError, ValueError) as error:
-            if _is_the_machines_fault(error):
+            if is_the_machines_fault(error):
                 raise
             sparse.shutdown()
             self._sparse_refusal = first_line(error)
@@ -258,12 +223,6 @@ class VerifiedTransferEngine(WeightTransferEngine[WeightTransferInitInfo, Update
         config.load_config = copy.copy(config.load_config)
         config.load_config.load_format = "safetensors"
         return config
-
-    def _verify_differences(self, differences: list[Difference]) -> None:
-        """Check each file against the trainer's checksum, and count it as read."""
-        for difference in differences:
-            self.report.bytes_read += difference.path.stat().st_size
-            verify_difference(difference.path, difference.checksum)
 
     def _load_whole(self, tensors: Mapping[str, Tensor]) -> None:
         """Load all tensors through the model's own loader. The first time, check that they fill the model."""
@@ -317,26 +276,6 @@ def _tensors_to_hash() -> slice:
     return slice(workers.rank_in_group, None, workers.world_size)
 
 
-def _is_the_machines_fault(error: Exception) -> bool:
-    """Tell whether another server might do better with the same weights."""
-    return isinstance(error, OSError | torch.AcceleratorError) or is_out_of_memory(error)
-
-
-@contextmanager
-def _marking_refusals() -> Iterator[None]:
-    """Mark the errors that are the weights' fault: they stop the run. Any other gets the server replaced.
-
-    The mark is in the message, since only an error's text reaches the driver.
-    """
-    try:
-        yield
-    except Exception as error:
-        if _is_the_machines_fault(error):
-            raise
-        reason = str(error) if isinstance(error, MismatchError) else first_line(error)[:QUOTED_CHARACTERS]
-        raise RuntimeError(f"{REFUSAL}{reason}{REFUSAL}") from error
-
-
 # vLLM takes one extension, so ours inherits from the user's.
 _user_extension = os.environ.get(USER_EXTENSION_VARIABLE)
 _Base: Any = resolve_obj_by_qualname(_user_extension) if _user_extension else object
@@ -375,16 +314,9 @@ class WorkerExtension(_Base):
             The fields of a `Report`.
         """
         update = Update(**update_info)
-        folder = Path(update.folder)
-        with _marking_refusals():
-            if update.address:
-                report = Report(FROM_MEMORY)
-                tensors = read_memory(update.address, update.version, _tensors_to_hash())
-            else:
-                file = folder / ADAPTER_FILE
-                report = Report(FROM_FULL_VERSION, bytes_read=file.stat().st_size)
-                tensors = read_full_version(file, update.version, _tensors_to_hash())
-            peft_config = json.loads((folder / "adapter_config.json").read_text())
+        with marking_refusals():
+            tensors, report = read_adapter(update, _tensors_to_hash())
+            peft_config = json.loads(Path(update.folder, ADAPTER_CONFIG).read_text())
 
         # vLLM keeps the tensors, and the trainer will write its next version over these.
         copies = {name: tensor.clone() for name, tensor in tensors.items()}

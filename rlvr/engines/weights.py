@@ -13,7 +13,7 @@ from rlvr.errors import TransientError
 from rlvr.training.weight_sync.manifest import ADAPTER_FILE, MANIFEST_FILE, WEIGHTS_FILE
 
 REFUSAL = "[weights refused]"
-"""A server puts this on both sides of its reason, which reaches the driver inside vLLM's own message."""
+"""A server puts this on both sides of its reason, which reaches the driver inside a longer message."""
 
 
 class WrongWeightsError(TransientError):
@@ -67,7 +67,7 @@ class Weights:
 
     @property
     def from_trainer(self) -> bool:
-        """Whether they come with checksums, which only an update checks: vLLM's own start does not."""
+        """Whether they come with checksums, which only an update checks: a server's own start does not."""
         return bool(self.addresses) or self.full_version is not None
 
     @property
@@ -85,7 +85,7 @@ class Weights:
         return [path for path in self.files if not path.exists()]
 
     def update_info(self, node: int) -> dict[str, Any]:
-        """Describe them to a server on a node of the trainer, as the fields of `vllm_worker.Update`."""
+        """Describe them to a server on a node of the trainer, as the fields of `receiving.Update`."""
         differences = [
             [difference.version, str(difference.path), difference.checksum] for difference in self.differences
         ]

@@ -1,7 +1,7 @@
 """Describe a run's SLURM jobs, alike for a launch and for a dry run. Nothing is queued here."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +65,9 @@ class Jobs:
         assert head_python
         head = _head_job(config, template, directory, lane, setup, head_python)
 
-        server_python = wrapped_python("vllm", config.compute, code, folders) or head_python
+        def server_python(engine: str) -> str:
+            return wrapped_python(engine, config.compute, code, folders) or head_python
+
         replicas = _replica_jobs(config, template, directory, setup, server_python)
         return cls(head, replicas, _shrinker_job(config, directory, setup, head_python))
 
@@ -167,19 +169,23 @@ def _shrinker_job(
 
 
 def _replica_jobs(
-    config: Config, template: Template, directory: RunDirectory, setup: list[str], python: str
+    config: Config,
+    template: Template,
+    directory: RunDirectory,
+    setup: list[str],
+    python: Callable[[str], str],
 ) -> dict[str, Submission]:
-    """Describe the job of one replica, for each section that has replicas."""
+    """Describe the job of one replica, for each section that has replicas. `python` takes the engine."""
     serves_judge = Functions.load(config, template).grader.needs_served_judge
     jobs = {}
     for section in config.served(judge=serves_judge):
         if not section.replicas:
             continue
 
-        name = section.vllm.section
-        compute = section.replica.compute(config.compute, section.replica_vllm)
+        name = section.server.section
+        compute = section.replica.compute(config.compute, section.replica_server)
         # A replica is named after the head job, whose id is not known yet.
         options = sbatch_options(compute, config.user.slurm, children_name("HEAD")) | {"setup": setup}
         logs = directory.logs / ("replicas" if name == "rollout" else name.removeprefix("models."))
-        jobs[name] = Submission(options, python, logs, f"{name}.replica")
+        jobs[name] = Submission(options, python(section.server.engine), logs, f"{name}.replica")
     return jobs

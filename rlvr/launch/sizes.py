@@ -16,9 +16,9 @@ def usable_sizes(config: Config) -> list[ComputeConfig]:
 
     gpus_per_server = []
     if config.rollout.colocate:
-        gpus_per_server.append(config.rollout.vllm.tensor_parallel)
+        gpus_per_server.append(config.rollout.server.tensor_parallel)
     if not config.judge.replicas:
-        gpus_per_server.append(config.judge.vllm.tensor_parallel)
+        gpus_per_server.append(config.judge.server.tensor_parallel)
 
     in_range = smaller_sizes(compute)
     usable = []

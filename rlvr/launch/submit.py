@@ -15,7 +15,7 @@ from rlvr.cluster.children import REAP, reaper_for, submit_reaper
 from rlvr.cluster.environment import environment_changes
 from rlvr.cluster.resizing import Shrinker
 from rlvr.cluster.snapshot import own_code, take_snapshot
-from rlvr.cluster.wrappers import SCRIPTS, image_of, in_container, venv_of
+from rlvr.cluster.wrappers import SCRIPTS, check_sglang_venv, image_of, in_container, venv_of
 from rlvr.config.functions import Functions
 from rlvr.config.schema import Config
 from rlvr.config.template import Template, shipped
@@ -156,6 +156,8 @@ def dry_run(config: Config, template: Template, presets: Presets, lane: str | No
     check_layout(config, models)
     try:
         check_deepspeed_installed(config)
+        if config.uses_sglang(judge=grader.needs_served_judge):
+            check_sglang_venv(config.compute)
     except RunError as error:
         log.warning(f"A real launch from here would stop: {error}")
     if config.compute.scheduler == "slurm":

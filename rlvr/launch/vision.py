@@ -14,6 +14,8 @@ def check_vision(config: Config, models: Models) -> None:
             raise RunError(f"train.freeze_vision=false has no effect: {why_no_images(models.policy.family)}")
         return
 
+    if config.rollout.engine == "sglang":
+        raise RunError("SGLang is not sent images. Set rollout.engine to vllm or embedded.")
     if train.lora.rank and not train.freeze_vision:
         raise RunError(
             "train.freeze_vision=false needs train.lora.rank=0: adapters go into the language model only."

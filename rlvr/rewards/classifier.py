@@ -52,7 +52,8 @@ class Classifier:
                 raise
             raise RunError(
                 f"The reward model {self._files.name} does not fit on {self._device}. "
-                "Give it another device, or lower rollout.vllm.args.gpu_memory_utilization."
+                "Give it another device, or lower rollout.vllm.args.gpu_memory_utilization "
+                "or rollout.sglang.args.mem_fraction_static."
             ) from error
 
     async def offload(self) -> None:

@@ -4,7 +4,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rlvr.engines.config import EmbeddedConfig, ReplicaConfig, VllmConfig
+from rlvr.engines.config import EmbeddedConfig, ReplicaConfig, ServerConfig, VllmConfig
+from rlvr.engines.sglang_config import SglangConfig, check_engine_settings
 from rlvr.utils.settings import Section, Target
 
 JUDGE_KEYS = {"model.name": "judge.model", "rollout.": "judge."}
@@ -33,6 +34,13 @@ class JudgeVllmConfig(VllmConfig):
     without_servers: ClassVar[str] = "judge.engine=embedded"
 
 
+class JudgeSglangConfig(SglangConfig):
+    """The judge's SGLang servers."""
+
+    section: ClassVar[str] = "judge"
+    without_servers: ClassVar[str] = "judge.engine=embedded"
+
+
 class JudgeConfig(Section):
     """The model behind the `judge` reward."""
 
@@ -46,10 +54,10 @@ class JudgeConfig(Section):
     """The environment variable that holds the key for `judge.url`. No other is read."""
     extra_body: dict[str, Any] = Field(default_factory=dict)
     """More fields for each request to `judge.url`, such as `{reasoning_effort: none}`."""
-    engine: Literal["auto", "embedded", "vllm"] = "auto"
-    """`auto` is vLLM when it is installed and there is a GPU, or when there are replicas."""
+    engine: Literal["auto", "embedded", "vllm", "sglang"] = "auto"
+    """`auto` is vLLM when it is installed and there is a GPU, or when there are replicas; never SGLang."""
     replicas: int = Field(default=0, ge=0)
-    """vLLM servers on GPUs of their own. With 0, the judge shares the trainer's, and sleeps in updates."""
+    """Servers on GPUs of their own. With 0, the judge shares the trainer's, and sleeps in updates."""
     gpu_share: float = Field(default=0.45, gt=0, lt=0.8)
     """The share of a GPU's memory for a judge on the trainer's GPUs. It comes out of the policy's 0.8."""
     wait_minutes: float = Field(default=240, gt=0)
@@ -67,12 +75,14 @@ class JudgeConfig(Section):
     replica: ReplicaConfig = ReplicaConfig()
     embedded: EmbeddedConfig = EmbeddedConfig()
     vllm: JudgeVllmConfig = JudgeVllmConfig()
+    sglang: JudgeSglangConfig = JudgeSglangConfig()
 
     @model_validator(mode="after")
     def _check_replicas(self) -> Self:
-        """Refuse replicas for a judge that is behind a URL or on the embedded engine."""
+        """Refuse replicas for a judge that is behind a URL or embedded, and another engine's settings."""
         if self.replicas and (self.url or self.engine == "embedded"):
-            raise ValueError("replicas are vLLM servers. Set judge.replicas=0, or drop judge.url and engine")
+            raise ValueError("replicas are servers. Set judge.replicas=0, or drop judge.url and engine")
+        check_engine_settings(self.engine, self.vllm, self.sglang, self.replica)
         return self
 
     @model_validator(mode="after")
@@ -83,14 +93,19 @@ class JudgeConfig(Section):
         return self
 
     @property
-    def needs_vllm(self) -> bool:
-        """Whether the run must serve the judge with vLLM."""
-        return not self.url and (self.engine == "vllm" or self.replicas > 0)
+    def needs_servers(self) -> bool:
+        """Whether the run must start servers for the judge."""
+        return not self.url and (self.engine in ("vllm", "sglang") or self.replicas > 0)
 
     @property
-    def replica_vllm(self) -> VllmConfig:
+    def server(self) -> ServerConfig:
+        """The settings of the servers, if there are any."""
+        return self.sglang if self.engine == "sglang" else self.vllm
+
+    @property
+    def replica_server(self) -> ServerConfig:
         """The settings of a replica's server."""
-        return self.replica.server(self.vllm)
+        return self.replica.server(self.server)
 
 
 class SandboxConfig(Section):

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from rlvr.data.config import Source
-from rlvr.engines.config import EmbeddedConfig, PolicyVllmConfig, ReplicaConfig
+from rlvr.engines.config import EmbeddedConfig, PolicyServerConfig, PolicyVllmConfig, ReplicaConfig
+from rlvr.engines.sglang_config import PolicySglangConfig, check_engine_settings
 from rlvr.utils.settings import Section, Target
 
 ENGINE_CONCURRENCY = 512
@@ -48,15 +49,16 @@ class RolloutConfig(Section):
     """How many updates old a token may be when it is trained on. Above 0, rollouts overlap updates."""
     max_logprob_gap: float | None = Field(default=None, gt=0)
     """A larger `logprob_gap` stops the run. Left out, it is what rounding and staleness can explain."""
-    engine: Literal["auto", "embedded", "vllm"] = "auto"
-    """`auto` is vLLM when it is installed and there is a GPU, or when there are replicas."""
+    engine: Literal["auto", "embedded", "vllm", "sglang"] = "auto"
+    """`auto` is vLLM when it is installed and there is a GPU, or when there are replicas; never SGLang."""
     colocate: bool = True
-    """Run vLLM on the trainer's GPUs, in turns. Without that, only replicas roll out."""
+    """Run servers on the trainer's GPUs, in turns. Without that, only replicas roll out."""
     replicas: int = Field(default=0, ge=0)
-    """More vLLM servers on GPUs of their own: on SLURM, each in a job that is queued separately."""
+    """More servers on GPUs of their own: on SLURM, each in a job that is queued separately."""
     replica: ReplicaConfig = ReplicaConfig()
     embedded: EmbeddedConfig = EmbeddedConfig()
     vllm: PolicyVllmConfig = PolicyVllmConfig()
+    sglang: PolicySglangConfig = PolicySglangConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -76,22 +78,30 @@ class RolloutConfig(Section):
     def _check_engines(self) -> Self:
         """Refuse a run with no engine, or with two kinds."""
         if self.replicas and self.engine == "embedded":
-            raise ValueError("replicas are vLLM servers. Set rollout.engine=vllm, or rollout.replicas=0")
+            raise ValueError(
+                "replicas are servers. Set rollout.engine to vllm or sglang, or rollout.replicas=0"
+            )
         if not self.colocate and not self.replicas:
             raise ValueError(
                 "colocate=false leaves nothing to roll out on. Set rollout.replicas to 1 or more"
             )
+        check_engine_settings(self.engine, self.vllm, self.sglang, self.replica)
         return self
 
     @property
-    def needs_vllm(self) -> bool:
+    def needs_servers(self) -> bool:
         """Whether the settings rule out the embedded engine."""
-        return self.engine == "vllm" or self.replicas > 0
+        return self.engine in ("vllm", "sglang") or self.replicas > 0
 
     @property
-    def replica_vllm(self) -> PolicyVllmConfig:
+    def server(self) -> PolicyServerConfig:
+        """The settings of the servers, if there are any."""
+        return self.sglang if self.engine == "sglang" else self.vllm
+
+    @property
+    def replica_server(self) -> PolicyServerConfig:
         """The settings of a replica's server."""
-        return self.replica.server(self.vllm)
+        return self.replica.server(self.server)
 
 
 class EvalSet(Section):

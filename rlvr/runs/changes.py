@@ -14,7 +14,7 @@ FREE = re.compile(
     r"|judge\.(?!model|revision|max_|extra_body)\w+|sandbox\.(kind|binds)"
     r"|data\.max_image_pixels|rollout\.image_sources"
     r"|models\.teacher\.(?!name|revision)\w+"
-    r"|rollout\.(engine|embedded|vllm|colocate|replicas?|max_logprob_gap)"
+    r"|rollout\.(engine|embedded|vllm|sglang|colocate|replicas?|max_logprob_gap)"
     r"|train\.(steps|micro_batch_tokens|gradient_checkpointing|compile|cpu_offload|parallel|backend))(\..*)?"
 )
 """The keys for resources, for the run's length, and for what is only observed.

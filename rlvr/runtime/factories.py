@@ -16,6 +16,7 @@ from rlvr.engines.kept_servers import KeptServers
 from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.servers import GPU_SHARE, Servers
+from rlvr.engines.sglang import SglangServers
 from rlvr.engines.vllm import VllmServers
 from rlvr.errors import RunError
 from rlvr.models.hardware import Hardware
@@ -30,6 +31,8 @@ from rlvr.training.rank_trainer import RankTrainer
 from rlvr.training.spec import TrainerSpec
 from rlvr.training.trainer import ThreadTrainer, Trainer
 from rlvr.types import Role
+
+SERVERS: dict[str, type[Servers]] = {"vllm": VllmServers, "sglang": SglangServers}
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def make_children(plan: Plan) -> Children:
     reaper = reaper_for(config.compute, config.user.slurm, plan.directory.logs / "slurm", head_job)
 
     # A replica is as patient with the head as the head is with it, plus the time that a renewal travels.
-    lease_seconds = config.rollout.vllm.hang_seconds + config.compute.disk_delay_seconds
+    lease_seconds = config.rollout.server.hang_seconds + config.compute.disk_delay_seconds
     if config.requeue.enabled:
         lease_seconds = max(lease_seconds, config.requeue.keep_replicas_minutes * 60)
     return Children(reaper, plan.launch_folder or plan.directory.live, lease_seconds)
@@ -69,7 +72,7 @@ def make_children(plan: Plan) -> Children:
 def make_engine(
     plan: Plan, hardware: Hardware, jobs: ServerJobs, max_length: int, reserved: float = 0.0
 ) -> Engine:
-    """Make the policy's engine: the embedded one, or a pool of vLLM servers.
+    """Make the policy's engine: the embedded one, or a pool of servers.
 
     Args:
         plan: The run.
@@ -82,16 +85,16 @@ def make_engine(
     rollout = config.rollout
 
     fp32_on_gpu = hardware.device.type == "cuda" and hardware.dtype == torch.float32
-    vllm_cannot_run = fp32_on_gpu and config.train.lora.rank
-    if rollout.needs_vllm and vllm_cannot_run:
+    vllm_cannot_run = fp32_on_gpu and config.train.lora.rank and rollout.engine != "sglang"
+    if rollout.needs_servers and vllm_cannot_run:
         raise RunError(
             "vLLM's LoRA kernels cannot compute in fp32. Set precision=bf16 or rollout.engine=embedded."
         )
-    if vllm_cannot_run or not _uses_vllm(rollout, plan, hardware):
+    if vllm_cannot_run or not _uses_servers(rollout, plan, hardware):
         return EmbeddedEngine(plan.model.folder, hardware, rollout.embedded, plan.model.vision)
 
     gpu_share = _policy_gpu_share(plan, hardware, reserved)
-    servers = VllmServers(
+    servers = SERVERS[rollout.server.engine](
         plan.model.folder,
         hardware,
         plan.nodes(),
@@ -101,7 +104,7 @@ def make_engine(
         kept=jobs.kept,
         vision=plan.model.vision,
     )
-    colocated = servers.colocated(rollout.vllm) if rollout.colocate else []
+    colocated = servers.colocated(rollout.server) if rollout.colocate else []
     replicas = _replicas(servers, rollout, plan, jobs.children)
     return Pool(colocated + replicas)
 
@@ -112,14 +115,15 @@ def _policy_gpu_share(plan: Plan, hardware: Hardware, reserved: float) -> float:
     judge = plan.config.judge
 
     share = GPU_SHARE - reserved
-    if plan.judge and not judge.replicas and _uses_vllm(judge, plan, hardware):
+    if plan.judge and not judge.replicas and _uses_servers(judge, plan, hardware):
         share -= judge.gpu_share
 
-    set_by_user = "gpu_memory_utilization" in rollout.vllm.args
+    set_by_user = rollout.server.share_flag in rollout.server.args
     if reserved and rollout.colocate and share <= 0 and not set_by_user:
         raise RunError(
-            f"The reward model takes {reserved:.0%} of a GPU, which leaves nothing for vLLM. "
-            "Give it another device, or set rollout.colocate=false with replicas."
+            f"The reward model takes {reserved:.0%} of a GPU, which leaves nothing for "
+            f"{rollout.server.title}. Give it another device, or "
+            "set rollout.colocate=false with replicas."
         )
     return share
 
@@ -133,23 +137,23 @@ def make_judge(plan: Plan, hardware: Hardware, jobs: ServerJobs) -> ServedJudge 
     rollout = plan.config.rollout
 
     def make_judge_engine(max_length: int) -> Engine:
-        if not _uses_vllm(judge, plan, hardware):
+        if not _uses_servers(judge, plan, hardware):
             return EmbeddedEngine(model.folder, hardware, judge.embedded, model.vision)
 
-        servers = VllmServers(
+        servers = SERVERS[judge.server.engine](
             model.folder,
             hardware,
             plan.nodes(),
             max_length,
             judge.gpu_share,
-            name="The judge's vLLM",
+            name=f"The judge's {judge.server.title}",
             kind="judge",
             kept=jobs.kept,
             vision=model.vision,
         )
-        policy_replica_gpus = rollout.replicas * rollout.replica_vllm.tensor_parallel
+        policy_replica_gpus = rollout.replicas * rollout.replica_server.tensor_parallel
         replicas = _replicas(servers, judge, plan, jobs.children, skip_gpus=policy_replica_gpus)
-        pool_servers = replicas or servers.colocated(judge.vllm)
+        pool_servers = replicas or servers.colocated(judge.server)
         return Pool(pool_servers, frozen=True, patience=judge.wait_minutes * 60)
 
     return ServedJudge(model, judge, make_judge_engine)
@@ -163,7 +167,7 @@ def make_teacher(plan: Plan, hardware: Hardware, jobs: ServerJobs, max_length: i
         return None
 
     others = [config.rollout, config.judge] if plan.judge else [config.rollout]
-    gpus_of_others = sum(section.replicas * section.replica_vllm.tensor_parallel for section in others)
+    gpus_of_others = sum(section.replicas * section.replica_server.tensor_parallel for section in others)
     length = max_length + 1  # vLLM samples a token after those that it scores.
     servers = VllmServers(
         plan.teacher.folder,
@@ -180,9 +184,9 @@ def make_teacher(plan: Plan, hardware: Hardware, jobs: ServerJobs, max_length: i
     return ServedTeacher(plan.teacher.folder, teacher, pool)
 
 
-def _uses_vllm(section: RolloutConfig | JudgeConfig, plan: Plan, hardware: Hardware) -> bool:
-    """Tell whether a section's model is served by vLLM. `engine=auto` takes it on a GPU, if it is there."""
-    if section.needs_vllm:
+def _uses_servers(section: RolloutConfig | JudgeConfig, plan: Plan, hardware: Hardware) -> bool:
+    """Tell whether a section's model has servers. `engine=auto` takes vLLM on a GPU, if it is there."""
+    if section.needs_servers:
         return True
     if section.engine != "auto" or hardware.device.type != "cuda":
         return False
@@ -203,11 +207,11 @@ def _replicas(
     Under SLURM they are jobs. Otherwise they are processes on this machine's GPUs, after those of the trainer
     and `skip_gpus` more.
     """
-    job = plan.replica_jobs.get(section.vllm.section)
+    job = plan.replica_jobs.get(section.server.section)
     if job:
-        return servers.queued(section.replica_vllm, section.replicas, children, job)
+        return servers.queued(section.replica_server, section.replicas, children, job)
     if section.replicas:
-        return servers.local(section.replica_vllm, section.replicas, skip_gpus)
+        return servers.local(section.replica_server, section.replicas, skip_gpus)
     return []
 
 

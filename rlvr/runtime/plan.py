@@ -12,7 +12,7 @@ from typing import Any
 
 from rlvr.cluster.batch import Submission
 from rlvr.cluster.nodes import Nodes
-from rlvr.cluster.wrappers import wrapped_python
+from rlvr.cluster.wrappers import check_sglang_venv, wrapped_python
 from rlvr.config.functions import Functions
 from rlvr.config.schema import Config
 from rlvr.config.stages import Mining, stage_after
@@ -100,6 +100,8 @@ class Plan:
         # The cheap checks come before any download.
         grader = Functions.load(config, template).grader
         _check_vllm(config, grader)
+        if config.uses_sglang(judge=grader.needs_served_judge):
+            check_sglang_venv(config.compute)
         config.tracking.check_installed()
         directory = directory_of(config, template)
         known = directory.identity()
@@ -175,9 +177,12 @@ class Plan:
         folders = container_folders(self.directory, self.template, *models)
         scripts = shipped("run_in_venv.sh").parent
 
-        trainer_python = wrapped_python("trainer", compute, scripts, folders)
-        vllm_python = wrapped_python("vllm", compute, scripts, folders)
-        pythons = {"trainer": trainer_python} | dict.fromkeys(["vllm", "judge", "teacher"], vllm_python)
+        # Each kind of job, and its wrapper.
+        policy_engine = self.config.rollout.server.engine
+        wrappers = {"trainer": "trainer", policy_engine: policy_engine, "teacher": "vllm"}
+        if self.judge:
+            wrappers["judge"] = self.config.judge.server.engine
+        pythons = {kind: wrapped_python(key, compute, scripts, folders) for kind, key in wrappers.items()}
         return Nodes(compute, self.directory.own / "live", self.directory.logs, pythons)
 
     @property
@@ -294,8 +299,9 @@ def _check_vllm(config: Config, grader: Grader) -> None:
         return  # The servers may get another environment, which this process cannot look into.
 
     for section in config.served(judge=grader.needs_served_judge):
-        if section.needs_vllm and not importlib.util.find_spec("vllm"):
+        needs_vllm = section.needs_servers and section.server.engine == "vllm"
+        if needs_vllm and not importlib.util.find_spec("vllm"):
             cause = "replicas needs vLLM" if section.replicas else "engine=vllm"
             raise RunError(
-                f"{section.vllm.section}.{cause}, but vLLM is not installed. Run `uv sync --extra vllm`."
+                f"{section.server.section}.{cause}, but vLLM is not installed. Run `uv sync --extra vllm`."
             )

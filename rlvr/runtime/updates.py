@@ -28,7 +28,7 @@ from rlvr.types import LIMITS, Group, Metrics, ModelName, Progress, Role, Sample
 log = logging.getLogger(__name__)
 
 PRECISION_FLAGS = frozenset({"dtype", "quantization", "kv_cache_dtype"})
-"""With any of these, vLLM may round more coarsely than the trainer does."""
+"""With any of these, a server may round more coarsely than the trainer does."""
 OTHER_MODELS_METRICS = ("accuracy", "clip_share", "grad_norm", "loss")
 
 
@@ -242,7 +242,7 @@ class Updates:
         rollout = self._config.rollout
         if rollout.max_logprob_gap:
             return rollout.max_logprob_gap
-        server_flags = rollout.vllm.args | rollout.replica.args
+        server_flags = rollout.server.args | rollout.replica.args
         return explainable_gap(
             in_fp32=self._in_fp32 and PRECISION_FLAGS.isdisjoint(server_flags),
             temperature=rollout.temperature,

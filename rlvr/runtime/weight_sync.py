@@ -2,8 +2,8 @@
 
 | engine | the weights' way |
 |---|---|
-| vLLM on the trainer's GPUs | shared memory on each node |
-| vLLM replicas | differences in `live/weights/`, and a full version now and then; adapters whole |
+| servers on the trainer's GPUs | shared memory on each node |
+| replicas | differences in `live/weights/`, and a full version now and then; adapters whole |
 | the embedded engine, beside a trainer in the same process | a copy in memory |
 | any other case | a whole folder in `live/weights/` for each version |
 """
@@ -59,7 +59,7 @@ class WeightSync:
         self._addresses: tuple[str, ...] | None = None
         """Each node's shared memory, once the trainer has made its buffers."""
         self._on_disk: Weights | None = None
-        """The newest version that the trainer has written for vLLM."""
+        """The newest version that the trainer has written for servers."""
         self._colocated_weights: Weights | None = None
         """What the colocated servers were last woken with."""
         self._told_of_dense = False
@@ -73,7 +73,7 @@ class WeightSync:
         await self.delivered()
         engine = self._worker.engines[0]
         if isinstance(engine, Pool):
-            await self._publish_to_vllm(engine, version)
+            await self._publish_to_servers(engine, version)
         elif (
             isinstance(engine, EmbeddedEngine)
             and isinstance(self._trainer, ThreadTrainer)
@@ -127,7 +127,7 @@ class WeightSync:
             await self._trainer.published()
         await self._delete_all_but(await self._worker.load(path, version))
 
-    async def _publish_to_vllm(self, pool: Pool, version: int) -> None:
+    async def _publish_to_servers(self, pool: Pool, version: int) -> None:
         """Stage the weights on the host, from where colocated servers read them and files are written."""
         from_memory = pool.colocated and not self._why_not_memory
         to_disk = pool.has_replicas or not from_memory
@@ -265,8 +265,8 @@ def _fallback_reasons(config: Config) -> tuple[str, str]:
     lora = bool(config.train.lora.rank)
     colocated = ""
     if rollout.colocate:
-        colocated = rollout.vllm.why_full_versions(lora=lora)
+        colocated = rollout.server.why_full_versions(lora=lora)
         if not shared_memory.SUPPORTED:
             colocated = "only Linux has the shared memory that it needs"
     # Where colocated servers need a full version at each step, replicas read that too.
-    return colocated, colocated or rollout.replica_vllm.why_full_versions(lora=lora)
+    return colocated, colocated or rollout.replica_server.why_full_versions(lora=lora)

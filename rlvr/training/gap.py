@@ -35,6 +35,6 @@ def check_gap(gap: float, limit: float) -> None:
         raise GapError(
             f"logprob_gap is {gap:.3g}, over the limit of {limit:.3g}: the engine does not sample from the "
             "trainer's model, so this step was not trained. Look in the servers' logs, and for flags in "
-            "rollout.vllm.args that change the model or its sampling; `rlvr doctor --job` tests the pair. "
+            "the server's args that change the model or its sampling; `rlvr doctor --job` tests the pair. "
             "If you expect such a gap, raise rollout.max_logprob_gap."
         )

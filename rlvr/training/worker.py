@@ -146,7 +146,8 @@ class Worker:
         except OSError as error:
             raise RunError(
                 f"The trainer got no host memory for the weights ({first_line(error)}). "
-                "Raise compute.memory_gb_per_gpu, or set rollout.vllm.weight_sync=disk."
+                "Raise compute.memory_gb_per_gpu, or set weight_sync=disk under rollout.vllm or "
+                "rollout.sglang."
             ) from error
 
         if ranks.rank == 0:

@@ -23,9 +23,11 @@ from rlvr.cluster.node_checks import (
     check_network,
 )
 from rlvr.cluster.node_facts import NodeFacts
+from rlvr.cluster.wrappers import SGLANG_VERSION
 from rlvr.errors import RunError
 from rlvr.launch.estimate.limits import local_gpu_memory
 from tests.cluster.rig import REPOSITORY, RIGS, started
+from tests.engines.test_sglang import fake_venv
 
 NVIDIA_SMI = """#!/bin/sh
 case $1 in
@@ -159,6 +161,21 @@ def test_each_wrapper_is_checked_with_its_own_torch(machine, doctor):
     assert status == 1
     assert re.search(r"ok GPUs for trainer: [^:]*CUDA 12.6, which needs driver 525", output)
     assert "FAIL GPUs for vllm" in output
+
+
+def test_sglangs_environment_is_checked_if_the_run_uses_it(machine, doctor, tmp_path):
+    machine.driver("580.65.06")
+    assert "ok sglang wrapper: not needed" in doctor()[1]
+
+    venv = tmp_path / "for sglang"
+    keys = ["rollout.engine=sglang", f"compute.sglang_venv={venv}"]
+    status, output = doctor(*keys)
+    assert status == 1 and "FAIL sglang wrapper: SGLang needs an environment of its own" in output
+
+    fake_venv(venv)
+    _, output = doctor(*keys)
+    assert f"ok sglang wrapper: venv has SGLang {SGLANG_VERSION}" in output
+    assert "C compiler for sglang" in output and "nvcc for sglang" in output and "FlashInfer" not in output
 
 
 @pytest.mark.parametrize(

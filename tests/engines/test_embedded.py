@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import time
 
 import pytest
 import torch
@@ -117,37 +116,6 @@ def test_packed_weights_follow_a_copy_and_are_gone_after_decoding(tiny):
 
     other = make_model(seed=1)
     assert_sampled_from(other, with_engine(tiny(), work, Hardware.choose("cpu", "bf16")), 0.1)
-
-
-def test_a_reload_interrupts_and_each_token_has_the_probability_of_its_version(tiny, tmp_path):
-    models = [AutoModelForCausalLM.from_pretrained(tiny()), make_model(seed=1)]
-    models[1].save_pretrained(tmp_path)
-
-    async def work(engine):
-        await engine.load(tiny(), 0)
-        passes = 0
-
-        def count_slowly(*_):
-            nonlocal passes
-            time.sleep(0.02)  # So that the calls are still running when the new weights come.
-            passes += 1
-
-        engine._model.register_forward_hook(count_slowly)
-        calls = asyncio.gather(
-            *(engine.generate(Request([5, 6], 100, 1.0, i, frozenset())) for i in range(4))
-        )
-        while passes < 10:  # noqa: ASYNC110 - another thread counts them
-            await asyncio.sleep(0.02)
-        await engine.load(tmp_path, 1)
-        return await calls
-
-    for done in with_engine(tiny(), work):
-        assert len(done.ids) == 100
-        assert set(done.versions) == {0, 1}
-        assert done.versions == sorted(done.versions)
-        own = [own_logprobs(model, [5, 6], done.ids, 1.0) for model in models]
-        expected = [own[version][i].item() for i, version in enumerate(done.versions)]
-        assert done.logprobs == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_order_of_arrival_changes_no_bit(tiny):

@@ -1,13 +1,16 @@
-"""Every way of the weights into a real vLLM server. tests/engines/test_vllm.py starts the server."""
+"""Every way of the weights into a real server. tests/engines/test_engines.py starts the server."""
 
+import json
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.weight_sync import expected_checksums, server_checksums
 from rlvr.engines.client import RefusedError
+from rlvr.engines.vllm_client import VllmClient
 from rlvr.engines.weights import Difference, Weights
 from rlvr.training.weight_sync.staging import StagedWeights
 from rlvr.training.weight_sync.versions import VersionWriter
@@ -47,12 +50,29 @@ class Trainer:
         return Weights(self.blank, self.version, blank=self.blank, addresses=(self.staged.address,))
 
 
+async def scramble(client):
+    """Leave the server's weights as a sleep does on a GPU."""
+    if isinstance(client, VllmClient):
+        await client._control("/weight_checker", {"action": "reset"})
+    else:
+        await client._control("/weights_checker", {"action": "reset_tensors"})
+
+
+async def assert_has(client, tensors):
+    if isinstance(client, VllmClient):
+        assert await server_checksums(client) == expected_checksums(tensors)
+        return
+    for name, tensor in tensors.items():
+        reply = await client._control("/get_weights_by_name", {"name": name, "truncate_size": len(tensor)})
+        assert torch.equal(torch.tensor(json.loads(reply)), tensor), name
+
+
 async def check_load(client, trainer, weights, source):
     """Check that a load comes from this source and gives the trainer's bits. Return the bytes read."""
-    await client._control("/weight_checker", {"action": "reset"})  # As after a sleep at level 2.
+    await scramble(client)
     report = await client.load(weights)
     assert (report["source"], report["warning"]) == (source, "")
-    assert await server_checksums(client) == expected_checksums(trainer.staged.tensors)
+    await assert_has(client, trainer.staged.tensors)
     return report["bytes_read"]
 
 
@@ -82,7 +102,9 @@ async def check_good_weights(client, trainer):
 
 async def check_a_new_driver_takes_over(client, model, folder):
     """The last driver died in mid-update, and the new one's differences lead on from the same version."""
-    await client._control("/start_weight_update")
+    await client._pause()
+    if isinstance(client, VllmClient):  # SGLang's update is a single request.
+        await client._control("/start_weight_update")
     version = client.loaded.version
     client.take_over(asleep=False)
 
@@ -94,7 +116,7 @@ async def check_a_new_driver_takes_over(client, model, folder):
         trainer.step()
         report = await client.load(trainer.on_disk)
         assert report["source"] == "a full version and differences"
-        assert await server_checksums(client) == expected_checksums(staged.tensors)
+        await assert_has(client, staged.tensors)
 
 
 async def check_wrong_weights(client, trainer):
@@ -115,7 +137,7 @@ async def check_wrong_weights(client, trainer):
     await refused(trainer.on_disk, f"{KEY} is not what the trainer published")
     save_file(without_key, file)
     await refused(trainer.on_disk, f"{KEY} is missing")
-    # Without a manifest too, although vLLM counts the fused parameter as loaded.
+    # Without a manifest too, although the fused parameter gets some of its values.
     await refused(
         Weights.in_folder(file.parent, 99), r"no tensor fills all of model\.layers\.1\.self_attn\.qkv"
     )

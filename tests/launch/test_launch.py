@@ -153,7 +153,7 @@ def refused(tiny, tmp_path, capsys, monkeypatch):
     ("override", "expected"),
     [
         ("rollout.colocate=false", "Set rollout.replicas"),
-        ("rollout={replicas: 1, engine: embedded}", "replicas are vLLM servers"),
+        ("rollout={replicas: 1, engine: embedded}", "replicas are servers"),
         ("requeue=yes", "Choose from: off, on"),
         ("compute.sbatch.requeue=true", "requeue=on or requeue=off"),
         ("train.lrr=1", "train.lrr is not a config key. Did you mean train.lr?"),
@@ -163,7 +163,7 @@ def refused(tiny, tmp_path, capsys, monkeypatch):
         ("train.lr=nan", "finite"),
         ("train.steps=true", "valid integer"),
         ("train=3", "train is a section"),
-        ("rollout.engine=sglang", "'auto', 'embedded' or 'vllm'"),
+        ("rollout.engine=tgi", "'auto', 'embedded', 'vllm' or 'sglang'"),
         ("rollout.group_size=1", "Use 2 or more"),
         ("rollout.top_k=2", "sampler and the trainer disagree"),
         ("rollout.top_p=0.9", "sampler and the trainer disagree"),

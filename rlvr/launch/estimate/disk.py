@@ -92,7 +92,7 @@ def _live_copies(workload: Workload) -> int:
     # The last version stays while the next is written, and each replica may still be loading an older one.
     whole = 2 + rollout.replicas
 
-    if not workload.on_vllm(rollout):
+    if not workload.on_servers(rollout):
         in_memory = workload.trains_in_the_driver and not workload.colocated and not is_adapter
         return 0 if in_memory else whole
     if workload.sends_differences and workload.dtype_bytes < FP32:  # In fp32, too many values change.

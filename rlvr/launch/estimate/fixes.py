@@ -111,7 +111,7 @@ class Search:
             model = by_section.get(key.partition(".")[0], self.workload.policy)
             if not model:
                 return []
-            # vLLM gives each GPU a whole number of heads.
+            # A server gives each GPU a whole number of heads.
             return [size for size in TENSOR_PARALLEL_SIZES if model.shape.heads % size == 0]
         if key.endswith("memory_gb_per_gpu"):
             return _more_memory(config, key, need)
@@ -132,7 +132,7 @@ class Search:
             case "judge.replicas" | "models.teacher.replicas":
                 # Without SLURM, there may be no spare GPU for a replica.
                 return [1] if config.compute.scheduler == "slurm" else []
-            case "rollout.vllm.args.gpu_memory_utilization":
+            case "rollout.vllm.args.gpu_memory_utilization" | "rollout.sglang.args.mem_fraction_static":
                 return [percent / 100 for percent in range(75, 5, -5)]
             case "tracking.store_rate":
                 return [0.5, 0.2, 0.1, 0.05, 0.01]
@@ -175,7 +175,7 @@ def _more_memory(config: Config, key: str, need: Need) -> list[int]:
     section = key.partition(".")[0]
     if section != "compute":
         served = getattr(config, section)
-        compute = served.replica.compute(compute, served.replica_vllm)
+        compute = served.replica.compute(compute, served.replica_server)
 
     enough = math.ceil(need.total / COMFORTABLE / GIB / compute.ranks_per_node)
     ordinary = max(compute.memory_gb_per_gpu, ComputeConfig().memory_gb_per_gpu)

@@ -30,8 +30,6 @@ UPDATE_FIXES = (
     "train.cpu_offload",
 )
 ROLLOUT_FIXES = (
-    "rollout.vllm.args.tensor_parallel_size",
-    "judge.vllm.args.tensor_parallel_size",
     "judge.replicas",
     "train.cpu_offload",
 )
@@ -103,7 +101,7 @@ def _update(workload: Workload, training: Training, limits: Limits) -> Need:
 def _rollout(workload: Workload, limits: Limits) -> Need:
     """Return the need of the first GPU in a rollout.
 
-    vLLM fills the rest of its share with cache, which is not counted.
+    A server fills the rest of its share with cache, which is not counted.
     """
     parts = {}
     training = workload.training
@@ -120,7 +118,7 @@ def _rollout(workload: Workload, limits: Limits) -> Need:
     servers = colocated_servers(workload)
     shares = _shares(workload, limits)
     is_shared = len(servers) > 1 or _reward_models(workload)
-    may_collide = is_shared and any(each.number_flag("gpu_memory_utilization") for each in servers.values())
+    may_collide = is_shared and any(each.own_share for each in servers.values())
     for name, server in servers.items():
         needed = sum(server.gpu_parts().values())
         taken = needed
@@ -134,9 +132,10 @@ def _rollout(workload: Workload, limits: Limits) -> Need:
     parts["CUDA"] = _rank_overhead(workload)
     doubtful += parts["CUDA"] // 2
 
-    fixes = ROLLOUT_FIXES
+    policy = workload.config.rollout.server
+    fixes = (policy.tensor_parallel_key, workload.config.judge.server.tensor_parallel_key, *ROLLOUT_FIXES)
     if may_collide:
-        fixes = ("rollout.vllm.args.gpu_memory_utilization", *fixes)
+        fixes = (f"{policy.key}.args.{policy.share_flag}", *fixes)
     advice = MOVE_REWARD_MODEL if parts["reward model"] else ""
     return Need("GPU memory", "in a rollout", parts, doubtful, limits.gpu, LIMIT_NAME, fixes, advice)
 
@@ -147,7 +146,7 @@ def _shares(workload: Workload, limits: Limits) -> dict[str, float]:
     judge_share = workload.config.judge.gpu_share if "judge" in servers else 0.0
     reward_share = _reward_models(workload) / limits.gpu if limits.gpu else 0.0
     given = {"server": max(0.0, GPU_SHARE - judge_share - reward_share), "judge": judge_share}
-    return {name: each.number_flag("gpu_memory_utilization") or given[name] for name, each in servers.items()}
+    return {name: each.own_share or given[name] for name, each in servers.items()}
 
 
 def _colocated(workload: Workload, limits: Limits) -> list[Need]:
@@ -156,13 +155,13 @@ def _colocated(workload: Workload, limits: Limits) -> list[Need]:
     shares = _shares(workload, limits)
     needs = []
     if "server" in servers:
-        fixes = ("rollout.vllm.args.tensor_parallel_size", "judge.gpu_share", "judge.replicas")
+        fixes = (servers["server"].config.tensor_parallel_key, "judge.gpu_share", "judge.replicas")
         need = _server(servers["server"], "for a colocated server", shares["server"], limits.gpu, fixes)
         if _reward_models(workload):
             need = replace(need, advice=MOVE_REWARD_MODEL)
         needs.append(need)
     if "judge" in servers:
-        fixes = ("judge.vllm.args.tensor_parallel_size", "judge.gpu_share", "judge.replicas")
+        fixes = (servers["judge"].config.tensor_parallel_key, "judge.gpu_share", "judge.replicas")
         needs.append(_server(servers["judge"], "for the judge", shares["judge"], limits.gpu, fixes))
     return needs
 
@@ -172,7 +171,7 @@ def _replicas(workload: Workload, limits: Limits) -> list[Need]:
     needs = []
     for place, server, replica in replica_servers(workload):
         fixes = (f"{server.config.section}.replica.args.tensor_parallel_size",)
-        share = server.number_flag("gpu_memory_utilization") or 1.0
+        share = server.own_share or 1.0
         needs.append(_server(server, place, share, limits.gpu_of(replica), fixes))
     return needs
 

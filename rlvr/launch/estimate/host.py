@@ -52,7 +52,7 @@ def host_needs(workload: Workload, limits: Limits) -> list[Need]:
     """List one stage's needs for host memory."""
     compute = workload.config.compute
     head = _head_node(workload, limits)
-    fixes = ("judge.vllm.args.tensor_parallel_size", "checkpoint.final_precision")
+    fixes = (workload.config.judge.server.tensor_parallel_key, "checkpoint.final_precision")
     if compute.scheduler == "local":
         for _, server, _ in replica_servers(workload):
             section = server.config.section
@@ -152,8 +152,8 @@ def _add_copies(tally: _Tally, workload: Workload, training: Training) -> None:
     config = workload.config
     policy = training.models["policy"]
     published = workload.dtype_bytes * policy.trained
-    if workload.samples and (workload.on_vllm(config.rollout) or not workload.trains_in_the_driver):
-        tally.add("weight sync", published, sure=workload.on_vllm(config.rollout))
+    if workload.samples and (workload.on_servers(config.rollout) or not workload.trains_in_the_driver):
+        tally.add("weight sync", published, sure=workload.on_servers(config.rollout))
     if workload.sends_differences:
         tally.add("weight sync", published)  # The version before.
         tally.add("weight sync", published, sure=False)  # The largest difference, in pieces and joined.
@@ -233,7 +233,7 @@ def _replica(workload: Workload, server: Server, gpu: int | None) -> _Tally:
     if not workload.on_gpus:
         tally.add("weights", server.weights)
     if server.config.section == "rollout" and workload.sends_differences:
-        # vLLM applies differences to a copy on the host, for the models where it can.
+        # Differences are applied to a copy on the host, by vLLM only for the models where it can.
         tally.add("weights", server.weights, sure=False)
     tally.add_processes(1 + server.processes, workload)
     return tally

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from rlvr.engines.config import ReplicaConfig, VllmConfig
+from rlvr.engines.config import ReplicaConfig, ServerConfig
 from rlvr.launch.estimate.needs import GIB
 from rlvr.launch.estimate.update import FP32
 from rlvr.launch.estimate.workload import Model, Workload
@@ -16,29 +16,31 @@ SERVER_OVERHEAD = 2 * GIB
 SLEEPING_SERVER = GIB
 """What a server leaves on a GPU while it sleeps: the context and the graphs."""
 DTYPE_BYTES = {"float32": 4, "float": 4, "bfloat16": 2, "float16": 2, "half": 2}
-UNREAD_FLAGS = re.compile(r"config$|.*quant|.*offload|hf_overrides|model_impl|kv_cache_dtype")
+UNREAD_FLAGS = re.compile(
+    r"config$|.*quant|.*offload|hf_overrides|json_model_override|model_impl|kv_cache_dtype"
+)
 """These can shrink a server by more than is worked out here."""
 
 
 @dataclass(frozen=True)
 class Server:
-    """One vLLM server, with the user's flags applied."""
+    """One server, with the user's flags applied."""
 
     model: Model
-    config: VllmConfig
+    config: ServerConfig
     default_dtype_bytes: int
     """The size of a number, unless the flags set `dtype`."""
     default_tokens: int
-    """The longest sequence, unless the flags set `max_model_len`."""
+    """The longest sequence, unless the flags set it."""
 
     @classmethod
-    def of_policy(cls, workload: Workload, config: VllmConfig) -> "Server":
+    def of_policy(cls, workload: Workload, config: ServerConfig) -> "Server":
         """Describe a server of the policy."""
         assert workload.policy
         return cls(workload.policy, config, workload.dtype_bytes, workload.served_tokens)
 
     @classmethod
-    def of_judge(cls, workload: Workload, config: VllmConfig) -> "Server":
+    def of_judge(cls, workload: Workload, config: ServerConfig) -> "Server":
         """Describe a server of the judge."""
         assert workload.judge
         tokens = workload.config.judge.max_prompt_tokens + workload.config.judge.max_new_tokens
@@ -47,7 +49,7 @@ class Server:
         return cls(workload.judge, config, workload.dtype_bytes, tokens)
 
     @classmethod
-    def of_teacher(cls, workload: Workload, config: VllmConfig) -> "Server":
+    def of_teacher(cls, workload: Workload, config: ServerConfig) -> "Server":
         """Describe a server of the teacher."""
         assert workload.teacher
         return cls(workload.teacher, config, workload.dtype_bytes, workload.trained_tokens + 1)
@@ -60,7 +62,7 @@ class Server:
     @property
     def tokens(self) -> int:
         """Its longest sequence."""
-        return int(self.number_flag("max_model_len") or self.default_tokens)
+        return int(self.number_flag(self.config.length_flag) or self.default_tokens)
 
     @property
     def weights(self) -> int:
@@ -80,7 +82,9 @@ class Server:
     @property
     def processes(self) -> int:
         """How many processes it has: the API server, the engine, and with several GPUs a worker for each."""
-        return 2 if self.gpus == 1 else 2 + self.gpus
+        if self.gpus == 1 and self.config.engine == "vllm":  # SGLang has a worker even then.
+            return 2
+        return 2 + self.gpus
 
     def gpu_parts(self) -> dict[str, int]:
         """Return the least that it needs on each of its GPUs."""
@@ -92,17 +96,23 @@ class Server:
         return {
             "weights": max(0, self.weights // self.gpus - offloaded),
             f"cache for {self.tokens:,} tokens": cache,
-            "vLLM": SERVER_OVERHEAD,
+            self.config.title: SERVER_OVERHEAD,
         }
 
     @property
     def doubtful(self) -> int:
         """How much of `gpu_parts` it may do without."""
         flags = self.config.args
-        length_in_words = "max_model_len" in flags and not self.number_flag("max_model_len")
+        length_flag = self.config.length_flag
+        length_in_words = length_flag in flags and not self.number_flag(length_flag)
         if length_in_words or any(UNREAD_FLAGS.match(flag) for flag in flags):
             return sum(self.gpu_parts().values())
         return SERVER_OVERHEAD // 2
+
+    @property
+    def own_share(self) -> float | None:
+        """The share of a GPU that its flags set, if they do."""
+        return self.number_flag(self.config.share_flag)
 
     def number_flag(self, name: str) -> float | None:
         """Return a flag's value if it is a positive number. vLLM also takes words such as `auto`."""
@@ -121,9 +131,9 @@ def colocated_servers(workload: Workload) -> dict[str, Server]:
     """Return the servers on the trainer's GPUs: the policy's as `server`, and the judge's as `judge`."""
     servers = {}
     if workload.colocated_policy:
-        servers["server"] = Server.of_policy(workload, workload.config.rollout.vllm)
+        servers["server"] = Server.of_policy(workload, workload.config.rollout.server)
     if workload.colocated_judge:
-        servers["judge"] = Server.of_judge(workload, workload.config.judge.vllm)
+        servers["judge"] = Server.of_judge(workload, workload.config.judge.server)
     return servers
 
 
@@ -133,12 +143,14 @@ def replica_servers(workload: Workload) -> list[tuple[str, Server, ReplicaConfig
     judge = workload.config.judge
     kinds = []
     if workload.samples and rollout.replicas:
-        kinds.append(("for a replica", Server.of_policy(workload, rollout.replica_vllm), rollout.replica))
+        kinds.append(("for a replica", Server.of_policy(workload, rollout.replica_server), rollout.replica))
     if workload.judge and judge.replicas:
-        kinds.append(("for a judge's replica", Server.of_judge(workload, judge.replica_vllm), judge.replica))
+        kinds.append(
+            ("for a judge's replica", Server.of_judge(workload, judge.replica_server), judge.replica)
+        )
     teacher = workload.config.models.teacher
     if workload.teacher and teacher.replicas:
-        server = Server.of_teacher(workload, teacher.replica_vllm)
+        server = Server.of_teacher(workload, teacher.replica_server)
         kinds.append(("for a teacher's replica", server, teacher.replica))
     return kinds
 
@@ -159,7 +171,7 @@ def embedded_engines(workload: Workload) -> tuple[dict[str, int], int]:
     weights = {}
     caches = 0
     for name, section, model in engines:
-        if model and not workload.on_vllm(section):
+        if model and not workload.on_servers(section):
             weights[name] = workload.dtype_bytes * model.shape.parameters()
             # Beside its batch, the policy's engine keeps as much of the conversations that may go on.
             copies = 2 if section is config.rollout and workload.has_turns else 1

@@ -116,10 +116,10 @@ class Workload:
         """Whether the run has an engine for the policy."""
         return self.policy is not None and not self.config.supervised
 
-    def on_vllm(self, section: RolloutConfig | JudgeConfig) -> bool:
-        """Tell whether vLLM serves a section's model. A cluster's job is taken to have it installed."""
+    def on_servers(self, section: RolloutConfig | JudgeConfig) -> bool:
+        """Tell whether a section's model has servers. A cluster's job is taken to have vLLM installed."""
         config = self.config
-        if section.needs_vllm:
+        if section.needs_servers:
             return True
         if section.engine == "embedded":
             return False
@@ -133,13 +133,15 @@ class Workload:
 
     @property
     def colocated_policy(self) -> bool:
-        """Whether the policy has vLLM servers on the trainer's GPUs."""
-        return self.samples and self.config.rollout.colocate and self.on_vllm(self.config.rollout)
+        """Whether the policy has servers on the trainer's GPUs."""
+        return self.samples and self.config.rollout.colocate and self.on_servers(self.config.rollout)
 
     @property
     def colocated_judge(self) -> bool:
-        """Whether the judge has vLLM servers on the trainer's GPUs."""
-        return self.judge is not None and not self.config.judge.replicas and self.on_vllm(self.config.judge)
+        """Whether the judge has servers on the trainer's GPUs."""
+        return (
+            self.judge is not None and not self.config.judge.replicas and self.on_servers(self.config.judge)
+        )
 
     @property
     def colocated(self) -> bool:
@@ -160,9 +162,9 @@ class Workload:
         rollout = self.config.rollout
         servers = []
         if rollout.colocate:
-            servers.append(rollout.vllm)
+            servers.append(rollout.server)
         if rollout.replicas:
-            servers.append(rollout.replica_vllm)
+            servers.append(rollout.replica_server)
         lora = bool(self.config.train.lora.rank)
         return any(server.why_full_versions(lora=lora) for server in servers)
 

@@ -39,7 +39,7 @@ def read_memory(address: str, version: int, hashed: slice = ALL) -> dict[str, Te
     except OSError as error:
         raise OSError(
             f"cannot reach the trainer's memory ({error}). If the trainer still runs, as another user "
-            "or in another network namespace, set rollout.vllm.weight_sync=disk"
+            "or in another network namespace, set weight_sync=disk under rollout.vllm or rollout.sglang"
         ) from error
     manifest = Manifest.loads(description)
     tensors = {entry.name: entry.view(buffer) for entry in manifest.entries}

@@ -62,6 +62,7 @@ algorithm:
   kl_coef: 0.001
 
 rollout:
+  engine: auto # vLLM; or sglang, once it is installed as docs/engines.md says
   prompts_per_step: 512
   group_size: 8
   max_prompt_tokens: 16640 # with room for the instructions
