@@ -8,14 +8,19 @@ from rlvr.runtime.plan import Models
 
 def check_vision(config: Config, models: Models) -> None:
     """Refuse a run that cannot train its vision-language model. `Layouts` has the rules for splitting one."""
+    for section, model in [(config.rollout, models.policy), (config.judge, models.judge)]:
+        if model and model.vision and section.engine == "sglang":
+            raise RunError(
+                f"{model.name} sees images, which SGLang is not sent. "
+                f"Set {section.server.section}.engine to vllm or embedded."
+            )
+
     train = config.train
     if not models.policy.vision:
         if not train.freeze_vision:
             raise RunError(f"train.freeze_vision=false has no effect: {why_no_images(models.policy.family)}")
         return
 
-    if config.rollout.engine == "sglang":
-        raise RunError("SGLang is not sent images. Set rollout.engine to vllm or embedded.")
     if train.lora.rank and not train.freeze_vision:
         raise RunError(
             "train.freeze_vision=false needs train.lora.rank=0: adapters go into the language model only."

@@ -104,11 +104,15 @@ def test_a_launch_refuses_a_wrong_environment_and_a_dry_run_warns(tiny, tmp_path
         assert message in " ".join("".join(capsys.readouterr()).split())
 
 
-def test_a_model_that_sees_images_is_refused(tiny_vision, tmp_path, capsys):
+def test_a_model_that_sees_images_is_refused(tiny, tiny_vision, tmp_path, capsys):
     venv = f"compute.sglang_venv={fake_venv(tmp_path / 'venv')}"
     for dry_run in ("dry_run=true", "dry_run=false"):
         assert launch(GRPO, arguments(tiny_vision("idefics3"), tmp_path / "run", SGLANG, venv, dry_run)) == 1
-        assert "SGLang is not sent images" in capsys.readouterr().err
+        assert "which SGLang is not sent. Set rollout.engine" in capsys.readouterr().err
+
+    judge = ["reward=judge", f"judge.model={tiny_vision('idefics3')}", "judge.engine=sglang"]
+    assert launch(GRPO, arguments(tiny(), tmp_path / "run", venv, *judge)) == 1
+    assert "which SGLang is not sent. Set judge.engine" in capsys.readouterr().err
 
 
 def test_each_replicas_job_has_its_own_engines_environment_and_gpus(tmp_path):
