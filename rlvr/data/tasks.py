@@ -112,7 +112,8 @@ class Tasks(Sequence[Task]):
         return len(self._items)
 
     def __iter__(self) -> Iterator[Task]:
-        return map(_unpack, self._items, self.ids)
+        # As a generator, this keeps `self`, and with it the images that the pickles refer to.
+        yield from map(_unpack, self._items, self.ids)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):

@@ -249,5 +249,9 @@ def stored_dtype(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> t
 
 def copy_processor(base: Path, folder: Path) -> None:
     """Copy the processor's configs. vLLM needs them beside a vision model, even to serve only text."""
-    for file in base.glob("*processor_config.json"):
+    configs = list(base.glob("*processor_config.json"))
+    # SmolVLM's processor looks for its tokenizer there too, whichever vLLM is given.
+    if configs and not (folder / "tokenizer_config.json").exists():
+        configs += [*base.glob("tokenizer*.json"), *base.glob("special_tokens_map.json")]
+    for file in configs:
         shutil.copyfile(file, folder / file.name)

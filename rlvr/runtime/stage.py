@@ -389,6 +389,7 @@ class TrainingStage:
                 await self.rollouts.sleep()  # Sharded weights are gathered on the GPUs.
             with atomic_folder(self.plan.directory.own / "final") as folder:
                 await self._trainer.export(folder, dtype)
-                if self.plan.model.chat_template:
+                # A vision model's template may have come from its processor.
+                if self.plan.model.chat_template or self.plan.model.vision:
                     self._chat.tokenizer.save_pretrained(folder)
             log.info(f"Done. The model is in {self.plan.directory.final}")

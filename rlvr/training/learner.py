@@ -22,6 +22,7 @@ from rlvr.models.hardware import Hardware, compiled
 from rlvr.models.image_processor import ImageProcessor
 from rlvr.models.loading import (
     add_lora,
+    copy_processor,
     decoder_layers,
     freeze_tower,
     load_model,
@@ -320,3 +321,4 @@ def publish_checkpoint(
         adapter.save_pretrained(folder, save_embedding_layers=False)
     else:
         model.save_pretrained(folder)
+        copy_processor(base, folder)

@@ -13,6 +13,7 @@ import pytest
 from rlvr import Image, Task
 from rlvr.content import pieces_of
 from rlvr.data.sources import read_part
+from rlvr.data.tasks import Tasks
 from rlvr.errors import RunError
 from tests.data.test_preferences import assistant, user
 from tests.data.test_prompts import ANSWERS, system, turn
@@ -126,6 +127,11 @@ def test_a_table_may_name_its_images_in_any_column(read, warnings_log):
     assert shown(second.messages) == [[SECOND, "Q"]] and first.id != second.id and not warnings_log()
     read(*table[:2])
     assert "not shown the images in `file_name`" in warnings_log()
+
+
+def test_an_iterator_keeps_the_images_of_its_tasks():
+    tasks = iter(Tasks([Task([halves().resize((5, 7)), "Q"])]))
+    assert next(tasks).images[0].height == 7
 
 
 def test_images_can_be_left_out(read):

@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import shutil
 import sys
 import threading
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from rlvr.errors import RunError
 from rlvr.images import collapsed
 from rlvr.models.chat import ChatFormat
 from rlvr.models.fetch import ModelFiles
+from rlvr.models.loading import copy_processor
 from rlvr.models.vision_families import Vision
 from rlvr.rollout import imitation
 from rlvr.rollout.command import Command
@@ -133,6 +135,18 @@ def test_a_conversation_has_the_processors_ids(roll_out, tiny_vision, family, te
     for placed in last.images:
         alone = processed(tiny_vision(family), [("user", placed.image)], template)
         assert str(last.prompt_ids[placed.start : placed.stop])[1:-1] in str(alone)
+
+
+def test_the_processors_template_beats_a_tokenizers_that_knows_no_images(tiny_vision, tmp_path):
+    folder = shutil.copytree(tiny_vision("idefics3"), tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": ONLY_PARTS}))
+    assert chat_of(folder).render(Task([A]).messages) == processed(folder, [("user", A)])
+
+    # A server loads the processor from the folder of each version of the weights.
+    (tmp_path / "version").mkdir()
+    copy_processor(folder, tmp_path / "version")
+    assert AutoProcessor.from_pretrained(tmp_path / "version").image_token_id == IMAGE
 
 
 async def by_chat(client, task):
