@@ -152,6 +152,8 @@ def given_prompt(prompt: Any) -> Any:
     """Return a prompt with its images as parts. One that has none is returned as it is."""
     if isinstance(prompt, str):
         return prompt
+    if isinstance(prompt, list) and all(map(_is_text_message, prompt)):
+        return prompt
     if has_pixels(prompt):
         return [{"role": "user", "content": given_content(prompt)}]
     if not isinstance(prompt, list) or not any(map(_shows_pixels, prompt)):
@@ -160,6 +162,11 @@ def given_prompt(prompt: Any) -> Any:
         message | {"content": given_content(message["content"])} if _shows_pixels(message) else message
         for message in prompt
     ]
+
+
+def _is_text_message(message: Any) -> bool:
+    """Tell whether a value is a message of plain text, as nearly all are."""
+    return isinstance(message, dict) and isinstance(message.get("content"), str)
 
 
 def _shows_pixels(message: Any) -> bool:

@@ -170,6 +170,8 @@ def check_pixels(image: Image, limit: int) -> None:
 
 def pickle_by_reference(value: Any) -> tuple[bytes, tuple[Image, ...]]:
     """Pickle a value without its images' bytes. This process can unpickle it while it keeps the images."""
+    if not _in_use:  # This is quicker, which counts for a million tasks of text.
+        return pickle.dumps(value), ()
     images = []
 
     def reference(image: Image) -> tuple[Any, ...]:

@@ -60,6 +60,8 @@ def tool_call(id_: str, name: str, arguments: Any) -> dict[str, Any]:
 
 def _normalized(value: Any) -> Any:
     """Remove the invisible differences between texts. Any other value is returned as it is."""
+    if isinstance(value, list) and images_in([{"content": value}]):
+        return [part | {"text": _normalized(part["text"])} if "text" in part else part for part in value]
     if not isinstance(value, str):
         return value
     text = unicodedata.normalize("NFC", value)

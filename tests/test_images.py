@@ -142,4 +142,4 @@ def test_a_tasks_id_tells_its_images_apart():
     task = Task([halves(), "Which?"])
     typed = [{"type": "image", "image": halves()}, {"type": "text", "text": "Which?"}]
     assert Task([{"role": "user", "content": typed}]) == task == Task(task.messages)
-    assert task.id != Task([halves(BLUE, RED), "Which?"]).id
+    assert task.id == Task([halves(), "Which? "]).id != Task([halves(BLUE, RED), "Which?"]).id

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -19,6 +20,31 @@ _IMAGE_COLUMN = re.compile(
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|svg|avif|heic|p[bgp]m)\s*$", re.IGNORECASE)
 _URL = re.compile(r"\s*(data:|https?://|file://)", re.IGNORECASE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{64}[A-Za-z0-9+/\r\n]*={0,2}\s*")
+
+
+def is_plain_text(row: dict[str, Any]) -> bool:
+    """Tell at a glance that a row has no image. False only means that it has to be searched."""
+    if _has_usual_column(tuple(row)):
+        return False
+    for cell in row.values():
+        for item in cell if isinstance(cell, list) else (cell,):
+            if isinstance(item, str):
+                is_plain = "image" not in item and ("." not in item[-6:-1] or not names_image_file(item))
+            elif isinstance(item, dict) and item is cell:
+                is_plain = item.keys().isdisjoint(("bytes", "content", "value"))
+            elif isinstance(item, dict):
+                is_plain = len(item) == 2 and isinstance(item.get("content") or item.get("value"), str)
+            else:
+                is_plain = isinstance(item, int | float | None)
+            if not is_plain:
+                return False
+    return True
+
+
+@lru_cache(maxsize=256)
+def _has_usual_column(headers: tuple[str, ...]) -> bool:
+    """Tell whether any of a row's columns has a usual name for images."""
+    return any(_IMAGE_COLUMN.fullmatch(column_name(header)) for header in headers)
 
 
 def image_columns(row: dict[str, Any]) -> list[str]:

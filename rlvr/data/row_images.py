@@ -21,7 +21,14 @@ from rlvr.data.columns import column_name
 from rlvr.data.config import Columns
 from rlvr.data.demonstrations import shared_prompt
 from rlvr.data.files import Row
-from rlvr.data.image_cells import holds_pixels, image_columns, items_of, load_image, names_image_file
+from rlvr.data.image_cells import (
+    holds_pixels,
+    image_columns,
+    is_plain_text,
+    items_of,
+    load_image,
+    names_image_file,
+)
 from rlvr.data.messages import parse_messages_cell
 from rlvr.errors import RunError
 from rlvr.image_files import ImageError, at_place
@@ -54,8 +61,12 @@ class RowImages:
     def __init__(self, folder: Path, columns: Columns) -> None:
         self._folder = folder
         self._columns = columns
+        self._has_named_columns = bool(columns.images or "." in (columns.prompt or ""))
         self._warn_once = cache(log.warning)
         self._source_has_images = False
+        self._rows_without = 0
+        self._first_without = ""
+        """How many rows have no image, and the place of the first."""
         self._first_lone_marker = ""
         """The place of the first row that has a marker and no image."""
 
@@ -71,22 +82,20 @@ class RowImages:
         """Load a row's images, and return the row with only text."""
         self._place = place
         self._in_parts = {}
+        self._in_columns = []
         self._has_slots = False
-        with at_place(self._place):
-            headers = self._image_headers(row)
-            items = [item for header in headers for item in items_of(row[header])]
-            self._in_columns = list(map(self._load, items))
-            self._names = {header: row[header] for header in headers if names_image_file(row[header])}
-
-            if self._columns.hides_images or headers:  # Any others have been weighed against the chosen.
-                headers += [header for header in row if header not in headers and _is_usual(header, row)]
-            text_row = {name: self._labelled_cell(cell) for name, cell in row.items() if name not in headers}
+        self._names = {}
+        # Most data is text, and a million rows of that must not wait for a search.
+        if self._has_named_columns or not is_plain_text(row):
+            with at_place(place):
+                row = self._text_row(row)
 
         if self._in_columns or self._in_parts:
             self._source_has_images = True
         elif not self._columns.hides_images:
-            self._warn_of_unused(text_row)
-        return text_row
+            self._rows_without += 1
+            self._first_without = self._first_without or place
+        return row
 
     def put_back(self, task: Task, *, is_example: bool) -> Task:
         """Give a task the images of the row that it was made of. An example's reference has conversations."""
@@ -104,13 +113,31 @@ class RowImages:
             return Task(prompt, task.reference, _without_labels(task.metadata) | self._names)
 
     def finish(self) -> None:
-        """Deal with markers that have no image. In a source without any image, they may be mere text."""
+        """Deal with the rows that have no image. In a source without any, a marker may be mere text."""
+        if self._source_has_images and self._rows_without and not self._first_lone_marker:
+            log.warning(
+                f"{self._rows_without} row(s) have no image, though others do, and are kept as text. "
+                f"The first: {self._first_without}"
+            )
         if not self._first_lone_marker or self._columns.hides_images:
             return
         problem = f"{self._first_lone_marker}: the row has the marker {IMAGE_MARKER}, and no image."
         if self._source_has_images:
             raise RunError(f"{problem} Give it its image, or remove the marker.")
         log.warning(f"{problem} It stays text. If a column has the images, set columns={{images: NAME}}.")
+
+    def _text_row(self, row: Row) -> Row:
+        """Load the images of a row's columns and messages, and copy it without them."""
+        headers = self._image_headers(row)
+        self._in_columns = [self._load(item) for header in headers for item in items_of(row[header])]
+        self._names = {header: row[header] for header in headers if names_image_file(row[header])}
+
+        if self._columns.hides_images or headers:  # Any others have been weighed against the chosen.
+            headers += [header for header in row if header not in headers and _is_usual(header, row)]
+        text_row = {name: self._labelled_cell(cell) for name, cell in row.items() if name not in headers}
+        if not (self._in_columns or self._in_parts or self._columns.hides_images):
+            self._warn_of_unused(text_row)
+        return text_row
 
     def _image_headers(self, row: Row) -> list[str]:
         """Return the columns whose images the policy is shown."""

@@ -81,7 +81,7 @@ def test_every_layout_gives_the_same_task(read, warnings_log, form, row):
         assert shown(task.reference[0]["messages"]) == [[FIRST, "Q"], ["c"]]
 
 
-def test_images_go_where_their_markers_are(read):
+def test_images_go_where_their_markers_are(read, warnings_log):
     both = ["pics/a.png", "pics/b 2.PNG"]
     numbered = {
         "question": "<image 2> or <image 1>?",
@@ -106,6 +106,7 @@ def test_images_go_where_their_markers_are(read):
         [["No picture."]],
     ]
     assert tasks[0].metadata["images"] == both
+    assert "1 row(s) have no image" in warnings_log() and "line 4" in warnings_log()
 
     turns = [
         turn("human", "<image>\nQ"),
