@@ -2,7 +2,7 @@
 
 Without a GPU, run it through tests/rigs/vllm-cpu/run.sh. It fails if a `logprob_gap` reaches 1e-3.
 
-An episode has two turns, with a new image in the second. Every step has the same tasks, and the learning
+Most episodes have two turns, with a new image in the second. Every step has the same tasks, and the learning
 rate is large, so that a server which kept an image's features or keys from older weights would show.
 """
 
@@ -25,6 +25,9 @@ STEPS = 5
 TOWER = "train.freeze_vision=false"
 REPLICA = ("rollout.colocate=false", "rollout.replicas=1")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+IN_PIECES = ("agent=tests.pictures.in_pieces", "rollout.max_new_tokens=80")
+STALE = ("rollout.max_staleness=1", "train.lr=1e-7")
+"""New weights interrupt the replies. They differ so little that staleness leaves no gap."""
 ONE_TILE = "+model.processor_args={do_image_splitting:false}"
 
 
@@ -42,7 +45,8 @@ CASES = {
     "qwen3_vl": Case("qwen3_vl", (TOWER,)),
     "qwen2_5_vl": Case("qwen2_5_vl", (TOWER, *REPLICA)),
     "qwen3_5": Case("qwen3_5", ("model.images=true",)),
-    "idefics3": Case("idefics3", (TOWER,)),
+    "idefics3": Case("idefics3", (TOWER, *IN_PIECES)),
+    "interrupted": Case("qwen3_vl", (*IN_PIECES, *REPLICA, *STALE)),
     "lora": Case("qwen3_vl", ("train.lora.rank=4",)),
     "teacher": Case("qwen3_vl", ("models.teacher.replicas=1", "rollout.engine=embedded"), has_teacher=True),
     "smolvlm": Case(SMOLVLM, (ONE_TILE, "train.lr=1e-5", "train.steps=3", "rollout.group_size=2")),

@@ -34,6 +34,11 @@ class Frames:
         return Turn([noise(self._task.reference, len(reply)), "And this?"], done=done)
 
 
+async def in_pieces(client, task):
+    """With a stop string, a reply's first piece becomes prompt, with any image's token that was sampled."""
+    await client.chat.completions.create(model="m", messages=task.messages, stop=["never sampled"])
+
+
 def options(steps):
     """Overrides of the grpo template."""
     return [
