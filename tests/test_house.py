@@ -39,9 +39,11 @@ def test_the_references_are_current():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_a_pages_links_lead_somewhere_and_its_commands_are_accepted(page, tiny, tmp_path, monkeypatch):
+def test_a_pages_links_lead_somewhere_and_its_commands_are_accepted(
+    page, tiny, tiny_vision, tmp_path, monkeypatch
+):
     monkeypatch.setattr("rlvr.launch.submit.load_data", lambda *_: None)  # The files are the reader's own.
-    dry = ["dry_run=true", f"model.name={tiny()}", f"run.dir={tmp_path}"]
+    dry = ["dry_run=true", f"run.dir={tmp_path}"]
     text = page.read_text()
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
@@ -57,7 +59,8 @@ def test_a_pages_links_lead_somewhere_and_its_commands_are_accepted(page, tiny, 
                 if "runs/reward" in line or "runs/safe" in line:  # These need the models of earlier commands.
                     assert validate(Template.find(package).compose(arguments))
                 else:
-                    assert launch(package, [*arguments, *dry]) == 0, line
+                    model = tiny_vision() if package.endswith(".vision") else tiny()
+                    assert launch(package, [*arguments, *dry, f"model.name={model}"]) == 0, line
             case ["python", "-m", module, *_]:
                 assert (ROOT / f"{module.replace('.', '/')}.py").exists()
 

@@ -68,7 +68,8 @@ def make_config(family, **changes):
         options |= {"vision_end_token_id": IMAGE + 3}
         eighth = text["head_dim"] // 8
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2 * eighth, eighth, eighth]}
-        rope["mrope_interleaved"] = family.startswith("qwen3")  # vLLM reads what transformers assumes.
+        if family.startswith("qwen3"):
+            rope["mrope_interleaved"] = True  # vLLM reads what transformers assumes.
         text["rope_parameters"] = rope | {"partial_rotary_factor": 1.0}
 
     if family == "qwen2_vl":

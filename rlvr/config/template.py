@@ -132,8 +132,9 @@ class Template:
         if not choices:
             # It is a key and not a group. With ++, it may be one that no YAML file mentions: pydantic
             # knows which keys exist.
-            if key.startswith(REPLACED_KEYS) and REPLACING_VALUE.match(value):
-                # Hydra merges mappings, but another function or source must not inherit the last one's keys.
+            is_replaced = key.startswith(REPLACED_KEYS) and REPLACING_VALUE.match(value)
+            if is_replaced or key == "model.processor_args":
+                # Hydra merges mappings, but another function, source or processor must not inherit any keys.
                 return [f"++{key}=null", f"++{override}"]
             return [f"++{override}"]
 

@@ -105,7 +105,7 @@ class ImageProcessor:
             if name not in known:
                 raise RunError(
                     f"model.processor_args: this model's processor has no option {name}. "
-                    f"It has {', '.join(sorted(known))}."
+                    f"It has {', '.join(sorted(known))}. model.processor_args={{}} takes its defaults."
                 )
         try:
             self.expand(*TRIAL_SIZE)

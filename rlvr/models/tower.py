@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from rlvr.errors import RunError
+from rlvr.errors import RunError, first_line
 from rlvr.images import Image, PlacedImage
+from rlvr.models.hardware import is_out_of_memory
 from rlvr.models.image_keys import image_numbered, split_keys
 from rlvr.models.image_processor import ImageProcessor
 from rlvr.models.loading import tower_modules
@@ -185,7 +186,15 @@ class Tower:
             Qwen3-VL has more, which it adds to the outputs of its first layers.
         """
         pixels = {name: value.to(device) for name, value in self._processor.pixels(image.pil()).items()}
-        output = self._model.base_model.get_image_features(**pixels, return_dict=True)
+        try:
+            output = self._model.base_model.get_image_features(**pixels, return_dict=True)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            raise RunError(
+                f"The vision tower cannot encode {image} ({first_line(error)[:200]}). "
+                "Check that any sizes in model.processor_args are multiples of its patches."
+            ) from error
         depths = [output.pooler_output, *(getattr(output, "deepstack_features", None) or [])]
         features = torch.stack([of_each_image[0] for of_each_image in depths])
 

@@ -114,7 +114,8 @@ def _find_checkpoint(config: Config, name: str, *, weights: bool) -> ModelFiles:
     run_config = validate(run.stored_config())
 
     # The chat format is the one that it was trained with, unless this evaluation sets its own.
-    chat_settings = config.model.model_dump(include={"chat_template", "template_args"}, exclude_defaults=True)
+    chat_keys = {"chat_template", "template_args", "processor_args"}
+    chat_settings = config.model.model_dump(include=chat_keys, exclude_defaults=True)
     base_config = run_config.model.model_copy(update={"name": identity["model"]} | chat_settings)
     pinned = pinned_commit(identity, "revision")
     base = fetch_model(base_config, pinned, site=config.compute.model_folder, weights=weights)

@@ -191,11 +191,15 @@ def test_tokens_that_the_tower_would_not_fill_are_refused(tiny_vision):
     with pytest.raises(RunError, match=r"takes 34 tokens .* the prompt has 3"):
         learner.scorer([wrong])
 
-    processor = ImageProcessor(folder, Vision({"image_seq_len": 3}))
-    learner.scorer.tower = tower.Tower(learner.scorer.model, processor, frozen=True)
-    ids, images = prompt_of(processor, FIRST)
-    with pytest.raises(RunError, match=r"model.processor_args: .* 15 tokens, and the vision tower 20"):
-        learner.scorer([replace(sample(ids, [9]), images=images)])
+    for options, message in (
+        ({"image_seq_len": 3}, r"model.processor_args: .* 15 tokens, and the vision tower 20"),
+        ({"max_image_size": {"longest_edge": 12}}, r"cannot encode .* multiples of its patches"),
+    ):
+        processor = ImageProcessor(folder, Vision(options))
+        learner.scorer.tower = tower.Tower(learner.scorer.model, processor, frozen=True)
+        ids, images = prompt_of(processor, FIRST)
+        with pytest.raises(RunError, match=message):
+            learner.scorer([replace(sample(ids, [9]), images=images)])
 
 
 ON_RANKS = {

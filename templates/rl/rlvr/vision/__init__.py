@@ -1,0 +1,1 @@
+"""GRPO on questions about pictures."""
