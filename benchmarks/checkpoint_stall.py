@@ -25,7 +25,6 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from benchmarks.instant import InstantEngine, peak_gib
-from benchmarks.paced import UPDATE_SECONDS
 from benchmarks.workloads import BILLION, random_model
 from rlvr.launch import launch
 from rlvr.tracking.reading import records
@@ -34,6 +33,7 @@ from rlvr.training.scorer import Scorer
 from rlvr.training.storage import CheckpointPlan
 from rlvr.types import Sample
 
+UPDATE_SECONDS = 41.0
 SAVED_STEP = 3
 """The steps before it show what a step takes without a checkpoint, and one more follows it."""
 PARTS = {
@@ -117,7 +117,7 @@ def main() -> None:
         "--update-seconds",
         type=float,
         default=UPDATE_SECONDS,
-        help="the time of the forward and backward passes (default: %(default).0f, as in benchmarks.paced)",
+        help="the time of the forward and backward passes (default: %(default).0f)",
     )
     parser.add_argument(
         "--layers", type=int, default=BILLION["num_hidden_layers"], help="for a smaller model"

@@ -1,14 +1,13 @@
 """A stand-in for vLLM's routes, for faults and scale. It counts up from the prompt's last token."""
 
 import asyncio
-import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
+from benchmarks.simulated_gpu import Decoding, Gpu, Scheduler
 from rlvr.cluster.heartbeat import Heartbeat
 from rlvr.engines.weights import REFUSAL
 from rlvr.training.weight_sync.reading import MismatchError
@@ -19,7 +18,8 @@ class StandIn:
     """A server and its job in one. A token's log-probability is minus the version that really sampled it."""
 
     heartbeat: Path
-    seconds_per_token: float
+    gpu: Gpu | float
+    """A number is the seconds for each token, however many calls there are."""
     version: int = 0
     running: bool = True
     waiting: str = ""
@@ -34,9 +34,12 @@ class StandIn:
     sleep_levels: list[int] = field(default_factory=list)
     prompts: list[int] | None = None
     """Give it a list, and it notes the first token of every prompt."""
-    _paused: asyncio.Event = field(default_factory=asyncio.Event)
-    _tokens: int = 0
-    _active: int = 0
+    _paused: bool = False
+    _decodings: dict[Decoding, str] = field(default_factory=dict)
+    """The requests in hand, with the names by which they can be aborted."""
+
+    def __post_init__(self) -> None:
+        self.scheduler = Scheduler(self.gpu if isinstance(self.gpu, Gpu) else Gpu(self.gpu))
 
     async def serve(self, beat_seconds: float = 1) -> None:
         """Serve until killed."""
@@ -73,21 +76,29 @@ class StandIn:
         Path(update["folder"]).stat()
 
     async def _complete(self, request: web.Request) -> web.Response:
-        """Answer after the time that the tokens take, or at a pause with those so far."""
-        body, start = await request.json(), time.monotonic()
-        if self._paused.is_set() or self.status != 200:
-            return web.Response(status=503 if self._paused.is_set() else self.status)
+        """Answer after the time that the tokens take, or at an abort with those so far."""
+        body = await request.json()
+        if self._paused or self.status != 200:
+            return web.Response(status=503 if self._paused else self.status)
         if self.prompts is not None:
             self.prompts.append(body["prompt"][0])
-        ids, self._active = self.reply(body), self._active + 1
-        count, reason = len(ids), "length" if len(ids) == body["max_tokens"] else "stop"
+
+        ids = self.reply(body)
+        decoding = Decoding(len(body["prompt"]), len(ids))
+        self._decodings[decoding] = f"cmpl-{body.get('request_id')}-0"
+        if not self.stuck:
+            self.scheduler.add(decoding)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(None if self.stuck else count * self.seconds_per_token):
-                    await self._paused.wait()
-                count, reason = min(count, int((time.monotonic() - start) / self.seconds_per_token)), "abort"
+            await decoding.ended.wait()
         finally:
-            self._active -= 1
+            del self._decodings[decoding]
+            if not decoding.ended.is_set():  # The caller has hung up.
+                self.scheduler.abort([decoding])
+
+        count = decoding.sampled
+        reason = "length" if count == body["max_tokens"] else "stop"
+        if count < len(ids):
+            reason = "abort"
         logprobs = {"token_logprobs": [-float(self.version)] * count}
         return web.json_response(
             {"choices": [{"token_ids": ids[:count], "logprobs": logprobs, "finish_reason": reason}]}
@@ -97,12 +108,15 @@ class StandIn:
         """Serve the other routes."""
         match request.path:
             case "/metrics":
-                self._tokens += self._active * (not self.stuck)
-                return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {self._tokens}.0\n')
+                return web.Response(text=self._metrics())
             case "/pause":
-                self._paused.set()
+                self._paused = True
+                self.scheduler.abort(list(self._decodings))
             case "/resume":
-                self._paused.clear()
+                self._paused = False
+            case "/abort_requests":
+                names = set((await request.json())["request_ids"])
+                self.scheduler.abort([each for each, name in self._decodings.items() if name in names])
             case "/sleep":
                 self.asleep = True
                 self.sleep_levels.append(int(request.query["level"]))
@@ -116,6 +130,18 @@ class StandIn:
                     return await self._update(arguments["update_info"])
                 return web.json_response({"results": [{}]})
         return web.json_response({"success": True, "is_sleeping": self.asleep})
+
+    def _metrics(self) -> str:
+        """Return the lines of vLLM's /metrics that the pool reads."""
+        scheduler = self.scheduler
+        scheduler.catch_up()
+        values = {
+            "generation_tokens_total": scheduler.generated,
+            "num_requests_running": len(scheduler.running),
+            "num_requests_waiting": len(scheduler.waiting),
+            "kv_cache_usage_perc": scheduler.cached / scheduler.gpu.cache_tokens,
+        }
+        return "".join(f'vllm:{name}{{engine="0"}} {float(value)}\n' for name, value in values.items())
 
     async def _update(self, update: dict[str, Any]) -> web.Response:
         """Take a version, or answer as a worker that cannot."""

@@ -6,16 +6,17 @@ did. No request is left running when the weights change, so all tokens of one re
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from uuid import uuid4
 
 import aiohttp
 import orjson
 
-from rlvr.engines.base import NOTHING, Completion, Request
+from rlvr.engines.base import NOTHING, Completion, Request, Route
 from rlvr.engines.config import ServerConfig
 from rlvr.engines.scoring import ScoreRequest, TokenScores
 from rlvr.engines.weights import REFUSAL, Weights
@@ -37,6 +38,18 @@ class ServerError(Exception):
 
 class RefusedError(ServerError):
     """The server works, but will not take the weights. The message is its reason."""
+
+
+class Activity(NamedTuple):
+    """What a server reports of its work."""
+
+    generated: float
+    """The number of tokens that it has sampled since it started."""
+    running: int
+    waiting: int
+    """The requests that it has no room for, whether it has preempted them or not yet started them."""
+    cache_used: float
+    """The share of its KV cache that the running requests take."""
 
 
 class ServerClient(ABC):
@@ -61,6 +74,9 @@ class ServerClient(ABC):
         """The number of requests that have returned tokens. The watchdog takes it as a sign of progress."""
 
         self._config = config
+        self._sampling: dict[str, Route] = {}
+        """The route of each request that is being sampled, by the name that the server knows it under."""
+        self._recalled: set[str] = set()
         self._paused = False
         self._inherited = False
         """Whether the server may have what another client left: an adapter, or half an update."""
@@ -82,6 +98,19 @@ class ServerClient(ABC):
     async def sample(self, request: Request) -> Completion:
         """Sample a completion. If `sleep`, `load` or `close` cuts it short, return the tokens that came."""
         return await self._interruptible(partial(self._sample_once, request)) or NOTHING
+
+    async def recall(self, routes: Container[Route]) -> None:
+        """Have the requests of some routes end with their tokens so far, while all others go on.
+
+        A request that this misses, or that the server fails to abort, runs to its end.
+        """
+        names = [name for name, route in self._sampling.items() if route in routes]
+        if names:
+            self._recalled.update(names)
+            with suppress(
+                ServerError
+            ):  # Whether the server is lost is for its calls and its watchdog to say.
+                await self._abort(names)
 
     async def score(self, request: ScoreRequest) -> TokenScores | None:
         """Score given tokens for a teacher. Return None if `sleep`, `load` or `close` cuts that short."""
@@ -110,6 +139,10 @@ class ServerClient(ABC):
     async def tokens_so_far(self, seconds: float) -> float | None:
         """Return a count that rises while the server computes, or None without an answer in `seconds`."""
 
+    @abstractmethod
+    async def activity(self, seconds: float) -> Activity | None:
+        """Return what the server is doing, or None if it does not say within `seconds`."""
+
     async def close(self) -> None:
         """Give up the requests in flight, and close the connections."""
         for task in self.in_flight:
@@ -117,8 +150,12 @@ class ServerClient(ABC):
         await self._http.close()
 
     @abstractmethod
-    async def _complete(self, request: Request, version: int) -> Completion:
-        """Ask once for a completion, from the weights of this version."""
+    async def _complete(self, request: Request, version: int, name: str) -> Completion:
+        """Ask once for a completion, from the weights of this version. `_abort` finds it by its name."""
+
+    @abstractmethod
+    async def _abort(self, names: list[str]) -> None:
+        """Have the server end these requests with the tokens that they have."""
 
     @abstractmethod
     async def _abort_requests(self) -> None:
@@ -128,7 +165,18 @@ class ServerClient(ABC):
         """Ask once for a completion, unless the server is between two versions."""
         if self._paused or not self.loaded:
             return NOTHING
-        completion = await self._complete(request, self.loaded.version)
+
+        name = uuid4().hex
+        self._sampling[name] = request.route
+        try:
+            completion = await self._complete(request, self.loaded.version, name)
+        except ServerError:
+            if name in self._recalled:  # It was aborted before its first token.
+                return NOTHING
+            raise
+        finally:
+            del self._sampling[name]
+            self._recalled.discard(name)
         self.answered += 1
         return completion
 

@@ -2,21 +2,22 @@
 
 A call only ever starts on the newest weights, and a lost server costs it nothing but time.
 
-The pool routes calls, and gives each `PoolServer` a target: some weights, or sleep. It never talks to a
-process itself. Each `PoolServer` works toward its target in a task of its own, so a server that is queued,
-slow or dead holds up no other.
+The pool passes calls to its `Router`, and gives each `PoolServer` a target: some weights, or sleep. It never
+talks to a process itself. Each `PoolServer` works toward its target in a task of its own, so a server that is
+queued, slow or dead holds up no other.
 """
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 from rlvr.engines.base import NOTHING, Completion, Engine, Request, Route
 from rlvr.engines.client import ServerClient
 from rlvr.engines.pool_server import PoolServer
+from rlvr.engines.router import Router
 from rlvr.engines.scoring import ScoreRequest, TokenScores
 from rlvr.engines.weights import Weights
 from rlvr.errors import LostError, RunError
@@ -53,15 +54,15 @@ class Pool(Engine):
         self._frozen = frozen
         self._patience = patience
 
-        # The keys are weak, since nobody tells the pool when a group has made its last call.
-        self._routes: WeakKeyDictionary[Route, PoolServer] = WeakKeyDictionary()
+        # A judge's replies are short, and a teacher's requests cannot be interrupted.
+        self._router = Router(servers, moves=not frozen)
         self._tasks: list[asyncio.Task[None]] = []
         self._changed = Signal()
         self._failure: Exception | None = None
         """Once it is set, every call and every load raises it."""
 
         for server in servers:
-            server.on_change = self._changed.send
+            server.on_change = partial(self._server_changed, server)
             server.on_failure = self.fail
 
     async def load(self, weights: Path, version: int) -> None:
@@ -162,17 +163,12 @@ class Pool(Engine):
     async def _call(self, route: Route, ask: Callable[[ServerClient], Awaitable[T]]) -> T | None:
         """Make a request of the route's server. Return None if it was interrupted."""
         await self._until(self._any_server_takes_calls)
-        return await self._choose_server(route).call(ask)
+        return await self._router.call(route, ask)
 
-    def _choose_server(self, route: Route) -> PoolServer:
-        """Return a route's server. A new route, or one whose server takes no calls, gets the least busy."""
-        server = self._routes.get(route)
-        if server and server.takes_calls:
-            return server
-        available = [server for server in self.servers if server.takes_calls]
-        least_busy = min(available, key=lambda server: server.calls)
-        self._routes[route] = least_busy
-        return least_busy
+    def _server_changed(self, server: PoolServer) -> None:
+        """Have the router, and all who wait for the pool, look at a server's new state."""
+        self._router.server_changed(server)
+        self._changed.send()
 
     def _set_target(self, servers: Sequence[PoolServer], weights: Weights) -> None:
         """Give some servers new weights. The first call also starts the supervisors of all servers."""
@@ -185,6 +181,7 @@ class Pool(Engine):
             # A supervisor starts nothing until its own server has a target.
             self._tasks = [asyncio.create_task(self._supervise(server)) for server in self.servers]
             self._tasks.append(asyncio.create_task(self._remind()))
+            self._tasks.append(asyncio.create_task(self._route()))
 
     async def _supervise(self, server: PoolServer) -> None:
         """Keep a server running. If it is lost for good, go on without it as long as there is another.
@@ -201,6 +198,13 @@ class Pool(Engine):
                 self._record_failure(error)
             self._changed.send()
 
+    async def _route(self) -> None:
+        """Keep the router at work. If that fails, so does the pool, since held calls would wait for ever."""
+        try:
+            await self._router.run()
+        except Exception as error:
+            self.fail(error)
+
     async def _remind(self) -> None:
         """Keep saying what the servers wait for, while none is up. A silent run would look hung."""
         while True:
@@ -212,6 +216,7 @@ class Pool(Engine):
         """Remember an error, unless there already is one: the first is the cause, and others follow it."""
         if not self._failure:
             self._failure = error
+            self._router.close()
 
     def _any_server_is_up(self) -> bool:
         """Tell whether any server is up, awake or asleep."""

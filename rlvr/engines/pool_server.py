@@ -86,8 +86,6 @@ class PoolServer:
         self.state: State = "down"
         self.target: Weights | None = None
         """The weights that it should serve. None means that it should sleep."""
-        self.calls = 0
-        """The calls in hand, both those that run and those that wait."""
         self.on_change: Callable[[], None] = lambda: None
         """Is called whenever the state is set."""
         self.on_failure: Callable[[Exception], None] = lambda _: None
@@ -124,9 +122,9 @@ class PoolServer:
         return self.state in ("changing", "steady") and self.target is not None and not self._released
 
     @property
-    def _ready(self) -> bool:
+    def is_ready(self) -> bool:
         """Whether a call that was routed here may start now."""
-        return self.state == "steady" and not self._held
+        return self.takes_calls and self.state == "steady" and not self._held
 
     def set_target(self, weights: Weights | None) -> None:
         """Ask for other weights, or with None for sleep. It returns at once."""
@@ -152,15 +150,11 @@ class PoolServer:
         Returns:
             The result, or None if the server is lost or sent to sleep. The pool then routes the call again.
         """
-        self.calls += 1
-        try:
-            async with self._in_flight_limit:
-                await self._changed.until(lambda: self._ready or not self.takes_calls)
-                if not self.client or not self.takes_calls:
-                    return None
-                return await self._replace_on_error(ask(self.client))
-        finally:
-            self.calls -= 1
+        async with self._in_flight_limit:
+            await self._changed.until(lambda: self.is_ready or not self.takes_calls)
+            if not self.client or not self.takes_calls:
+                return None
+            return await self._replace_on_error(ask(self.client))
 
     async def _replace_on_error(self, request: Awaitable[T]) -> T | None:
         """Wait for a request to the current process. If that fails it, have the process replaced."""

@@ -1,16 +1,18 @@
 """The client for one SGLang process: its routes, and the form of its requests and replies."""
 
 from http import HTTPStatus
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import orjson
 
 from rlvr.engines.base import Completion, Request
-from rlvr.engines.client import BASE_NAME, ServerClient, ServerError
+from rlvr.engines.client import BASE_NAME, Activity, ServerClient, ServerError
 from rlvr.engines.sglang_server import LOAD_ROUTE
 from rlvr.engines.weights import Weights
 from rlvr.errors import RunError
+from rlvr.utils.concurrency import all_of
 
 ALLOWED_BIAS = 1000.0
 """SGLang has no list of allowed tokens. Beside logits that are raised by this, all others have no chance."""
@@ -65,19 +67,37 @@ class SglangClient(ServerClient):
 
         SGLang's /health would not do: it samples a token, and fails while the server is paused.
         """
+        loads = await self._loads(seconds)
+        if not loads:
+            return None
+        # SGLang leaves very slow steps out of its counters. Those still show in the size of the cache.
+        return sum(
+            load["total_prefill_uncached_tokens"] + _decoded(load) + load["num_used_tokens"] for load in loads
+        )
+
+    async def activity(self, seconds: float) -> Activity | None:
+        """Return what the server is doing, or None if it does not say within `seconds`."""
+        loads = await self._loads(seconds)
+        if not loads:
+            return None
+        return Activity(
+            generated=sum(map(_decoded, loads)),
+            running=sum(load["num_running_reqs"] for load in loads),
+            waiting=sum(load["num_waiting_reqs"] for load in loads),
+            cache_used=fmean(load["token_usage"] for load in loads),
+        )
+
+    async def _loads(self, seconds: float) -> list[dict[str, Any]]:
+        """Return the counters of each of the server's schedulers, or none without an answer in `seconds`."""
         try:
             status, reply = await self._request("GET", "/v1/loads?include=core", None, seconds)
         except ServerError:
-            return None
-        if status != HTTPStatus.OK:
-            return None
+            return []
+        return orjson.loads(reply)["loads"] if status == HTTPStatus.OK else []
 
-        tokens = 0
-        for load in orjson.loads(reply)["loads"]:
-            *_, decoded = load.get("decode_moments") or [0]
-            # SGLang leaves very slow steps out of its counters. Those still show in the size of the cache.
-            tokens += load["total_prefill_uncached_tokens"] + decoded + load["num_used_tokens"]
-        return tokens
+    async def _abort(self, names: list[str]) -> None:
+        """Abort some requests, of which SGLang takes one at a time."""
+        await all_of(self._control("/abort_request", {"rid": name}) for name in names)
 
     async def _abort_requests(self) -> None:
         """Pause SGLang. `sglang_front` then answers new requests with 503."""
@@ -87,7 +107,7 @@ class SglangClient(ServerClient):
         """Wait until the workers are idle, and drop the keys and values that they have computed."""
         await self._control(f"/flush_cache?timeout={self._config.hang_seconds}")
 
-    async def _complete(self, request: Request, version: int) -> Completion:
+    async def _complete(self, request: Request, version: int, name: str) -> Completion:
         """Call /generate once, with token ids both ways."""
         if request.images:
             raise RunError(f"SGLang is not sent images. Set {self._config.section}.engine=vllm.")
@@ -105,6 +125,7 @@ class SglangClient(ServerClient):
             bias = ALLOWED_BIAS * max(1.0, request.temperature)
             sampling["logit_bias"] = {str(token): bias for token in request.allowed_ids}
         body = {
+            "rid": name,
             "input_ids": np.ascontiguousarray(request.prompt),  # orjson writes it without making a list.
             "sampling_params": sampling,
             "return_logprob": True,
@@ -136,6 +157,12 @@ class SglangClient(ServerClient):
         if [token for _, token, _ in scored] != ids or None in logprobs:
             raise ServerError("returned tokens without their log-probabilities")
         return ids, logprobs
+
+
+def _decoded(load: dict[str, Any]) -> float:
+    """Return the number of tokens that a scheduler has decoded. It is the last of its sums over steps."""
+    *_, decoded = load.get("decode_moments") or [0]
+    return decoded
 
 
 def _adapter_name(weights: Weights) -> str | None:

@@ -3,8 +3,10 @@
 import asyncio
 import io
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, partial
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import pybase64
 
 from rlvr.engines import scoring
 from rlvr.engines.base import Completion, Request
-from rlvr.engines.client import BASE_NAME, ServerClient, ServerError
+from rlvr.engines.client import BASE_NAME, Activity, ServerClient, ServerError
 from rlvr.engines.config import ServerConfig
 from rlvr.engines.scoring import ScoreRequest, TokenScores
 from rlvr.engines.vllm_images import IMAGES_AT_ONCE, check_expansion, streamed_body
@@ -25,6 +27,13 @@ from rlvr.tokens import TokenArray
 
 TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.* (\S+)$", re.MULTILINE)
 """Finds the numbers of prompt tokens and of generated tokens, in the reply of /metrics."""
+ACTIVITY_METRICS = re.compile(
+    rb"\nvllm:(generation_tokens_total|num_requests_running|num_requests_waiting|kv_cache_usage_perc)"
+    rb"{.*} (\S+)"
+)
+"""Finds the name and the value of each metric that makes up an `Activity`, in the same reply."""
+REQUEST_IDS = ("cmpl-{}-0", "generate-tokens-{}")
+"""What vLLM makes of a request's name: on the route for text, and on that for images."""
 EXPERTS_KEY = b'"routed_experts":"'
 
 # vLLM's sleep levels. Both drop the KV cache.
@@ -97,6 +106,29 @@ class VllmClient(ServerClient):
             return None
         return sum(float(count) for count in TOKEN_COUNTERS.findall(reply.decode("utf-8", "replace")))
 
+    async def activity(self, seconds: float) -> Activity | None:
+        """Return what the server is doing, or None if it does not say within `seconds`."""
+        try:
+            _, reply = await self._request("GET", "/metrics", None, seconds)
+        except ServerError:
+            return None
+        metrics = defaultdict[bytes, list[float]](list)  # With data parallelism, each engine has a line.
+        for name, value in ACTIVITY_METRICS.findall(b"\n" + reply):
+            metrics[name].append(float(value))
+        if len(metrics) < len(Activity._fields):
+            return None
+        return Activity(
+            generated=sum(metrics[b"generation_tokens_total"]),
+            running=int(sum(metrics[b"num_requests_running"])),
+            waiting=int(sum(metrics[b"num_requests_waiting"])),
+            cache_used=fmean(metrics[b"kv_cache_usage_perc"]),
+        )
+
+    async def _abort(self, names: list[str]) -> None:
+        """Abort some requests. vLLM passes over the ids that it does not know."""
+        ids = [form.format(name) for name in names for form in REQUEST_IDS]
+        await self._control("/abort_requests", {"request_ids": ids})
+
     async def _abort_requests(self) -> None:
         """Pause vLLM. It then answers new requests with 503."""
         await self._control("/pause?mode=abort")
@@ -160,7 +192,7 @@ class VllmClient(ServerClient):
         self.answered += 1
         return scores
 
-    async def _complete(self, request: Request, version: int) -> Completion:
+    async def _complete(self, request: Request, version: int, name: str) -> Completion:
         """Ask once for a completion, with token ids both ways."""
         sampling = {
             "max_tokens": request.max_tokens,
@@ -172,10 +204,11 @@ class VllmClient(ServerClient):
             "allowed_token_ids": sorted(request.allowed_ids) or None,
         }
         if request.images:
-            return await self._complete_with_images(request, sampling, version)
+            return await self._complete_with_images(request, sampling, version, name)
 
         body = sampling | {
             "model": self._model_name,
+            "request_id": name,
             "prompt": np.ascontiguousarray(request.prompt),  # orjson writes an array without making a list.
             "return_token_ids": True,
             "routed_experts_prompt_start": request.max_cached,  # Only a server that returns them reads this.
@@ -194,10 +227,11 @@ class VllmClient(ServerClient):
         return Completion(ids, logprobs, [version] * len(ids), experts)
 
     async def _complete_with_images(
-        self, request: Request, sampling: dict[str, Any], version: int
+        self, request: Request, sampling: dict[str, Any], version: int, name: str
     ) -> Completion:
         """Ask once for a completion of a prompt that has images."""
-        fields = {"model": self._model_name, "sampling_params": sampling | {"detokenize": False}}
+        sampling = sampling | {"detokenize": False}
+        fields = {"model": self._model_name, "request_id": name, "sampling_params": sampling}
         reply = await self._post_with_images(fields, request.prompt, request.images)
         choice = reply["choices"][0]
         ids = self._sampled_ids(request, choice)

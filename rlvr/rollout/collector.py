@@ -20,6 +20,7 @@ from rlvr.rollout.agent import Agent, run_episode
 from rlvr.rollout.command import Command
 from rlvr.rollout.gateway import Gateway
 from rlvr.rollout.session import EpisodeSession, Sampling
+from rlvr.rollout.task_lengths import TaskLengths
 from rlvr.types import Episode, Group, Progress, Task, derive_seed
 from rlvr.utils.concurrency import all_of
 
@@ -32,9 +33,17 @@ STARTS_AT_ONCE = 16
 
 
 class Collector:
-    """Runs an agent on tasks through the gateway, and grades each episode as soon as it ends."""
+    """Runs an agent on tasks through the gateway, and grades each episode as soon as it ends.
 
-    def __init__(self, gateway: Gateway, agent: Agent | None, grader: Grader) -> None:
+    Args:
+        longest_first: Start the tasks that were longest last time first. That pays only on servers, and would
+            keep a run on the embedded engine from being repeatable.
+    """
+
+    def __init__(
+        self, gateway: Gateway, agent: Agent | None, grader: Grader, *, longest_first: bool = False
+    ) -> None:
+        self._lengths = TaskLengths() if longest_first else None
         self._gateway = gateway
         self._agent = agent
         self._grader = grader
@@ -77,9 +86,11 @@ class Collector:
                 on_group(group)
             return group
 
-        groups = await all_of(roll_out(draw, task) for draw, task in tasks.items())
+        order = self._lengths.longest_first(tasks, sampling) if self._lengths else list(tasks)
+        groups = await all_of(roll_out(draw, tasks[draw]) for draw in order)
         self.check([episode for group in groups for episode in group.episodes])
-        return groups
+        by_draw = dict(zip(order, groups, strict=True))
+        return [by_draw[draw] for draw in tasks]
 
     async def group(
         self, draw: int, task: Task, size: int, sampling: Sampling, seed: int, ended: Callable[[], None]
@@ -100,7 +111,10 @@ class Collector:
             return episode
 
         episodes = await all_of(run_and_grade(index) for index in range(size))
-        return Group(task, episodes, draw)
+        group = Group(task, episodes, draw)
+        if self._lengths:
+            self._lengths.note(group, sampling)
+        return group
 
     def check(self, episodes: Collection[Episode], out_of: int = 0) -> None:
         """Warn of the episodes that cannot be trained on, and stop the run if there are too many.

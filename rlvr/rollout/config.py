@@ -47,6 +47,8 @@ class RolloutConfig(Section):
     """Used by the sampler and by the trainer's log-probabilities alike."""
     max_staleness: int = Field(default=0, ge=0)
     """How many updates old a token may be when it is trained on. Above 0, rollouts overlap updates."""
+    partial_rollouts: bool = False
+    """Train on the groups that finish first. The others go on after the update, within `max_staleness`."""
     max_logprob_gap: float | None = Field(default=None, gt=0)
     """A larger `logprob_gap` stops the run. Left out, it is what rounding and staleness can explain."""
     engine: Literal["auto", "embedded", "vllm", "sglang"] = "auto"
@@ -73,6 +75,16 @@ class RolloutConfig(Section):
                     "Remove it, and lower rollout.temperature if need be"
                 )
         return values
+
+    @model_validator(mode="after")
+    def _check_partial_rollouts(self) -> Self:
+        """Refuse partial rollouts that no group may outlast an update in."""
+        if self.partial_rollouts and not self.max_staleness:
+            raise ValueError(
+                "partial_rollouts lets replies go on after an update, which makes their first tokens stale. "
+                "Set rollout.max_staleness, to 3 say"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_engines(self) -> Self:

@@ -62,28 +62,21 @@ class Pipeline:
 
         self._rollouts.append(_Rollout(tasks, asyncio.create_task(self._collect(tasks, progress))))
 
-    async def wait(self, progress: Progress) -> None:
-        """Wait for the oldest rollout to end. It goes on if this wait is cancelled, as by a timeout."""
+    async def wait(self, progress: Progress) -> list[int]:
+        """Wait for the oldest rollout, and return its draws. It goes on if this wait is cancelled."""
         self._progress = progress
         try:
             await asyncio.wait([self._rollouts[0].groups])
         finally:
             self._progress = None
+        return list(self._rollouts[0].tasks)
 
     async def next(self, version: int, progress: Progress) -> list[Group]:
         """Return the oldest rollout's groups, to train `version` on. The engine must have that version."""
         await self.wait(progress)
         rollout = self._rollouts.popleft()
         groups = dict(zip(rollout.tasks, rollout.groups.result(), strict=True))
-
-        # A replica that was slow to get new weights, or a loop that waited long, can break the bound.
-        too_old = self._too_old(groups, version)
-        if too_old:
-            log.warning(f"{len(too_old)} groups are older than rollout.max_staleness, and are sampled again.")
-            groups |= zip(too_old, await self._collect(too_old, progress), strict=True)
-            if self._too_old(groups, version):
-                raise RunError(f"The engine does not sample from version {version}. Start the run again.")
-        return list(groups.values())
+        return await within_bound(groups, version, self._max_staleness, self._collect, progress)
 
     async def close(self) -> None:
         """Abandon the rollouts under way. Their tasks were never trained on, so a resume draws them again."""
@@ -91,14 +84,29 @@ class Pipeline:
             rollout.groups.cancel()
         await asyncio.gather(*(rollout.groups for rollout in self._rollouts), return_exceptions=True)
 
-    def _too_old(self, groups: Mapping[int, Group], version: int) -> dict[int, Task]:
-        """Return the tasks whose groups have a token from before the bound."""
-        oldest_allowed = version - self._max_staleness
+
+async def within_bound(
+    groups: dict[int, Group], version: int, max_staleness: int, collect: Collect, progress: Progress
+) -> list[Group]:
+    """Return groups, which are given by their draws, after sampling again those that are too old.
+
+    A replica that was slow to get new weights, or a loop that waited long, can break the bound.
+    """
+
+    def too_old() -> dict[int, Task]:
         return {
             draw: group.task
             for draw, group in groups.items()
-            if oldest_version([group], version) < oldest_allowed
+            if oldest_version([group], version) < version - max_staleness
         }
+
+    again = too_old()
+    if again:
+        log.warning(f"{len(again)} groups are older than rollout.max_staleness, and are sampled again.")
+        groups.update(zip(again, await collect(again, progress), strict=True))
+        if too_old():
+            raise RunError(f"The engine does not sample from version {version}. Start the run again.")
+    return list(groups.values())
 
 
 def oldest_version(groups: Iterable[Group], newest: int) -> int:

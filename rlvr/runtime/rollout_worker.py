@@ -10,6 +10,7 @@ from rlvr.config.functions import Functions
 from rlvr.config.schema import Config
 from rlvr.engines.base import Engine
 from rlvr.engines.kept_servers import KeptServers
+from rlvr.engines.pool import Pool
 from rlvr.models.chat import ChatFormat
 from rlvr.models.hardware import Hardware
 from rlvr.rollout.collector import Collector
@@ -70,7 +71,8 @@ class RolloutWorker:
             self.engines.append(self.teacher.pool)
 
         self.gateway = Gateway(self._backend, config.rollout, config.data.max_image_pixels)
-        self.collector = Collector(self.gateway, functions.agent, self._grader)
+        on_servers = isinstance(self._engine, Pool)
+        self.collector = Collector(self.gateway, functions.agent, self._grader, longest_first=on_servers)
 
     async def start(self, stack: AsyncExitStack) -> None:
         """Start all but the servers that wait for their first weights. `stack` closes everything."""

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from rlvr.engines.scoring import TokenScores
 from rlvr.errors import LoopError
 from rlvr.rollout.evaluation import Evaluation
+from rlvr.rollout.partial import PartialPipeline
 from rlvr.rollout.pipeline import Pipeline
 from rlvr.rollout.session import Sampling
 from rlvr.runtime.interrupts import Interrupts
@@ -29,8 +30,13 @@ class Rollouts:
         self._weight_sync = WeightSync(plan, trainer, worker, interrupts)
         self._asleep = False
 
+        rollout = plan.config.rollout
+        self._seed = derive_seed(plan.config.seed, "train")
+        self._sampling = Sampling(rollout.temperature, records_experts=plan.config.replays_routers)
+        self._needs_greedy = plan.config.algorithm.estimator["_target_"] == "remax"
+
         self.worker = worker
-        self.pipeline = Pipeline(self._collect, plan.config.rollout.max_staleness, plan.last_step)
+        self.pipeline = self._make_pipeline(plan.last_step)
         self.version: int | None = None
         """The number of steps behind the weights that were last synced."""
 
@@ -69,12 +75,12 @@ class Rollouts:
         """Return a graded training group for each task. The keys are the tasks' draws."""
         return await unless_failed(self._trainer.lost, self._collect(tasks, progress))
 
-    async def wait_for_prefetched(self, progress: Progress) -> None:
-        """Wait for the end of the oldest rollout that was started ahead."""
-        await unless_failed(self._trainer.lost, self.pipeline.wait(progress))
+    async def wait_for_prefetched(self, progress: Progress) -> list[int]:
+        """Wait for a step's groups from the rollouts that were started ahead, and return their draws."""
+        return await unless_failed(self._trainer.lost, self.pipeline.wait(progress))
 
     async def next_prefetched(self, version: int, progress: Progress) -> list[Group]:
-        """Return the groups of the oldest rollout that was started ahead."""
+        """Return those groups."""
         return await unless_failed(self._trainer.lost, self.pipeline.next(version, progress))
 
     async def evaluate(self, evaluation: Evaluation, progress: Progress) -> list[Group]:
@@ -93,21 +99,55 @@ class Rollouts:
         assert self.worker.teacher
         return await unless_failed(self._trainer.lost, self.worker.teacher.scores(groups, top_k, progress))
 
+    def _make_pipeline(self, last_step: int) -> Pipeline | PartialPipeline:
+        """Make the queue of the rollouts that are started ahead."""
+        rollout = self._config.rollout
+        if not rollout.partial_rollouts:
+            return Pipeline(self._collect, rollout.max_staleness, last_step)
+        return PartialPipeline(
+            self._collect_one,
+            self._check,
+            self._collect,
+            lambda: self.version or 0,
+            max_staleness=rollout.max_staleness,
+            last_step=last_step,
+        )
+
     async def _collect(self, tasks: Mapping[int, Task], progress: Progress) -> list[Group]:
         """Run and grade a group of episodes for each task, and for ReMax also a greedy one."""
         await self._weight_sync.delivered()
         collector = self.worker.collector
-        rollout = self._config.rollout
-        seed = derive_seed(self._config.seed, "train")
-        sampling = Sampling(rollout.temperature, records_experts=self._config.replays_routers)
+        size = self._config.rollout.group_size
         on_group = self.worker.teacher.start_scoring if self.worker.teacher else None
 
-        sampled = collector.collect(tasks, rollout.group_size, sampling, seed, progress, on_group)
-        if self._config.algorithm.estimator["_target_"] != "remax":
+        sampled = collector.collect(tasks, size, self._sampling, self._seed, progress, on_group)
+        if not self._needs_greedy:
             return await sampled
 
-        greedy = collector.collect(tasks, 1, Sampling(0), seed, lambda *_: None)
+        greedy = collector.collect(tasks, 1, Sampling(0), self._seed, lambda *_: None)
         groups, baselines = await all_of([sampled, greedy])
         for group, baseline in zip(groups, baselines, strict=True):
             group.greedy = baseline.episodes[0]
         return groups
+
+    async def _collect_one(self, draw: int, task: Task) -> Group:
+        """Do the same for one task, and leave it to `_check` to say whether too many episodes have failed."""
+        await self._weight_sync.delivered()
+        collector = self.worker.collector
+        size = self._config.rollout.group_size
+
+        work = [collector.group(draw, task, size, self._sampling, self._seed, lambda: None)]
+        if self._needs_greedy:
+            work.append(collector.group(draw, task, 1, Sampling(0), self._seed, lambda: None))
+        group, *baselines = await all_of(work)
+        if baselines:
+            group.greedy = baselines[0].episodes[0]
+        if self.worker.teacher:
+            self.worker.teacher.start_scoring(group)
+        return group
+
+    def _check(self, groups: list[Group]) -> None:
+        """Warn of a step's episodes that cannot be trained on, and stop the run if there are too many."""
+        self.worker.collector.check([episode for group in groups for episode in group.episodes])
+        if self._needs_greedy:
+            self.worker.collector.check([group.greedy for group in groups if group.greedy])

@@ -6,7 +6,8 @@ as one that the loop has made, gets a negative draw of its own.
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,14 @@ from rlvr.errors import LoopError
 from rlvr.types import Task, derive_seed, digest
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Deferral:
+    """Draws of the stream that count as trained on once the loop has the groups of some prefetched ones."""
+
+    taken: dict[int, Task]
+    waits_for: set[int]
 
 
 class TaskDraws:
@@ -41,8 +50,8 @@ class TaskDraws:
         self._not_rolled_out = defaultdict[int, deque[int]](deque)
         """Those of them that no rollout has used, by the identity of their task."""
         self._last_take: list[int] = []
-        self._deferred: deque[dict[int, Task]] = deque()
-        """For each prefetched rollout, the draws that count when it is collected."""
+        self._deferred: dict[int, _Deferral] = {}
+        """By each prefetched draw, what waits for its group."""
 
     def take(self, number: int) -> list[Task]:
         """Return the stream's next tasks."""
@@ -86,18 +95,29 @@ class TaskDraws:
 
     def defer(self, prefetched: Mapping[int, Task]) -> None:
         """Keep a prefetched rollout's tasks from counting in the current step."""
-        draws = [draw for draw in prefetched if draw in self._taken]
-        if len(draws) < len(prefetched):
-            # The loop has made tasks, most likely by rewriting those that it took last.
-            draws += [draw for draw in self._last_take if draw in self._taken and draw not in prefetched]
-        deferred = {draw: self._taken.pop(draw) for draw in draws}
-        for task in deferred.values():
-            self._not_rolled_out.pop(id(task), None)
-        self._deferred.append(deferred)
+        made = [draw for draw in prefetched if draw not in self._taken]
+        for draw in prefetched:
+            if draw in self._taken:
+                self._defer([draw], until=[draw])
+        if not made:
+            return
 
-    def end_oldest_deferral(self) -> None:
-        """Let the tasks of the oldest prefetched rollout count in the current step."""
-        self._taken |= self._deferred.popleft()
+        # The loop has made tasks, most likely by rewriting those that it took last.
+        rewritten = [draw for draw in self._last_take if draw in self._taken]
+        if len(rewritten) != len(made):
+            self._defer(rewritten, until=made)
+            return
+        for original, new in zip(rewritten, made, strict=True):  # Partial rollouts return them one by one.
+            self._defer([original], until=[new])
+
+    def end_deferral(self, draws: Iterable[int]) -> None:
+        """Let the tasks behind some prefetched draws count in the current step."""
+        for draw in draws:
+            deferral = self._deferred.pop(draw, None)
+            if deferral:
+                deferral.waits_for.remove(draw)
+                if not deferral.waits_for:
+                    self._taken |= deferral.taken
 
     def finish_step(self) -> None:
         """Count the step's tasks as trained on."""
@@ -108,6 +128,13 @@ class TaskDraws:
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint keeps."""
         return self._stream.state() | {"extra_draws": self._extra_draws}
+
+    def _defer(self, draws: Sequence[int], until: Sequence[int]) -> None:
+        """Take draws out of the current step, until the loop has got the groups of some prefetched ones."""
+        taken = {draw: self._taken.pop(draw) for draw in draws}
+        for task in taken.values():
+            self._not_rolled_out.pop(id(task), None)
+        self._deferred |= dict.fromkeys(until, _Deferral(taken, set(until)))
 
     def _next_extra_draw(self) -> int:
         """Return a negative draw that the run has not used."""

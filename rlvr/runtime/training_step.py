@@ -78,10 +78,10 @@ class TrainingStep:
         self._rollouts.pipeline.start(numbered)
 
     async def prefetched(self) -> list[Group]:
-        """Wait for the oldest rollout in the background."""
+        """Wait for a step's groups from the rollouts in the background."""
         async with self._engines_turn() as (rollouts, progress):
-            await rollouts.wait_for_prefetched(progress)
-            self._draws.end_oldest_deferral()  # It leaves the queue now, even if it has failed.
+            draws = await rollouts.wait_for_prefetched(progress)
+            self._draws.end_deferral(draws)  # They leave the queue now, even if they have failed.
             groups = await rollouts.next_prefetched(self._version, progress)
         self._note(groups)
         return groups

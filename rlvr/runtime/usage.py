@@ -21,6 +21,8 @@ class Usage:
             self._unused["has_spread"] = "algorithm.sampling_rounds: the loop has not called run.has_spread"
         if config.rollout.max_staleness and not config.supervised:
             self._unused["prefetch"] = "rollout.max_staleness: the loop has not called run.prefetch"
+        if config.rollout.partial_rollouts and not config.supervised:
+            self._unused["partial"] = "rollout.partial_rollouts: the loop has not called run.prefetch"
         if config.models.teacher.name:
             self._unused["teacher"] = "models.teacher: the loop has not called run.forward(model='teacher')"
         if has_evaluation:

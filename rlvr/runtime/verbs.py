@@ -172,11 +172,15 @@ class Run:
                 f"run.prefetch would go past rollout.max_staleness={self.config.rollout.max_staleness} "
                 "or the last step. Call it only `while run.can_prefetch`."
             )
-        self._stage.usage.note("prefetch")
+        self._stage.usage.note("prefetch", "partial")
         step.prefetch(_listed("prefetch", tasks, Task))
 
     async def prefetched(self) -> list[Group]:
-        """Wait for the oldest rollout that `prefetch` has started, and return its groups."""
+        """Wait for the oldest rollout that `prefetch` has started, and return its groups.
+
+        With `rollout.partial_rollouts`, it returns as many groups, but those that finish first among all the
+        prefetched tasks. `group.task` says which they are.
+        """
         with self._in_step("prefetched") as step:
             if self._check_engines("prefetched", step).pipeline.is_empty:
                 raise LoopError("run.prefetched has nothing to wait for. Call run.prefetch(tasks) first.")

@@ -22,7 +22,7 @@ from rlvr.cluster.local import is_alive
 from rlvr.cluster.nodes import Nodes
 from rlvr.cluster.wrappers import wrapped_python
 from rlvr.config.template import shipped
-from rlvr.engines.base import Request
+from rlvr.engines.base import Request, Route
 from rlvr.engines.config import EmbeddedConfig, VllmConfig
 from rlvr.engines.embedded import EmbeddedEngine
 from rlvr.engines.pool import Pool
@@ -154,6 +154,23 @@ async def check_an_interruption_in_the_middle_of_calls(engine, folder, *, sleeps
         assert completion.logprobs == pytest.approx(expected, abs=1e-3)
 
 
+async def check_the_calls_of_one_route_are_recalled(engine):
+    """They end with their tokens so far, and another route's call goes on. The router moves groups so."""
+    client = engine.servers[0].client
+    leaving = Request([5, 6], 400, 1, 0, frozenset(), allowed_ids=frozenset([7, 8]))  # It cannot end early.
+    before = await client.activity(10)
+    calls = asyncio.gather(*map(client.sample, [leaving, leaving, replace(leaving, route=Route())]))
+    await until_decoding(engine)
+    activity = await client.activity(10)
+    await client.recall({leaving.route})
+
+    *recalled, staying = await calls
+    assert 0 < max(len(completion.ids) for completion in recalled) < len(staying.ids) == 400
+    assert all(len(completion.logprobs) == len(completion.ids) for completion in recalled)
+    assert 1 <= activity.running <= 3 and 0 <= activity.cache_used < 1
+    assert (await client.activity(10)).generated > before.generated
+
+
 async def until_decoding(engine):
     """Wait until the calls that have just been made have some tokens."""
     if isinstance(engine, Pool):
@@ -241,6 +258,7 @@ async def check_a_server(name, engine, folder):
 
     await check_the_prompt_is_shared(name, engine)
     await check_a_bad_request_is_refused_and_does_no_harm(engine, make_model(**SERVABLE))
+    await check_the_calls_of_one_route_are_recalled(engine)
     await check_every_route_wants_the_secret(client, heartbeat.url)
     if name == "vllm":
         assert "hello" in await client._control("/collective_rpc", {"method": "greet"})

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from benchmarks.simulated_gpu import Gpu
 from benchmarks.stand_in import StandIn, publish
 from rlvr.engines import pool, pool_server, watchdog
 from rlvr.engines.base import Request, Route
@@ -117,7 +118,7 @@ def test_groups_stay_together_and_are_spread_evenly(place, tmp_path):
             assert [(len(p.server.prompts), len(set(p.server.prompts))) for p in places] == [(24, 3)] * 4
             del routes
             await asyncio.sleep(0)
-            assert not engine._routes
+            assert not engine._router._groups
 
     asyncio.run(main())
 
@@ -237,6 +238,31 @@ def test_calls_move_to_a_replica_while_the_trainer_has_the_gpus(place, tmp_path)
             assert near.server.version == 1
 
     asyncio.run(main())
+
+
+def test_a_server_reports_its_work_and_gives_up_the_calls_of_one_route(place, tmp_path, warnings_log):
+    async def main():
+        only = place()
+        async with serving(tmp_path, only) as engine:
+            only.server.scheduler.gpu = Gpu(0.01, cache_tokens=1000, max_sequences=2)
+            route = Route()
+            calls = []
+            for first, own_route in [(0, route), (1000, None), (2000, route)]:
+                calls.append(call(engine, 150, first, own_route))
+                await until(lambda: len(only.server.prompts) == len(calls))
+            client = engine.servers[0].client
+            await asyncio.sleep(0.05)
+            generated, running, waiting, cache_used = await client.activity(10)
+            assert generated > 0 and (running, waiting) == (2, 1)
+            assert cache_used == pytest.approx((generated + 2) / 1000)
+
+            await client.recall({route})  # One of its calls has tokens, and the other has yet to start.
+            await asyncio.gather(*calls)
+            assert sorted(only.server.prompts) == [0, 0, 1000, 2000, 2000]
+            assert only.server.scheduler.generated == 450
+
+    asyncio.run(main())
+    assert not warnings_log()
 
 
 def test_replacement_backs_off_and_has_a_limit(place, tmp_path, warnings_log):

@@ -201,12 +201,17 @@ def test_vllm_returns_the_experts_from_its_cache_and_across_new_weights(tmp_path
     async def check_an_interruption(engine):
         client = engine.servers[0].client
         before = await client.tokens_so_far(10)
+        answered = client.answered
         request = Request([5, 6], 120, 1, 0, frozenset(), experts_from=0)
         reply = asyncio.create_task(engine.generate(request))
         while await client.tokens_so_far(10) < before + 5:  # noqa: ASYNC110 - vLLM sends no event
             await asyncio.sleep(0.001)
+        await client.recall({request.route})  # As when a group moves to another server.
+        while await client.tokens_so_far(10) < before + 20:  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
         await engine.load(tmp_path / "v1", 1)
         completion = await reply
+        assert client.answered == answered + 3
         assert set(completion.versions) == {0, 1}
         assert_experts_are_the_samplers(models, request, completion)
 
