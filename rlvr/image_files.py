@@ -9,7 +9,6 @@ import io
 import os
 import tempfile
 import threading
-import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -97,17 +96,16 @@ def checked_size(data: bytes, path: Path | None) -> tuple[int, int]:
 
     name = f"The image {path}" if path else "The image"
     try:
-        with warnings.catch_warnings(action="ignore"):  # Pillow warns of sizes that our own limit covers.
-            image = _open(data)
-            width, height = image.size
-            if image.format == "PNG" and b"eXIf" not in data:
-                image.verify()  # Its checksums tell, without decoding.
-                return width, height
-            if image.format != "TIFF" and image.getexif().get(EXIF_ORIENTATION) in SIDEWAYS:
-                width, height = height, width  # Pillow does this itself for a TIFF.
-            image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
-            image.load()
+        image = _open(data)
+        width, height = image.size
+        if image.format == "PNG" and b"eXIf" not in data:
+            image.verify()  # Its checksums tell, without decoding.
             return width, height
+        if image.format != "TIFF" and image.getexif().get(EXIF_ORIENTATION) in SIDEWAYS:
+            width, height = height, width  # Pillow does this itself for a TIFF.
+        image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
+        image.load()
+        return width, height
     except PIL.Image.DecompressionBombError:
         raise ImageError(f"{name} has too many pixels to be decoded. Scale it down.") from None
     except PIL.UnidentifiedImageError:

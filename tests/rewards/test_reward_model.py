@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from rlvr import Episode, Task
 from rlvr.config.schema import validate
+from rlvr.errors import RunError
 from rlvr.models.fetch import fetch_scorer
 from rlvr.rewards.base import Attempt, Peers, UnusableError
 from rlvr.rewards.classifier import Classifier
@@ -106,3 +107,10 @@ def test_only_models_on_the_trainers_gpus_take_room_there_and_leave_for_the_upda
     monkeypatch.setattr(type(tools.models[0]), "offload", offload)
     asyncio.run(tools.offload_models(2))
     assert left == [0, 0, 1]
+
+
+def test_a_task_with_an_image_is_refused(scorer):
+    grader = make_grader({"_target_": "model", "name": str(scorer), "device": "cpu"})
+    grader.check([Task("Q")])
+    with pytest.raises(RunError, match="reads only text"):
+        grader.check([Task("Q"), Task([torch.zeros(4, 4, 3, dtype=torch.uint8).numpy(), "Q"])])
