@@ -86,7 +86,7 @@ def test_that_holds_too_where_old_thinking_is_stripped(tiny, tokenized, monkeypa
     stored = json.loads(json.dumps(stored_calls.shortened([vars(call) for call in calls])))
     assert sum(len(call["prompt_ids"]) for call in stored) < 2 * len(calls[-1].prompt_ids)
     assert sum(len(call["messages"]) for call in stored) < 3 * TURNS
-    assert stored_calls.whole(stored) == [vars(call) for call in calls]
+    assert stored_calls.whole(stored) == [vars(call) | {"images": []} for call in calls]
 
 
 def test_a_conversation_that_opens_with_a_greeting_extends_its_sampled_ids(tiny):
