@@ -188,6 +188,14 @@ class Config(RewardConfig):
                 "Set algorithm.mismatch to truncate or mask"
             )
 
+        if self.rollout.vllm.fp8 and self.algorithm.mismatch == "none" and not self.supervised:
+            raise ValueError(
+                "rollout.vllm.fp8 samples from another distribution than the trainer's, which the loss must "
+                "correct for. Set algorithm.mismatch to truncate or mask"
+            )
+        if self.rollout.vllm.fp8 and self.precision == "fp32":
+            raise ValueError("vLLM's FP8 kernels take no fp32. Set precision=bf16, or rollout.vllm.fp8=false")
+
         # Colocated servers share a node's GPUs out among themselves, with none left over.
         gpus = self.compute.ranks_per_node
         if self.rollout.colocate and gpus % self.rollout.server.tensor_parallel != 0:

@@ -16,6 +16,13 @@ DRAFT_MODEL = re.compile(r"\b(spec_)?model\W|\b(spec_)?method\W+(?!ngram|suffix)
 """Finds a speculation setting that names a model, or any method but the two that have no weights."""
 OWN_LOADING = ("quantization", "load_format", "model_loader_extra_config", "config")
 """Flags with which a server has to start on real weights. A `config` file may hold any of the others."""
+SPECULATION: dict[str, dict[str, Any]] = {
+    "ngram": {"num_speculative_tokens": 4, "prompt_lookup_min": 3, "prompt_lookup_max": 5},
+    "suffix": {"num_speculative_tokens": 8},
+}
+"""What `rollout.vllm.speculation` adds to each method in vLLM's `speculative_config`."""
+FP8_SCHEME = "fp8_per_channel"
+"""A scale for each output channel and each token. With one for a batch, requests would affect others."""
 SECRET_FLAGS = {"api_key", "admin_api_key", "hf_token"}
 TENSOR_PARALLEL_ALIASES = ("tp", "tp_size")
 
@@ -71,6 +78,11 @@ def _refuse_inexact_speculation(flags: dict[str, Any]) -> dict[str, Any]:
     return flags
 
 
+def _is_speculation(flag: str) -> bool:
+    """Tell whether a flag sets speculative decoding. `-sc` is vLLM's short form of `--speculative-config`."""
+    return flag == "sc" or flag.startswith(("spec_", "speculative", "sc."))
+
+
 def _needs_real_weights(flag: str, value: Any) -> bool:
     """Tell whether a flag keeps a server from starting on dummy weights."""
     if value is None:  # The flag is left out.
@@ -78,9 +90,7 @@ def _needs_real_weights(flag: str, value: Any) -> bool:
     if flag.partition(".")[0] in OWN_LOADING:
         return True
     # Updates replace only the policy, so a draft model would keep its dummy weights.
-    # `-sc` is vLLM's short form of `--speculative-config`.
-    is_speculation = flag == "sc" or flag.startswith(("spec_", "speculative", "sc."))
-    return is_speculation and DRAFT_MODEL.search(f"{flag} {value}") is not None
+    return _is_speculation(flag) and DRAFT_MODEL.search(f"{flag} {value}") is not None
 
 
 def flag_against_routed_experts(flags: dict[str, Any]) -> str | None:
@@ -132,6 +142,11 @@ class ServerConfig(Section):
         return False
 
     @property
+    def flags(self) -> dict[str, Any]:
+        """`args`, and the flags that other keys stand for."""
+        return self.args
+
+    @property
     def tensor_parallel_key(self) -> str:
         """The key that sets `tensor_parallel`."""
         return f"{self.key}.args.tensor_parallel_size"
@@ -159,7 +174,7 @@ class PolicyServerConfig(ServerConfig):
             return f"{self.key}.weight_sync=disk"
         if lora:  # The server loads the base model for itself, so its flags make no difference.
             return ""
-        for flag, value in self.args.items():
+        for flag, value in self.flags.items():
             if _needs_real_weights(flag, value):
                 return f"{self.title}'s {flag} needs real weights at its start"
         return ""
@@ -178,6 +193,32 @@ class VllmConfig(ServerConfig):
 
 class PolicyVllmConfig(VllmConfig, PolicyServerConfig):
     """The policy's vLLM servers."""
+
+    speculation: Literal["ngram", "suffix"] | None = None
+    """Draft tokens from the reply so far, or with `suffix` from finished ones too. It samples the same."""
+    fp8: bool = False
+    """Sample from weights that are rounded to FP8. `algorithm.mismatch` corrects for the difference."""
+
+    @model_validator(mode="after")
+    def _refuse_two_settings(self) -> Self:
+        """Refuse a flag that would replace what one of these keys stands for."""
+        for flag in self.args:
+            if self.speculation and _is_speculation(flag):
+                raise ValueError(f"speculation and args.{flag} both set the drafts. Remove either")
+            if self.fp8 and flag == "quantization":
+                raise ValueError("fp8 and args.quantization both set the weights' type. Remove either")
+        return self
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """`args`, and the flags that `speculation` and `fp8` stand for."""
+        flags: dict[str, Any] = {}
+        if self.speculation:
+            exact = {"method": self.speculation, "rejection_sample_method": "standard"}
+            flags["speculative_config"] = exact | SPECULATION[self.speculation]
+        if self.fp8:
+            flags["quantization"] = FP8_SCHEME
+        return flags | self.args  # A replica's own flags may switch either off.
 
 
 C = TypeVar("C", bound=ServerConfig)

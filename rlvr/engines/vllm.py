@@ -41,7 +41,7 @@ class VllmServers(Servers):
     def flags(self, config: ServerConfig, weights: Weights, *, colocated: bool) -> dict[str, Any]:
         """Return the flags of `vllm serve`."""
         # The user's flags override the defaults, but not those that training depends on.
-        flags = self._default_flags(weights, colocated=colocated) | config.args | self._fixed_flags(weights)
+        flags = self._default_flags(weights, colocated=colocated) | config.flags | self._fixed_flags(weights)
         if isinstance(config, TeacherVllmConfig):
             flags["max_logprobs"] = -1  # vLLM's default would refuse a top-k above 20.
         return flags

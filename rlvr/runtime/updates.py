@@ -242,7 +242,7 @@ class Updates:
         rollout = self._config.rollout
         if rollout.max_logprob_gap:
             return rollout.max_logprob_gap
-        server_flags = rollout.server.args | rollout.replica.args
+        server_flags = rollout.server.flags | rollout.replica.args
         return explainable_gap(
             in_fp32=self._in_fp32 and PRECISION_FLAGS.isdisjoint(server_flags),
             temperature=rollout.temperature,

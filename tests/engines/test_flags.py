@@ -7,8 +7,10 @@ from pydantic import ValidationError
 
 from rlvr.engines.config import PolicyVllmConfig, ReplicaConfig, VllmConfig
 from rlvr.engines.vllm import VllmServers
+from rlvr.engines.weights import Weights
 from rlvr.errors import RunError
 from rlvr.launch import launch
+from rlvr.models.hardware import Hardware
 from rlvr.rewards.tools import Tools
 from tests.launching import GRPO, arguments, train
 
@@ -63,6 +65,38 @@ def test_the_launch_refuses_it(tiny, tmp_path, capsys):
 def test_a_server_that_cannot_start_empty_gets_full_versions(flags, needs_disk):
     assert bool(PolicyVllmConfig(args=flags).why_full_versions(lora=False)) == needs_disk
     assert not PolicyVllmConfig(args=flags).why_full_versions(lora=True)
+
+
+@pytest.mark.parametrize("method", ["ngram", "suffix"])
+def test_speculation_and_fp8_become_flags(method, tmp_path):
+    servers = VllmServers(tmp_path, Hardware.choose("cpu", "bf16"), None, 64)
+
+    def flags(config):
+        return servers.flags(config, Weights(tmp_path, 0), colocated=False)
+
+    drafting = PolicyVllmConfig(speculation=method)
+    drafts = flags(drafting)["speculative_config"]
+    assert (drafts["method"], drafts["rejection_sample_method"]) == (method, "standard")
+    assert not drafting.why_full_versions(lora=False) and "quantization" not in flags(drafting)
+
+    rounded = PolicyVllmConfig(fp8=True)
+    assert flags(rounded)["quantization"] == "fp8_per_channel" and rounded.why_full_versions(lora=False)
+    assert flags(ReplicaConfig(args={"quantization": None}).server(rounded))["quantization"] is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["rollout.vllm.fp8=true", "precision=bf16", "algorithm.mismatch=none"], "Set algorithm.mismatch"),
+        (["rollout.vllm.fp8=true"], "Set precision=bf16"),
+        (["rollout.vllm.fp8=true", "rollout.vllm.args.quantization=awq"], "both set the weights' type"),
+        (["rollout.vllm.speculation=suffix", "rollout.vllm.args.spec_tokens=2"], "both set the drafts"),
+        (["rollout.vllm.speculation=ngram", "rollout.engine=sglang"], "SGLang would not get"),
+    ],
+)
+def test_settings_that_contradict_them_are_refused(tiny, tmp_path, capsys, settings, message):
+    assert launch(GRPO, arguments(tiny(), tmp_path, *settings)) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_colocated_servers_leave_a_reward_model_its_share(tiny, tmp_path, monkeypatch, capsys):

@@ -73,7 +73,7 @@ class Server:
     def _weight_bits(self) -> int:
         """The bits of one weight. If a quantization does not give them, they are guessed from its name."""
         quantization = self.model.quantization
-        if not quantization and not self.config.args.get("quantization"):
+        if not quantization and not self.config.flags.get("quantization"):
             return 8 * self._dtype_bytes
         if quantization.get("bits"):
             return quantization["bits"]
@@ -102,7 +102,7 @@ class Server:
     @property
     def doubtful(self) -> int:
         """How much of `gpu_parts` it may do without."""
-        flags = self.config.args
+        flags = self.config.flags
         length_flag = self.config.length_flag
         length_in_words = length_flag in flags and not self.number_flag(length_flag)
         if length_in_words or any(UNREAD_FLAGS.match(flag) for flag in flags):
