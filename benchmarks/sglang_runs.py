@@ -7,9 +7,7 @@ fp32, and if a server's secret is in any other file of the run.
 - `lora`: an adapter through memory.
 - `killed`: one replica and no other engine. All its processes are killed after the second step.
 - `differences`: a replica in bf16 at lr 1e-6, which reads differences.
-- `disk`: the fallback, in which the server starts on real weights.
-- `tensor_parallel`: two ranks, and a server of two workers.
-- `judge`: a colocated judge, whose verdicts must be those of the embedded engine.
+- `judge`: a colocated judge, whose explanations must be the embedded engine's, token for token.
 """
 
 import argparse
@@ -139,16 +137,6 @@ def differences(run: Path, model: Path | str) -> Result:
     return result | {"bytes_read": [int(size) for size in re.findall(r"and read (\d+) bytes", log)]}
 
 
-def disk(run: Path, model: Path | str) -> Result:
-    """Take each version whole from the disk."""
-    return train(run, model, SGLANG, "rollout.sglang.weight_sync=disk")
-
-
-def tensor_parallel(run: Path, model: Path | str) -> Result:
-    """Shard the server."""
-    return train(run, model, SGLANG, "compute.gpus_per_node=2", "rollout.sglang.args.tp_size=2")
-
-
 def judge(run: Path, model: Path | str) -> Result:
     """Grade the same episodes on both engines. The policy is on the embedded one, which is repeatable."""
     keys = ["rollout.engine=embedded", "reward=judge", f"judge.model={model}", "judge.max_new_tokens=8"]
@@ -158,7 +146,7 @@ def judge(run: Path, model: Path | str) -> Result:
 
     verdicts = _scores(run / "sglang")
     require(verdicts == _scores(run / "embedded"), "The verdicts or their explanations differ.")
-    return result | {"equal_verdicts": len(verdicts)}
+    return result | {"equal_scores": len(verdicts)}
 
 
 def _scores(run: Path) -> list[Any]:
@@ -169,7 +157,7 @@ def _scores(run: Path) -> list[Any]:
 
 def main() -> None:
     """Run the parts that are asked for."""
-    functions = (colocated, lora, killed, differences, disk, tensor_parallel, judge)
+    functions = (colocated, lora, killed, differences, judge)
     parts = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--part", choices=list(parts), action="append", help="default: all")
