@@ -2,7 +2,7 @@
 
 A decoding step reads the weights once and the whole cache, and computes a token for each sequence. When the
 cache is full, the sequence that started last is preempted, and is later computed again, as in vLLM. The model
-has no prefix cache: a sequence pays for all its tokens at each start.
+has no prefix cache: a sequence pays for all its tokens at each start. `benchmarks.gpu_model` checks it.
 """
 
 import asyncio
