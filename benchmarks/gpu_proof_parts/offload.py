@@ -9,6 +9,7 @@ from benchmarks.gpu_proof_parts.trainers import make_samples, make_updater, stat
 from benchmarks.gpu_proof_parts.workload import LR, seconds_of
 from rlvr.cluster.environment import prefer_expandable_segments
 from rlvr.training.config import TrainConfig
+from rlvr.training.fsdp import FsdpBackend
 from rlvr.training.learner import Learner
 
 ROUND_TRIPS = 4
@@ -19,6 +20,7 @@ def time_offload(bench: Bench) -> None:
     prefer_expandable_segments()  # as a rank does
     updater = make_updater(bench, TrainConfig(lr=LR))
     learner = updater.learner
+    assert isinstance(learner.backend, FsdpBackend)
     learner.backend.state_on_gpu = True  # The small form, too, goes through the host's buffers.
     samples = make_samples(bench, 64)
     updater.update(samples, 1)  # Adam's moments are no longer zero.

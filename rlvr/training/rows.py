@@ -40,7 +40,7 @@ class RowSplitter:
                 holds_layer = any(inner in layers for inner in module.modules() if inner is not module)
                 if module in covered or holds_layer or _is_token_wise(module):
                     continue
-                module.forward = partial(self._by_sequence, module.forward)
+                module.forward = partial(self._by_sequence, module.forward)  # pyright: ignore[reportAttributeAccessIssue] - torch's decorator hides the method's type
                 covered.update(module.modules())
 
     @torch.compiler.disable  # A compiled layer must not depend on the lengths.

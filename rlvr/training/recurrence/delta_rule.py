@@ -166,7 +166,7 @@ def _runs(tree: Tree, max_tokens: int) -> list[_Run]:
     runs = []
     for piece in pieces:
         tokens = np.arange(piece.start, piece.stop)
-        parent = ending_at.get(parents[piece.start])
+        parent = ending_at.get(int(parents[piece.start]))
         if parent and len(parent.tokens) < CHUNK:
             tokens = np.concatenate([parent.tokens, tokens])
             parent = parent.parent

@@ -22,7 +22,7 @@ class ExpertLoad:
         self.is_counting = False
 
         for row, layer in enumerate(layers):
-            layer.experts.register_forward_pre_hook(partial(self._count, row))
+            layer.experts.register_forward_pre_hook(partial(self._count, row))  # pyright: ignore[reportAttributeAccessIssue] - torch's decorator hides the method's type
 
     @torch.compiler.disable  # Or each layer would be compiled anew for its row.
     def _count(self, row: int, _: nn.Module, arguments: tuple[Any, ...]) -> None:

@@ -47,7 +47,7 @@ class RouterReplay:
 
         for layer in layers:
             assert layer.router is not None
-            layer.router.register_forward_hook(partial(self._route, layer.number))
+            layer.router.register_forward_hook(partial(self._route, layer.number))  # pyright: ignore[reportAttributeAccessIssue] - torch's decorator hides the method's type
         self._probe(model)
 
     @contextmanager

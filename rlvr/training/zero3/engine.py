@@ -40,7 +40,7 @@ def import_deepspeed(device: torch.device) -> Any:
     deepspeed.logger.setLevel(logging.ERROR)  # It warns of autocast, which `Units` turns on again.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     # None of its C++ kernels is used. It would look for compilers, and on a CPU build one at once.
-    vars(deepspeed.ops)["__compatible_ops__"] = {}
+    deepspeed.ops.__compatible_ops__ = {}  # pyright: ignore[reportAttributeAccessIssue] - a module takes any name
     deepspeed.init_distributed()
     return deepspeed
 

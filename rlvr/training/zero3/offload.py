@@ -59,7 +59,7 @@ class PartitionOffload(Offload):
             return
         for storage, size in self._storage_sizes.items():
             storage.resize_(size)
-            storage.fill_(0)
+            storage.fill_(0)  # pyright: ignore[reportAttributeAccessIssue] - torch's stubs lack it
         for view, on_device in self._on_device.items():
             on_device.copy_(view, non_blocking=True)
         self._wait()
