@@ -261,6 +261,9 @@ class ServerClient(ABC):
 
     async def _request(self, method: str, route: str, body: Any, seconds: float | None) -> tuple[int, bytes]:
         """Make one HTTP request with a time limit, or None for none. Return the reply's status and body."""
+        if self._http.closed:  # The router's tasks outlive a process, and aiohttp would raise RuntimeError.
+            raise ServerError(f"was given up before {route}")
+
         # A call carries tens of thousands of numbers each way, on the event loop that all episodes share.
         # orjson handles those several times faster than the standard library does.
         is_encoded = body is None or isinstance(body, AsyncIterator)  # Images are streamed.

@@ -265,6 +265,20 @@ def test_a_server_reports_its_work_and_gives_up_the_calls_of_one_route(place, tm
     assert not warnings_log()
 
 
+def test_a_recall_from_a_server_that_has_just_been_lost_does_not_raise(place, tmp_path):
+    async def main():
+        only = place()
+        async with serving(tmp_path, only) as engine:
+            route = Route()
+            work = call(engine, 1000, route=route)
+            await until(lambda: only.server.prompts)
+            client = engine.servers[0].client
+            await asyncio.gather(client.close(), client.recall({route}))
+            work.cancel()
+
+    asyncio.run(main())
+
+
 def test_replacement_backs_off_and_has_a_limit(place, tmp_path, warnings_log):
     async def main():
         bad = place(broken=True)
