@@ -67,6 +67,7 @@ class Gauge:
         self._seconds_unused = 0.0
         """For how long it has had no call, while other servers had some."""
         self._last_reading: tuple[float, Activity] | None = None
+        self._has_reported = False
 
     @property
     def usual_slowness(self) -> float | None:
@@ -94,12 +95,18 @@ class Gauge:
         self.calls += calls
 
     def read(self, activity: Activity | None) -> None:
-        """Take in what the server reports. One that does not say is given all that it can be sent."""
+        """Take in what the server reports.
+
+        One that has never said is given all that it can be sent. One that falls silent may be frozen, so it
+        gets no more room than it had.
+        """
         if not activity:
+            room = self.room if self._has_reported else MAX_IN_FLIGHT
             self.interrupt()
-            self.room = MAX_IN_FLIGHT
+            self.room = room
             return
 
+        self._has_reported = True
         now = self._count_time()
         if self._last_reading:
             then, before = self._last_reading
@@ -122,6 +129,7 @@ class Gauge:
         """Start afresh for a new process, which may be on another kind of GPU."""
         self.interrupt()
         self._usual = _Mean(USUAL_SECONDS)
+        self._has_reported = False
 
     def _measure(self, seconds: float, tokens: float) -> None:
         """Add the interval between two readings to the means."""

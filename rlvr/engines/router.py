@@ -126,7 +126,7 @@ class Router:
             self._bind(group, None)
             group.released.clear()
             self._held[group] = None
-            self._dispatch()
+            self._dispatch_soon()
         await group.released.wait()
 
     def _dispatch_soon(self) -> None:

@@ -194,6 +194,22 @@ def test_servers_that_do_not_report_or_abort_still_serve_every_call(fault, warni
     assert not warnings_log()
 
 
+def test_a_server_that_stops_answering_is_not_given_the_held_groups():
+    async def main():
+        frozen, _ = machines = [Machine(replace(FAST, max_sequences=50)) for _ in range(2)]
+        async with serving(machines) as pool:
+            work = calls(pool, 1200, 100)
+            await asyncio.sleep(1.5)
+            frozen.stuck = True
+            frozen.reports = False
+            before = len(frozen.requests)
+            await asyncio.sleep(20)
+            assert len(frozen.requests) - before <= 50 + SPARE_CALLS
+            await work
+
+    simulate(main())
+
+
 def test_a_stuck_server_is_not_relieved_but_replaced(warnings_log):
     async def main():
         machines = [Machine(FAST), Machine(FAST)]
@@ -229,6 +245,23 @@ def test_held_calls_outlast_a_sleep_may_be_cancelled_and_end_with_the_pool():
                 await work[-1]
             assert now() == failed_at
             await asyncio.gather(*work, return_exceptions=True)
+
+    simulate(main())
+
+
+def test_after_a_sleep_the_interrupted_calls_go_on_before_the_held_ones_start():
+    async def main():
+        machines = [Machine(replace(FAST, max_sequences=50)) for _ in range(2)]
+        async with serving(machines, colocated=True) as pool:
+            work = calls(pool, 700, 30)
+            await asyncio.sleep(0.1)
+            await pool.sleep()
+            await asyncio.sleep(1)
+            await load(pool, 1)
+            await asyncio.sleep(0.1)
+            first, again = (routes_of(machines[0])[start:][:EMPTY_ROOM] for start in (0, EMPTY_ROOM))
+            assert set(again) == set(first) and len(machines[0].requests) == 2 * EMPTY_ROOM
+            await work
 
     simulate(main())
 
