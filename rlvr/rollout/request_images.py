@@ -62,20 +62,19 @@ class ImageSources:
 
     def _read(self, url: str) -> Image:
         """Read a file, if it is in an allowed folder once its links and `..` are followed."""
-        path = Path(unquote(urlsplit(url).path) if url.startswith("file:") else url)
-        if self._folders and "\0" not in str(path):
-            path = path.resolve()
-            if any(path.is_relative_to(folder) for folder in self._folders):
-                return Image.of(path)
+        path = _real_path(url) if self._folders else None
+        if path and any(path.is_relative_to(folder) for folder in self._folders):
+            return Image.of(path)
         raise _not_allowed(url, "its folder")
 
     async def _fetch(self, text: str) -> bytes:
         """Download a file, if it is under an allowed URL. A redirect could lead anywhere, and is an error."""
         try:
             url = URL(text)
+            is_allowed = any(_is_under(url, allowed) for allowed in self._urls)  # This decodes the host.
         except ValueError:
             raise _not_allowed(text, "the start of its URL") from None
-        if not any(_is_under(url, allowed) for allowed in self._urls):
+        if not is_allowed:
             raise _not_allowed(text, "the start of its URL")
 
         data = bytearray()
@@ -163,11 +162,20 @@ def _is_web(url: str) -> bool:
     return url[:8].lower().startswith(("http://", "https://"))
 
 
+def _real_path(url: str) -> Path | None:
+    """Return where a path or a `file:` URL leads, or None if it is malformed or its links form a loop."""
+    try:
+        return Path(unquote(urlsplit(url).path) if url.startswith("file:") else url).resolve()
+    except (OSError, RuntimeError, ValueError):
+        return None
+
+
 def _is_under(url: URL, allowed: URL) -> bool:
     """Tell whether a URL has an allowed one's scheme, host and port, and lies within its path."""
     is_same_server = (url.scheme, url.host, url.port) == (allowed.scheme, allowed.host, allowed.port)
-    path = posixpath.normpath(url.path)  # A server may take an escaped `../` for a real one.
-    return is_same_server and f"{path}/".startswith(f"{allowed.path.rstrip('/')}/")
+    start = f"{allowed.path.rstrip('/')}/"
+    paths = (url.path, posixpath.normpath(url.path))  # A server may or may not follow an escaped `../`.
+    return is_same_server and all(f"{path}/".startswith(start) for path in paths)
 
 
 def _not_allowed(url: str, what: str) -> ImageError:
