@@ -29,6 +29,18 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 EXIF_ORIENTATION = 0x0112
 SIDEWAYS = (5, 6, 7, 8)
 """The orientations of a photo whose width and height are swapped in its file."""
+TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+"""What turns a photo of each orientation upright."""
+PNG_ORIENTATION_CHUNKS = (b"eXIf", b"XML:com.adobe.xmp", b"Raw profile type exif")
+"""Where Pillow finds a PNG's orientation. Asking for that decodes the file, so these are looked for first."""
 MAX_FILE_BYTES = 2**28
 SPOOL_FILE_BYTES = 2**30
 """Each such file stays open while any of its images is in use, and a process may open only about 1,000."""
@@ -98,7 +110,7 @@ def checked_size(data: bytes, path: Path | None) -> tuple[int, int]:
     try:
         image = _open(data)
         width, height = image.size
-        if image.format == "PNG" and b"eXIf" not in data:
+        if image.format == "PNG" and not _may_have_orientation(data):
             image.verify()  # Its checksums tell, without decoding.
             return width, height
         if image.format != "TIFF" and image.getexif().get(EXIF_ORIENTATION) in SIDEWAYS:
@@ -125,8 +137,7 @@ def plain(data: bytes) -> tuple[str, bytes]:
     image = _open(data)
     is_common = image.format in ("PNG", "JPEG") and not getattr(image, "is_animated", False)
     is_opaque_rgb = image.mode == "RGB" and not image.has_transparency_data
-    # Asking a PNG for its orientation would decode it.
-    may_be_turned = image.format == "JPEG" or b"eXIf" in data
+    may_be_turned = image.format == "JPEG" or _may_have_orientation(data)
     is_turned = may_be_turned and image.getexif().get(EXIF_ORIENTATION, 1) != 1
     if is_common and is_opaque_rgb and not is_turned:
         return f"image/{str(image.format).lower()}", data
@@ -139,6 +150,22 @@ def format_of(data: bytes) -> str:
     return "JPEG" if format_ == "MPO" else format_  # A phone's photo, with a second picture inside.
 
 
+def is_image(data: bytes) -> bool:
+    """Tell whether a file is meant as an image, even if it is broken after its header."""
+    import PIL.Image
+
+    try:
+        _open(data)
+    except Exception as error:
+        return not isinstance(error, PIL.UnidentifiedImageError)
+    return True
+
+
+def _may_have_orientation(png: bytes) -> bool:
+    """Tell, without decoding it, whether a PNG may say that it is turned."""
+    return any(chunk in png for chunk in PNG_ORIENTATION_CHUNKS)
+
+
 def _open(data: bytes) -> "PIL.Image.Image":
     """Read a file's header."""
     import PIL.Image
@@ -149,9 +176,12 @@ def _open(data: bytes) -> "PIL.Image.Image":
 def _as_seen(image: "PIL.Image.Image") -> "PIL.Image.Image":
     """Return a copy of an image that is upright, in RGB, and on white where it is transparent."""
     import PIL.Image
-    import PIL.ImageOps
 
-    image = PIL.ImageOps.exif_transpose(image)
+    # Pillow's `exif_transpose` also writes the EXIF anew, and fails at a tag of the wrong type.
+    image.load()  # This turns a TIFF.
+    turn = TURNS.get(image.getexif().get(EXIF_ORIENTATION, 1))
+    if turn:
+        image = image.transpose(PIL.Image.Transpose[turn])
     if image.mode.startswith(("I", "F")):
         image = PIL.Image.fromarray(_in_8_bits(np.asarray(image)))
     if image.has_transparency_data:

@@ -11,7 +11,8 @@ import os
 import pickle
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 HASH_CHARACTERS = 32
 URL_SCHEME = "rlvr-image:"
+RECENT_CONVERSIONS = 16
 
 _in_use: "WeakValueDictionary[str, Image]" = WeakValueDictionary()
 """The images that anything in this process still refers to, by their hashes."""
@@ -80,7 +82,7 @@ class Image:
 
     def data_url(self) -> str:
         """Return a URL that holds the whole image as the policy sees it, for any other API."""
-        media_type, data = image_files.plain(self.read_bytes())
+        media_type, data = _conversion_of(self.hash).plain(self)
         return f"data:{media_type};base64,{pybase64.b64encode_as_string(data)}"
 
     def pil(self) -> "PIL.Image.Image":
@@ -120,6 +122,31 @@ class ImageUrl(str):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ImageUrl, (self.image,)
+
+
+@dataclass
+class _Conversion:
+    """The PNG that is sent in the place of an image's own file. The requests of a group make it once."""
+
+    png: bytes = b""
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def plain(self, image: Image) -> tuple[str, bytes]:
+        """Return what `image_files.plain` does."""
+        with self.lock:
+            if self.png:
+                return "image/png", self.png
+            given = image.read_bytes()
+            media_type, data = image_files.plain(given)
+            if data is not given:
+                self.png = data
+            return media_type, data
+
+
+@lru_cache(RECENT_CONVERSIONS)
+def _conversion_of(_hash: str) -> _Conversion:
+    """Return the conversion of the image with this hash."""
+    return _Conversion()
 
 
 @dataclass(frozen=True)

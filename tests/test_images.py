@@ -6,12 +6,16 @@ import gc
 import io
 import json
 import pickle
+import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
+import PIL.PngImagePlugin
 import pytest
 
-from rlvr import Image, Task, images
+from rlvr import Image, Task, image_files, images
 from rlvr.errors import RunError
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
@@ -36,6 +40,13 @@ def turned(format_):
     return saved(halves().rotate(90, expand=True), format_, exif=exif, quality=100)
 
 
+def turned_in_text(key, text):
+    """As photo editors and ImageMagick save a PNG."""
+    chunks = PIL.PngImagePlugin.PngInfo()
+    chunks.add_itxt(key, text, zip=True)
+    return saved(halves().rotate(90, expand=True), pnginfo=chunks)
+
+
 def with_clear_colour():
     image = halves(0, 1, "P")
     image.putpalette([*RED, 0, 0, 0])
@@ -52,10 +63,16 @@ def grey(left, right, dtype):
     return PIL.Image.fromarray(np.repeat(np.array([[left, right]] * 16, dtype), 16, axis=1))
 
 
+ODD_EXIF = b"Exif\0\0II*\0" + struct.pack("<IH HHII HHI4s I", 8, 2, 274, 3, 1, 6, 282, 2, 3, b"72", 0)
+"""It says that the photo is turned, and has its resolution as a text."""
+
 FILES = {
     "plain": (saved(halves()), RED, BLUE),
     **{f"turned {name}": (turned(name), RED, BLUE) for name in ("JPEG", "PNG", "WEBP")},
     "turned TIFF": (saved(halves().rotate(90, expand=True), "TIFF", tiffinfo={274: 6}), RED, BLUE),
+    "odd EXIF": (saved(halves().rotate(90, expand=True), "JPEG", exif=ODD_EXIF, quality=100), RED, BLUE),
+    "XMP": (turned_in_text("XML:com.adobe.xmp", "<tiff:Orientation>6</tiff:Orientation>"), RED, BLUE),
+    "EXIF as text": (turned_in_text("Raw profile type exif", f"\nexif\n44\n{ODD_EXIF.hex()}"), RED, BLUE),
     "alpha": (saved(halves((*RED, 255), (0, 0, 0, 0), "RGBA")), RED, WHITE),
     "grey with alpha": (saved(halves((0, 255), (0, 0), "LA")), (0, 0, 0), WHITE),
     "palette": (with_clear_colour(), RED, WHITE),
@@ -143,3 +160,23 @@ def test_a_tasks_id_tells_its_images_apart():
     typed = [{"type": "image", "image": halves()}, {"type": "text", "text": "Which?"}]
     assert Task([{"role": "user", "content": typed}]) == task == Task(task.messages)
     assert task.id == Task([halves(), "Which? "]).id != Task([halves(BLUE, RED), "Which?"]).id
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_turned_as_pillow_turns_it(orientation):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(PIL.Image.effect_noise((5, 3), 80).convert("RGB"), exif=exif)
+    expected = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
+    assert np.array_equal(Image.of(data).pil(), expected)
+
+
+def test_the_requests_of_a_group_convert_their_image_once(monkeypatch):
+    image = Image.of(saved(PIL.Image.effect_noise((300, 300), 80)))
+    converted = []
+    plain = image_files.plain
+    monkeypatch.setattr(image_files, "plain", lambda data: converted.append(data) or plain(data))
+    first = image.data_url()
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(Image.data_url, [image] * 8)) == {first}
+    assert len(converted) == 1
