@@ -118,7 +118,9 @@ def source_of(value: Any) -> Any:
 
 def is_pixels(value: Any) -> bool:
     """Tell whether a value is an image that Python code has in hand, and not a text that names one."""
-    return is_image_object(value) or isinstance(value, ImageUrl | bytes | np.ndarray | PurePath)
+    if isinstance(value, np.ndarray):
+        return not value.dtype.hasobject  # pandas gives a list of messages as an array.
+    return is_image_object(value) or isinstance(value, ImageUrl | bytes | PurePath)
 
 
 def is_image_object(value: Any) -> bool:

@@ -10,9 +10,11 @@ from urllib.parse import unquote, urlsplit
 from rlvr.content import is_image_part, is_pixels, source_of
 from rlvr.data.columns import column_name, parse_list_cell
 from rlvr.data.stored_images import stored_path
-from rlvr.image_files import ImageError
+from rlvr.image_files import ImageError, is_image
 from rlvr.images import URL_SCHEME, Image, image_at
 from rlvr.types import Task
+
+LONGEST_PATH = 4096
 
 _IMAGE_COLUMN = re.compile(
     r"(?P<decoded>decoded_)?(image|img|picture|figure)(_?(url|path|file|bytes|base64|(?P<number>\d+)))?s?"
@@ -31,7 +33,7 @@ def is_plain_text(row: dict[str, Any]) -> bool:
             if isinstance(item, str):
                 is_plain = "image" not in item and ("." not in item[-6:-1] or not names_image_file(item))
             elif isinstance(item, dict) and item is cell:
-                is_plain = item.keys().isdisjoint(("bytes", "content", "value"))
+                is_plain = item.keys().isdisjoint(("bytes", "path", "content", "value"))
             elif isinstance(item, dict):
                 is_plain = len(item) == 2 and isinstance(item.get("content") or item.get("value"), str)
             else:
@@ -88,6 +90,25 @@ def holds_pixels(cell: Any) -> bool:
     return is_pixels(first)
 
 
+def is_image_cell(cell: Any) -> bool:
+    """Tell whether a cell holds or names an image, in a column that may as well have a PDF or a sound."""
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(first, dict) and first.keys() <= {"bytes", "path"}:
+        return any(map(is_image_cell, first.values()))
+    if isinstance(first, bytes):
+        return is_image(first)
+    if isinstance(first, str):
+        is_one_word = " " not in first[-200:]
+        return first.startswith("data:image/") or (is_one_word and names_image_file(first))
+    return isinstance(first, Image)
+
+
+def names_other_file(header: str, cell: Any, folder: Path) -> bool:
+    """Tell whether a column with a usual name for images names a file, whatever its extension."""
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    return isinstance(first, str) and _has_usual_column((header,)) and _is_file(folder, first)
+
+
 def names_image_file(cell: Any) -> bool:
     """Tell whether a cell, or the first item of its list, is the name of an image's file."""
     first = cell[0] if isinstance(cell, list) and cell else cell
@@ -117,7 +138,7 @@ def load_image(value: Any, folder: Path) -> Image:
         )
     if scheme == "file":
         text = unquote(urlsplit(text).path)
-    elif _BASE64.fullmatch(text):
+    elif _BASE64.fullmatch(text) and not _is_file(folder, text):  # A file may be named by its hash.
         return Image.of(f"data:image;base64,{text}")
     return image_at(folder / Path(text.replace("\\", "/")).expanduser())  # Windows writes backslashes.
 
@@ -130,7 +151,15 @@ def with_named_images(task: Task) -> Task:
         if isinstance(content, list) and any(map(is_image_part, content)):
             pieces = [load_image(part, Path()) if is_image_part(part) else part for part in content]
             messages[index] = message | {"content": pieces}
-    return task if messages == task.messages else replace(task, prompt=messages)
+    return task if messages == list(task.messages) else replace(task, prompt=messages)
+
+
+def _is_file(folder: Path, text: str) -> bool:
+    """Tell whether a text, of any length, is the path of a file."""
+    try:
+        return len(text) <= LONGEST_PATH and (folder / text).is_file()
+    except OSError:
+        return False
 
 
 def _may_be_image(item: Any) -> bool:

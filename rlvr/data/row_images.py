@@ -24,10 +24,12 @@ from rlvr.data.files import Row
 from rlvr.data.image_cells import (
     holds_pixels,
     image_columns,
+    is_image_cell,
     is_plain_text,
     items_of,
     load_image,
     names_image_file,
+    names_other_file,
 )
 from rlvr.data.messages import parse_messages_cell
 from rlvr.errors import RunError
@@ -114,6 +116,11 @@ class RowImages:
 
     def finish(self) -> None:
         """Deal with the rows that have no image. In a source without any, a marker may be mere text."""
+        if self._columns.images and self._rows_without and not self._source_has_images:
+            log.warning(
+                f"{self._source}: no row has an image in `{self._columns.images}`. "
+                "The model is shown none. Give columns.images the name of a whole column."
+            )
         if self._source_has_images and self._rows_without and not self._first_lone_marker:
             log.warning(
                 f"{self._rows_without} row(s) have no image, though others do, and are kept as text. "
@@ -167,7 +174,8 @@ class RowImages:
             parsed = parse_messages_cell(cell) if "image" in cell else cell
             labelled = self._labelled(parsed)
             return cell if labelled is parsed else labelled
-        if isinstance(cell, dict | list) and holds_pixels(cell) and not has_pixels(cell):
+        holds_files = isinstance(cell, dict | list) and holds_pixels(cell) and not has_pixels(cell)
+        if holds_files and is_image_cell(cell):
             # Such a column may be a mask, for the reward. As bytes, all of it would stay in memory.
             images = list(map(self._load, items_of(cell)))
             return images if isinstance(cell, list) else images[0]
@@ -214,9 +222,7 @@ class RowImages:
     def _warn_of_unused(self, row: Row) -> None:
         """Warn of a column that seems to hold images, in a row whose policy is shown none."""
         for header, cell in row.items():
-            first = cell[0] if isinstance(cell, list) and cell else cell
-            is_one_word = isinstance(first, str) and " " not in first[-200:]
-            if isinstance(first, Image) or (is_one_word and names_image_file(first)):
+            if is_image_cell(cell) or names_other_file(header, cell, self._folder):
                 self._warn_once(
                     f"{self._source}: the model is not shown the images in `{header}`. "
                     f"If it should be, set columns={{images: {header}}}."

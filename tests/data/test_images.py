@@ -5,6 +5,7 @@ import json
 import tracemalloc
 
 import datasets
+import numpy as np
 import PIL.Image
 import pyarrow
 import pyarrow.parquet
@@ -212,3 +213,39 @@ def test_a_function_may_draw_its_tasks(tmp_path, form):
     (tmp_path / "a.png").write_bytes(SECOND)
     first, second = read_part("data.train", source, form=form).tasks
     assert first.images[0].pil() == halves() and shown(second.messages) == [[SECOND, "R"]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "columns", "expected"),
+    [
+        ({"image": "0007"}, {}, "not shown the images in `image`"),
+        ({"photo": FIRST}, {}, "not shown the images in `photo`"),
+        ({"photo": {"path": "a.png"}}, {}, "not shown the images in `photo`"),
+        ({"screen": f"data:image/png;base64,{BASE64}"}, {}, "not shown the images in `screen`"),
+        ({"extra": {"photo": "a.png"}}, {"images": "extra.photo"}, "no row has an image in `extra.photo`"),
+        ({"image": "python:3.11", "attachment": {"bytes": b"%PDF-1.4", "path": "a.pdf"}}, {}, ""),
+    ],
+)
+def test_only_images_that_are_not_shown_get_a_warning(tmp_path, warnings_log, cells, columns, expected):
+    (tmp_path / "0007").write_bytes(FIRST)
+    row = {"question": "Q", "answer": 1} | cells
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "rows")
+    (task,) = read_part("data.train", {"file": str(tmp_path / "rows"), "columns": columns}).tasks
+    assert task.prompt == "Q" and task.metadata.items() >= cells.items()
+    assert expected in warnings_log() if expected else not warnings_log()
+
+
+def test_a_file_that_is_named_by_its_hash_is_no_base64(read, tmp_path):
+    name = "pics/" + "0f" * 32
+    (tmp_path / name).write_bytes(FIRST)
+    (task,) = read({"question": "Q", "answer": 1, "image": name})
+    assert shown(task.messages) == [[FIRST, "Q"]]
+
+
+def from_pandas():
+    yield Task(np.array([system("S"), user("Q")]), "c")
+
+
+def test_an_array_of_messages_is_no_image():
+    (task,) = read_part("data.train", {"_target_": "tests.data.test_images.from_pandas"}).tasks
+    assert task.id == Task([system("S"), user("Q")]).id
