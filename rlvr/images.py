@@ -68,7 +68,8 @@ class Image:
         elif isinstance(value, str) and value.startswith(("http://", "https://")):
             raise ImageError(f"The image {value[:100]} is a URL, which is not fetched. Download it first.")
         elif isinstance(value, str | os.PathLike):
-            data = image_files.read(Path(value).expanduser())  # It is copied: a tool may write it again.
+            path = Path(os.path.expanduser(value))  # noqa: PTH111 - Path's own raises at a name like ~a.png
+            data = image_files.read(path)  # It is copied: a tool may write it again.
         elif isinstance(value, bytes | bytearray | memoryview):
             data = bytes(value)
         else:

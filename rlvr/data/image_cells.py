@@ -1,5 +1,6 @@
 """Find the columns of a row that hold images, and load the image that a cell or a message's part names."""
 
+import os
 import re
 from dataclasses import replace
 from functools import lru_cache
@@ -140,7 +141,8 @@ def load_image(value: Any, folder: Path) -> Image:
         text = unquote(urlsplit(text).path)
     elif _BASE64.fullmatch(text) and not _is_file(folder, text):  # A file may be named by its hash.
         return Image.of(f"data:image;base64,{text}")
-    return image_at(folder / Path(text.replace("\\", "/")).expanduser())  # Windows writes backslashes.
+    text = text.replace("\\", "/")  # Windows writes backslashes.
+    return image_at(folder / os.path.expanduser(text))  # noqa: PTH111 - Path's own raises at a name like ~a.png
 
 
 def with_named_images(task: Task) -> Task:

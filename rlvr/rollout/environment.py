@@ -1,6 +1,7 @@
 """Run an episode in an environment with `reset` and `step`, with one call of the policy for each turn."""
 
 import asyncio
+import hashlib
 import inspect
 import math
 from collections.abc import Callable
@@ -76,8 +77,19 @@ async def _as_recorded(turn: Any) -> Turn:
             raise ValueError(str(error)) from error
 
     state = turn.observation if turn.state is None else turn.state
-    state_hash = digest(state)[:STATE_HASH_CHARACTERS]
+    state_hash = digest(_in_full(state))[:STATE_HASH_CHARACTERS]
     return replace(turn, reward=float(turn.reward), done=bool(turn.done), state=state_hash)
+
+
+def _in_full(state: Any) -> Any:
+    """Replace a state's arrays and pictures by all that they hold. As text, they leave most of it out."""
+    if isinstance(state, dict):
+        return {key: _in_full(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return list(map(_in_full, state))
+    if hasattr(state, "tobytes") and getattr(state, "dtype", None) != "object":  # numpy's and PIL's
+        return hashlib.sha256(state.tobytes()).hexdigest()
+    return _in_full(state.tolist()) if hasattr(state, "tolist") else state
 
 
 def _has_images(value: Any) -> bool:

@@ -82,6 +82,12 @@ def test_every_layout_gives_the_same_task(read, warnings_log, form, row):
         assert shown(task.reference[0]["messages"]) == [[FIRST, "Q"], ["c"]]
 
 
+def test_a_name_may_start_with_a_tilde(read, tmp_path):
+    (tmp_path / "~draft.png").write_bytes(FIRST)
+    [task] = read({"question": "Q", "image": "~draft.png", "answer": "A"})
+    assert shown(task.messages) == [[FIRST, "Q"]]
+
+
 def test_images_go_where_their_markers_are(read, warnings_log):
     both = ["pics/a.png", "pics/b 2.PNG"]
     numbered = {
