@@ -3,6 +3,7 @@
 import multiprocessing
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -57,16 +58,34 @@ def test_an_owner_that_was_taken_over_changes_nothing(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["episodes", "metrics.jsonl"]
 
 
-def test_a_lease_holds_while_it_is_renewed(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "INTERVAL", 0.02)
-    child = threading.Thread(target=lease.wait_for_expiry, args=[tmp_path / "lease", 0.5], daemon=True)
-    with lease.renewed(tmp_path / "lease", lambda: None):
+@pytest.fixture
+def start_waiting(monkeypatch):
+    """Have a child wait on a lease, for a head that SLURM lists with `where`, or not at all."""
+    monkeypatch.setattr(lease, "INTERVAL", 1 / 64)  # Its sums are exact.
+    monkeypatch.setattr(lease, "ASK_SECONDS", 1 / 8)
+
+    def start(file, seconds, where):
+        head = SimpleNamespace(queue_entry=lambda: where and SimpleNamespace(where=where))
+        child = threading.Thread(target=lease.wait_until_abandoned, args=[file, seconds, head], daemon=True)
         child.start()
-        time.sleep(1.5)
+        return child
+
+    return start
+
+
+def test_a_lease_holds_while_it_is_renewed(tmp_path, start_waiting):
+    with lease.every_interval(lambda: lease.renew(tmp_path / "lease")):
+        child = start_waiting(tmp_path / "lease", 1, "node1")
+        time.sleep(2)
         assert child.is_alive()
     child.join(10)
     assert not child.is_alive()
 
 
-def test_a_lease_whose_folder_is_gone_has_expired(tmp_path):
-    lease.wait_for_expiry(tmp_path / "gone" / "lease", float("inf"))
+@pytest.mark.parametrize(
+    ("where", "waits"), [("Resources", True), ("QOSMaxGRESPerUser", False), (None, False)]
+)
+def test_a_child_waits_for_a_queued_head_unless_it_is_in_its_way(tmp_path, start_waiting, where, waits):
+    child = start_waiting(tmp_path / "gone" / "lease", 20, where)
+    child.join(0.5 if waits else 10)
+    assert child.is_alive() == waits
