@@ -1,6 +1,7 @@
 import functools
 import logging
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from shutil import which
@@ -74,6 +75,20 @@ def no_user_config(tmp_path_factory):
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_site_slurm(tmp_path_factory):
+    """Keep dry runs from asking a site's controller, or DNS for one. A test's cluster has its own file."""
+    empty = tmp_path_factory.mktemp("slurm") / "slurm.conf"
+    empty.touch()
+    os.environ["SLURM_CONF"] = str(empty)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_math_verify():
+    """Once it is imported, rewards run in other processes, where tests cannot watch them."""
+    sys.modules.pop("math_verify", None)
+
+
 def pytest_collection_modifyitems(items):
     """Begin with the files of cluster tests, so that none of them is left to run alone at the end."""
     quick_files = {item.path for item in items if not item.get_closest_marker("slurm")}
@@ -83,6 +98,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     import torch
 
+    if item.get_closest_marker("long") and not os.environ.get("RLVR_TEST_LONG"):
+        pytest.skip("takes minutes; RLVR_TEST_LONG=1 runs it")
     if item.get_closest_marker("slurm"):
         needs(
             os.geteuid() == 0 and all(map(which, ["slurmd", "slurmdbd", "munged", "mariadbd"])),

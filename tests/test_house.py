@@ -13,6 +13,7 @@ from rlvr.config.template import Template
 from rlvr.launch import launch
 from tests.reference import api_reference
 from tests.surface import config_reference
+from tests.tiny import save_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("templates/**/*.md")]
@@ -43,7 +44,7 @@ def test_a_pages_links_lead_somewhere_and_its_commands_are_accepted(
     page, tiny, tiny_vision, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("rlvr.launch.submit.load_data", lambda *_: None)  # The files are the reader's own.
-    dry = ["dry_run=true", f"run.dir={tmp_path}"]
+    dry = ["dry_run=true", f"run.dir={tmp_path / 'run'}"]
     text = page.read_text()
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
@@ -60,6 +61,9 @@ def test_a_pages_links_lead_somewhere_and_its_commands_are_accepted(
                     assert validate(Template.find(package).compose(arguments))
                 else:
                     model = tiny_vision() if package.endswith(".vision") else tiny()
+                    if "experiment=qwen3_moe" in arguments:  # Its layout has to divide these.
+                        sizes = {"num_experts": 8, "num_attention_heads": 8, "num_key_value_heads": 4}
+                        model = save_model(tmp_path / "mixture", "qwen3_moe", **sizes)
                     assert launch(package, [*arguments, *dry, f"model.name={model}"]) == 0, line
             case ["python", "-m", module, *_]:
                 assert (ROOT / f"{module.replace('.', '/')}.py").exists()

@@ -35,6 +35,7 @@ def served(run, job):
     return path.read_text().count('/v1/completions HTTP/1.1" 200') if path.exists() else 0
 
 
+@pytest.mark.long
 def test_a_replica_starts_late_and_then_freezes(cluster, model, tmp_path):
     run, (options, _) = tmp_path / "run", few_tasks(tmp_path)
     options += [*REPLICA, "rollout.replicas=1", "rollout.replica.sbatch.hold=true", "train.lr=3e-3"]

@@ -36,6 +36,7 @@ def test_a_run_outlasts_its_time_limit_and_then_preemption(cluster, tiny, tmp_pa
     assert_whole_history(run, 300, staleness=1)
 
 
+@pytest.mark.long
 def test_a_head_that_slurm_has_given_up_on_can_write_nothing(cluster, tiny, tmp_path):
     run, (options, brake) = tmp_path / "run", few_tasks(tmp_path)
     options += ["requeue=on", "compute.disk_delay_seconds=2", "checkpoint.every=3", f"train.steps={STEPS}"]

@@ -50,7 +50,9 @@ def corpus(real, tmp_path):
     return {"source": list(map(str, files)), "tokenizer": str(tmp_path)}, truth, tokenizer
 
 
-@pytest.mark.parametrize(("tokens", "measured_every"), [(16384, 25), (131072, 250)])
+@pytest.mark.parametrize(
+    ("tokens", "measured_every"), [(16384, 25), pytest.param(131072, 250, marks=pytest.mark.long)]
+)
 def test_a_follower_reaches_the_true_question_in_1000_items(corpus, tokens, measured_every):
     keys, truth, tokenizer = corpus
     source = {"mix": [{"file": file} for file in keys["source"]]}

@@ -3,6 +3,7 @@
 from benchmarks.update_memory import measure_update
 
 
+@pytest.mark.long
 def test_memory_grows_linearly_with_length():
     short = measure_update(2_000)
     long = measure_update(20_000)

@@ -86,11 +86,14 @@ def runs(tiny, tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_two_ranks_give_the_update_of_one_process(runs, name):
     expected = runs[0][name]
+    # The load counts a shared prompt once in each micro-batch, and two ranks make other micro-batches.
+    metrics = {key: value for key, value in expected["metrics"].items() if key != "expert_imbalance"}
     for actual in (rank[name] for rank in runs[1]):
         for ours, theirs in zip(actual["gradients"], expected["gradients"], strict=True):
             assert_same(ours, theirs, 1e-5)
         assert (actual["weights"] - expected["weights"]).abs().max() < 1e-5
-        assert actual["metrics"] == pytest.approx(expected["metrics"], rel=1e-5, abs=1e-6)
+        assert actual["metrics"].keys() == expected["metrics"].keys()
+        assert {key: actual["metrics"][key] for key in metrics} == pytest.approx(metrics, rel=1e-5, abs=1e-6)
 
 
 @pytest.mark.parametrize("name", ["one round", "lora", "experts"])

@@ -34,6 +34,7 @@ def command(output, *arguments, **variables):
     return result, json.loads(output.read_text())
 
 
+@pytest.mark.long
 def test_the_small_form_passes_every_part_and_proves_no_gpu(tmp_path):
     result, report = command(tmp_path / "proof.json", "--small", "--minutes=30")
     parts = report["parts"]
