@@ -1,5 +1,7 @@
 """The memory of an update on a long sequence."""
 
+import pytest
+
 from benchmarks.update_memory import measure_update
 
 
