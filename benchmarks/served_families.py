@@ -9,12 +9,8 @@ In fp32 both sides would choose the same experts anyway. So most cases with rout
 that skip the second-best expert, and `moe_no_replay` shows the gap that those make without replay.
 """
 
-import argparse
-import json
 import re
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +18,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.cases import run_chosen_case
 from rlvr.models.loading import load_model
 from tests.launching import groups, metrics, train
 from tests.mixtures import save_model, save_mostly_idle, save_with_vision_tower
@@ -92,23 +89,9 @@ def gap_to_start(model: Path, run: Path) -> float:
 
 def main() -> None:
     """Run one case, or each in a process of its own."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--case", choices=list(CASES), help="default: all")
-    parser.add_argument("--keep", type=Path, help="a folder to keep the runs in")
-    parser.add_argument("overrides", nargs="*", help="more settings for each launch")
-    arguments = parser.parse_args()
-
-    if not arguments.case:
-        command = [sys.executable, "-m", "benchmarks.served_families", *sys.argv[1:], "--case"]
-        exit_codes = [subprocess.run([*command, name], check=False).returncode for name in CASES]
-        sys.exit(any(exit_codes))
-
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(arguments.keep or temporary, arguments.case)
-        figures = launch(CASES[arguments.case], folder, arguments.overrides)
-    print(json.dumps({arguments.case: figures}))
+    case, figures = run_chosen_case("benchmarks.served_families", __doc__, CASES, launch)
     has_gap = figures["largest_logprob_gap"] >= MAX_GAP
-    sys.exit(has_gap != CASES[arguments.case].has_gap or figures["weights_moved"] < MIN_MOVEMENT)
+    sys.exit(has_gap != case.has_gap or figures["weights_moved"] < MIN_MOVEMENT)
 
 
 if __name__ == "__main__":

@@ -6,15 +6,12 @@ Most episodes have two turns, with a new image in the second. Every step has the
 rate is large, so that a server which kept an image's features or keys from older weights would show.
 """
 
-import argparse
-import json
-import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.cases import run_chosen_case
 from tests import pictures
 from tests.launching import GRPO, metrics, train
 from tests.tiny import SERVABLE
@@ -72,21 +69,7 @@ def launch(case: Case, folder: Path, overrides: list[str]) -> dict[str, Any]:
 
 def main() -> None:
     """Run one case, or each in a process of its own."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--case", choices=list(CASES), help="default: all")
-    parser.add_argument("--keep", type=Path, help="a folder to keep the runs in")
-    parser.add_argument("overrides", nargs="*", help="more settings for each launch")
-    arguments = parser.parse_args()
-
-    if not arguments.case:
-        command = [sys.executable, "-m", "benchmarks.served_images", *sys.argv[1:], "--case"]
-        exit_codes = [subprocess.run([*command, name], check=False).returncode for name in CASES]
-        sys.exit(any(exit_codes))
-
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(arguments.keep or temporary, arguments.case)
-        figures = launch(CASES[arguments.case], folder, arguments.overrides)
-    print(json.dumps({arguments.case: figures}))
+    _, figures = run_chosen_case("benchmarks.served_images", __doc__, CASES, launch)
     first_kl = figures.get("teacher/kl", [0])[0]
     sys.exit(max(*figures["logprob_gap"], abs(first_kl)) >= MAX_GAP)
 
