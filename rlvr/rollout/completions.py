@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, StrictInt
 
-from rlvr.rollout.protocol import Answer, PolicyRequest, RequestError, choice_events, usage_of
+from rlvr.rollout.chat_completions import choice_events, usage_of
+from rlvr.rollout.protocol import Answer, PolicyRequest, RequestError
 
 
 def _as_batch(prompt: Any) -> Any:

@@ -25,11 +25,12 @@ from rlvr.engines.base import Route
 from rlvr.errors import first_line
 from rlvr.rollout.anthropic import error_body, make_message, message_events
 from rlvr.rollout.blocked_loop import BlockedLoopWatch, Listener
+from rlvr.rollout.chat_completions import chat_events, chat_response
 from rlvr.rollout.clock import LoopMeter
 from rlvr.rollout.completions import CompletionRequest, completion_events, completion_response
 from rlvr.rollout.config import RolloutConfig
 from rlvr.rollout.ignored import IgnoredFields
-from rlvr.rollout.protocol import Answer, ChatRequest, RequestError, chat_events, chat_response
+from rlvr.rollout.protocol import Answer, ChatRequest, RequestError
 from rlvr.rollout.request_images import ImageSources, RequestImages, may_have_images
 from rlvr.rollout.responses import ResponsesRequest, make_response, response_events
 from rlvr.rollout.session import EpisodeEnd, EpisodeSession, Sampling, tightest_limit

@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import Field
 
-from rlvr.rollout.protocol import Answer, ChatRequest, RequestBody, RequestError, to_openai, token_logprobs
+from rlvr.rollout.chat_completions import token_logprobs
+from rlvr.rollout.protocol import Answer, ChatRequest, RequestBody, RequestError, to_openai
 from rlvr.types import Message, tool_call
 
 Item = dict[str, Any]
