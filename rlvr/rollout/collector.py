@@ -59,6 +59,7 @@ class Collector:
         seed: int,
         progress: Progress,
         on_group: Callable[[Group], None] | None = None,
+        out_of: int = 0,
     ) -> list[Group]:
         """Roll out a group for each task, all at once, and check how many episodes failed.
 
@@ -69,6 +70,7 @@ class Collector:
             seed: With a task's draw, it fixes the sampling seeds of the task's episodes.
             progress: Called whenever an episode has been graded.
             on_group: Called with each group as soon as it is whole.
+            out_of: Count failures as if there were at least so many tasks.
 
         Returns:
             The graded groups, in the order of `tasks`.
@@ -86,11 +88,15 @@ class Collector:
                 on_group(group)
             return group
 
-        order = self._lengths.longest_first(tasks, sampling) if self._lengths else list(tasks)
+        order = self.start_order(tasks, sampling)
         groups = await all_of(roll_out(draw, tasks[draw]) for draw in order)
-        self.check([episode for group in groups for episode in group.episodes])
+        self.check([episode for group in groups for episode in group.episodes], out_of * size)
         by_draw = dict(zip(order, groups, strict=True))
         return [by_draw[draw] for draw in tasks]
+
+    def start_order(self, tasks: Mapping[int, Task], sampling: Sampling) -> list[int]:
+        """Return some tasks' draws in the order to start them in."""
+        return self._lengths.longest_first(tasks, sampling) if self._lengths else list(tasks)
 
     async def group(
         self, draw: int, task: Task, size: int, sampling: Sampling, seed: int, ended: Callable[[], None]
@@ -125,7 +131,7 @@ class Collector:
         """
         total = max(len(episodes), out_of)
         max_failure_share = self._grader.max_failure_share
-        unusable = [episode for episode in episodes if _is_unusable(episode)]
+        unusable = [episode for episode in episodes if is_unusable(episode)]
         counts = Counter(episode.outcome for episode in unusable)
         reasons = {episode.outcome: episode.error for episode in unusable}
 
@@ -135,14 +141,12 @@ class Collector:
                     f"{counts[outcome]} of {total} episodes cannot be trained on: {reasons[outcome]}."
                 )
 
+        self.check_failure_share(unusable, total)
         if counts["failed"]:
-            message = f"{counts['failed']} of {total} episodes failed: {reasons['failed']}."
-            if counts["failed"] > max_failure_share * total:
-                raise RunError(
-                    f"{message} That is over grading.max_failure_share={max_failure_share:g}. "
-                    "The traceback is in logs/run.log; mend it and run again."
-                )
-            log.warning(f"{message} They are left out; the traceback is in logs/run.log.")
+            log.warning(
+                f"{counts['failed']} of {total} episodes failed: {reasons['failed']}. "
+                "They are left out; the traceback is in logs/run.log."
+            )
 
         if unusable and len(unusable) == total:
             self._unusable_rollouts += 1
@@ -152,6 +156,17 @@ class Collector:
             raise RunError(
                 f"No episode of {MAX_UNUSABLE_ROLLOUTS} rollouts in a row could be trained on: "
                 f"{unusable[0].error}. Mend the agent or raise the limit; `rlvr try` shows one episode."
+            )
+
+    def check_failure_share(self, episodes: Collection[Episode], total: int) -> None:
+        """Stop the run if these episodes have too many failures for a rollout of `total` episodes."""
+        max_failure_share = self._grader.max_failure_share
+        failed = [episode for episode in episodes if episode.outcome == "failed" and is_unusable(episode)]
+        if len(failed) > max_failure_share * total:
+            raise RunError(
+                f"{len(failed)} of {total} episodes failed: {failed[-1].error}. "
+                f"That is over grading.max_failure_share={max_failure_share:g}. "
+                "The traceback is in logs/run.log; mend it and run again."
             )
 
     async def _run(self, task: Task, seed: int, sampling: Sampling, route: Route) -> Episode:
@@ -205,7 +220,7 @@ def _is_gradable(episode: Episode) -> bool:
     return bool(episode.calls)  # There are none if even the first prompt was too long.
 
 
-def _is_unusable(episode: Episode) -> bool:
+def is_unusable(episode: Episode) -> bool:
     """Tell whether an episode went wrong in a way that left it without a score, or without tokens."""
     if not episode.error:
         return False

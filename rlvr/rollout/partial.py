@@ -7,15 +7,16 @@ a long reply changes only the step in which that happens.
 
 import asyncio
 import math
-from collections import deque
-from collections.abc import Callable, Coroutine
+from collections import Counter, deque
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from typing import Any
 
+from rlvr.rollout.collector import is_unusable
 from rlvr.rollout.pipeline import Collect, within_bound
 from rlvr.types import Group, Progress, Task
-from rlvr.utils.concurrency import Signal
 
 RollOut = Callable[[int, Task], Coroutine[Any, Any, Group]]
 """Rolls out one task, which is given with its draw."""
@@ -26,12 +27,14 @@ class _Started:
     """A group that is under way, or finished and not yet trained on."""
 
     draw: int
+    rollout: int
+    """The number of the rollout that its task came with."""
     due: int
     """The last version that may be trained on it."""
     group: asyncio.Task[Group]
 
     @property
-    def has_failed(self) -> bool:
+    def has_raised(self) -> bool:
         """Whether its rollout has raised."""
         return self.group.done() and (self.group.cancelled() or self.group.exception() is not None)
 
@@ -41,16 +44,16 @@ class PartialPipeline:
 
     Args:
         roll_out: Samples a group.
-        check: Is given the groups that `next` will return, and raises if too many episodes have failed.
-        collect: Samples groups again, if they are too old after all.
+        check: Raises if too many episodes have failed. It is called before `next` returns.
+        collect_again: Samples groups again, if they are too old after all.
         version: Returns the version of the weights that a group would start on now.
     """
 
     def __init__(
         self,
         roll_out: RollOut,
-        check: Callable[[list[Group]], None],
-        collect: Collect,
+        check: Callable[[], None],
+        collect_again: Collect,
         version: Callable[[], int],
         *,
         max_staleness: int,
@@ -58,7 +61,7 @@ class PartialPipeline:
     ) -> None:
         self._roll_out = roll_out
         self._check = check
-        self._collect = collect
+        self._collect_again = collect_again
         self._version = version
         self._max_staleness = max_staleness
         self._last_step = last_step
@@ -67,13 +70,14 @@ class PartialPipeline:
 
         self._sizes: deque[int] = deque()
         """The number of tasks of each rollout that `next` has yet to answer for."""
-        self._queued: deque[tuple[int, Task]] = deque()
-        """Their tasks that have not started. The staleness of a group counts from its start."""
+        self._answered = 0
+        """The number of the first of those rollouts."""
+        self._queued: deque[tuple[int, int, Task]] = deque()
+        """Their tasks that have not started, with draw and rollout. Staleness counts from the start."""
         self._started: list[_Started] = []
         """The others, the oldest first."""
         self._chosen: list[_Started] | None = None
         """What `wait` has chosen for `next`."""
-        self._group_ended = Signal()
 
     @property
     def is_empty(self) -> bool:
@@ -87,17 +91,18 @@ class PartialPipeline:
 
     def start(self, tasks: dict[int, Task]) -> None:
         """Queue some tasks behind the others, and start as many as a step and its surplus need."""
+        rollout = self._answered + len(self._sizes)
         self._sizes.append(len(tasks))
-        self._queued.extend(tasks.items())
+        self._queued.extend((draw, rollout, task) for draw, task in tasks.items())
         self._start_queued()
 
     async def wait(self, progress: Progress) -> list[int]:
         """Wait until enough groups are finished, and return their draws. They go on if this is cancelled."""
         if self._chosen is None:
             self._start_queued()
-            await self._group_ended.until(lambda: self._has_enough(progress))
-            # Those that have failed come first, so that `next` raises. Otherwise the oldest finished ones do.
-            ordered = sorted(self._started, key=lambda each: (not each.has_failed, not each.group.done()))
+            ready = await self._wait_for_enough(progress)
+            # Those that have raised come first, so that `next` raises. Otherwise the oldest ready ones do.
+            ordered = sorted(self._started, key=lambda each: (not each.has_raised, each not in ready))
             self._chosen = ordered[: self._sizes[0]]
         return [each.draw for each in self._chosen]
 
@@ -107,13 +112,14 @@ class PartialPipeline:
         chosen = self._chosen or []
         self._chosen = None
         self._sizes.popleft()
+        self._answered += 1
         leaving = set(chosen)
         self._started = [each for each in self._started if each not in leaving]
 
-        await _abandon(chosen)  # They are all finished, unless one has failed.
+        await _abandon(chosen)  # They are all finished, unless one has raised.
         groups = {each.draw: each.group.result() for each in chosen}
-        self._check(list(groups.values()))
-        return await within_bound(groups, version, self._max_staleness, self._collect, progress)
+        self._check()
+        return await within_bound(groups, version, self._max_staleness, self._collect_again, progress)
 
     async def close(self) -> None:
         """Abandon the groups under way. Their tasks were never trained on, so a resume draws them again."""
@@ -124,30 +130,68 @@ class PartialPipeline:
         wanted = math.ceil(self._sizes[0] * (1 + self._surplus_steps))
         due = self._version() + self._max_staleness
         while self._queued and len(self._started) < wanted:
-            draw, task = self._queued.popleft()
+            draw, rollout, task = self._queued.popleft()
             group = asyncio.create_task(self._roll_out(draw, task))
-            group.add_done_callback(lambda _: self._group_ended.send())
-            self._started.append(_Started(draw, due, group))
+            self._started.append(_Started(draw, rollout, due, group))
 
-    def _has_enough(self, progress: Progress) -> bool:
-        """Tell whether a step's groups are finished, and leave none that later steps cannot take in time."""
+    async def _wait_for_enough(self, progress: Progress) -> set[_Started]:
+        """Wait until a step's groups are ready or one has raised, and return all that are ready."""
         size = self._sizes[0]
-        finished = [each for each in self._started if each.group.done()]
-        progress(min(len(finished), size), size)
-        if any(each.has_failed for each in finished):
-            return True
-        if len(finished) < size:
-            return False
+        missing = self._needed_now()
+        ready: set[_Started] = set()
 
+        # A step may have thousands of groups, so each is looked at only once, when it has ended.
+        with _as_they_end(self._started) as ended:
+            progress(0, size)
+            while len(ready) < size or max(missing.values()) > 0 or not ended.empty():
+                each = await ended.get()
+                if each.has_raised:
+                    break
+                if not self._waits_for_its_rollout(each):
+                    ready.add(each)
+                    missing.subtract([due for due in missing if each.due <= due])
+                    progress(min(len(ready), size), size)
+        return ready
+
+    def _needed_now(self) -> Counter[int]:
+        """For each version, count the groups that are due by then and that later steps have no room for."""
         version = self._version()
         later_sizes = chain(islice(self._sizes, 1, None), repeat(self._sizes[-1]))
         taken_later = 0
+        needed = Counter[int]()
         for due in range(version, version + self._max_staleness):
-            needed_now = sum(each.due <= due for each in self._started) - taken_later
-            if sum(each.due <= due for each in finished) < min(needed_now, size):
-                return False
+            due_by_then = sum(each.due <= due for each in self._started)
+            needed[due] = min(due_by_then - taken_later, self._sizes[0])
             taken_later += next(later_sizes)
-        return True
+        return needed
+
+    def _waits_for_its_rollout(self, finished: _Started) -> bool:
+        """Tell whether a group has nothing to train on, and is left for the step of its own rollout.
+
+        Such groups often end at once. If they counted as the first to finish, they could fill whole steps.
+        """
+        steps_early = finished.rollout - self._answered
+        if steps_early <= 0 or self._version() + steps_early > finished.due:
+            return False
+        return all(map(is_unusable, finished.group.result().episodes))
+
+
+@contextmanager
+def _as_they_end(started: list[_Started]) -> Iterator[asyncio.Queue[_Started]]:
+    """Yield a queue that gets each of these groups once it has ended, and at once if it has by now."""
+    ended: asyncio.Queue[_Started] = asyncio.Queue()
+    by_group = {each.group: each for each in started}
+
+    def put(group: asyncio.Task[Group]) -> None:
+        ended.put_nowait(by_group[group])
+
+    for group in by_group:
+        group.add_done_callback(put)
+    try:
+        yield ended
+    finally:
+        for group in by_group:
+            group.remove_done_callback(put)  # Or a long group would keep all the others in memory.
 
 
 async def _abandon(started: list[_Started]) -> None:

@@ -31,10 +31,17 @@ class _Rollout:
 
 
 class Pipeline:
-    """A queue of rollouts in the background: the current step's, and up to `max_staleness` later steps'."""
+    """A queue of rollouts in the background: the current step's, and up to `max_staleness` later steps'.
 
-    def __init__(self, collect: Collect, max_staleness: int, last_step: int) -> None:
+    Args:
+        collect_again: Takes the place of `collect` for the groups that are too old.
+    """
+
+    def __init__(
+        self, collect: Collect, max_staleness: int, last_step: int, collect_again: Collect | None = None
+    ) -> None:
         self._collect = collect
+        self._collect_again = collect_again or collect
         self._max_staleness = max_staleness
         self._last_step = last_step
         self._rollouts: deque[_Rollout] = deque()
@@ -76,7 +83,7 @@ class Pipeline:
         await self.wait(progress)
         rollout = self._rollouts.popleft()
         groups = dict(zip(rollout.tasks, rollout.groups.result(), strict=True))
-        return await within_bound(groups, version, self._max_staleness, self._collect, progress)
+        return await within_bound(groups, version, self._max_staleness, self._collect_again, progress)
 
     async def close(self) -> None:
         """Abandon the rollouts under way. Their tasks were never trained on, so a resume draws them again."""

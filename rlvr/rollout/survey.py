@@ -3,12 +3,14 @@
 Each group is handed over as soon as it ends, so a job that is stopped loses only the groups under way.
 """
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+import math
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
 
 from rlvr.rollout.collector import Collector
 from rlvr.rollout.evaluation import Evaluation
-from rlvr.types import Episode, Group, Progress
+from rlvr.rollout.failure_check import FailureCheck
+from rlvr.types import Group, Progress
 from rlvr.utils.concurrency import all_of
 
 
@@ -28,7 +30,7 @@ async def survey(
         evaluation: The tasks, and how to sample them.
         done: The indices of the tasks that an earlier job finished.
         seed: With a task's index, it fixes the sampling seeds of the task's episodes.
-        concurrency: The number of episodes under way at a time. Failures are checked after every so many.
+        concurrency: The number of episodes under way at a time. Failures are counted among every so many.
         on_group: Called with each graded group.
         progress: Called whenever an episode has been graded.
     """
@@ -36,8 +38,17 @@ async def survey(
     samples = evaluation.samples
     total = len(tasks) * samples
     finished = len(done) * samples
-    remaining = (index for index in range(len(tasks)) if index not in done)  # The workers share it.
-    unchecked: list[Episode] = []
+    failures = FailureCheck(collector)
+    unchecked = 0
+
+    def undone() -> Iterator[int]:
+        indices = (index for index in range(len(tasks)) if index not in done)
+        while batch := list(islice(indices, math.ceil(concurrency / samples))):
+            # One failure among the few episodes of the last batch would be a large share, and prove little.
+            failures.expect(batch, max(len(batch) * samples, min(concurrency, total)))
+            yield from batch
+
+    remaining = undone()  # The workers share it.
 
     def ended() -> None:
         nonlocal finished
@@ -45,16 +56,16 @@ async def survey(
         progress(finished, total)
 
     async def worker() -> None:
+        nonlocal unchecked
         for index in remaining:
             group = await collector.group(index, tasks[index], samples, evaluation.sampling, seed, ended)
             on_group(group)
-            # The check needs only the outcomes, so the tokens are not held for it.
-            unchecked.extend(replace(episode, calls=[]) for episode in group.episodes)
-            if len(unchecked) >= concurrency:
-                collector.check(unchecked)
-                unchecked.clear()
+            failures.note(index, group.episodes)
+            unchecked += samples
+            if unchecked >= concurrency:
+                failures.check()
+                unchecked = 0
 
     workers = max(1, concurrency // samples)
     await all_of(worker() for _ in range(workers))
-    # One failure among the few episodes that are left over would be a large share, and prove little.
-    collector.check(unchecked, out_of=min(concurrency, total))
+    failures.check()

@@ -32,6 +32,9 @@ class Health:
         self._has_scored = first_step > 0
         self._unscored_steps = 0
         self._unscored_reason = ""
+        self._max_unscored_steps = MAX_UNSCORED_STEPS
+        if config.rollout.partial_rollouts:  # Several rollouts' slowest groups may come in a row.
+            self._max_unscored_steps += config.rollout.max_staleness
 
     @property
     def worth_saving(self) -> bool:
@@ -68,7 +71,7 @@ class Health:
         if self.divergence:
             raise self.divergence
         is_tolerated = self._has_scored and self._config.grading.max_failure_share == 1
-        if self._unscored_steps >= MAX_UNSCORED_STEPS and not is_tolerated:
+        if self._unscored_steps >= self._max_unscored_steps and not is_tolerated:
             raise self._unscored_error()
 
     def check_end(self) -> None:

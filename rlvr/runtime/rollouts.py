@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from rlvr.engines.scoring import TokenScores
 from rlvr.errors import LoopError
 from rlvr.rollout.evaluation import Evaluation
+from rlvr.rollout.failure_check import FailureCheck
 from rlvr.rollout.partial import PartialPipeline
 from rlvr.rollout.pipeline import Pipeline
 from rlvr.rollout.session import Sampling
@@ -34,6 +35,9 @@ class Rollouts:
         self._seed = derive_seed(plan.config.seed, "train")
         self._sampling = Sampling(rollout.temperature, records_experts=plan.config.replays_routers)
         self._needs_greedy = plan.config.algorithm.estimator["_target_"] == "remax"
+        self._failures = FailureCheck(worker.collector)
+        """Of partial rollouts. Any other rollout is checked as a whole, by the collector."""
+        self._greedy_failures = FailureCheck(worker.collector)
 
         self.worker = worker
         self.pipeline = self._make_pipeline(plan.last_step)
@@ -75,6 +79,27 @@ class Rollouts:
         """Return a graded training group for each task. The keys are the tasks' draws."""
         return await unless_failed(self._trainer.lost, self._collect(tasks, progress))
 
+    def prefetch(self, tasks: dict[int, Task], skipped: int) -> None:
+        """Start a rollout in the background.
+
+        Args:
+            tasks: Each task by its draw.
+            skipped: How many tasks were drawn among these, and trained on before a resume.
+        """
+        if not self._config.rollout.partial_rollouts:
+            self.pipeline.start(tasks)
+            return
+
+        # What a stop left over has more than its share of failures, so the skipped tasks count too.
+        drawn = len(tasks) + skipped
+        self._failures.expect(tasks, drawn * self._config.rollout.group_size)
+        if self._needs_greedy:
+            self._greedy_failures.expect(tasks, drawn)
+
+        # The first of a rollout's tasks may start a step before its last, which is of most use to the long.
+        order = self.worker.collector.start_order(tasks, self._sampling)
+        self.pipeline.start({draw: tasks[draw] for draw in order})
+
     async def wait_for_prefetched(self, progress: Progress) -> list[int]:
         """Wait for a step's groups from the rollouts that were started ahead, and return their draws."""
         return await unless_failed(self._trainer.lost, self.pipeline.wait(progress))
@@ -103,42 +128,43 @@ class Rollouts:
         """Make the queue of the rollouts that are started ahead."""
         rollout = self._config.rollout
         if not rollout.partial_rollouts:
-            return Pipeline(self._collect, rollout.max_staleness, last_step)
+            return Pipeline(self._collect, rollout.max_staleness, last_step, self._collect_again)
         return PartialPipeline(
             self._collect_one,
             self._check,
-            self._collect,
+            self._collect_again,
             lambda: self.version or 0,
             max_staleness=rollout.max_staleness,
             last_step=last_step,
         )
 
-    async def _collect(self, tasks: Mapping[int, Task], progress: Progress) -> list[Group]:
+    async def _collect(self, tasks: Mapping[int, Task], progress: Progress, out_of: int = 0) -> list[Group]:
         """Run and grade a group of episodes for each task, and for ReMax also a greedy one."""
         await self._weight_sync.delivered()
         collector = self.worker.collector
         size = self._config.rollout.group_size
         on_group = self.worker.teacher.start_scoring if self.worker.teacher else None
 
-        sampled = collector.collect(tasks, size, self._sampling, self._seed, progress, on_group)
+        sampled = collector.collect(tasks, size, self._sampling, self._seed, progress, on_group, out_of)
         if not self._needs_greedy:
             return await sampled
 
-        greedy = collector.collect(tasks, 1, Sampling(0), self._seed, lambda *_: None)
+        greedy = collector.collect(tasks, 1, Sampling(0), self._seed, lambda *_: None, out_of=out_of)
         groups, baselines = await all_of([sampled, greedy])
         for group, baseline in zip(groups, baselines, strict=True):
             group.greedy = baseline.episodes[0]
         return groups
 
+    async def _collect_again(self, tasks: Mapping[int, Task], progress: Progress) -> list[Group]:
+        """Do the same for a step's groups that are too old. One failure among a few would prove little."""
+        return await self._collect(tasks, progress, out_of=self._config.rollout.prompts_per_step)
+
     async def _collect_one(self, draw: int, task: Task) -> Group:
         """Do the same for one task, and leave it to `_check` to say whether too many episodes have failed."""
-        await self._weight_sync.delivered()
-        collector = self.worker.collector
         size = self._config.rollout.group_size
-
-        work = [collector.group(draw, task, size, self._sampling, self._seed, lambda: None)]
+        work = [self._counted_group(draw, task, size, self._sampling, self._failures)]
         if self._needs_greedy:
-            work.append(collector.group(draw, task, 1, Sampling(0), self._seed, lambda: None))
+            work.append(self._counted_group(draw, task, 1, Sampling(0), self._greedy_failures))
         group, *baselines = await all_of(work)
         if baselines:
             group.greedy = baselines[0].episodes[0]
@@ -146,8 +172,19 @@ class Rollouts:
             self.worker.teacher.start_scoring(group)
         return group
 
-    def _check(self, groups: list[Group]) -> None:
-        """Warn of a step's episodes that cannot be trained on, and stop the run if there are too many."""
-        self.worker.collector.check([episode for group in groups for episode in group.episodes])
-        if self._needs_greedy:
-            self.worker.collector.check([group.greedy for group in groups if group.greedy])
+    async def _counted_group(
+        self, draw: int, task: Task, size: int, sampling: Sampling, failures: FailureCheck
+    ) -> Group:
+        """Run and grade `size` episodes of a task, and count their failures."""
+        group = Group(task, [], draw)
+        try:
+            await self._weight_sync.delivered()
+            group = await self.worker.collector.group(draw, task, size, sampling, self._seed, lambda: None)
+            return group
+        finally:  # Also after an error, which the loop may catch.
+            failures.note(draw, group.episodes)
+
+    def _check(self) -> None:
+        """Warn of the episodes that cannot be trained on, and stop the run if there are too many."""
+        self._failures.check()
+        self._greedy_failures.check()

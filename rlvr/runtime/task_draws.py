@@ -44,6 +44,8 @@ class TaskDraws:
         data_hash = digest(splits.train.prompt_ids, splits.shares)
         self._stream = TaskStream(splits.train, seed, state, splits.shares, data_hash)
         self._extra_draws: int = state.get("extra_draws", 0) if state else 0
+        self._next_draw: int = state["all_below"] if state else 0
+        self._skipped = 0
 
         self._taken: dict[int, Task] = {}
         """The draws that the current step will have trained on."""
@@ -56,11 +58,19 @@ class TaskDraws:
     def take(self, number: int) -> list[Task]:
         """Return the stream's next tasks."""
         drawn = self._stream.take(number)
+        for draw in drawn:
+            self._skipped += draw - self._next_draw
+            self._next_draw = draw + 1
         self._taken |= drawn
         self._last_take = list(drawn)
         for draw, task in drawn.items():
             self._not_rolled_out[id(task)].append(draw)
         return list(drawn.values())
+
+    def pop_skipped(self) -> int:
+        """Return how many draws `take` has skipped since the last call, as trained on before a resume."""
+        skipped, self._skipped = self._skipped, 0
+        return skipped
 
     def take_weighted(self, number: int, weights: Sequence[float] | np.ndarray) -> list[Task]:
         """Return tasks that are drawn in proportion to weights. The stream stays where it is."""

@@ -75,7 +75,7 @@ class TrainingStep:
         assert self._rollouts
         numbered = self._draws.number(tasks)
         self._draws.defer(numbered)
-        self._rollouts.pipeline.start(numbered)
+        self._rollouts.prefetch(numbered, self._draws.pop_skipped())
 
     async def prefetched(self) -> list[Group]:
         """Wait for a step's groups from the rollouts in the background."""

@@ -23,7 +23,7 @@ from rlvr.runtime.health import Health
 from rlvr.training.gap import explainable_gap
 from rlvr.training.routing.agreement import agree_on_experts
 from rlvr.training.trainer import Trainer
-from rlvr.types import LIMITS, Group, Metrics, ModelName, Progress, Role, Sample, Task
+from rlvr.types import LIMITS, Group, Metrics, ModelName, Progress, Role, Sample, Task, derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +77,9 @@ class Updates:
         """Filter groups and shape their rewards, as the algorithm says."""
         wanted = self._config.rollout.prompts_per_step
         rounds = self._algorithm.sampling_rounds
+        if rounds > 1 and self._config.rollout.partial_rollouts:
+            # The surplus is cut off the end, and the order of these groups depends on their lengths.
+            groups = sorted(groups, key=lambda group: derive_seed(self._config.seed, "surplus", group.draw))
         if rounds > 1 and not self._algorithm.fill_up:
             found = sum(map(self.advantages.has_spread, groups))
             if found < wanted:
