@@ -32,12 +32,15 @@ class StepLog(TrainerCallback):
     def __init__(self, job: dict[str, Any]) -> None:
         self.job, self.path = job, Path(job["folder"], "metrics.jsonl")
         self.started = 0.0
+        self.rewarded = 0.0
+        """When generation ended. All that follows in a step is its update."""
         self.tokens = 0
 
     def reward(
         self, completion_ids: list[list[int]], completions: list[Any], answer: list[str], **_: Any
     ) -> list[float | None]:
         """Count the generated tokens. Without an answer, the reward is random."""
+        self.rewarded = time.perf_counter()
         self.tokens += sum(map(len, completion_ids))
         pairs = zip(completions, answer, strict=True)
         return [is_right(reply[0]["content"], right) if right else random.random() for reply, right in pairs]
@@ -61,7 +64,12 @@ class StepLog(TrainerCallback):
         """Stop the clock."""
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        line = {"seconds": (now := time.perf_counter()) - self.started, "sampled_tokens": self.tokens}
+        now = time.perf_counter()
+        line = {
+            "seconds": now - self.started,
+            "update_seconds": now - self.rewarded,
+            "sampled_tokens": self.tokens,
+        }
         if self.job["held_out"] and state.global_step % self.job["eval_every"] == 0:
             line["eval_accuracy"] = self.accuracy(parts["model"], parts["processing_class"])
             line["eval_seconds"] = time.perf_counter() - now

@@ -85,11 +85,14 @@ def compare_steps(name: str, job: Job) -> tuple[float, Any]:
     """Compare generated tokens a second, by the median of the steps after the first, which warms up."""
 
     def summarise(run: Measured) -> dict[str, float]:
-        return {
-            "seconds": statistics.median(line["seconds"] for line in run.lines[1:]),
-            "tokens_per_second": statistics.median(s["sampled_tokens"] / s["seconds"] for s in run.lines[1:]),
-            "peak_gib": run.peak_gib,
-        }
+        steps = run.lines[1:]
+        summary = {}
+        for part in ("", "update_"):
+            seconds = f"{part}seconds"
+            rates = [step["sampled_tokens"] / step[seconds] for step in steps]
+            summary[seconds] = statistics.median(step[seconds] for step in steps)
+            summary[f"{part}tokens_per_second"] = statistics.median(rates)
+        return summary | {"peak_gib": run.peak_gib}
 
     workload, prompts = WORKLOADS[name], make_prompts(name, AutoTokenizer.from_pretrained(job["model"]))
     own = {
@@ -99,8 +102,13 @@ def compare_steps(name: str, job: Job) -> tuple[float, Any]:
         "micro_batch": workload.trl_micro_batch,
     }
     sides = in_turn(job | own, summarise)
-    memory = {"memory_ratio": round(sides["rlvr"]["peak_gib"] / sides["trl"]["peak_gib"], 2)}
-    return sides["rlvr"]["tokens_per_second"] / sides["trl"]["tokens_per_second"], sides | memory
+
+    def ratio(key: str) -> float:
+        return sides["rlvr"][key] / sides["trl"][key]
+
+    # On a GPU both sides would sample with vLLM, so the update's ratio is the one that carries over.
+    others = {"update_ratio": ratio("update_tokens_per_second"), "memory_ratio": ratio("peak_gib")}
+    return ratio("tokens_per_second"), sides | {key: round(value, 2) for key, value in others.items()}
 
 
 def compare_learning(job: Job, seeds: int) -> tuple[float, Any]:

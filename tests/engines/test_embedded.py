@@ -105,7 +105,8 @@ def test_a_groups_prompt_is_computed_once(tiny):
     assert with_engine(tiny(), work) == [len(LONG), 20, 20]
 
 
-def test_packed_weights_follow_a_copy_and_are_gone_after_decoding(tiny):
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.1)])
+def test_packed_weights_follow_a_copy_and_are_gone_after_decoding(tiny, precision, tolerance):
     async def work(engine):
         await generate(engine, tiny())
         await engine.copy(dict(other.named_parameters()), 1)
@@ -115,7 +116,7 @@ def test_packed_weights_follow_a_copy_and_are_gone_after_decoding(tiny):
         return completions
 
     other = make_model(seed=1)
-    assert_sampled_from(other, with_engine(tiny(), work, Hardware.choose("cpu", "bf16")), 0.1)
+    assert_sampled_from(other, with_engine(tiny(), work, Hardware.choose("cpu", precision)), tolerance)
 
 
 def test_the_order_of_arrival_changes_no_bit(tiny):
