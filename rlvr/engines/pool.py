@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from rlvr.engines.base import NOTHING, Completion, Engine, Request, Route
 from rlvr.engines.client import ServerClient
+from rlvr.engines.gauge import Progress
 from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.router import Router
 from rlvr.engines.scoring import ScoreRequest, TokenScores
@@ -151,19 +152,24 @@ class Pool(Engine):
     async def score(self, request: ScoreRequest) -> TokenScores:
         """Score given tokens on one server. If that is lost, it waits for another, without a limit."""
         while True:
-            scores = await self._call(request.route, lambda client: client.score(request))
+            scores = await self._call(
+                request.route, lambda client: client.score(request), Progress(len(request.ids))
+            )
             if scores:
                 return scores
 
     async def _sample(self, request: Request) -> Completion:
         """Sample on one server. If that is lost meanwhile, `generate` comes back here for the rest."""
         await self.wait_until_up()
-        return await self._call(request.route, lambda client: client.sample(request)) or NOTHING
+        call = Progress(len(request.prompt), request.max_tokens)
+        return await self._call(request.route, lambda client: client.sample(request), call) or NOTHING
 
-    async def _call(self, route: Route, ask: Callable[[ServerClient], Awaitable[T]]) -> T | None:
+    async def _call(
+        self, route: Route, ask: Callable[[ServerClient], Awaitable[T]], call: Progress
+    ) -> T | None:
         """Make a request of the route's server. Return None if it was interrupted."""
         await self._until(self._any_server_takes_calls)
-        return await self._router.call(route, ask)
+        return await self._router.call(route, ask, call)
 
     def _server_changed(self, server: PoolServer) -> None:
         """Have the router, and all who wait for the pool, look at a server's new state."""

@@ -2,24 +2,29 @@
 
 All calls of a route go to one server, whose prefix cache has what they share. A new route goes where its
 calls will be fastest, and waits here while no server has room. Once none waits, routes move from slow
-servers to those where they would be faster, and their calls go on from their tokens so far.
+servers to those where they would be faster, as `moves` plans it, and their calls go on from their tokens so
+far.
 
-No decision looks at what a call has sampled, and none drops a token. So routing changes only the time.
+No decision looks at which tokens a call has sampled, and none drops one. So routing changes only the time.
 """
 
 import asyncio
 import logging
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from statistics import fmean
 from typing import NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 from rlvr.engines.base import Route
 from rlvr.engines.client import ServerClient
-from rlvr.engines.gauge import Gauge, pace
+from rlvr.engines.gauge import WEIGHTS_IN_CALLS, Gauge, Progress, usual_context
+from rlvr.engines.moves import ALIKE, Load, Mover, plan_moves
 from rlvr.engines.pool_server import PoolServer
+from rlvr.errors import first_line
 from rlvr.utils.concurrency import all_of
 
 log = logging.getLogger(__name__)
@@ -29,13 +34,9 @@ READING_SECONDS = 1.0
 """The time between two readings of a busy server, and between two rounds of moves."""
 ANSWER_SECONDS = 10.0
 """How long a server has to answer a reading."""
-CLEARLY_FASTER = 1.7
-"""Two paces count as different only beyond this ratio. Below it, a move costs about as much as it gains."""
-ALIKE = 1.3
-"""Servers of one type can measure so far apart, by the luck of their replies. They still get equal shares."""
 FIRST_STAY = 3.0
 """The seconds for which a route stays on its first server, at the least."""
-STAY_FACTOR = 3
+STAY_FACTOR = 1.5
 """A move has the contexts computed again. So after each, the route stays so many times as long."""
 
 
@@ -43,9 +44,12 @@ STAY_FACTOR = 3
 class _Group:
     """What the router knows of a route. It does not refer to that, or the route would never be freed."""
 
+    number: int
+    """Its place among the routes, by their first calls."""
     server: PoolServer | None = None
-    calls: int = 0
+    calls: list[Progress] = field(default_factory=list)
     """Its calls in hand, on its server or held here."""
+    is_held: bool = False
     released: asyncio.Event = field(default_factory=asyncio.Event)
     """Wakes the calls that are held."""
     stay: float = FIRST_STAY
@@ -69,23 +73,27 @@ class Router:
         self._groups: WeakKeyDictionary[Route, _Group] = WeakKeyDictionary()
         self._busy: dict[_Group, Route] = {}
         """The groups that have calls in hand, in the order in which they got those."""
-        self._held: dict[_Group, None] = {}
-        """Those of them that wait for a server, in order."""
+        self._held: list[_Group] = []
+        """Those of them that wait for a server, oldest first."""
+        self._numbers = count()
+        self._warned_of: set[PoolServer] = set()
         self._dispatch_is_due = False
 
-    async def call(self, route: Route, ask: Callable[[ServerClient], Awaitable[T]]) -> T | None:
+    async def call(
+        self, route: Route, ask: Callable[[ServerClient], Awaitable[T]], call: Progress
+    ) -> T | None:
         """Make a request of the route's server. Return None if it has to be made again."""
         group = self._groups.get(route)
         if not group:
-            group = self._groups[route] = _Group()
+            group = self._groups[route] = _Group(next(self._numbers))
 
-        self._count(group, route, 1)
+        self._add_call(group, route, call)
         try:
             if not group.server or not group.server.takes_calls:
                 await self._wait_for_server(group)
-            return await group.server.call(ask) if group.server else None
+            return await self._send(group.server, ask, call) if group.server else None
         finally:
-            self._count(group, route, -1)
+            self._remove_call(group, call)
 
     def server_changed(self, server: PoolServer) -> None:
         """Take note that a server has started, stopped, or been given another target."""
@@ -107,25 +115,44 @@ class Router:
 
     # Placing a route
 
-    def _count(self, group: _Group, route: Route, calls: int) -> None:
-        """Count a call that comes or, with -1, goes."""
-        group.calls += calls
+    def _add_call(self, group: _Group, route: Route, call: Progress) -> None:
+        """Count a call that comes."""
+        group.calls.append(call)
         if group.server:
-            self._gauges[group.server].add_calls(calls)
-        if group.calls:
-            self._busy.setdefault(group, route)
-        else:
+            self._gauges[group.server].add_calls(1)
+        self._busy[group] = route
+
+    def _remove_call(self, group: _Group, call: Progress) -> None:
+        """Count a call that goes."""
+        group.calls.remove(call)
+        if group.server:
+            self._gauges[group.server].add_calls(-1)
+        if not group.calls:
             del self._busy[group]
-            self._held.pop(group, None)
-        if calls < 0:
-            self._dispatch_soon()
+            if group.is_held:
+                group.is_held = False
+                self._held.remove(group)
+        self._dispatch_soon()
+
+    async def _send(
+        self, server: PoolServer, ask: Callable[[ServerClient], Awaitable[T]], call: Progress
+    ) -> T | None:
+        """Make a request of a server, whose gauge follows it meanwhile."""
+        sent = self._gauges[server].sent
+        sent[call] = None
+        try:
+            return await server.call(ask)
+        finally:
+            del sent[call]
 
     async def _wait_for_server(self, group: _Group) -> None:
         """Queue a group, and wait until it has a server or there is none to wait for."""
-        if group not in self._held:
+        if not group.is_held:
             self._bind(group, None)
             group.released.clear()
-            self._held[group] = None
+            group.is_held = True
+            # One that has lost its server goes before those that have yet to start.
+            insort(self._held, group, key=lambda held: held.number)
             self._dispatch_soon()
         await group.released.wait()
 
@@ -140,13 +167,14 @@ class Router:
         self._dispatch_is_due = False
         available = [server for server in self._gauges if server.takes_calls and not self._closed]
         while self._held:
-            group = next(iter(self._held))
+            group = self._held[0]
             if available:  # Otherwise its calls go back to the pool, which knows how long they may wait.
                 server = self._choose(available)
                 if not server:
                     return
                 self._bind(group, server)
-            del self._held[group]
+            del self._held[0]
+            group.is_held = False
             group.released.set()
 
     def _choose(self, available: Sequence[PoolServer]) -> PoolServer | None:
@@ -157,12 +185,23 @@ class Router:
         if not with_room:
             return None
 
-        slowness = self._usual_slowness(available)
-        return min(with_room, key=lambda server: pace(slowness[server], self._gauges[server].calls))
+        context = usual_context(self._gauges.values())  # Nobody knows yet how long the new ones will grow.
+        slowness = self._usual_slowness(available, WEIGHTS_IN_CALLS * context)
 
-    def _usual_slowness(self, servers: Sequence[PoolServer]) -> dict[PoolServer, float]:
+        def crowding_and_pace(server: PoolServer) -> tuple[float, float]:
+            # What outgrows a cache is preempted, however fast the server. So full ones fill up evenly.
+            gauge = self._gauges[server]
+            crowding = max(1, gauge.calls * context / gauge.cache_tokens)
+            return crowding, slowness[server] * (gauge.calls + WEIGHTS_IN_CALLS)
+
+        return min(with_room, key=crowding_and_pace)
+
+    def _usual_slowness(self, servers: Sequence[PoolServer], weights: float) -> dict[PoolServer, float]:
         """Return each server's slowness. One that has not been measured counts as the mean of the others."""
-        measured = {server: self._gauges[server].trusted_slowness for server in servers}
+        gauges = {server: self._gauges[server] for server in servers}
+        measured = {
+            server: gauge.is_trusted and gauge.usual.slowness(weights) for server, gauge in gauges.items()
+        }
         known = [slowness for slowness in measured.values() if slowness] or [1.0]
         mean = fmean(known)
         if max(known) < ALIKE * min(known):
@@ -172,9 +211,9 @@ class Router:
     def _bind(self, group: _Group, server: PoolServer | None) -> None:
         """Send a group's calls to a server from now on, and count them there."""
         if group.server:
-            self._gauges[group.server].add_calls(-group.calls)
+            self._gauges[group.server].add_calls(-len(group.calls))
         if server:
-            self._gauges[server].add_calls(group.calls)
+            self._gauges[server].add_calls(len(group.calls))
         group.server = server
         group.stays_until = asyncio.get_running_loop().time() + group.stay
 
@@ -189,7 +228,7 @@ class Router:
             if not self._busy or not client or not server.is_ready:
                 gauge.interrupt()
                 continue
-            activity = await client.activity(ANSWER_SECONDS)
+            activity = await self._unless_it_fails(server, client.activity(ANSWER_SECONDS))
             if server.client is client and server.is_ready:
                 gauge.read(activity)
                 self._dispatch_soon()
@@ -202,44 +241,53 @@ class Router:
                 if self._held:  # Any room goes to those, at no cost.
                     continue
                 for server, routes in self._move_stragglers().items():
-                    log.debug(f"{len(routes)} groups leave {server.name} for faster servers.")
+                    log.debug(f"{len(routes)} groups leave {server.name} for other servers.")
                     if server.client:
-                        recalls.create_task(server.client.recall(routes))
+                        recalls.create_task(self._unless_it_fails(server, server.client.recall(routes)))
+
+    async def _unless_it_fails(self, server: PoolServer, request: Awaitable[T]) -> T | None:
+        """Wait for a reading or a recall. All calls end without either, so no error in one stops the run."""
+        try:
+            return await request
+        except Exception as error:
+            if server not in self._warned_of:
+                self._warned_of.add(server)
+                log.warning(
+                    f"Could not measure {server.name} or move its calls ({first_line(error)}). It goes on "
+                    "serving, but rollouts may be slower. The traceback is in logs/run.log."
+                )
+                log.debug("The router's request raised:", exc_info=error)
+            return None
 
     def _move_stragglers(self) -> dict[PoolServer, set[Route]]:
-        """Bind routes to servers where they are clearly faster. Return them by the server they leave."""
-        gauges = self._gauges
-        slowness = self._current_slowness()
-        now = asyncio.get_running_loop().time()
-
-        # The group that started last leaves first. It has the most still to do, and the least to redo.
-        movable = defaultdict[PoolServer, list[_Group]](list)
-        for group in self._busy:
-            if group.server in slowness and group.stays_until <= now:
-                movable[group.server].append(group)
-
-        def pace_on(server: PoolServer, more_calls: int = 0) -> float:
-            return pace(slowness[server], gauges[server].calls + more_calls)
-
+        """Bind routes to the servers that `plan_moves` finds. Return them by the server they leave."""
+        servers = {load: server for server, load in self._loads().items()}
         moved = defaultdict[PoolServer, set[Route]](set)
-        while movable:
-            source = max(movable, key=pace_on)
-            group = movable[source][-1]
-            with_room = [server for server in slowness if gauges[server].has_room]
-            target = min(with_room, key=lambda server: pace_on(server, group.calls), default=None)
-            if not target or pace_on(target, group.calls) * CLEARLY_FASTER > pace_on(source):
-                del movable[source]
-                continue
-
+        for group, target in plan_moves(list(servers)):
+            assert group.server
+            moved[group.server].add(self._busy[group])
             group.stay *= STAY_FACTOR
-            self._bind(group, target)
-            moved[source].add(self._busy[group])
-            movable[source].pop()
-            if not movable[source]:
-                del movable[source]
+            self._bind(group, servers[target])
         return moved
 
-    def _current_slowness(self) -> dict[PoolServer, float]:
+    def _loads(self) -> dict[PoolServer, Load[_Group]]:
+        """Return the load of each server that routes may leave or join."""
+        loads: dict[PoolServer, Load[_Group]] = {}
+        weights = WEIGHTS_IN_CALLS * usual_context(self._gauges.values())
+        for server, slowness in self._current_slowness(weights).items():
+            gauge = self._gauges[server]
+            loads[server] = Load(slowness, weights, gauge.room, gauge.cache_tokens, gauge.calls)
+
+        now = asyncio.get_running_loop().time()
+        for group in self._busy:
+            if group.server in loads:
+                mover = Mover.of(group, group.calls)
+                loads[group.server].tokens += mover.tokens
+                if group.stays_until <= now:
+                    loads[group.server].movers.append(mover)
+        return loads
+
+    def _current_slowness(self, weights: float) -> dict[PoolServer, float]:
         """Return the slowness of each server that routes may leave or join.
 
         One that has calls and computes nothing is not among them. It keeps those, so that its watchdog sees
@@ -247,10 +295,10 @@ class Router:
         """
         ready = [server for server in self._gauges if server.is_ready]
         slowness = {}
-        for server, usual in self._usual_slowness(ready).items():
+        for server, usual in self._usual_slowness(ready, weights).items():
             gauge = self._gauges[server]
-            if gauge.recent_slowness:
-                slowness[server] = gauge.recent_slowness
+            if gauge.is_sampling:
+                slowness[server] = gauge.recent.slowness(weights) or usual
             elif not gauge.calls:
-                slowness[server] = gauge.usual_slowness or usual
+                slowness[server] = gauge.usual.slowness(weights) or usual
         return slowness

@@ -57,6 +57,8 @@ class Machine:
         self.stuck = False
         self.reports = True
         self.aborts = True
+        self.garbled = None
+        """The method of the client that meets a reply which it cannot read."""
 
     async def start(self, _):
         await asyncio.sleep(self.queued_until - now())
@@ -94,6 +96,8 @@ class Client(ServerClient):
         return self.scheduler.generated
 
     async def activity(self, seconds):
+        if self.machine.garbled == "activity":
+            raise ValueError("could not convert string to float")
         if not self.machine.reports:
             return None
         scheduler = self.scheduler
@@ -117,6 +121,8 @@ class Client(ServerClient):
         return Completion(list(range(last - 1, last - 1 - count, -1)), [0.0] * count, [version] * count)
 
     async def _abort(self, names):
+        if self.machine.garbled == "_abort":
+            raise ValueError("could not convert string to float")
         if not self.machine.aborts:
             raise ServerError("answered /abort_requests with 500")
         self.scheduler.abort([self.decodings[name] for name in names if name in self.decodings])

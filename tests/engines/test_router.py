@@ -1,16 +1,19 @@
 """Routing by speed and room, in simulated time. test_pool.py has the faults, over HTTP."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 
-from benchmarks.reply_lengths import COARSENESS, reply_length
+from benchmarks.reply_lengths import COARSENESS, MOST_TOKENS, reply_length
 from benchmarks.simulated_gpu import H100, Gpu, Scheduler, lower_bound
 from rlvr.engines.base import Request, Route
-from rlvr.engines.gauge import EMPTY_ROOM, SPARE_CALLS
+from rlvr.engines.client import Activity, ServerError
+from rlvr.engines.gauge import EMPTY_ROOM, SPARE_CALLS, Gauge, Progress
 from rlvr.errors import RunError
 from rlvr.rollout.session import Sampling
 from rlvr.rollout.task_lengths import TaskLengths
@@ -24,7 +27,7 @@ PROMPT = 30
 
 async def call(pool, tokens, route=None):
     """Sample a reply, and check that it has each of its tokens once, in order."""
-    request = Request([1] * (PROMPT - 1) + [tokens], 100_000, 1, 0, frozenset([0]), route or Route())
+    request = Request([1] * (PROMPT - 1) + [tokens], MOST_TOKENS, 1, 0, frozenset([0]), route or Route())
     done = await pool.generate(request)
     assert done.ids == list(range(tokens - 1, -1, -1))
     return done
@@ -67,20 +70,23 @@ def test_the_model_of_a_gpu_by_hand():
 
 
 def test_one_fast_and_three_slow_servers_come_within_a_fifth_of_the_bound():
+    """Steps of 1,024 episodes. The first knows nothing, and the last the speeds and its tasks' lengths."""
+
     async def main():
         lengths = TaskLengths()
-        tasks = {draw: Task(str(draw)) for draw in range(256)}
+        epoch = [range(first, first + 128) for first in range(0, 512, 128)]
         ratios = []
         async with serving([Machine(gpu) for gpu in (SLOW, SLOW, FAST, SLOW)]) as pool:
-            for version in (1, 2):
+            for version, draws in enumerate([*epoch, range(0, 512, 4)], 1):
                 start = now()
-                work = await step(pool, lengths, tasks, 10_000 * version)
+                work = await step(pool, lengths, {draw: Task(str(draw)) for draw in draws}, 10_000 * version)
                 ratios.append((now() - start) / lower_bound(work, FAST, [1 / 3, 1 / 3, 1, 1 / 3]))
                 await load(pool, version)
         return ratios
 
-    knowing_nothing, second_epoch = simulate(main())
-    assert 1 < second_epoch < 1.2 and 1 < knowing_nothing < 1.2
+    ratios = simulate(main())
+    # The less work a step happens to have, the further off its bound is. The first is a light one.
+    assert min(ratios) > 1 and max(ratios) < 1.23 and fmean(ratios) < 1.2, ratios
 
 
 def test_the_longest_tasks_of_last_time_start_first_and_on_the_fastest_server():
@@ -168,7 +174,7 @@ def test_a_server_that_was_slow_for_a_while_gets_another_chance():
     async def main():
         machines = [Machine(FAST), Machine(FAST.slowed(10))]
         async with serving(machines) as pool:
-            await calls(pool, 400, 100)
+            await calls(pool, 400, 300)
             machines[1].scheduler.gpu = FAST
             shares = []
             while now() < 400:
@@ -237,7 +243,7 @@ def test_held_calls_outlast_a_sleep_may_be_cancelled_and_end_with_the_pool():
             assert not any(gauge.calls for gauge in pool._router._gauges.values())
 
             await load(pool, 2)
-            work = [asyncio.create_task(call(pool, 30)) for _ in range(600)]
+            work = [asyncio.create_task(call(pool, 30)) for _ in range(700)]
             await asyncio.sleep(0.2)
             pool.fail(RunError("Cannot write the weights"))
             failed_at = now()
@@ -266,6 +272,77 @@ def test_after_a_sleep_the_interrupted_calls_go_on_before_the_held_ones_start():
     simulate(main())
 
 
+@pytest.mark.parametrize("sequences", [50, 300])
+def test_after_new_weights_a_server_gets_as_many_calls_as_it_has_shown_to_run(sequences):
+    async def main():
+        gpu = replace(FAST.slowed(1 / 4), max_sequences=sequences, cache_tokens=10**6)
+        machines = [Machine(gpu) for _ in range(2)]
+        async with serving(machines) as pool:
+            await calls(pool, 2 * sequences + 50, 500)
+            await load(pool, 1)
+            await asyncio.sleep(0.1)
+            before = len(machines[0].requests)
+            work = calls(pool, 2 * sequences + 50, 5)
+            await asyncio.sleep(0.001)
+            assert len(machines[0].requests) - before == sequences + SPARE_CALLS
+            await work
+
+    simulate(main())
+
+
+def test_a_new_process_does_not_inherit_the_room_and_nonsense_is_no_reading():
+    async def main():
+        gauge = Gauge()
+        gauge.read(Activity(0, 20, 100, 0.5))
+        gauge.read(Activity(math.nan, 40, 0, math.inf))
+        assert gauge.room == 20 + SPARE_CALLS
+        gauge.forget()
+        assert gauge.room == EMPTY_ROOM
+
+    simulate(main())
+
+
+def test_the_groups_of_a_lost_server_go_on_before_the_held_ones_start():
+    async def main():
+        machines = [Machine(replace(FAST, max_sequences=100)) for _ in range(2)]
+        async with serving(machines) as pool:
+            routes = [Route() for _ in range(900)]
+            work = asyncio.gather(*(call(pool, 60, route) for route in routes))
+            await asyncio.sleep(0.5)
+            machines[0].queued_until = 1000
+            pool.servers[0]._call_failure.set_result(ServerError("has ended"))
+            await work
+        return [routes.index(route) for route in routes_of(machines[1])[EMPTY_ROOM:]]
+
+    order = simulate(main())
+    assert order == sorted(order) and order[0] == 0
+
+
+@pytest.mark.parametrize("method", ["activity", "_abort"])
+def test_an_unexpected_error_in_a_reading_or_a_recall_is_only_warned_of(method, warnings_log):
+    async def main():
+        slow, _ = machines = [Machine(SLOW), Machine(FAST)]
+        slow.garbled = method
+        async with serving(machines) as pool:
+            await calls(pool, 20, 1000)
+        assert slow.starts == 1
+
+    simulate(main())
+    assert warnings_log().count("Could not measure s0 or move its calls") == 1
+
+
+def test_groups_that_wait_for_a_full_cache_move_to_a_server_with_room():
+    async def main():
+        small, large = machines = [Machine(replace(FAST, cache_tokens=3000)), Machine(FAST.slowed(1.2))]
+        async with serving(machines) as pool:
+            work = calls(pool, 40, 600)
+            await asyncio.sleep(8)
+            assert len(small.scheduler.waiting) <= 1 and len(large.scheduler.running) > 25
+            await work
+
+    simulate(main())
+
+
 def test_routing_costs_little_at_eight_thousand_calls():
     async def main():
         async with serving([Machine(FAST if number % 4 else SLOW) for number in range(64)]) as pool:
@@ -274,7 +351,7 @@ def test_routing_costs_little_at_eight_thousand_calls():
             routes = [Route() for _ in range(1000)]
             start = time.thread_time()
             work = [
-                asyncio.create_task(router.call(route, lambda _: never.wait()))
+                asyncio.create_task(router.call(route, lambda _: never.wait(), Progress(100, 100)))
                 for route in routes
                 for _ in range(8)
             ]

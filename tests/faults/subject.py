@@ -50,6 +50,7 @@ def subject(folder, model, judge, steps, *, nodes, staleness, nfs, real_vllm):
     if not real_vllm:
         options.append("rollout.max_logprob_gap=1000")  # The stand-in makes its log-probabilities up.
     variables = slow_disk(folder, DELAY) if nfs else {}
+    variables["STAND_IN_STRAGGLES"] = "1"
     stand_in = None if real_vllm else str(Path(__file__).with_name("stand_in"))
     paths = [stand_in, variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

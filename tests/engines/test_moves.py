@@ -1,0 +1,38 @@
+"""The planning of moves, on loads made by hand. test_router.py has what it gains."""
+
+from rlvr.engines.moves import Load, Mover, plan_moves
+
+
+def group(name, context, left, calls=4):
+    return Mover(name, calls, calls * context, left, is_waiting=False)
+
+
+def server(slowness, *groups, cache=10_000):
+    calls, tokens = sum(each.calls for each in groups), sum(each.tokens for each in groups)
+    return Load(slowness, 3000, 256, cache, calls, tokens, list(groups))
+
+
+def planned(*loads):
+    return [(name, loads.index(target)) for name, target in plan_moves(loads)]
+
+
+def test_the_group_with_the_most_to_do_gets_the_room_on_a_fast_server():
+    slow = server(9, group("alone", 500, 1500, calls=1), group("many", 500, 1500), group("late", 1500, 500))
+    assert planned(slow, server(1, cache=2200)) == [("many", 1)]
+
+
+def test_a_group_near_its_limit_gives_its_place_on_a_full_server_up():
+    def full():
+        return server(1, group("late", 1500, 500), group("midway", 800, 1200))
+
+    def slow(slowness, left):
+        return server(slowness, group("early", 1000, left), group("other", 1000, 100))
+
+    assert planned(slow(3, left=1500), full()) == [("early", 1), ("late", 0)]
+    assert planned(slow(3, left=900), full()) == []
+    assert planned(slow(1, left=1500), full()) == []
+
+
+def test_an_agent_near_the_end_of_a_turn_keeps_its_long_context_where_it_is():
+    slow = server(3, group("early", 9000, 500), cache=40_000)
+    assert planned(slow, server(1, group("late", 9000, 20), cache=40_000)) == []
