@@ -88,8 +88,6 @@ class Gauge:
         """It gets no further group while it has so many."""
         self.sent: dict[Progress, None] = {}
         """The calls that it has been sent, in order. Those of a group that moves count until they return."""
-        self.cache_tokens = math.inf
-        """How many tokens of context it holds. A prefix that calls share counts for each of them."""
         self.usual = Work(USUAL_SECONDS)
         self.recent = Work(RECENT_SECONDS)
         self.is_sampling = False
@@ -97,6 +95,9 @@ class Gauge:
 
         self._context = 1.0
         """The mean context of its calls, at the last reading that found any."""
+        self._tokens_seen = 0.0
+        self._cache_seen = 0.0
+        """Fading sums of its running contexts and of the share of the cache that they took."""
         self._call_seconds = 0.0
         """The time that all calls together have spent here since the last reading."""
         self._counted_until = 0.0
@@ -111,6 +112,11 @@ class Gauge:
     def is_trusted(self) -> bool:
         """Whether the server has done enough work to be given its share by its usual slowness."""
         return self.usual.seconds >= TRUSTED_SECONDS
+
+    @property
+    def cache_tokens(self) -> float:
+        """How many tokens of context it holds. A prefix that calls share counts for each of them."""
+        return self._tokens_seen / self._cache_seen if self._cache_seen else math.inf
 
     @property
     def has_room(self) -> bool:
@@ -162,7 +168,7 @@ class Gauge:
 
     def forget(self) -> None:
         """Start afresh for a new process, which may be on another kind of GPU."""
-        self.cache_tokens = math.inf
+        self._tokens_seen = self._cache_seen = 0.0
         self._most_running = 0
         self._has_been_full = False
         self.usual = Work(USUAL_SECONDS)
@@ -180,8 +186,11 @@ class Gauge:
         for call in running:
             call.advance(tokens_each)
         self._context = fmean(call.context for call in running)
-        if now.cache_used:
-            self.cache_tokens = sum(call.context for call in running) / now.cache_used
+
+        # One reading of a few calls can be far off, and an idle server would be judged by it for long.
+        kept = math.exp(-now.cache_used)
+        self._tokens_seen = kept * self._tokens_seen + self._context * now.running
+        self._cache_seen = kept * self._cache_seen + now.cache_used
 
     def _measure(self, seconds: float, before: Activity, now: Activity) -> None:
         """Add the interval between two readings to the means."""

@@ -302,6 +302,17 @@ def test_a_new_process_does_not_inherit_the_room_and_nonsense_is_no_reading():
     simulate(main())
 
 
+def test_a_stale_last_reading_does_not_shrink_what_a_cache_is_known_to_hold():
+    async def main():
+        gauge = Gauge()
+        gauge.sent = {Progress(1000): None for _ in range(100)}
+        for used, running in [(1.0, 100), (1.0, 100), (0.05, 1)]:
+            gauge.read(Activity(0, running, 0, used))
+        assert gauge.cache_tokens == pytest.approx(100_000, rel=0.05)
+
+    simulate(main())
+
+
 def test_the_groups_of_a_lost_server_go_on_before_the_held_ones_start():
     async def main():
         machines = [Machine(replace(FAST, max_sequences=100)) for _ in range(2)]
