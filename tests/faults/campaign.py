@@ -13,8 +13,8 @@ AT_ONCE = "two at once"
 IN_RECOVERY = "one during recovery from another"
 OUTCOMES = ("went on", "started again in place", "was requeued")
 STEPS_PER_STRIKE = 8
-PAUSE_SECONDS = 5
-"""A step takes between 1 and 2 s."""
+PAUSE_SECONDS = 7
+"""A step takes between 1 and 2 s, and up to 4 s more if the router has to move a straggler."""
 
 
 class Strike(NamedTuple):
