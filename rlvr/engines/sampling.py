@@ -4,6 +4,7 @@ The batches depend only on the set of requests, and each request draws from its 
 give the same tokens, in whatever order they came.
 """
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from itertools import groupby
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlvr.engines.base import Request
 from rlvr.engines.decoders import Stepper, keys_of
@@ -20,6 +21,9 @@ from rlvr.errors import DivergedError
 
 MAX_SEQUENCES = 256
 """The most sequences in one batch, counting empty slots."""
+BLOCK = 128
+"""A draw first finds its block of so many token ids, and then its token. It divides most vocabularies."""
+LARGEST_UNIFORM = math.nextafter(1, 0)
 
 
 @dataclass(frozen=True)
@@ -111,20 +115,40 @@ def sample_tokens(logits: Tensor, temperatures: Tensor, uniforms: Tensor) -> tup
     """
     greedy = temperatures == 0
     divisors = temperatures.masked_fill(greedy, 1)
-    logprobs = (logits.float() / divisors[:, None]).log_softmax(-1)
+    probabilities = (logits.float() / divisors[:, None]).softmax(-1)
 
-    # In fp32, a sum near 1 would not grow by a rare token's probability, so that token would never be drawn.
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    totals = cumulative[:, -1:]  # [sequence, 1]
-    if not totals.isfinite().all():
+    # Two short cumulative sums find the token that one over the whole vocabulary would, at far less cost.
+    padding = -logits.shape[-1] % BLOCK
+    if padding:
+        probabilities = nn.functional.pad(probabilities, (0, padding))
+    blocks = probabilities.unflatten(-1, (-1, BLOCK))  # [sequence, block, token]
+    block_probabilities = blocks.sum(-1)  # [sequence, block]
+    if not block_probabilities.isfinite().all():
         raise DivergedError("The model's logits are not finite. Lower train.lr, or set precision=fp32.")
 
-    # A total is 1 only up to rounding, and scaling by it keeps a draw from passing the last token.
-    # With `right=True`, a token of probability 0 is never drawn.
-    tokens = torch.searchsorted(cumulative, uniforms[:, None] * totals, right=True)  # [sequence, 1]
+    sequences = torch.arange(len(logits), device=logits.device)
+    block, uniforms = _invert_cumulative(block_probabilities, uniforms)
+    offset, _ = _invert_cumulative(blocks[sequences, block], uniforms)
+    tokens = block * BLOCK + offset
     if greedy.any():
-        tokens = torch.where(greedy[:, None], logprobs.argmax(-1, keepdim=True), tokens)
-    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+        tokens = torch.where(greedy, logits.argmax(-1), tokens)
+    return tokens, probabilities[sequences, tokens].log()
+
+
+def _invert_cumulative(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Draw a column of each row of [sequence, column] weights, in proportion to them.
+
+    Returns:
+        The columns, and where each draw fell within its column, which is again uniform in [0, 1).
+    """
+    # In fp32, a sum near 1 would not grow by a rare token's probability, so that token would never be drawn.
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    # Scaling by the total keeps a draw from passing the last column.
+    draws = uniforms[:, None] * cumulative[:, -1:]  # [sequence, 1]
+    columns = torch.searchsorted(cumulative, draws, right=True)  # So one of weight 0 is never drawn.
+
+    fractions = 1 - (cumulative.gather(-1, columns) - draws) / weights.gather(-1, columns)
+    return columns[:, 0], fractions[:, 0].clamp(0, LARGEST_UNIFORM)
 
 
 def restrict(logits: Tensor, request: Request) -> Tensor:

@@ -185,6 +185,29 @@ def test_sampling_follows_the_distribution():
     assert tokens.bincount().tolist() == [500, 0, 300, 200]
 
 
+@pytest.mark.parametrize("vocabulary", [512, 1000])
+def test_draws_by_blocks_are_those_of_one_exact_sum(vocabulary):
+    generator = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(vocabulary, generator=generator)
+    logits[:3] = logits[250:260] = logits[-300:] = -torch.inf
+    uniforms = torch.rand(500, dtype=torch.float64, generator=generator)
+    uniforms[:2] = torch.tensor([0, 1 - 2**-53], dtype=torch.float64)
+
+    tokens, logprobs = sample_tokens(logits.expand(500, -1), torch.ones(500), uniforms)
+
+    exact = logits.double().log_softmax(-1)
+    cumulative = exact.exp().cumsum(-1)
+    assert tokens.equal(torch.searchsorted(cumulative, uniforms * cumulative[-1], right=True))
+    assert logprobs.tolist() == pytest.approx(exact[tokens].tolist(), abs=2e-6)
+
+
+def test_a_token_too_rare_for_a_sum_in_fp32_can_be_drawn():
+    logits = torch.full((1, 1000), -torch.inf)
+    logits[0, [5, 700]] = torch.tensor([0.0, -25.0])
+    tokens, logprobs = sample_tokens(logits, torch.ones(1), torch.tensor([1 - 1e-12], dtype=torch.float64))
+    assert tokens.item() == 700 and logprobs.item() == pytest.approx(-25)
+
+
 def test_temperature_comes_before_the_softmax_and_zero_is_greedy():
     uniforms = torch.tensor([0.5, 0.9999], dtype=torch.float64)
     tokens, logprobs = sample_tokens(torch.tensor([[2.0, 0.0]] * 2), torch.tensor([0.5, 0.0]), uniforms)
