@@ -48,7 +48,7 @@ CORES = sorted(os.sched_getaffinity(0))
 
 def _outside(work: Callable[..., Any], *arguments: Any) -> None:
     """Run a coroutine function, off the core that is measured."""
-    os.sched_setaffinity(0, CORES[1:])
+    os.sched_setaffinity(0, CORES[1:] or CORES)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     asyncio.run(work(*arguments))
