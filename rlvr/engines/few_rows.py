@@ -15,6 +15,8 @@ _ONEDNN: Any = torch.ops.mkldnn
 
 TYPICAL_ROWS = 32
 """The batch size for which oneDNN chooses a layout. Other sizes work too."""
+MOST_FP32_ROWS = 256
+"""With more, as in a prefill, packing anew costs little, and MKL's kernel for fp32 is the faster one."""
 
 
 class PackedLinear(nn.Linear):
@@ -24,6 +26,8 @@ class PackedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """Turn [..., in_features] into [..., out_features]."""
+        if input.dtype == torch.float32 and input.numel() > MOST_FP32_ROWS * self.in_features:
+            return super().forward(input)
         # The last three arguments would describe an activation to fuse into the product.
         return _ONEDNN._linear_pointwise(input, self.packed, self.bias, "none", [], "")
 

@@ -3,9 +3,10 @@
 A call's pace is the seconds that it takes for a token, once it runs. A decoding step reads the weights once,
 and the context of each call. So the pace is taken to be
 
-    slowness * (the tokens of all its contexts + the weights, counted in tokens)
+    slowness * (the tokens of all its contexts + weights)
 
-and only the slowness is measured.
+where `weights` is the number of cached tokens that take as long to read as the model's weights do. Only the
+slowness is measured.
 
 A server returns no token before a call ends. How far each call has come is estimated from its total.
 """
@@ -21,6 +22,8 @@ from rlvr.engines.pool_server import MAX_IN_FLIGHT
 
 WEIGHTS_IN_CALLS = 32
 """Reading the weights takes a step about as long as reading so many contexts of the usual length."""
+PREFILL_TOKENS_PER_STEP = 200
+"""A GPU computes about so many tokens of a prompt in the time that it takes to read the weights."""
 RECENT_SECONDS = 10.0
 USUAL_SECONDS = 300.0
 """The seconds of work over which each of the two means of the slowness is taken."""
@@ -33,7 +36,7 @@ SPARE_CALLS = 8
 
 
 @dataclass(eq=False)
-class Progress:
+class CallProgress:
     """How far a call has come. It is exact when the call is sent, and an estimate from then on."""
 
     context: float
@@ -86,7 +89,7 @@ class Gauge:
         """The calls that are routed to the server."""
         self.room = EMPTY_ROOM
         """It gets no further group while it has so many."""
-        self.sent: dict[Progress, None] = {}
+        self.sent: dict[CallProgress, None] = {}
         """The calls that it has been sent, in order. Those of a group that moves count until they return."""
         self.usual = Work(USUAL_SECONDS)
         self.recent = Work(RECENT_SECONDS)
@@ -101,6 +104,8 @@ class Gauge:
         self._call_seconds = 0.0
         """The time that all calls together have spent here since the last reading."""
         self._counted_until = 0.0
+        self._prefill_seconds = 0.0
+        """How long it will yet take over the contexts of groups that have moved here."""
         self._seconds_unused = 0.0
         """For how long it has had no call, while other servers had some."""
         self._last_reading: tuple[float, Activity] | None = None
@@ -112,6 +117,11 @@ class Gauge:
     def is_trusted(self) -> bool:
         """Whether the server has done enough work to be given its share by its usual slowness."""
         return self.usual.seconds >= TRUSTED_SECONDS
+
+    @property
+    def is_reporting(self) -> bool:
+        """Whether it answered the last reading."""
+        return self._last_reading is not None
 
     @property
     def cache_tokens(self) -> float:
@@ -127,6 +137,10 @@ class Gauge:
         """Count more calls, or with a negative number fewer."""
         self._count_time()
         self.calls += calls
+
+    def expect_prefill(self, seconds: float) -> None:
+        """Leave a long prefill out of the slowness, or a move would make its own target look slow."""
+        self._prefill_seconds += seconds
 
     def read(self, activity: Activity | None) -> None:
         """Take in what the server reports.
@@ -160,6 +174,7 @@ class Gauge:
         """Leave out the time until the next reading, since the server is idle, asleep or loading weights."""
         self._last_reading = None
         self.is_sampling = False
+        self._prefill_seconds = 0.0
         self.recent = Work(RECENT_SECONDS)
 
         # The last reading was of a step's few long replies, which says little of the next step's start.
@@ -187,7 +202,7 @@ class Gauge:
             call.advance(tokens_each)
         self._context = fmean(call.context for call in running)
 
-        # One reading of a few calls can be far off, and an idle server would be judged by it for long.
+        # One reading of a few calls can be far off. So the fuller the cache, the more its reading counts.
         kept = math.exp(-now.cache_used)
         self._tokens_seen = kept * self._tokens_seen + self._context * now.running
         self._cache_seen = kept * self._cache_seen + now.cache_used
@@ -203,7 +218,9 @@ class Gauge:
 
         tokens = now.generated - before.generated
         self.is_sampling = tokens > 0 and self._call_seconds > 0
-        if not self.is_sampling:
+        was_prefilling = self._prefill_seconds > seconds / 2
+        self._prefill_seconds = max(0, self._prefill_seconds - seconds)
+        if not self.is_sampling or was_prefilling:
             return
 
         # Time in the queue says how crowded the server is, and not how fast.

@@ -2,7 +2,7 @@
 
 A reply that runs to its token limit needs a fast server for a part of its life, and nobody knows beforehand
 which reply that is. So the fast servers go to the groups that may have the most still to do. When one is
-full, groups that have far less to do give their places up, and finish on a slower server.
+too full for that, groups that have far less to do give their places up, and finish on a slower server.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from rlvr.engines.gauge import Progress
+from rlvr.engines.gauge import PREFILL_TOKENS_PER_STEP, CallProgress
 
 Key = TypeVar("Key")
 
@@ -27,6 +27,8 @@ ENOUGH_GAIN = 2.3
 """This is worth a move, however far apart the speeds are."""
 CLEARLY_MORE = 2.2
 """A group gives its place up only to one with so many times as much to do, since both are computed again."""
+MOST_DISPLACED = 6
+"""The groups that give way to a straggler have at most so many times its tokens, which are computed again."""
 NEARLY_DONE = 1 / 8
 """Nor does it if it can only grow by this share. It will soon be gone, or is an agent's with much cached."""
 FULL = 0.95
@@ -47,7 +49,7 @@ class Mover(Generic[Key]):
     """Whether its server runs none of its calls."""
 
     @classmethod
-    def of(cls, key: Key, calls: Sequence[Progress]) -> "Mover[Key]":
+    def of(cls, key: Key, calls: Sequence[CallProgress]) -> "Mover[Key]":
         """Sum up the calls that a group has in hand."""
         return cls(
             key,
@@ -72,7 +74,7 @@ class Load(Generic[Key]):
 
     slowness: float
     weights: float
-    """The weights, counted in tokens of context."""
+    """The number of cached tokens that take as long to read as the model's weights do."""
     room: int
     """It takes no further group while it has so many calls."""
     cache_tokens: float = math.inf
@@ -86,17 +88,24 @@ class Load(Generic[Key]):
         turns = max(1, tokens / self.cache_tokens)  # Calls that do not all fit take turns.
         return self.slowness * (tokens + turns * self.weights)
 
+    def prefill_seconds(self, tokens: float) -> float:
+        """Return about how long it takes to compute so many tokens of context."""
+        return self.slowness * self.weights * tokens / PREFILL_TOKENS_PER_STEP
 
-def plan_moves(loads: Sequence[Load[Key]]) -> Iterator[tuple[Key, Load[Key]]]:
+
+def plan_moves(loads: Sequence[Load[Key]]) -> Iterator[tuple[Mover[Key], Load[Key]]]:
     """Yield groups, each with the server that it should move to. The loads are changed to match."""
+    # A group that no cache could take must not hold up the smaller ones behind it.
+    most_tokens = FULL * max((load.cache_tokens for load in loads), default=0)
     for load in loads:
+        load.movers = [mover for mover in load.movers if mover.tokens <= most_tokens]
         load.movers.sort(key=lambda mover: mover.to_do)
 
     yield from _relieve_queues(loads)
     yield from _speed_up_stragglers(loads)
 
 
-def _relieve_queues(loads: Sequence[Load[Key]]) -> Iterator[tuple[Key, Load[Key]]]:
+def _relieve_queues(loads: Sequence[Load[Key]]) -> Iterator[tuple[Mover[Key], Load[Key]]]:
     """Move groups that wait for a full cache to any that has room. They are computed again either way."""
     for source in loads:
         for mover in [mover for mover in source.movers if mover.is_waiting]:
@@ -106,7 +115,7 @@ def _relieve_queues(loads: Sequence[Load[Key]]) -> Iterator[tuple[Key, Load[Key]
                 yield _move(mover, source, min(with_room, key=Load.pace))
 
 
-def _speed_up_stragglers(loads: Sequence[Load[Key]]) -> Iterator[tuple[Key, Load[Key]]]:
+def _speed_up_stragglers(loads: Sequence[Load[Key]]) -> Iterator[tuple[Mover[Key], Load[Key]]]:
     """Move the groups that would end last to servers where they are clearly faster."""
     sources = list(loads)
     while sources := [load for load in sources if load.movers]:
@@ -130,10 +139,9 @@ def _find_place(
 ) -> tuple[Load[Key], list[Mover[Key]]] | None:
     """Return a server where a group would be clearly faster, and the groups that must leave it for that."""
 
-    def will_do(load: Load[Key], leaving: Sequence[Mover[Key]] = ()) -> bool:
-        more_tokens = straggler.tokens - sum(mover.tokens for mover in leaving)
-        gain = source.pace() / load.pace(more_tokens)
-        return gain >= _gain_needed(source, load) and _fits(straggler, load, leaving)
+    def will_do(load: Load[Key], leaving_calls: int = 0, leaving_tokens: float = 0) -> bool:
+        gain = source.pace() / load.pace(straggler.tokens - leaving_tokens)
+        return gain >= _gain_needed(source, load) and _fits(straggler, load, leaving_calls, leaving_tokens)
 
     targets = sorted((load for load in loads if load is not source), key=lambda t: t.pace(straggler.tokens))
     for target in targets:
@@ -143,9 +151,15 @@ def _find_place(
     # Between servers of one type, a trade would only hand the crowding on.
     for target in [load for load in targets if load.slowness * ALIKE < source.slowness]:
         leaving = []
+        calls = 0
+        tokens = 0.0
         for mover in _would_give_way(target, straggler):
             leaving.append(mover)
-            if will_do(target, leaving):
+            calls += mover.calls
+            tokens += mover.tokens
+            if tokens > MOST_DISPLACED * straggler.tokens:
+                break
+            if will_do(target, calls, tokens):
                 return target, leaving
     return None
 
@@ -165,18 +179,18 @@ def _would_give_way(load: Load[Key], straggler: Mover[Key]) -> Iterator[Mover[Ke
             yield mover
 
 
-def _fits(mover: Mover[Key], load: Load[Key], leaving: Sequence[Mover[Key]] = ()) -> bool:
+def _fits(mover: Mover[Key], load: Load[Key], leaving_calls: int = 0, leaving_tokens: float = 0) -> bool:
     """Tell whether a server has room for a group, once some others have left."""
-    calls = load.calls - sum(other.calls for other in leaving)
-    tokens = load.tokens - sum(other.tokens for other in leaving)
+    calls = load.calls - leaving_calls
+    tokens = load.tokens - leaving_tokens
     return calls < load.room and tokens + mover.tokens <= FULL * load.cache_tokens
 
 
-def _move(mover: Mover[Key], source: Load[Key], target: Load[Key]) -> tuple[Key, Load[Key]]:
+def _move(mover: Mover[Key], source: Load[Key], target: Load[Key]) -> tuple[Mover[Key], Load[Key]]:
     """Count a group on another server. It is not among that one's movers, so it moves only once."""
     source.movers.remove(mover)
     source.calls -= mover.calls
     source.tokens -= mover.tokens
     target.calls += mover.calls
     target.tokens += mover.tokens
-    return mover.key, target
+    return mover, target

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from rlvr.engines.base import NOTHING, Completion, Engine, Request, Route
 from rlvr.engines.client import ServerClient
-from rlvr.engines.gauge import Progress
+from rlvr.engines.gauge import CallProgress
 from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.router import Router
 from rlvr.engines.scoring import ScoreRequest, TokenScores
@@ -153,7 +153,7 @@ class Pool(Engine):
         """Score given tokens on one server. If that is lost, it waits for another, without a limit."""
         while True:
             scores = await self._call(
-                request.route, lambda client: client.score(request), Progress(len(request.ids))
+                request.route, lambda client: client.score(request), CallProgress(len(request.ids))
             )
             if scores:
                 return scores
@@ -161,11 +161,11 @@ class Pool(Engine):
     async def _sample(self, request: Request) -> Completion:
         """Sample on one server. If that is lost meanwhile, `generate` comes back here for the rest."""
         await self.wait_until_up()
-        call = Progress(len(request.prompt), request.max_tokens)
+        call = CallProgress(len(request.prompt), request.max_tokens)
         return await self._call(request.route, lambda client: client.sample(request), call) or NOTHING
 
     async def _call(
-        self, route: Route, ask: Callable[[ServerClient], Awaitable[T]], call: Progress
+        self, route: Route, ask: Callable[[ServerClient], Awaitable[T]], call: CallProgress
     ) -> T | None:
         """Make a request of the route's server. Return None if it was interrupted."""
         await self._until(self._any_server_takes_calls)

@@ -10,6 +10,7 @@ No decision looks at which tokens a call has sampled, and none drops one. So rou
 
 import asyncio
 import logging
+import math
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -21,7 +22,7 @@ from weakref import WeakKeyDictionary
 
 from rlvr.engines.base import Route
 from rlvr.engines.client import ServerClient
-from rlvr.engines.gauge import WEIGHTS_IN_CALLS, Gauge, Progress, usual_context
+from rlvr.engines.gauge import WEIGHTS_IN_CALLS, CallProgress, Gauge, usual_context
 from rlvr.engines.moves import ALIKE, Load, Mover, plan_moves
 from rlvr.engines.pool_server import PoolServer
 from rlvr.errors import first_line
@@ -38,6 +39,8 @@ FIRST_STAY = 3.0
 """The seconds for which a route stays on its first server, at the least."""
 STAY_FACTOR = 1.5
 """A move has the contexts computed again. So after each, the route stays so many times as long."""
+STAY_PER_PREFILL = 5
+"""It also stays so many times as long as that takes, which for long contexts is more."""
 
 
 @dataclass(eq=False)
@@ -47,7 +50,7 @@ class _Group:
     number: int
     """Its place among the routes, by their first calls."""
     server: PoolServer | None = None
-    calls: list[Progress] = field(default_factory=list)
+    calls: list[CallProgress] = field(default_factory=list)
     """Its calls in hand, on its server or held here."""
     is_held: bool = False
     released: asyncio.Event = field(default_factory=asyncio.Event)
@@ -80,7 +83,7 @@ class Router:
         self._dispatch_is_due = False
 
     async def call(
-        self, route: Route, ask: Callable[[ServerClient], Awaitable[T]], call: Progress
+        self, route: Route, ask: Callable[[ServerClient], Awaitable[T]], call: CallProgress
     ) -> T | None:
         """Make a request of the route's server. Return None if it has to be made again."""
         group = self._groups.get(route)
@@ -115,14 +118,14 @@ class Router:
 
     # Placing a route
 
-    def _add_call(self, group: _Group, route: Route, call: Progress) -> None:
+    def _add_call(self, group: _Group, route: Route, call: CallProgress) -> None:
         """Count a call that comes."""
         group.calls.append(call)
         if group.server:
             self._gauges[group.server].add_calls(1)
         self._busy[group] = route
 
-    def _remove_call(self, group: _Group, call: Progress) -> None:
+    def _remove_call(self, group: _Group, call: CallProgress) -> None:
         """Count a call that goes."""
         group.calls.remove(call)
         if group.server:
@@ -135,7 +138,7 @@ class Router:
         self._dispatch_soon()
 
     async def _send(
-        self, server: PoolServer, ask: Callable[[ServerClient], Awaitable[T]], call: Progress
+        self, server: PoolServer, ask: Callable[[ServerClient], Awaitable[T]], call: CallProgress
     ) -> T | None:
         """Make a request of a server, whose gauge follows it meanwhile."""
         sent = self._gauges[server].sent
@@ -263,10 +266,13 @@ class Router:
         """Bind routes to the servers that `plan_moves` finds. Return them by the server they leave."""
         servers = {load: server for server, load in self._loads().items()}
         moved = defaultdict[PoolServer, set[Route]](set)
-        for group, target in plan_moves(list(servers)):
+        for mover, target in plan_moves(list(servers)):
+            group = mover.key
             assert group.server
             moved[group.server].add(self._busy[group])
-            group.stay *= STAY_FACTOR
+            prefill_seconds = target.prefill_seconds(mover.tokens)
+            self._gauges[servers[target]].expect_prefill(prefill_seconds)
+            group.stay = max(STAY_FACTOR * group.stay, STAY_PER_PREFILL * prefill_seconds)
             self._bind(group, servers[target])
         return moved
 
@@ -274,9 +280,12 @@ class Router:
         """Return the load of each server that routes may leave or join."""
         loads: dict[PoolServer, Load[_Group]] = {}
         weights = WEIGHTS_IN_CALLS * usual_context(self._gauges.values())
+        smallest_cache = min(gauge.cache_tokens for gauge in self._gauges.values())
         for server, slowness in self._current_slowness(weights).items():
             gauge = self._gauges[server]
-            loads[server] = Load(slowness, weights, gauge.room, gauge.cache_tokens, gauge.calls)
+            # A server that has just joined has not shown what it holds.
+            cache_tokens = gauge.cache_tokens if math.isfinite(gauge.cache_tokens) else smallest_cache
+            loads[server] = Load(slowness, weights, gauge.room, cache_tokens, gauge.calls)
 
         now = asyncio.get_running_loop().time()
         for group in self._busy:
@@ -291,7 +300,7 @@ class Router:
         """Return the slowness of each server that routes may leave or join.
 
         One that has calls and computes nothing is not among them. It keeps those, so that its watchdog sees
-        whether it is stuck.
+        whether it is stuck. Nor is an idle one that does not answer, since its node may have frozen.
         """
         ready = [server for server in self._gauges if server.is_ready]
         slowness = {}
@@ -299,6 +308,6 @@ class Router:
             gauge = self._gauges[server]
             if gauge.is_sampling:
                 slowness[server] = gauge.recent.slowness(weights) or usual
-            elif not gauge.calls:
+            elif not gauge.calls and gauge.is_reporting:
                 slowness[server] = gauge.usual.slowness(weights) or usual
         return slowness

@@ -154,7 +154,10 @@ class PartialPipeline:
         return ready
 
     def _needed_now(self) -> Counter[int]:
-        """For each version, count the groups that are due by then and that later steps have no room for."""
+        """For each version, count the groups that are due by then and that later steps have no room for.
+
+        If steps have 32 groups, and 40 are due by the next version, then this step must take 8 of those.
+        """
         version = self._version()
         later_sizes = chain(islice(self._sizes, 1, None), repeat(self._sizes[-1]))
         taken_later = 0

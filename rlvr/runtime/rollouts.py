@@ -90,13 +90,14 @@ class Rollouts:
             self.pipeline.start(tasks)
             return
 
-        # What a stop left over has more than its share of failures, so the skipped tasks count too.
+        # A group that fails is often still untrained at a stop, so a resume starts with too many of them.
+        # Their share is therefore taken among all the tasks that were drawn with them.
         drawn = len(tasks) + skipped
         self._failures.expect(tasks, drawn * self._config.rollout.group_size)
         if self._needs_greedy:
             self._greedy_failures.expect(tasks, drawn)
 
-        # The first of a rollout's tasks may start a step before its last, which is of most use to the long.
+        # Only some of these tasks may start in this step, and the longest gain most from an early start.
         order = self.worker.collector.start_order(tasks, self._sampling)
         self.pipeline.start({draw: tasks[draw] for draw in order})
 

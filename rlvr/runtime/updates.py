@@ -77,8 +77,9 @@ class Updates:
         """Filter groups and shape their rewards, as the algorithm says."""
         wanted = self._config.rollout.prompts_per_step
         rounds = self._algorithm.sampling_rounds
-        if rounds > 1 and self._config.rollout.partial_rollouts:
-            # The surplus is cut off the end, and the order of these groups depends on their lengths.
+        drops_groups = rounds > 1 or self._algorithm.keep_share < 1
+        if drops_groups and self._config.rollout.partial_rollouts:
+            # Among equals the last are dropped, and the order of these groups depends on their lengths.
             groups = sorted(groups, key=lambda group: derive_seed(self._config.seed, "surplus", group.draw))
         if rounds > 1 and not self._algorithm.fill_up:
             found = sum(map(self.advantages.has_spread, groups))

@@ -13,7 +13,7 @@ def server(slowness, *groups, cache=10_000):
 
 
 def planned(*loads):
-    return [(name, loads.index(target)) for name, target in plan_moves(loads)]
+    return [(mover.key, loads.index(target)) for mover, target in plan_moves(loads)]
 
 
 def test_the_group_with_the_most_to_do_gets_the_room_on_a_fast_server():
@@ -36,3 +36,19 @@ def test_a_group_near_its_limit_gives_its_place_on_a_full_server_up():
 def test_an_agent_near_the_end_of_a_turn_keeps_its_long_context_where_it_is():
     slow = server(3, group("early", 9000, 500), cache=40_000)
     assert planned(slow, server(1, group("late", 9000, 20), cache=40_000)) == []
+
+
+def test_a_group_too_large_for_any_cache_does_not_hold_up_the_others():
+    crowded = server(3, group("huge", 1000, 1500, calls=16), group("small", 500, 1000))
+    assert planned(crowded, server(1)) == [("small", 1)]
+
+
+def test_a_small_straggler_does_not_displace_many_times_its_tokens():
+    def full():
+        return server(1, *(group(f"late {n}", 1500, 300) for n in range(4)), cache=24_000)
+
+    def slow(context):
+        return server(9, group("early", context, 1500), group("other", 2000, 1), cache=24_000)
+
+    assert planned(slow(1000), full())[0] == ("early", 1)
+    assert planned(slow(100), full()) == []

@@ -13,7 +13,7 @@ from benchmarks.reply_lengths import COARSENESS, MOST_TOKENS, reply_length
 from benchmarks.simulated_gpu import H100, Gpu, Scheduler, lower_bound
 from rlvr.engines.base import Request, Route
 from rlvr.engines.client import Activity, ServerError
-from rlvr.engines.gauge import EMPTY_ROOM, SPARE_CALLS, Gauge, Progress
+from rlvr.engines.gauge import EMPTY_ROOM, SPARE_CALLS, CallProgress, Gauge
 from rlvr.errors import RunError
 from rlvr.rollout.session import Sampling
 from rlvr.rollout.task_lengths import TaskLengths
@@ -305,7 +305,7 @@ def test_a_new_process_does_not_inherit_the_room_and_nonsense_is_no_reading():
 def test_a_stale_last_reading_does_not_shrink_what_a_cache_is_known_to_hold():
     async def main():
         gauge = Gauge()
-        gauge.sent = {Progress(1000): None for _ in range(100)}
+        gauge.sent = {CallProgress(1000): None for _ in range(100)}
         for used, running in [(1.0, 100), (1.0, 100), (0.05, 1)]:
             gauge.read(Activity(0, running, 0, used))
         assert gauge.cache_tokens == pytest.approx(100_000, rel=0.05)
@@ -354,6 +354,42 @@ def test_groups_that_wait_for_a_full_cache_move_to_a_server_with_room():
     simulate(main())
 
 
+def test_stragglers_do_not_move_to_an_idle_server_that_has_fallen_silent():
+    async def main():
+        _, frozen = machines = [Machine(SLOW), Machine(FAST)]
+        async with serving(machines) as pool:
+            work = asyncio.gather(call(pool, 2000), call(pool, 100))
+            await asyncio.sleep(1.9)
+            frozen.stuck = True
+            frozen.reports = False
+            await work
+        assert len(frozen.requests) == 1
+
+    simulate(main())
+
+
+def test_a_long_prefill_does_not_make_a_server_look_slow():
+    async def main():
+        gauge = Gauge()
+        gauge.add_calls(1)
+        generated = 0
+
+        async def second(tokens):
+            nonlocal generated
+            generated += tokens
+            await asyncio.sleep(1)
+            gauge.read(Activity(generated, 1, 0, 0.1))
+            return gauge.recent.slowness(1000)
+
+        await second(0)
+        before = await second(100)
+        gauge.expect_prefill(3)
+        assert [await second(1) for _ in range(3)] == [before] * 3
+        assert await second(1) > 1.5 * before
+
+    simulate(main())
+
+
 def test_routing_costs_little_at_eight_thousand_calls():
     async def main():
         async with serving([Machine(FAST if number % 4 else SLOW) for number in range(64)]) as pool:
@@ -362,7 +398,7 @@ def test_routing_costs_little_at_eight_thousand_calls():
             routes = [Route() for _ in range(1000)]
             start = time.thread_time()
             work = [
-                asyncio.create_task(router.call(route, lambda _: never.wait(), Progress(100, 100)))
+                asyncio.create_task(router.call(route, lambda _: never.wait(), CallProgress(100, 100)))
                 for route in routes
                 for _ in range(8)
             ]

@@ -189,13 +189,14 @@ def test_a_loop_that_lets_groups_grow_old_has_them_sampled_again(warnings_log):
     assert "2 groups are older than rollout.max_staleness" in warnings_log()
 
 
-def test_dynamic_sampling_keeps_long_and_short_groups_alike(monkeypatch):
+@pytest.mark.parametrize(("rounds", "keep_share"), [(2, 1), (1, 0.75)])
+def test_dynamic_sampling_and_filters_keep_long_and_short_groups_alike(monkeypatch, rounds, keep_share):
     """Each step has two rollouts, and keeps three quarters of their groups."""
     updates = Updates.__new__(Updates)
     updates._config = SimpleNamespace(
         seed=0, rollout=SimpleNamespace(partial_rollouts=True, prompts_per_step=48)
     )
-    updates._algorithm = SimpleNamespace(sampling_rounds=2, fill_up=True)
+    updates._algorithm = SimpleNamespace(sampling_rounds=rounds, keep_share=keep_share, fill_up=True)
     updates.advantages = SimpleNamespace(choose=lambda groups, wanted: groups[:wanted])
     monkeypatch.setattr("rlvr.runtime.updates.Batch", lambda groups, *_: groups)
 
