@@ -211,7 +211,9 @@ def test_vllm_returns_the_experts_from_its_cache_and_across_new_weights(tmp_path
             await asyncio.sleep(0.001)
         await engine.load(tmp_path / "v1", 1)
         completion = await reply
-        assert client.answered == answered + 3
+        # vLLM also ends a request at the model's own stop token, after which the pool asks for the rest.
+        own_ends = completion.ids[:-1].count(models[0].config.eos_token_id)
+        assert answered + 3 <= client.answered <= answered + 3 + own_ends
         assert set(completion.versions) == {0, 1}
         assert_experts_are_the_samplers(models, request, completion)
 
