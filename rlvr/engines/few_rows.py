@@ -16,7 +16,7 @@ _ONEDNN: Any = torch.ops.mkldnn
 TYPICAL_ROWS = 32
 """The batch size for which oneDNN chooses a layout. Other sizes work too."""
 MOST_FP32_ROWS = 256
-"""With more, as in a prefill, packing anew costs little, and MKL's kernel for fp32 is the faster one."""
+"""With more rows, as in a prefill, torch's own fp32 product is faster than the one on packed weights."""
 
 
 class PackedLinear(nn.Linear):
@@ -58,7 +58,7 @@ def fast_linears(model: nn.Module) -> Iterator[None]:
 
 
 def _packable_dtypes() -> list[torch.dtype]:
-    """Return the types for which oneDNN has kernels on this CPU."""
+    """Return the types whose weights are worth packing on this CPU."""
     if not torch.backends.mkldnn.is_available():
         return []
     # In fp32, packing is known to beat MKL, which is torch's choice on x86. Others have not been timed.

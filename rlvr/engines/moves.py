@@ -27,10 +27,10 @@ ENOUGH_GAIN = 2.3
 """This is worth a move, however far apart the speeds are."""
 CLEARLY_MORE = 2.2
 """A group gives its place up only to one with so many times as much to do, since both are computed again."""
-MOST_DISPLACED = 6
-"""The groups that give way to a straggler have at most so many times its tokens, which are computed again."""
 NEARLY_DONE = 1 / 8
 """Nor does it if it can only grow by this share. It will soon be gone, or is an agent's with much cached."""
+MOST_DISPLACED = 6
+"""The groups that give way to a straggler have at most so many times its tokens, which are computed again."""
 FULL = 0.95
 """Moves fill no more than this share of a cache, since contexts grow."""
 
@@ -128,8 +128,8 @@ def _speed_up_stragglers(loads: Sequence[Load[Key]]) -> Iterator[tuple[Mover[Key
 
         target, giving_way = place
         yield _move(straggler, source, target)
+        others = [load for load in loads if load is not target]
         for mover in giving_way:
-            others = [load for load in loads if load is not target]
             with_room = [load for load in others if _fits(mover, load)]
             yield _move(mover, target, min(with_room or others, key=Load.pace))
 
