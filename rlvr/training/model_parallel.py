@@ -16,7 +16,7 @@ Tensor ranks each compute the same gradient for the rest. It is averaged too, so
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, ShardPlacementResult
+from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import DTensor, Shard
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
@@ -43,8 +43,8 @@ class ModelSplitter:
         self._model = model
         self._tensor_mesh = mesh.matrices["tensor"]
         self._expert_mesh = mesh.experts["expert"]
-        self._matrix_sharding = FSDPMeshInfo(mesh.matrices["fsdp"], shard_mesh_dim=0)
-        self._expert_sharding = FSDPMeshInfo(mesh.experts["fsdp"], shard_mesh_dim=0)
+        self._matrix_sharding = _fsdp_common.FSDPMeshInfo(mesh.matrices["fsdp"], shard_mesh_dim=0)
+        self._expert_sharding = _fsdp_common.FSDPMeshInfo(mesh.experts["fsdp"], shard_mesh_dim=0)
 
         self._tensor_plan: Plan = _tensor_plan(model) if parallel.tensor > 1 else {}
         self._expert_plan: Plan = model._expand_parallel_plan(model.ep_plan)  # A dense model's is empty.
@@ -72,11 +72,12 @@ class ModelSplitter:
         for name, first_name in tied_names.items():
             _set_weight(module, name, module.get_parameter(first_name))
 
-    def sharding_of(self, weight: nn.Parameter) -> ShardPlacementResult | None:
+    # The result's type is quoted so that an older torch, such as that of a ROCm image, can import this file.
+    def sharding_of(self, weight: nn.Parameter) -> "_fsdp_common.ShardPlacementResult | None":
         """Tell FSDP2 among which ranks to shard a weight. None stands for all of them."""
         if not isinstance(weight, DTensor):
             return None
-        return ShardPlacementResult(
+        return _fsdp_common.ShardPlacementResult(
             Shard(0), self._expert_sharding if is_experts(weight) else self._matrix_sharding
         )
 
