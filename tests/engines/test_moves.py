@@ -1,5 +1,8 @@
 """The planning of moves, on loads made by hand. test_router.py has what it gains."""
 
+import random
+import time
+
 from rlvr.engines.moves import Load, Mover, plan_moves
 
 
@@ -52,3 +55,17 @@ def test_a_small_straggler_does_not_displace_many_times_its_tokens():
 
     assert planned(slow(1000), full())[0] == ("early", 1)
     assert planned(slow(100), full()) == []
+
+
+def test_planning_for_8000_calls_on_64_servers_does_not_hold_the_driver_up():
+    rng = random.Random(0)
+
+    def groups():
+        contexts = [rng.randint(500, 4000) for _ in range(32)]
+        return [group("any", context, 16_384 - context, calls=8) for context in contexts]
+
+    busy = [server(3, *groups(), cache=450_000) for _ in range(32)]
+    idle = [server(1, cache=450_000) for _ in range(32)]
+    start = time.thread_time()
+    assert len(planned(*busy, *idle)) > 400
+    assert time.thread_time() - start < 0.5  # It takes a tenth of that.
