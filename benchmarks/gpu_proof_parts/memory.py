@@ -11,10 +11,14 @@ from benchmarks.gpu_proof_parts.trainers import (
     ALGORITHM,
     make_samples,
     make_updater,
-    release_memory,
     state_of,
 )
-from benchmarks.gpu_proof_parts.workload import bytes_outside_torch, needs_checkpointing
+from benchmarks.gpu_proof_parts.workload import (
+    bytes_outside_torch,
+    needs_checkpointing,
+    release_memory,
+    two_rows,
+)
 from rlvr.cluster.environment import prefer_expandable_segments
 from rlvr.launch.estimate import GPU_OVERHEAD, update_peak_bytes
 from rlvr.training.config import TrainConfig
@@ -51,7 +55,7 @@ def _peak_and_estimate(bench: Bench, train: TrainConfig) -> dict[str, float]:
     on_gpu = bench.size.device == "cuda"
     updater = make_updater(bench, train, None if on_gpu else "bf16")  # The CPU stands in for a GPU here.
     learner = updater.learner
-    samples = make_samples(bench, train.micro_batch_tokens)
+    samples = make_samples(two_rows(bench, train.micro_batch_tokens))
     shape = json.loads((learner.spec.model / "config.json").read_text())
     precision = "bf16" if learner.hardware.dtype == torch.bfloat16 else "fp32"
     estimate = update_peak_bytes(shape, train, ALGORITHM, precision=precision)

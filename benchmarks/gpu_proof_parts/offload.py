@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.gpu_proof_parts.bench import GIB, Bench, require
 from benchmarks.gpu_proof_parts.trainers import make_samples, make_updater, state_of
-from benchmarks.gpu_proof_parts.workload import LR, seconds_of
+from benchmarks.gpu_proof_parts.workload import LR, seconds_of, two_rows
 from rlvr.cluster.environment import prefer_expandable_segments
 from rlvr.training.config import TrainConfig
 from rlvr.training.fsdp import FsdpBackend
@@ -22,7 +22,7 @@ def time_offload(bench: Bench) -> None:
     learner = updater.learner
     assert isinstance(learner.backend, FsdpBackend)
     learner.backend.state_on_gpu = True  # The small form, too, goes through the host's buffers.
-    samples = make_samples(bench, 64)
+    samples = make_samples(two_rows(bench, 64))
     updater.update(samples, 1)  # Adam's moments are no longer zero.
     before = _checksums(learner)
     size = sum(tensor.nbytes for tensor in state_of(learner))

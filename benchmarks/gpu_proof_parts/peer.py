@@ -17,12 +17,12 @@ from transformers import TrainerCallback
 from benchmarks.gpu_proof_parts.bench import GIB, Bench, require
 from benchmarks.gpu_proof_parts.models import choose_hardware, random_model
 from benchmarks.gpu_proof_parts.workload import (
-    ADVANTAGES,
     LR,
     TIMED_STEPS,
+    Row,
     needs_checkpointing,
-    random_rows,
     synchronize,
+    two_rows,
 )
 
 GRAD_NORM_TOLERANCE = 0.05
@@ -48,13 +48,9 @@ class StepClock(TrainerCallback):
 
 def trl_speed(bench: Bench) -> None:
     """Time TRL, and compare it with what the `speed` part recorded."""
-    require(find_spec("trl"), "TRL is not installed. Run `uv sync`, or `pip install 'trl>=1.20,<1.21'`.")
-    clock = StepClock()
-    trainer = _make_trainer(bench, clock)
-    trainer.train()
-
-    rate = len(ADVANTAGES) * bench.size.length / median(clock.times[1:])
-    grad_norm = trainer.state.log_history[0]["grad_norm"]
+    rows = two_rows(bench, bench.size.length)
+    seconds, grad_norm = time_trl(bench, rows, rows_per_micro_batch=1)
+    rate = len(rows) * bench.size.length / seconds
     bench.record(
         tokens_per_second=round(rate),
         first_grad_norm=grad_norm,
@@ -73,7 +69,16 @@ def trl_speed(bench: Bench) -> None:
         )
 
 
-def _make_trainer(bench: Bench, clock: StepClock) -> Any:
+def time_trl(bench: Bench, rows: list[Row], rows_per_micro_batch: int) -> tuple[float, float]:
+    """Return the median seconds of TRL's update after the first, and the norm of the first one's gradient."""
+    require(find_spec("trl"), "TRL is not installed. Run `uv sync`, or `pip install 'trl>=1.20,<1.21'`.")
+    clock = StepClock()
+    trainer = _make_trainer(bench, rows, rows_per_micro_batch, clock)
+    trainer.train()
+    return median(clock.times[1:]), trainer.state.log_history[0]["grad_norm"]
+
+
+def _make_trainer(bench: Bench, rows: list[Row], rows_per_micro_batch: int, clock: StepClock) -> Any:
     """Set TRL up to train on the fixed rows at every step."""
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"  # about rollout_func
     from trl import GRPOConfig, GRPOTrainer  # pyright: ignore[reportPrivateImportUsage] - its imports are lazy
@@ -84,26 +89,26 @@ def _make_trainer(bench: Bench, clock: StepClock) -> Any:
             clock.restart()
             return batch
 
-    rows = random_rows(bench, bench.size.length)
+    groups = len({row.group for row in rows})
 
     def rollout(*_: Any) -> dict[str, Any]:
         return {
-            "prompt_ids": [row[:1] for row in rows],
-            "completion_ids": [row[1:] for row in rows],
+            "prompt_ids": [row.prompt for row in rows],
+            "completion_ids": [row.reply for row in rows],
             "logprobs": None,
         }
 
     def reward(*_: Any, **__: Any) -> Any:
-        return ADVANTAGES  # Their mean is 0, and they are not scaled.
+        return [row.advantage for row in rows]  # Each group's mean is 0, and they are not scaled.
 
     config = GRPOConfig(
         output_dir=str(bench.folder / bench.part),
         max_steps=1 + TIMED_STEPS,
         learning_rate=LR,
         lr_scheduler_type="constant",
-        num_generations=len(rows),
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=len(rows),
+        num_generations=len(rows) // groups,
+        per_device_train_batch_size=rows_per_micro_batch,
+        gradient_accumulation_steps=len(rows) // rows_per_micro_batch,
         max_completion_length=bench.size.length,
         scale_rewards="none",
         beta=0.0,
@@ -117,6 +122,6 @@ def _make_trainer(bench: Bench, clock: StepClock) -> Any:
         report_to="none",
         disable_tqdm=True,
     )
-    prompts = Dataset.from_list([{"prompt": "a"}] * config.max_steps)
+    prompts = Dataset.from_list([{"prompt": "a"}] * groups * config.max_steps)
     model = str(random_model(bench))
     return TimedTrainer(model, reward, config, prompts, callbacks=[clock], rollout_func=rollout)

@@ -8,8 +8,15 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.gpu_proof_parts.bench import GIB, Bench, require
-from benchmarks.gpu_proof_parts.trainers import make_samples, make_updater, release_memory
-from benchmarks.gpu_proof_parts.workload import LR, TIMED_STEPS, needs_checkpointing, seconds_of
+from benchmarks.gpu_proof_parts.trainers import make_samples, make_updater
+from benchmarks.gpu_proof_parts.workload import (
+    LR,
+    TIMED_STEPS,
+    needs_checkpointing,
+    release_memory,
+    seconds_of,
+    two_rows,
+)
 from rlvr.cluster.environment import prefer_expandable_segments
 from rlvr.training.config import TrainConfig
 
@@ -37,7 +44,7 @@ def _time_mode(bench: Bench, mode: str, *, last: bool) -> None:
         compile=mode == "compiled",
     )
     updater = make_updater(bench, train)
-    samples = make_samples(bench, bench.size.length)
+    samples = make_samples(two_rows(bench, bench.size.length))
     metrics = []
 
     def step() -> None:
