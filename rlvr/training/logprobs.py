@@ -1,14 +1,18 @@
 """From logits to the log-probabilities of the sampled tokens.
 
 Logits are [tokens, vocabulary], the largest tensors of an update. Plain autograd would save their log-softmax
-in fp32. This saves only the logits in their own type, and computes one softmax in each pass.
+in fp32. This saves only the logits in their own type, and computes one softmax in each pass. Fused by
+`torch.compile`, it makes no fp32 copy of them at all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from rlvr.models.hardware import compiled
 
 CACHED_LOGITS = 2**20
 """A CPU works through so many logits at a time, which then stay in its cache."""
@@ -22,6 +26,7 @@ def logprobs_from_logits(
     *,
     entropy: bool = False,
     others: Tensor | None = None,
+    fused: bool = False,
 ) -> Tensor:
     """Return the log-probabilities of the target tokens at a temperature, in fp32.
 
@@ -31,12 +36,18 @@ def logprobs_from_logits(
         temperature: What the logits are divided by, as they were in sampling.
         entropy: Whether to return the entropy of each token's whole distribution too.
         others: [tokens, k], the ids of more tokens whose log-probabilities to return.
+        fused: Whether to use compiled kernels.
 
     Returns:
         [tokens]. With `entropy` or `others`, that is the first of several rows: the entropies come next, and
-        then k rows for `others`. Those take plain autograd, and more memory.
+        then k rows for `others`. Unless they are fused, those take plain autograd, and more memory.
     """
     targets = targets[:, None]
+    if fused:
+        # As a tensor, the factor is an input of the kernel, which then serves any temperature.
+        factor = logits.new_full((), 1 / temperature, dtype=torch.float32)
+        return _fused_kernel()(logits, targets, factor, entropy, others)
+
     if entropy or others is not None:
         all_logprobs = _scaled(logits, temperature).log_softmax(-1)
         columns = [all_logprobs.gather(-1, targets)]
@@ -65,6 +76,31 @@ def top_k_from_logits(logits: Tensor, k: int, temperature: float) -> Tensor:
     """
     logprobs, ids = _scaled(logits, temperature).log_softmax(-1).topk(k)
     return torch.cat([ids.float(), logprobs], -1).T
+
+
+@cache
+def _fused_kernel() -> Callable[..., Tensor]:
+    """Return `_fusable_logprobs`, compiled."""
+    return compiled(_fusable_logprobs)
+
+
+def _fusable_logprobs(
+    logits: Tensor, targets: Tensor, factor: Tensor, entropy: bool, others: Tensor | None
+) -> Tensor:
+    """Compute `logprobs_from_logits` so that the compiler need store nothing but the logits' gradient."""
+    torch._dynamo.mark_static(logits, 1)  # Knowing the vocabulary, the kernel can read many logits at once.
+    scaled = logits.float() * factor
+    logsumexp = scaled.logsumexp(-1, keepdim=True)
+
+    # The gradient of a `gather` would be another tensor of the logits' size.
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+    columns = [scaled.where(is_target, 0).sum(-1, keepdim=True) - logsumexp]
+    if entropy:
+        all_logprobs = scaled - logsumexp
+        columns.append(-(all_logprobs.exp() * all_logprobs).sum(-1, keepdim=True))
+    if others is not None:
+        columns.append(logits.gather(-1, others).float() * factor - logsumexp)
+    return columns[0][:, 0] if len(columns) == 1 else torch.cat(columns, -1).T
 
 
 class _LogprobGradient(torch.autograd.Function):

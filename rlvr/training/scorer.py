@@ -86,6 +86,8 @@ class Scorer(nn.Module):
         """Whether the head runs in chunks. Otherwise the model makes the logits of all positions at once."""
         self.flex = False
         """Whether a tree's attention may use FlexAttention. The `Learner` checks that, and sets this."""
+        self.fused_head = False
+        """Whether compiled kernels turn logits into log-probabilities. The `Learner` sets this too."""
         self.attention_shapes: set[AttentionShape] = set()
         """The shapes of the model's attention layers, as the tree's probe saw them."""
         self._delta_layers: set[DeltaLayer] = set()
@@ -176,7 +178,12 @@ class Scorer(nn.Module):
                 return top_k_from_logits(logits, top_k, self.temperature)
             other_rows = None if others is None else others[rows]
             return logprobs_from_logits(
-                logits, targets[rows], self.temperature, entropy=entropy, others=other_rows
+                logits,
+                targets[rows],
+                self.temperature,
+                entropy=entropy,
+                others=other_rows,
+                fused=self.fused_head,
             )
 
         if self.chunked_head:

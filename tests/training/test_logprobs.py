@@ -40,3 +40,22 @@ def test_a_chunk_that_is_computed_again_has_torchs_gradient_for_one_softmax_each
     expected = ((hidden @ head).float() / 0.7).log_softmax(-1)[range(6), targets]
     assert torch.equal(picked, expected)
     assert_same(gradient, torch.autograd.grad(expected @ advantages, hidden)[0], tolerance)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("more_rows", [False, True])
+def test_fused_kernels_give_the_same_at_any_length_and_temperature(device, more_rows):
+    def both_passes(tokens, temperature, fused):
+        torch.manual_seed(0)
+        logits = (10 * torch.randn(tokens, 300, device=device, dtype=torch.bfloat16)).requires_grad_()
+        ids = torch.randint(300, [tokens, 4], device=device)
+        options = {"entropy": True, "others": ids[:, 1:].clone()} if more_rows else {}
+        rows = logprobs_from_logits(logits, ids[:, 0].clone(), temperature, fused=fused, **options)
+        return rows, torch.autograd.grad(rows, logits, torch.randn(rows.shape, device=device))[0]
+
+    for stance, tokens, temperature in [("default", 6, 1.0), ("fail_on_recompile", 41, 0.7)]:
+        with torch.compiler.set_stance(stance):
+            rows, gradient = both_passes(tokens, temperature, fused=True)
+        expected_rows, expected_gradient = both_passes(tokens, temperature, fused=False)
+        torch.testing.assert_close(rows, expected_rows, atol=1e-4, rtol=0)
+        assert_same(gradient, expected_gradient, 1e-2)
