@@ -66,7 +66,7 @@ class TrainConfig(Section):
     gradient_checkpointing: bool = False
     """Compute each layer's activations again in the backward pass, to save memory."""
     compile: bool = False
-    """Compile the layers with `torch.compile`. That takes a minute or so, and needs a C++ compiler."""
+    """Compile the layers and the head's softmax. That takes a minute or so, and needs a C++ compiler."""
     cpu_offload: bool = False
     """Keep weights, gradients and optimizer on the host. DeepSpeed leaves its bf16 weights on the GPUs."""
     backend: Literal["fsdp2", "deepspeed"] = "fsdp2"

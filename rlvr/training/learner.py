@@ -79,6 +79,7 @@ class Learner:
         if lora.rank:
             self.adapter = add_lora(scorer.model, lora, scalar=spec.scalar, images=bool(spec.vision)).eval()
         self._wrap_layers(scorer)
+        scorer.fused_head = spec.train.compile
         self.scorer = self._place(scorer)
         scorers = [self.scorer]
 
@@ -170,7 +171,6 @@ class Learner:
     def _wrap_layers(self, scorer: Scorer) -> None:
         """Apply `train.compile` and `train.gradient_checkpointing` to each decoder layer."""
         train = self.spec.train
-        scorer.fused_head = train.compile
         # A layer that is computed again must go through the same experts.
         options: dict[str, Any] = {"context_fn": scorer.routing.checkpoint_contexts} if scorer.routing else {}
         for layer in decoder_layers(scorer.model):

@@ -5,8 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from rlvr.training import scorer
 from rlvr.training.logprobs import logprobs_from_logits
-from tests.tiny import assert_same
+from rlvr.training.update import Updater
+from tests.tiny import VOCABULARY, assert_same, gradient_of, make_policy, sample
 
 
 class Softmaxes(TorchDispatchMode):
@@ -59,3 +61,29 @@ def test_fused_kernels_give_the_same_at_any_length_and_temperature(device, more_
         expected_rows, expected_gradient = both_passes(tokens, temperature, fused=False)
         torch.testing.assert_close(rows, expected_rows, atol=1e-4, rtol=0)
         assert_same(gradient, expected_gradient, 1e-2)
+
+
+def test_fused_kernels_keep_only_the_logits_even_for_the_entropy():
+    logits = torch.randn(6, 300, dtype=torch.bfloat16, requires_grad=True)
+    ids = torch.randint(300, [6, 4])
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        logprobs_from_logits(
+            logits, ids[:, 0].clone(), 0.7, entropy=True, others=ids[:, 1:].clone(), fused=True
+        )
+    assert logits.nbytes <= sum(tensor.nbytes for tensor in saved) < 1.2 * logits.nbytes
+
+
+def test_fused_kernels_serve_a_head_in_chunks_of_any_size(tiny, monkeypatch):
+    monkeypatch.setitem(scorer.LOGITS_PER_CHUNK, "cpu", 3 * VOCABULARY)
+    plain, fused = (Updater(make_policy(tiny(), {"mismatch": "none"}, 0.7, lr=0.0)) for _ in range(2))
+    fused.learner.scorer.fused_head = True
+
+    for tokens in (21, 22):  # Some chunks are computed again, and the last may have a single token.
+        samples = [sample([4, 5], list(range(6, 6 + tokens)))]
+        assert_same(gradient_of(fused, samples)[0], gradient_of(plain, samples)[0])
+
+    # A context rank's share of the sampled tokens can be empty.
+    logits = torch.zeros(0, VOCABULARY, requires_grad=True)
+    logprobs_from_logits(logits, torch.zeros(0, dtype=torch.int64), 1.0, fused=True).sum().backward()
+    assert logits.grad.shape == logits.shape
