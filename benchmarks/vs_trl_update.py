@@ -28,9 +28,9 @@ from rlvr.cluster.environment import prefer_expandable_segments, prepare_node
 
 PROMPT_TOKENS = {"short": 80, "long": LONG_PROMPT_TOKENS}
 TOKENS_PER_STRETCH = 2048
-"""Prompts and replies are as many times longer as a micro-batch has so many tokens: 8 times, on a GPU."""
+"""Prompts and replies are stretched by a micro-batch's tokens over this: 8 times, on a GPU."""
 TRL_ROWS = {"short": 8, "long": 2}
-"""In each of TRL's micro-batches: as many rows as come closest to our number of tokens."""
+"""The rows in each of TRL's micro-batches, which then have about as many tokens as ours."""
 LIMIT_SECONDS = 900
 
 
