@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -91,6 +92,63 @@ def test_blocking_past_the_time_limit_ends_that_episode_alone(tiny, work):
     start = time.monotonic()
     assert outcomes(tiny(), agent, ["hangs", "fine"], max_episode_seconds=2) == ["time_limit", "finished"]
     assert time.monotonic() - start < 20
+
+
+def test_an_interrupted_agent_finishes_its_clean_up(tiny, monkeypatch):
+    monkeypatch.setattr(stalls, "CLEANUP_SECONDS", 30)
+    cleaned = []
+
+    async def agent(client, task):
+        try:
+            spin(60)
+        finally:
+            spin(0.3)
+            cleaned.append(task.prompt)
+
+    assert outcomes(tiny(), agent, ["hangs"], max_episode_seconds=1) == ["time_limit"]
+    assert cleaned == ["hangs"]
+
+
+class SlowToDelete:
+    def __del__(self):
+        time.sleep(2)
+
+
+def drop_with_del():
+    SlowToDelete()
+
+
+def drop_with_weakref():
+    weakref.finalize(set(), time.sleep, 2)
+
+
+@pytest.mark.parametrize("drop", [drop_with_del, drop_with_weakref])
+def test_a_finalizer_is_not_interrupted_since_the_exception_would_be_lost(tiny, monkeypatch, drop):
+    lost = []
+    monkeypatch.setattr(sys, "unraisablehook", lost.append)
+    monkeypatch.setattr(stalls, "CLEANUP_SECONDS", 30)
+
+    async def agent(client, task):
+        drop()
+        spin(60)
+
+    assert outcomes(tiny(), agent, ["hangs"], max_episode_seconds=1) == ["time_limit"]
+    assert not lost
+
+
+def test_clean_ups_that_block_too_share_one_grace_period(tiny, monkeypatch):
+    monkeypatch.setattr(stalls, "CLEANUP_SECONDS", 1)
+
+    async def agent(client, task):
+        try:
+            ask_in_a_process(client, task)
+        finally:
+            spin(60)
+
+    start = time.monotonic()
+    with pytest.raises(RunError, match="waits for the policy"):
+        outcomes(tiny(), agent, map(str, range(40)))
+    assert time.monotonic() - start < 30
 
 
 def test_the_gateways_own_work_is_not_blamed_on_the_agent_that_called_it(tiny, monkeypatch, warnings_log):
