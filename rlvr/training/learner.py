@@ -78,8 +78,8 @@ class Learner:
         """With LoRA, peft's wrapper around `scorer.model`."""
         if lora.rank:
             self.adapter = add_lora(scorer.model, lora, scalar=spec.scalar, images=bool(spec.vision)).eval()
-        self._wrap_layers(scorer)
-        scorer.fused_head = spec.train.compile
+        self._compile(scorer)
+        self._checkpoint_layers(scorer)
         self.scorer = self._place(scorer)
         scorers = [self.scorer]
 
@@ -152,6 +152,7 @@ class Learner:
 
         reference = self._load(dtype)
         reference.requires_grad_(False)
+        self._compile(reference)  # Fused kernels round otherwise than torch's own.
         return self._place(reference)
 
     def _load_teacher(self, folder: Path) -> Scorer:
@@ -168,19 +169,25 @@ class Learner:
         teacher.flex = on_gpu and teacher.tree and flex_works(teacher.attention_shapes, self.hardware)
         return teacher
 
-    def _wrap_layers(self, scorer: Scorer) -> None:
-        """Apply `train.compile` and `train.gradient_checkpointing` to each decoder layer."""
-        train = self.spec.train
+    def _compile(self, scorer: Scorer) -> None:
+        """Apply `train.compile` to each decoder layer and to the head's softmax."""
+        if not self.spec.train.compile:
+            return
+        for layer in decoder_layers(scorer.model):
+            layer.forward = compiled(layer.forward)
+        scorer.fused_head = True
+
+    def _checkpoint_layers(self, scorer: Scorer) -> None:
+        """Apply `train.gradient_checkpointing` to each decoder layer, and to a vision tower that trains."""
+        if not self.spec.train.gradient_checkpointing:
+            return
         # A layer that is computed again must go through the same experts.
         options: dict[str, Any] = {"context_fn": scorer.routing.checkpoint_contexts} if scorer.routing else {}
         for layer in decoder_layers(scorer.model):
-            if train.compile:
-                layer.forward = compiled(layer.forward)
-            if train.gradient_checkpointing:
-                # transformers' own switch acts only in training mode, which would turn dropout on.
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, **options)
+            # transformers' own switch acts only in training mode, which would turn dropout on.
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, **options)
 
-        if train.gradient_checkpointing and scorer.tower and not scorer.tower.frozen:
+        if scorer.tower and not scorer.tower.frozen:
             for module in tower_modules(scorer.model).values():
                 for block in module.modules():
                     if isinstance(block, GradientCheckpointingLayer):

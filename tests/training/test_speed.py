@@ -1,6 +1,7 @@
 """The fast paths give the results of the plain ones, and never wait for the device in a micro-batch."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from rlvr.training.attention.segments import SegmentAttention
 from rlvr.training.micro_batches import split_into_rounds
 from rlvr.training.packing import Tree
 from rlvr.training.update import Updater
-from tests.tiny import CPU, assert_same, gradient_of, make_policy, random_samples, sample
+from tests.tiny import CPU, PREFERENCES, assert_same, gradient_of, make_policy, random_pairs, random_samples, sample
 
 SHAPE = ((4, 16), (2, 16), (2, 16))
 
@@ -86,6 +87,12 @@ def test_compiled_layers_give_the_same_gradient(tiny):
     assert_same(*(gradient_of(updater, random_samples())[0] for updater in (compiled, plain)))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same(*(gradient_of(updater, random_samples(6))[0] for updater in (compiled, plain)))
+
+
+def test_a_compiled_policy_and_its_reference_round_alike(tiny):
+    bf16 = replace(CPU, dtype=torch.bfloat16)
+    policy = make_policy(tiny(), PREFERENCES["dpo"], hardware=bf16, compile=True)
+    assert Updater(policy).update(random_pairs(), 1)["margin"] == 0
 
 
 def test_micro_batches_are_evened_out_unless_that_repeats_a_long_prompt():
