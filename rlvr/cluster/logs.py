@@ -10,14 +10,22 @@ MAX_BYTES = 2**18
 MAX_LINE_LENGTH = 400
 
 
-def log_tail(path: Path, lines: int = 12) -> str:
-    """Return the last `lines` of a log, after the first exception above them, which is often the cause."""
+def log_tail(path: Path, lines: int = 12, *, until: str = "") -> str:
+    """Return the last `lines` of a log, after the first exception above them, which is often the cause.
+
+    Args:
+        path: The log.
+        lines: How many lines to quote.
+        until: The log is taken to end with the first line that has this text.
+    """
     if not path.is_file():
         return f"It left no log at {path}."
 
+    end = _end_of_first_line_with(until, path) if until else path.stat().st_size
+    start = max(0, end - MAX_BYTES)
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - MAX_BYTES))
-        text = file.read().decode(errors="replace")
+        file.seek(start)
+        text = file.read(end - start).decode(errors="replace")
 
     job_lines = []
     for line in text.splitlines():
@@ -31,3 +39,13 @@ def log_tail(path: Path, lines: int = 12) -> str:
             break
     quoted += job_lines[-lines:]
     return "\n".join(quoted)
+
+
+def _end_of_first_line_with(text: str, path: Path) -> int:
+    """Return the offset after the first line that has a text, or the file's size if none has."""
+    wanted = text.encode()
+    with path.open("rb") as file:
+        for line in file:
+            if wanted in line:
+                break
+        return file.tell()

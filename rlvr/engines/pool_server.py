@@ -38,6 +38,8 @@ DELAY_FACTOR = 3
 LONGEST_DELAY = 300.0
 HEALTHY_SECONDS = 300.0
 """A process that was up for so long clears the count of losses, so that rare ones never add up."""
+ENGINE_DEAD = "EngineDeadError"
+"""Once its engine has died, vLLM logs this with a traceback for each call, which would bury the cause."""
 
 StartProcess = Callable[[Weights], Awaitable[Server]]
 
@@ -201,7 +203,7 @@ class PoolServer:
         else:
             what = f"{self.name} {error}."
         advice = f"Mend what its log shows, or set {self._config.without_servers}."
-        tail = f"\n{log_tail(self._log_file)}" if self._log_file else ""
+        tail = f"\n{log_tail(self._log_file, until=ENGINE_DEAD)}" if self._log_file else ""
 
         if not self._replaceable:
             raise TransientError(f"{what} {advice}{tail}") from error
