@@ -49,15 +49,15 @@ REQUEST = Request(PROMPT, 6, 0.7, 2**59, frozenset())
 
 
 @asynccontextmanager
-async def serving(name, model, folder):
-    hardware = Hardware.choose(precision="fp32")
+async def serving(name, model, folder, config=None, precision="fp32"):
+    hardware = Hardware.choose(precision=precision)
     if name == "embedded":
         engine = EmbeddedEngine(model, hardware, EmbeddedConfig())
     else:
         (folder / "live").mkdir()
         python = wrapped_python(name, ComputeConfig(), shipped("run_in_venv.sh").parent, [])
         nodes = Nodes(ComputeConfig(), folder / "live", folder / "logs", {name: python})
-        engine = Pool(SERVERS[name](model, hardware, nodes, MAX_LENGTH).colocated(CONFIGS[name]))
+        engine = Pool(SERVERS[name](model, hardware, nodes, MAX_LENGTH).colocated(config or CONFIGS[name]))
     try:
         await engine.load(model, 0)
         yield engine

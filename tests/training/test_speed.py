@@ -15,7 +15,16 @@ from rlvr.training.attention.segments import SegmentAttention
 from rlvr.training.micro_batches import split_into_rounds
 from rlvr.training.packing import Tree
 from rlvr.training.update import Updater
-from tests.tiny import CPU, PREFERENCES, assert_same, gradient_of, make_policy, random_pairs, random_samples, sample
+from tests.tiny import (
+    CPU,
+    PREFERENCES,
+    assert_same,
+    gradient_of,
+    make_policy,
+    random_pairs,
+    random_samples,
+    sample,
+)
 
 SHAPE = ((4, 16), (2, 16), (2, 16))
 
