@@ -7,7 +7,6 @@ import argparse
 import json
 import tempfile
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -15,13 +14,9 @@ import torch
 from benchmarks.gpu_proof_parts.bench import GIB, Bench
 from benchmarks.gpu_proof_parts.process import run_part
 from benchmarks.gpu_proof_parts.workload import (
-    LR,
-    TIMED_STEPS,
     Row,
-    needs_checkpointing,
     random_rows,
     release_memory,
-    seconds_of,
 )
 from benchmarks.workloads import GROUP_SIZE, LONG_PROMPT_TOKENS, WORKLOADS
 from rlvr.cluster.environment import prefer_expandable_segments, prepare_node
@@ -70,24 +65,10 @@ def _ours(bench: Bench, *, compile: bool) -> None:
 def _time_ours(bench: Bench, rows: list[Row], *, compile: bool) -> tuple[float, float]:
     """Return the median seconds of our update after the first, and the norm of the first one's gradient."""
     # Importing our trainer turns cuDNN's attention off, which must not happen in TRL's process.
-    from benchmarks.gpu_proof_parts.trainers import make_samples, make_updater
-    from rlvr.training.config import TrainConfig
+    from benchmarks.gpu_proof_parts.trainers import time_updates
 
-    train = TrainConfig(
-        lr=LR,
-        micro_batch_tokens=bench.size.length,
-        gradient_checkpointing=needs_checkpointing(bench),
-        compile=compile,
-    )
-    updater = make_updater(bench, train)
-    samples = make_samples(rows)
-    metrics = []
-
-    def step() -> None:
-        metrics.append(updater.update(samples, len(metrics) + 1))
-
-    times = [seconds_of(step) for _ in range(1 + TIMED_STEPS)]
-    return median(times[1:]), metrics[0]["grad_norm"]
+    updates = time_updates(bench, rows, compile=compile)
+    return updates.median_seconds, updates.metrics[0]["grad_norm"]
 
 
 def _record(bench: Bench, name: str, seconds: float, grad_norm: float) -> None:

@@ -1,24 +1,20 @@
 """The part that times our trainer on long rows that share nothing, and says where the time goes."""
 
 from collections.abc import Callable
-from statistics import median
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.gpu_proof_parts.bench import GIB, Bench, require
-from benchmarks.gpu_proof_parts.trainers import make_samples, make_updater
+from benchmarks.gpu_proof_parts.trainers import time_updates
 from benchmarks.gpu_proof_parts.workload import (
-    LR,
-    TIMED_STEPS,
     needs_checkpointing,
     release_memory,
     seconds_of,
     two_rows,
 )
 from rlvr.cluster.environment import prefer_expandable_segments
-from rlvr.training.config import TrainConfig
 
 H100_GOAL = 24_000
 """Tokens a second. For this shape and length on one H100, prime-rl publishes 11,900."""
@@ -36,29 +32,18 @@ def time_trainer(bench: Bench) -> None:
 
 
 def _time_mode(bench: Bench, mode: str, *, last: bool) -> None:
-    """Take one step that compiles the kernels, and then time some."""
-    train = TrainConfig(
-        lr=LR,
-        micro_batch_tokens=bench.size.length,
-        gradient_checkpointing=needs_checkpointing(bench),
-        compile=mode == "compiled",
-    )
-    updater = make_updater(bench, train)
-    samples = make_samples(two_rows(bench, bench.size.length))
-    metrics = []
+    """Record the speed and the memory of the update in one mode."""
+    updates = time_updates(bench, two_rows(bench, bench.size.length), compile=mode == "compiled")
+    skipped = any(each["skipped_updates"] for each in updates.metrics)
+    require(not skipped, "The loss or the gradient was not finite.")
 
-    def step() -> None:
-        metrics.append(updater.update(samples, len(metrics) + 1))
-
-    times = [seconds_of(step) for _ in range(1 + TIMED_STEPS)]
-    require(not any(each["skipped_updates"] for each in metrics), "The loss or the gradient was not finite.")
-    rate = round(len(samples) * bench.size.length / median(times[1:]))
+    rate = round(len(updates.samples) * bench.size.length / updates.median_seconds)
     figures = {
         "tokens_per_second": rate,
-        "first_step_seconds": round(times[0], 2),
-        "first_grad_norm": metrics[0]["grad_norm"],
+        "first_step_seconds": round(updates.seconds[0], 2),
+        "first_grad_norm": updates.metrics[0]["grad_norm"],
         "peak_gib": round(torch.cuda.max_memory_allocated() / GIB, 2),
-        "flex_attention": updater.learner.scorer.flex,
+        "flex_attention": updates.updater.learner.scorer.flex,
     }
     best = max(rate, bench.figures_of(bench.part).get("tokens_per_second", 0))
     bench.record(**{mode: figures}, tokens_per_second=best)
@@ -68,7 +53,7 @@ def _time_mode(bench: Bench, mode: str, *, last: bool) -> None:
             bench.record(goal=H100_GOAL, goal_met=best >= H100_GOAL)
         require(figures["flex_attention"], "FlexAttention was dropped at the start; the warnings say why.")
     if last:  # The profiler can slow down whatever runs after it.
-        bench.record(profile=_profile(bench, step))
+        bench.record(profile=_profile(bench, updates.step))
 
 
 def _profile(bench: Bench, step: Callable[[], None]) -> list[str]:

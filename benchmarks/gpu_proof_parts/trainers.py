@@ -1,10 +1,13 @@
 """Our trainer on the proof's model, for the parts that need no engine."""
 
+from dataclasses import dataclass, field
+from statistics import median
+
 import torch
 
 from benchmarks.gpu_proof_parts.bench import Bench
 from benchmarks.gpu_proof_parts.models import choose_hardware, random_model
-from benchmarks.gpu_proof_parts.workload import Row
+from benchmarks.gpu_proof_parts.workload import LR, TIMED_STEPS, Row, needs_checkpointing, seconds_of
 from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.training.config import TrainConfig
 from rlvr.training.learner import Learner
@@ -29,6 +32,38 @@ def make_samples(rows: list[Row]) -> list[Sample]:
         advantages = [row.advantage] * len(row.reply)
         samples.append(Sample(row.prompt, row.reply, logprobs, advantages, row.group, episode))
     return samples
+
+
+@dataclass
+class TimedUpdates:
+    """Updates on the same samples, with the seconds and the metrics of each."""
+
+    updater: Updater
+    samples: list[Sample]
+    seconds: list[float] = field(default_factory=list)
+    metrics: list[dict[str, float]] = field(default_factory=list)
+
+    def step(self) -> None:
+        """Take one more update."""
+        self.metrics.append(self.updater.update(self.samples, len(self.metrics) + 1))
+
+    @property
+    def median_seconds(self) -> float:
+        """The time of an update after the first, which compiles the kernels."""
+        return median(self.seconds[1:])
+
+
+def time_updates(bench: Bench, rows: list[Row], *, compile: bool) -> TimedUpdates:
+    """Load the model, take one update that compiles the kernels, and then time some."""
+    train = TrainConfig(
+        lr=LR,
+        micro_batch_tokens=bench.size.length,
+        gradient_checkpointing=needs_checkpointing(bench),
+        compile=compile,
+    )
+    updates = TimedUpdates(make_updater(bench, train), make_samples(rows))
+    updates.seconds = [seconds_of(updates.step) for _ in range(1 + TIMED_STEPS)]
+    return updates
 
 
 def state_of(learner: Learner) -> list[torch.Tensor]:

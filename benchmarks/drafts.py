@@ -1,7 +1,7 @@
-"""Estimate, without a GPU, how many drafted tokens are accepted and how far FP8 moves the probabilities.
+"""Estimate, without a GPU, how many tokens a decoding step yields with drafts.
 
-vLLM's kernels for both need a GPU, so this imitates them in plain torch, and says nothing of their speed.
-Replies are sampled at a temperature of 1, from a model whose linear layers round weights and inputs to FP8.
+vLLM's kernels are too slow on a CPU for a real model. So this samples replies without drafts, at a
+temperature of 1, and replays them with each method's search. It says nothing of the time that a step takes.
 """
 
 import argparse
@@ -12,30 +12,13 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.workloads import GROUP_SIZE, MODEL, questions
-from rlvr.algorithms.config import AlgorithmConfig
 from rlvr.engines.config import SPECULATION
 
-FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 LONGEST_SUFFIX = 24
 """The most tokens that vLLM's suffix decoding matches."""
-
-
-def in_fp8(values: Tensor) -> Tensor:
-    """Round to FP8 with a scale for each row: an output channel of a weight, or a token of an input."""
-    scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-12) / FP8_MAX
-    return (values / scale).to(torch.float8_e4m3fn).to(values.dtype) * scale
-
-
-def quantize(model: Any) -> None:
-    """Have a model's layers compute as vLLM's `fp8_per_channel` does. The output head stays as it is."""
-    for module in model.model.layers.modules():
-        if isinstance(module, nn.Linear):
-            module.weight.copy_(in_fp8(module.weight))
-            module.register_forward_pre_hook(lambda _, inputs: in_fp8(inputs[0]))
 
 
 def draft(context: str, corpus: str, matches: range, tokens: int) -> str:
@@ -79,52 +62,35 @@ def tokens_per_step(groups: Sequence[tuple[list[int], list[list[int]]]]) -> dict
     return {method: round(tokens / count, 2) for method, count in steps.items()}
 
 
-@torch.no_grad()
 def measure(name: str, prompts: int, new_tokens: int) -> dict[str, Any]:
-    """Sample groups in FP8, and score them in fp32."""
+    """Sample a group for each of some questions, and replay them."""
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    trainer: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    sampler: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    quantize(sampler)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "max_new_tokens": new_tokens}
     torch.manual_seed(0)
 
     groups = []
-    log_ratios = []
     for question in islice(questions(), prompts):
         chat = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        inputs = torch.tensor([prompt] * GROUP_SIZE)
-        output = sampler.generate(inputs, **sampling, output_logits=True, return_dict_in_generate=True)
-        sampled_logits = torch.stack(output.logits, 1)
-
         replies = []
-        for row, logits in zip(output.sequences.tolist(), sampled_logits, strict=True):
+        for row in model.generate(torch.tensor([prompt] * GROUP_SIZE), **sampling).tolist():
             reply = row[len(prompt) :]
             if tokenizer.eos_token_id in reply:
                 reply = reply[: reply.index(tokenizer.eos_token_id) + 1]
             replies.append(reply)
-            exact = trainer(torch.tensor([prompt + reply[:-1]]), logits_to_keep=len(reply)).logits[0]
-            difference = exact.log_softmax(-1) - logits[: len(reply)].log_softmax(-1)
-            log_ratios.append(difference[range(len(reply)), reply])
         groups.append((prompt, replies))
 
-    log_ratio = torch.cat(log_ratios)
-    truncated = log_ratio.exp() > AlgorithmConfig.model_fields["mismatch_max"].default
-    return {
-        "tokens": len(log_ratio),
-        "tokens_per_step": tokens_per_step(groups),
-        "logprob_gap": round(log_ratio.abs().mean().item(), 3),
-        "truncated_weights": round(truncated.float().mean().item(), 4),
-    }
+    tokens = sum(len(reply) for _, replies in groups for reply in replies)
+    return {"tokens": tokens, "tokens_per_step": tokens_per_step(groups)}
 
 
 def main() -> None:
     """Print a line of JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--prompts", type=int, default=2)
-    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--prompts", type=int, default=8)
+    parser.add_argument("--new-tokens", type=int, default=256)
     options = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     print(json.dumps(measure(options.model, options.prompts, options.new_tokens)), flush=True)
