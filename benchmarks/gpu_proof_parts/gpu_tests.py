@@ -8,7 +8,8 @@ from typing import Any
 from benchmarks.gpu_proof_parts.bench import Bench, require
 from benchmarks.gpu_proof_parts.privacy import ROOT
 
-WORKERS = 4
+WORKERS = 8
+"""On an H100 the tests take about 10 minutes in all, and most of that is one core compiling."""
 TRACEBACK_LINES = 12
 
 

@@ -112,7 +112,8 @@ def _make_trainer(bench: Bench, rows: list[Row], rows_per_micro_batch: int, cloc
         max_completion_length=bench.size.length,
         scale_rewards="none",
         beta=0.0,
-        model_init_kwargs={"dtype": torch.float32},
+        # On a GPU, transformers would fetch kernels from the hub, and fail without a network.
+        model_init_kwargs={"dtype": torch.float32, "use_kernels": False},
         bf16=choose_hardware(bench).dtype == torch.bfloat16,
         use_cpu=bench.size.device == "cpu",
         activation_checkpointing=needs_checkpointing(bench),

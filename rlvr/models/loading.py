@@ -124,7 +124,13 @@ def _load(
     try:
         with _LOADING, _quiet_transformers(), deferring:
             model, report = auto_class.from_pretrained(
-                folder, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
+                folder,
+                dtype=dtype,
+                output_loading_info=True,
+                trust_remote_code=False,
+                # Or, once the model is on a GPU, `train()` would fetch kernels from the hub and swap them in.
+                use_kernels=False,
+                **options,
             )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         if is_out_of_memory(error):

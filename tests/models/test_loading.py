@@ -116,6 +116,16 @@ def check_every_role(models, hardware=BF16):
     assert_identical(tensors_of(ranker.scorer.model), expected)
 
 
+@pytest.mark.parametrize("deferred", [False, True])
+def test_a_model_never_asks_for_the_hubs_kernels(tiny, deferred):
+    folder = tiny()
+    with mock.patch("transformers.modeling_utils.kernelize") as kernelize:
+        model = load_model(folder, torch.float32, DeferredWeights() if deferred else None)
+        model.train()
+        model.eval()
+    assert not kernelize.called and not model.use_kernels
+
+
 def test_every_role_in_one_process(models):
     check_every_role(models)
 
