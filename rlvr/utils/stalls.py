@@ -26,8 +26,6 @@ PATIENCE_SECONDS = 3.0
 """A shorter stall is let pass."""
 SIGNAL_SECONDS = 0.005
 """The time between the signals that interrupt. It is short, since thousands of tasks may block in turn."""
-CLEANUP_SECONDS = 3.0
-"""For how long code that is cleaning up is not interrupted. The tasks of one stall share this time."""
 
 AnyTask = asyncio.Task[Any]
 
@@ -61,9 +59,6 @@ class LoopWatch:
         self._answered = threading.Event()
         self._interruption: Callable[[AnyTask], None] | None = None
         self._last_signalled: AnyTask | None = None
-        self._last_signal_time = 0.0
-        self._last_interrupted: AnyTask | None = None
-        self._cleanup_seconds = 0.0
 
     def start(self) -> None:
         """Start the thread. Only the main thread gets signals, so a loop in any other is not watched."""
@@ -124,8 +119,6 @@ class LoopWatch:
         """Note, on the loop, that it has moved."""
         self._interruption = None
         self._last_signalled = None
-        self._last_interrupted = None
-        self._cleanup_seconds = 0.0
         self._answered.set()
 
     def _on_signal(self, frame: FrameType | None) -> None:
@@ -135,31 +128,8 @@ class LoopWatch:
         task = asyncio.current_task(self.loop)
         seen_before = task is self._last_signalled
         self._last_signalled = task
-        now = time.monotonic()
-        since_last_signal = now - self._last_signal_time
-        self._last_signal_time = now
-        if not (task and seen_before and users_place(frame)):
-            return
-
-        # After an interruption, a task runs its `finally` blocks. A second one would cut them short.
-        is_cleaning_up = task is self._last_interrupted or _in_finalizer(frame)
-        if is_cleaning_up and self._cleanup_seconds < CLEANUP_SECONDS:
-            self._cleanup_seconds += since_last_signal
-            return
-
-        try:
+        if task and seen_before and users_place(frame):
             self._interruption(task)
-        except BaseException:
-            self._last_interrupted = task
-            raise
-
-
-def _in_finalizer(innermost: FrameType | None) -> bool:
-    """Tell whether a stack is disposing of an object. Python prints an exception from there, and drops it."""
-    return any(
-        frame.f_code.co_name == "__del__" or frame.f_globals.get("__name__") in ("weakref", "_weakrefset")
-        for frame, _ in traceback.walk_stack(innermost)
-    )
 
 
 def users_place(innermost: FrameType | None) -> str:

@@ -15,8 +15,9 @@ DRIVER = """
 import asyncio, ctypes, re, sys, time
 from pathlib import Path
 from rlvr.runtime import interrupts
-from rlvr.utils import stalls
+from rlvr.utils import blocking, stalls
 
+blocking.CLEANUP_SECONDS = 0.5
 stalls.PATIENCE_SECONDS = 0.4
 interrupts.STUCK_SECONDS = 2
 
