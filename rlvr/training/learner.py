@@ -152,7 +152,7 @@ class Learner:
 
         reference = self._load(dtype)
         reference.requires_grad_(False)
-        self._compile(reference)  # Fused kernels round otherwise than torch's own.
+        self._compile(reference)  # Fused kernels round differently from torch's own.
         return self._place(reference)
 
     def _load_teacher(self, folder: Path) -> Scorer:

@@ -98,6 +98,7 @@ def test_compiled_layers_give_the_same_gradient(tiny):
         assert_same(*(gradient_of(updater, random_samples(6))[0] for updater in (compiled, plain)))
 
 
+@pytest.mark.long
 def test_a_compiled_policy_and_its_reference_round_alike(tiny):
     bf16 = replace(CPU, dtype=torch.bfloat16)
     policy = make_policy(tiny(), PREFERENCES["dpo"], hardware=bf16, compile=True)
