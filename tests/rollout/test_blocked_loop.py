@@ -56,7 +56,7 @@ def test_a_deadlock_stops_the_run_with_its_line(tiny, blocker):
         RunError, match=rf"\.{blocker.__name__} \({__file__}, line \d+\) waits for the policy"
     ):
         outcomes(tiny(), agent, map(str, range(40)))
-    assert time.monotonic() - start < 28  # One client's timeout is 30.
+    assert time.monotonic() - start < 20
 
 
 def test_a_line_that_blocks_is_named_once_and_others_requests_are_still_answered(tiny, warnings_log):
