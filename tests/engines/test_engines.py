@@ -136,20 +136,28 @@ async def check_new_weights(engine, folder):
 async def check_an_interruption_in_the_middle_of_calls(engine, folder, *, sleeps):
     """Each token has the log-probability of the version that it carries."""
     await engine.load(folder / "v1", 1)
-    calls = asyncio.gather(
-        *(engine.generate(Request([5, 6], 400, 1, seed, frozenset())) for seed in range(4))
-    )
+    request = Request([5, 6], 400, 1, 0, frozenset())
+    calls = asyncio.gather(*(engine.generate(replace(request, seed=seed)) for seed in range(4)))
     await until_decoding(engine)
     if sleeps:
         await engine.sleep()
     await engine.load(folder / "v2", 2)
 
     done = await calls
-    assert any(set(completion.versions) == {1, 2} for completion in done)
-    for completion in done:
-        own = {v: own_logprobs(make_model(seed=v, **SERVABLE), [5, 6], completion.ids, 1) for v in (1, 2)}
+    assert_sampled_across_an_update(request, done, versions={1, 2})
+
+
+def assert_sampled_across_an_update(request, completions, versions):
+    """Each token has the log-probability of its version, which is the seed of that version's weights."""
+    models = {version: make_model(seed=version, **SERVABLE) for version in versions}
+    assert any(set(completion.versions) == versions for completion in completions)
+    for completion in completions:
+        own = {
+            version: own_logprobs(model, request.prompt_ids, completion.ids, request.temperature)
+            for version, model in models.items()
+        }
         expected = [own[version][i].item() for i, version in enumerate(completion.versions)]
-        assert len(completion.ids) == 400
+        assert len(completion.ids) == request.max_tokens
         assert completion.versions == sorted(completion.versions)
         assert completion.logprobs == pytest.approx(expected, abs=1e-3)
 
@@ -193,12 +201,15 @@ async def until_decoding(engine):
         await asyncio.sleep(0.01)
 
 
+async def vllm_counter(engine, name):
+    lines = (await engine.servers[0].client._control("/metrics", method="GET")).splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}_total"))
+
+
 async def check_the_prompt_is_shared(name, engine):
     client = engine.servers[0].client
     if name == "vllm":
-        lines = (await client._control("/metrics", method="GET")).splitlines()
-        hits = [line for line in lines if line.startswith("vllm:prefix_cache_hits_total")]
-        assert sum(float(line.split()[-1]) for line in hits) >= 7 * 256
+        assert await vllm_counter(engine, "prefix_cache_hits") >= 7 * 256
         return
 
     # SGLang shares nothing within one prefill batch, so only later requests gain.

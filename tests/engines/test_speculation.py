@@ -14,14 +14,16 @@ from rlvr.engines.base import Request
 from rlvr.engines.config import PolicyVllmConfig
 from tests import mixtures
 from tests.engines.test_engines import (
+    assert_sampled_across_an_update,
     check_greedy_decoding_and_stop_tokens,
     check_the_whole_context_can_be_used,
     serving,
     until_decoding,
+    vllm_counter,
 )
 from tests.engines.test_routed_experts import CONTRARY, THREE_TURNS
 from tests.launching import metrics, train
-from tests.tiny import SERVABLE, make_model, own_logprobs, save_model
+from tests.tiny import SERVABLE, make_model, save_model
 
 pytestmark = pytest.mark.vllm
 
@@ -51,39 +53,30 @@ def generate(engine, request, replies):
 
 
 async def drafted_and_accepted(engine):
-    lines = (await engine.servers[0].client._control("/metrics", method="GET")).splitlines()
-
-    def total(name):
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}_total"))
-
-    return total("spec_decode_num_draft_tokens"), total("spec_decode_num_accepted_tokens")
+    drafted = await vllm_counter(engine, "spec_decode_num_draft_tokens")
+    accepted = await vllm_counter(engine, "spec_decode_num_accepted_tokens")
+    return drafted, accepted
 
 
 @pytest.mark.parametrize("method", [pytest.param("ngram", marks=pytest.mark.long), "suffix"])
 def test_each_token_has_the_logprob_of_its_version_across_an_update(method, model, tmp_path):
-    versions = [make_model(seed=version, **SERVABLE) for version in (0, 1)]
-    versions[1].save_pretrained(tmp_path / "v1")
+    reference = make_model(**SERVABLE)
+    make_model(seed=1, **SERVABLE).save_pretrained(tmp_path / "v1")
+    request = replace(REQUEST, max_tokens=96)
 
     async def main():
         async with drafting(method, model, tmp_path) as engine:
-            await check_greedy_decoding_and_stop_tokens(engine, versions[0])
-            await check_the_whole_context_can_be_used(engine, versions[0])
+            await check_greedy_decoding_and_stop_tokens(engine, reference)
+            await check_the_whole_context_can_be_used(engine, reference)
 
-            calls = generate(engine, replace(REQUEST, max_tokens=96), 3)
+            calls = generate(engine, request, 3)
             await until_decoding(engine)
             await engine.load(tmp_path / "v1", 1)
             return await calls, await drafted_and_accepted(engine)
 
     completions, (drafted, accepted) = asyncio.run(main())
     assert 20 < accepted < drafted
-    assert any(set(completion.versions) == {0, 1} for completion in completions)
-    for completion in completions:
-        own = [
-            own_logprobs(each, REQUEST.prompt_ids, completion.ids, REQUEST.temperature) for each in versions
-        ]
-        expected = [own[version][i].item() for i, version in enumerate(completion.versions)]
-        assert len(completion.ids) == 96
-        assert completion.logprobs == pytest.approx(expected, abs=1e-3)
+    assert_sampled_across_an_update(request, completions, versions={0, 1})
 
 
 def repeats(reference, request, replies):
