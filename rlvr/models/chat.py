@@ -11,12 +11,10 @@ import secrets
 import threading
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from tokenizers.decoders import DecodeStream
-from transformers import AutoTokenizer
 
 from rlvr.content import Content, images_in, pieces_of, text_of
 from rlvr.errors import RunError, first_line
@@ -28,6 +26,7 @@ from rlvr.models.image_processor import load_image_processor
 from rlvr.models.image_template import ImageTemplate
 from rlvr.models.image_tokens import ImageTokens
 from rlvr.models.markup import NEVER, TAGS, response_template
+from rlvr.models.tokenizer import eos_ids, load_chat_tokenizer, role_tokens
 from rlvr.models.vision_families import why_no_images
 from rlvr.types import Call, Message, Task, Tool, arrays_of
 
@@ -64,7 +63,7 @@ class ChatFormat:
         """None if the model sees no images."""
 
         try:
-            self.tokenizer: Any = _tokenizer_with_template(model)
+            self.tokenizer: Any = load_chat_tokenizer(model)
             added_tokens = self.tokenizer.added_tokens_decoder.items()
             special_ids = {token.content: id_ for id_, token in added_tokens if token.special}
             images = None
@@ -73,7 +72,7 @@ class ChatFormat:
                 special_ids[placeholder] = self.images.placeholder_id
                 images = ImageTemplate(placeholder, self.images.labels)
             self.template = ChatTemplate(self.tokenizer, model.template_args, self.mark, special_ids, images)
-            self._reserved_ids = special_ids | _role_tokens(self.tokenizer, self.template)
+            self._reserved_ids = special_ids | role_tokens(self.tokenizer, self.template)
             """The tokens that only the template may produce, by their spelling."""
             self._reserved_pattern = _any_of(list(self._reserved_ids))
             self._empty_prompt_tokens = len(self.render(Task("").messages))
@@ -98,7 +97,7 @@ class ChatFormat:
         self.leaves_calls = response_template(thinking, None, self.special_markup)
         """The response template that sets only the thinking apart."""
 
-        self.stop_ids = _stop_ids(model, self.tokenizer)
+        self.stop_ids = eos_ids(model, self.tokenizer)
         if calls and calls.stop in special_ids:
             self.stop_ids |= {special_ids[calls.stop]}
         self.stop = _any_of([self.tokenizer.decode([id_]) for id_ in self.stop_ids])
@@ -367,51 +366,6 @@ class ChatFormat:
         """Return the text that ends the thinking which a prompt opens, so that the reply has none."""
         thinking = self.template.thinking
         return thinking.closing.lstrip("\n") if thinking and self._opened_by(prompt_text) else ""
-
-
-def load_tokenizer(folder: Path | str) -> Any:
-    """Load a model's tokenizer."""
-    # With vLLM installed, a Mistral model would get mistral-common's tokenizer, which has no chat template.
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
-
-
-def _tokenizer_with_template(model: ModelFiles) -> Any:
-    """Load a model's tokenizer, with the chat template that `model.chat_template` asks for."""
-    tokenizer = load_tokenizer(model.folder)
-    if model.vision and not (model.folder / "chat_template.jinja").exists():
-        # Older models have the template that knows images in a file that only their processor reads.
-        of_processor = model.settings("chat_template.json").get("chat_template")
-        tokenizer.chat_template = of_processor or tokenizer.chat_template
-    if model.chat_template == "tools":
-        # Our template rewrites tools as ordinary messages, and the model's own then renders those.
-        own_template = tokenizer.get_chat_template()
-        tokenizer.chat_template = Path(__file__).with_name("tools.jinja").read_text() + own_template
-    elif model.chat_template:
-        tokenizer.chat_template = model.chat_template
-    return tokenizer
-
-
-def _role_tokens(tokenizer: Any, template: ChatTemplate) -> dict[str, int]:
-    """Return the ids of the template's tokens such as `<|user|>`. DeepSeek does not declare them special."""
-    source = str(tokenizer.chat_template)
-    call_markup = template.calls.tokens if template.calls else ()
-    return {
-        token.content: id_
-        for id_, token in tokenizer.added_tokens_decoder.items()
-        if re.fullmatch(r"<[|\N{FULLWIDTH VERTICAL LINE}].+>", token.content)
-        and token.content in source
-        and token.content not in call_markup
-    }
-
-
-def _stop_ids(model: ModelFiles, tokenizer: Any) -> frozenset[int]:
-    """Collect the EOS ids of a model's config, its generation config and its tokenizer, which may differ."""
-    ids = []
-    for file in ("config.json", "generation_config.json"):
-        eos = model.settings(file).get("eos_token_id")
-        ids += eos if isinstance(eos, list) else [eos]
-    ids.append(tokenizer.eos_token_id)
-    return frozenset(id_ for id_ in ids if id_ is not None)
 
 
 def _moved(

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlvr.errors import RunError
-from rlvr.models.chat import ChatFormat, load_tokenizer
+from rlvr.models.chat import ChatFormat
 from rlvr.models.fetch import ModelFiles
 from rlvr.models.hardware import Hardware, is_out_of_memory
 from rlvr.models.loading import load_classifier
+from rlvr.models.tokenizer import load_tokenizer
 from rlvr.rewards.footprint import BATCH_TOKENS
 from rlvr.types import Message, Score
 from rlvr.utils.torch_thread import TorchThread

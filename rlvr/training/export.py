@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from rlvr.errors import RunError, first_line
-from rlvr.models.chat import load_tokenizer
 from rlvr.models.deferred import DeferredWeights
 from rlvr.models.loading import copy_processor, load_model, load_scalar_model, stored_dtype, untied_state
 from rlvr.models.probe import own_logits, probe_tokens
+from rlvr.models.tokenizer import load_tokenizer
 
 log = logging.getLogger(__name__)
 

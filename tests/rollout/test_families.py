@@ -11,7 +11,7 @@ import pytest
 
 from rlvr import Task
 from rlvr.errors import RunError
-from rlvr.models.chat import load_tokenizer
+from rlvr.models.tokenizer import load_tokenizer
 from rlvr.rollout.imitation import imitate
 from rlvr.rollout.replies import read_reply
 from rlvr.rollout.round_trip import RoundTrip
