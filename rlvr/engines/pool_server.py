@@ -203,7 +203,10 @@ class PoolServer:
         else:
             what = f"{self.name} {error}."
         advice = f"Mend what its log shows, or set {self._config.without_servers}."
-        tail = f"\n{log_tail(self._log_file, until=ENGINE_DEAD)}" if self._log_file else ""
+        tail = ""
+        if self._log_file:
+            # The log may be days long, and on a shared disk. The other servers' calls must not wait for it.
+            tail = "\n" + await asyncio.to_thread(log_tail, self._log_file, until=ENGINE_DEAD)
 
         if not self._replaceable:
             raise TransientError(f"{what} {advice}{tail}") from error
