@@ -20,7 +20,8 @@ from rlvr.runs.directory import RunDirectory
 from rlvr.runs.ownership import owned
 from rlvr.tracking import reading
 from rlvr.tracking.langfuse import sender
-from rlvr.tracking.records import Records
+from rlvr.tracking.langfuse.ledger import Ledger
+from rlvr.tracking.records import FILES, Records
 from rlvr.types import Call, Episode, Group, JudgeCall, Score, Task, Turn
 from tests.launching import wait_for
 from tests.tracking.recorded import group, new_run, set_state, upload, write_steps
@@ -212,6 +213,27 @@ def test_a_resume_replaces_the_lost_steps_and_a_new_run_is_new(langfuse, run):
     write_steps(new_run(run, sample_rate=1), [1], reward=2.0)
     assert upload(run) == 0 and history(langfuse.project) == sorted([*survivors, (1, 2)])
     assert len({span.values[Key.TRACE_SESSION_ID] for span in langfuse.project.spans}) == 2
+
+
+@pytest.mark.parametrize("looked_at", FILES)
+def test_a_resume_may_come_between_any_two_looks_at_the_files(langfuse, run, monkeypatch, looked_at):
+    records = new_run(run, sample_rate=1)
+    write_steps(records, [1])
+    saved = records.lengths()
+    write_steps(records, [2, 3])
+    assert upload(run) == 0
+    look = Ledger.lost
+
+    def look_and_resume(ledger, folder, file):
+        lost = look(ledger, folder, file)
+        if file == looked_at:
+            monkeypatch.setattr(Ledger, "lost", look)
+            write_steps(Records(run, saved), [2], reward=1.0)
+        return lost
+
+    monkeypatch.setattr(Ledger, "lost", look_and_resume)
+    assert upload(run) == upload(run) == 0
+    assert history(langfuse.project) == [(1, 0), (2, 1)]
 
 
 def test_two_followers_send_each_step_once_and_read_it_once(langfuse, run, monkeypatch):

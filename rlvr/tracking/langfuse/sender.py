@@ -87,19 +87,28 @@ class _Upload:
             raise RunError(f"Langfuse rejected a part of {len(self._rejected)} traces: {reason!r}.")
 
     def _delete_lost_traces(self) -> None:
-        """Delete the traces of the steps that a resume has dropped."""
-        for file in FILES:  # The metrics come first, and so tell which steps have survived.
-            lost = self.ledger.lost(self._folder, file)
-            if not lost:
-                continue
+        """Delete the traces of the steps that a resume has dropped.
 
-            # The episodes of a surviving step were not dropped: the user has cleared them away. Only the
-            # last such step may be evaluated again.
-            last_step = max((entry.step for entry in self.ledger.entries[METRICS_FILE].values()), default=0)
-            first_dropped_step = {METRICS_FILE: 0, TRAIN_FILE: last_step + 1, EVAL_FILE: last_step}[file]
-            dropped = [entry for entry in lost if entry.step >= first_dropped_step]
-            self._server.delete([trace_id for entry in dropped for trace_id in entry.traces])
-            self.ledger.note(cut=[file, lost[0].start], durable=True)
+        A resume may come between two looks. It cuts the metrics first, so they are looked at last, and no
+        episode is found lost before its step is. The next round finds what was cut after its look.
+        """
+        while True:
+            lost_by_file = {file: self.ledger.lost(self._folder, file) for file in reversed(FILES)}
+            if not any(lost_by_file.values()):
+                return
+            for file in FILES:  # The metrics come first, and so tell which steps have survived.
+                if lost_by_file[file]:
+                    self._forget(file, lost_by_file[file])
+
+    def _forget(self, file: str, lost: list[Entry]) -> None:
+        """Take a file's lost entries out of the ledger, and delete the traces of those that are dropped."""
+        # The episodes of a surviving step were not dropped: the user has cleared them away. Only the
+        # last such step may be evaluated again.
+        last_step = max((entry.step for entry in self.ledger.entries[METRICS_FILE].values()), default=0)
+        first_dropped_step = {METRICS_FILE: 0, TRAIN_FILE: last_step + 1, EVAL_FILE: last_step}[file]
+        dropped = [entry for entry in lost if entry.step >= first_dropped_step]
+        self._server.delete([trace_id for entry in dropped for trace_id in entry.traces])
+        self.ledger.note(cut=[file, lost[0].start], durable=True)
 
     def _due_traces(self, file: str) -> Iterator[Trace]:
         """Yield the traces of a records file that have yet to be sent."""
