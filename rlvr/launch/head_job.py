@@ -28,6 +28,7 @@ from rlvr.recovery.attempts import Attempts, Ending, saved_work
 from rlvr.runs.directory import RunDirectory
 from rlvr.runs.ownership import owned, take_over
 from rlvr.runs.status import Status
+from rlvr.runtime.interrupts import Interrupts
 from rlvr.runtime.plan import Plan
 from rlvr.tracking.terminal import logging_to
 from rlvr.utils.standstill import Standstill
@@ -68,6 +69,7 @@ class HeadJob:
 
         # submitit ignores SIGTERM. Until the run handles it there is nothing to save, so it may end the job.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        Interrupts.listen_for_time_limit()
         try:
             with logging_to(), lease.every_interval(partial(self._renew_lease, Standstill())):
                 plan = pickle.loads((self.folder / "plan.pickle").read_bytes())

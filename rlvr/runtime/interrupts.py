@@ -38,6 +38,18 @@ class Interrupts:
     cannot cut the saving short, except that a second Ctrl-C exits at once.
     """
 
+    _time_limit_is_near = False
+    """SLURM warns a job only once, so that is remembered for the whole process, and not for one stage."""
+
+    @classmethod
+    def listen_for_time_limit(cls) -> None:
+        """Keep a warning that comes outside `installed`, as at the start or between stages, for the next."""
+
+        def remember(*_: object) -> None:
+            cls._time_limit_is_near = True
+
+        signal.signal(TIME_LIMIT_SIGNAL, remember)
+
     def __init__(self) -> None:
         self._task: asyncio.Task[object] | None = None
         self._first_request_time: float | None = None
@@ -66,6 +78,8 @@ class Interrupts:
             for number in signals:
                 earlier = signal.signal(number, lambda number, _: self._on_request(number))
                 stack.callback(signal.signal, number, earlier)
+            if self._time_limit_is_near:
+                self._on_request(TIME_LIMIT_SIGNAL)
 
             self._watch.start()
             stack.callback(self._watch.close)
@@ -105,6 +119,9 @@ class Interrupts:
 
     def _on_request(self, number: int) -> None:
         """Take note of a request. This may run in the middle of any code, so the rest is left to the loop."""
+        if number == TIME_LIMIT_SIGNAL:
+            Interrupts._time_limit_is_near = True  # This stage may end before the request takes effect.
+
         now = time.monotonic()
         if self._first_request_time is None:
             self._first_request_time = now

@@ -1,5 +1,6 @@
 """A run can be stopped whatever the user's code is doing to the event loop."""
 
+import math
 import os
 import signal
 import subprocess
@@ -9,17 +10,18 @@ from pathlib import Path
 
 import pytest
 
+from rlvr.runtime.last_resort import ECHO_SECONDS
 from tests.launching import metrics, output_of, start, wait_for
 
 DRIVER = """
-import asyncio, ctypes, re, sys, time
+import asyncio, ctypes, re, signal, sys, time
 from pathlib import Path
 from rlvr.runtime import interrupts
 from rlvr.utils import blocking, stalls
 
 blocking.CLEANUP_SECONDS = 0.5
 stalls.PATIENCE_SECONDS = 0.4
-interrupts.STUCK_SECONDS = 2
+interrupts.STUCK_SECONDS = float(sys.argv[3])
 
 def stubborn():
     while True:
@@ -58,9 +60,9 @@ def blocked(tmp_path):
     """Return a function that starts a small driver, and waits until it runs some blocking code."""
     processes = []
 
-    def run(code, where="tasks"):
+    def run(code, where="tasks", stuck_seconds=math.inf):
         (tmp_path / "driver.py").write_text(DRIVER)
-        command = [sys.executable, tmp_path / "driver.py", code, where]
+        command = [sys.executable, tmp_path / "driver.py", code, where, str(stuck_seconds)]
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         processes.append(process)
         assert process.stdout.readline() == "blocking\n"
@@ -93,13 +95,12 @@ def test_one_request_is_enough_and_the_saving_is_not_cut_short(blocked, tmp_path
 
 
 def test_a_change_of_state_is_finished_first(blocked):
-    process = blocked("time.sleep(1.5)", "held")
-    process.terminate()
+    process = blocked("signal.raise_signal(signal.SIGTERM); time.sleep(1.5)", "held")
     assert process.communicate(timeout=40)[0].endswith("whole\nsaved\n")
 
 
 def test_code_that_will_not_let_go_is_named_and_left(blocked):
-    process = blocked("stubborn()")
+    process = blocked("stubborn()", stuck_seconds=2)
     process.terminate()
     assert "Stopping without saving, since __main__.stubborn" in process.communicate(timeout=40)[0]
     assert process.returncode == 130
@@ -107,14 +108,54 @@ def test_code_that_will_not_let_go_is_named_and_left(blocked):
 
 @pytest.mark.parametrize(
     ("code", "status"),
-    [("stubborn()", 130), ("while True: pass", 130), ("list(map(ctypes.PyDLL(None).sleep, [20] * 3))", -9)],
+    [("stubborn()", 130), ("while True: pass", 130), ("list(map(ctypes.PyDLL(None).sleep, [20] * 999))", -9)],
 )
 def test_a_second_ctrl_c_always_exits(blocked, code, status):
     process = blocked(code, "held")
     process.send_signal(signal.SIGINT)
-    time.sleep(1.5)
+    time.sleep(ECHO_SECONDS + 3)  # The echo's time counts from when the first is noticed, which may be late.
     process.send_signal(signal.SIGINT)
     assert process.wait(20) == status
+
+
+STAGES = """
+import asyncio, signal, sys
+from pathlib import Path
+from rlvr.cluster.slurm import TIME_LIMIT_SIGNAL
+from rlvr.runtime.interrupts import Interrupts
+
+def warn_at(moment):
+    if moment == sys.argv[1]:
+        signal.raise_signal(TIME_LIMIT_SIGNAL)
+
+async def stage(name):
+    with Interrupts().installed(Path(sys.argv[2]), in_job=True):
+        await asyncio.sleep(0.01)
+        print(name)
+        warn_at(f"the end of {name}")
+
+Interrupts.listen_for_time_limit()
+try:
+    for name in ("first", "second"):
+        warn_at(f"before {name}")
+        asyncio.run(stage(name))
+except asyncio.CancelledError:
+    print("stopped")
+"""
+
+
+@pytest.mark.parametrize(
+    ("moment", "expected"),
+    [
+        ("never", ["first", "second"]),
+        ("before first", ["stopped"]),
+        ("the end of first", ["first", "stopped"]),
+        ("before second", ["first", "stopped"]),
+    ],
+)
+def test_the_time_limits_only_warning_is_never_lost(tmp_path, moment, expected):
+    command = [sys.executable, "-c", STAGES, moment, tmp_path / "stop"]
+    assert subprocess.check_output(command, text=True).split() == expected
 
 
 async def hangs_later(client, task, run):
