@@ -32,6 +32,8 @@ START_SECONDS = 60
 """The extra time that a driver has for its first sign of life, which comes after its wrapper and imports."""
 EXIT_SECONDS = 60
 """How long aborted processes may take to go. One that is stuck in a GPU's driver never does."""
+STACK_SECONDS = 5
+"""How long an aborted process may take to print its stack, once the driver has gone."""
 VERDICT_SECONDS = 300
 """How long the supervisor may take to act on an attempt's end, besides any wait for room on the disk."""
 LAST_SECONDS = 10
@@ -107,12 +109,17 @@ class StepWatch:
             command = ["scontrol", "requeue"] if self._requeues else ["scancel"]
             slurm.run([*command, self._attempt.job])
 
-    def _ends_within(self, seconds: float) -> bool:
-        """Wait for the step's end. Once it has come, clear away what the step has left on this node."""
+    def _ends_within(self, seconds: float, *, grace: float = 0) -> bool:
+        """Wait for the step's end. Once it has come, clear away what the step has left on this node.
+
+        Args:
+            seconds: How long to wait for the end.
+            grace: How long those processes then have to end by themselves.
+        """
         readable, _, _ = select.select([sys.stdin], [], [], seconds)
         if readable:  # The script has written srun's exit status.
             self.step_has_ended = True
-            self._kill_leftovers()
+            self._kill_leftovers(grace)
         return self.step_has_ended
 
     def _abort(self) -> Ending:
@@ -122,7 +129,7 @@ class StepWatch:
             with suppress(RunError):  # The step may just have ended.
                 for name in ("CONT", "ABRT"):  # A stopped process would not handle the second.
                     slurm.run(["scancel", f"--signal={name}", self._attempt.job])
-            self._ends_within(EXIT_SECONDS)
+            self._ends_within(EXIT_SECONDS, grace=STACK_SECONDS)
             self.stacks = collector.collect()
         return Ending(
             "frozen",
@@ -130,13 +137,23 @@ class StepWatch:
             "logs/run.log. If it was only slow, raise compute.hang_seconds.",
         )
 
-    def _kill_leftovers(self) -> None:
+    def _kill_leftovers(self, grace: float) -> None:
         """Kill the step's orphans, which would keep their GPUs. Only SLURM's cgroup plugin finds those."""
+        if grace:
+            psutil.wait_procs(self._leftovers(), timeout=grace)
+        for process in self._leftovers():
+            with suppress(psutil.Error):
+                process.kill()
+
+    def _leftovers(self) -> list[psutil.Process]:
+        """List the step's processes on this node."""
+        found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 variables = process.environ()
                 if "SLURM_STEP_ID" in variables and slurm.JobAttempt.of(variables) == self._attempt:
-                    process.kill()
+                    found.append(process)
+        return found
 
     def _follow_driver(self) -> None:
         """Note each renewal of the lease, and whether a later attempt has taken the run over."""
