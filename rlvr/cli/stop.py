@@ -14,6 +14,10 @@ from rlvr.runs.status import Status
 
 log = logging.getLogger(__name__)
 
+CANCEL_SECONDS = 10
+"""How long a cancelled job is waited for. One on a node that no longer answers may take much longer."""
+CANCEL_POLL_SECONDS = 0.5
+
 
 def stop(run: Path, wait: float) -> None:
     """Ask each run to save and end. Cancel a job that is only queued, or takes over `wait` seconds."""
@@ -56,9 +60,18 @@ def _cancel_jobs(directory: RunDirectory, status: Status) -> None:
     if status.job and status.state != "finished":
         status.job.cancel()  # Even a job that is ending may be on its way back into the queue.
         if status.is_live:
+            # Until the signal reaches it, a driver that is just starting may still store "running".
+            _wait_until_gone(status.job)
             stored = Status.read(directory)
             if stored.is_live:
                 replace(stored, state="stopped", detail="cancelled").write(directory.path)
 
     if status.children and slurm.available():
         slurm.cancel_named(status.children)
+
+
+def _wait_until_gone(job: slurm.SlurmJob) -> None:
+    """Wait a little while for a cancelled job to leave the queue."""
+    deadline = time.monotonic() + CANCEL_SECONDS
+    while job.queue_entry() and time.monotonic() < deadline:
+        time.sleep(CANCEL_POLL_SECONDS)
