@@ -34,6 +34,7 @@ from rlvr.utils.files import read_json, write_text
 LOG_LINES = 100
 MOST_WARNINGS = 20
 POLL_SECONDS = 0.2
+STACK_SECONDS = 1
 KILL_SECONDS = 3
 OFFLINE = {
     "HF_HUB_OFFLINE": "1",
@@ -76,7 +77,7 @@ def run_part(
         if code is None:
             with suppress(psutil.Error):
                 processes.update(root.children(recursive=True))
-            _ask_for_stacks(child, log)
+            _ask_for_stacks(child)
     finally:
         _kill(child, processes)
 
@@ -117,14 +118,11 @@ def _environment(folder: Path, form: str) -> dict[str, str]:
     return kept | OFFLINE | own
 
 
-def _ask_for_stacks(child: subprocess.Popen[bytes], log: Path) -> None:
-    """Have a part print the stack of each thread, and wait up to a second for it."""
-    size = log.stat().st_size
+def _ask_for_stacks(child: subprocess.Popen[bytes]) -> None:
+    """Have a part print the stack of each thread and end, and wait a moment for that."""
     child.send_signal(signal.SIGUSR1)
-    for _ in range(round(1 / POLL_SECONDS)):
-        time.sleep(POLL_SECONDS)
-        if log.stat().st_size > size:
-            return
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(STACK_SECONDS)
 
 
 def _kill(child: subprocess.Popen[bytes], processes: set[psutil.Process]) -> None:
@@ -185,7 +183,7 @@ def _end_with(parent: int) -> None:
 def _main(name: str, function: str, form: str, folder: str, parent: str) -> None:
     """Run a part in this process, and leave its verdict in the folder."""
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
+    faulthandler.register(signal.SIGUSR1, chain=True)  # The signal then ends the process, as it would have.
     threading.Thread(target=_end_with, args=[int(parent)], daemon=True).start()
     bench = Bench(name, SIZES[form], Path(folder))
     logging.getLogger("rlvr").addHandler(_WarningRecorder(bench))

@@ -15,7 +15,7 @@ from benchmarks.gpu_proof import MINUTES, PARTS, SLACK, main, time_limit
 from benchmarks.gpu_proof_parts.bench import SMALL, Bench
 from benchmarks.gpu_proof_parts.gpu_tests import Results
 from benchmarks.gpu_proof_parts.privacy import ROOT, scrubbed
-from benchmarks.gpu_proof_parts.process import KILL_SECONDS, run_part
+from benchmarks.gpu_proof_parts.process import KILL_SECONDS, STACK_SECONDS, run_part
 from rlvr.cluster.local import is_alive
 from tests.conftest import needs
 from tests.launching import wait_for
@@ -70,7 +70,7 @@ def test_it_ends_in_time_though_every_part_hangs():
     for index, part in enumerate(PARTS):
         limit = time_limit(PARTS[index:], SLACK * seconds - used)
         assert limit > 15, part.name
-        used += limit + KILL_SECONDS + 1
+        used += limit + STACK_SECONDS + KILL_SECONDS
     assert used < seconds - 10
 
 
@@ -120,6 +120,8 @@ def test_it_goes_on_after_a_part_fails_or_crashes_and_names_no_user(tmp_path):
 
 def test_a_part_that_hangs_is_ended_with_its_servers_and_shows_where(tmp_path, monkeypatch):
     monkeypatch.setenv("PIDS_FILE", str(tmp_path / "pids"))
+    monkeypatch.setattr("benchmarks.gpu_proof_parts.process.STACK_SECONDS", 60)
+    monkeypatch.setattr("benchmarks.gpu_proof_parts.process.KILL_SECONDS", 60)
     processes = []
 
     def wait_until_it_hangs():
