@@ -7,8 +7,11 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import time
+from contextlib import asynccontextmanager
+from pathlib import Path
 
 import psutil
 
@@ -18,6 +21,8 @@ GRPO = "templates.rl.rlvr.grpo"
 PRELOADED = ["tests.launching", "rlvr.runtime.stage", "transformers.models.llama.modeling_llama"]
 REST_PER_LOOK = 20
 """For each second of CPU time that `wait_for` spends on its condition, it sleeps at least so many."""
+LATE_SECONDS = 1.5 if "RLVR_TEST_DELAYS" in os.environ else 0
+"""How long after its condition came true `wait_for` returns. See tests/rigs/site/delays.py."""
 
 
 def varied(task, episode):
@@ -83,8 +88,38 @@ def train(model, folder, *overrides, template=GRPO):
     return folder
 
 
-def _child(template, command, output):
+def _hold_in_step(number):
+    """Make this process's run wait for ever at the start of a step. Its background work goes on."""
+    from rlvr.runtime.verbs import Run
+
+    training_step = Run.training_step
+
+    @asynccontextmanager
+    async def held_step(run):
+        async with training_step(run):
+            if run.step + 1 >= number:
+                await asyncio.Event().wait()
+            yield
+
+    Run.training_step = held_step
+
+
+def _die_before_renaming(name):
+    """Have this process killed just before it renames a file or folder of that name."""
+
+    def audit(event, arguments):
+        if event == "os.rename" and Path(arguments[0]).name == name:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(audit)
+
+
+def _child(template, command, output, held_in_step, dies_renaming):
     os.setpgid(0, 0)
+    if held_in_step:
+        _hold_in_step(held_in_step)
+    if dies_renaming:
+        _die_before_renaming(dies_renaming)
     with output.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -101,10 +136,15 @@ def forkserver():
     return context
 
 
-def start(model, folder, *overrides, template=GRPO):
-    """Launch in a process group of its own."""
+def start(model, folder, *overrides, template=GRPO, held_in_step=None, dies_renaming=None):
+    """Launch in a process group of its own.
+
+    The run never gets through the step `held_in_step`. So it is still there when the test comes to stop it,
+    however late that is. `dies_renaming` kills it at a moment that is too short for a test to catch.
+    """
     command = arguments(model, folder, *overrides)
-    process = forkserver().Process(target=_child, args=(template, command, output_of(folder)))
+    given = (template, command, output_of(folder), held_in_step, dies_renaming)
+    process = forkserver().Process(target=_child, args=given)
     process.start()
     return process
 
@@ -123,6 +163,7 @@ def wait_for(condition, seconds=120, interval=0.001):
         before = time.thread_time()
         result = condition()
         if result:
+            time.sleep(LATE_SECONDS)
             return result
         assert time.monotonic() < deadline, "timed out"
         cost = time.thread_time() - before
@@ -164,18 +205,25 @@ def assert_whole_history(folder, steps, staleness):
     assert max(line["staleness_max"] for line in metrics(folder)) == max(ages)
 
 
-def assert_a_kill_changes_nothing(model, folder, *overrides, template):
-    """Kill a run past its first checkpoint, resume it, and compare it with an unbroken one. Return that."""
-    overrides = (*overrides, "train.steps=12")
+def assert_a_kill_changes_nothing(model, folder, *overrides, template=GRPO):
+    """Kill a run past its first checkpoint, resume it, and compare it with an unbroken one. Return that.
+
+    The run has six steps. It dies in the fourth, so it has recorded one step that no checkpoint has.
+    """
+    overrides = (*overrides, "train.steps=6")
     unbroken = train(model, folder / "unbroken", *overrides, template=template)
 
     run = folder / "killed"
-    process = start(model, run, *overrides, template=template)
-    wait_for(lambda: len(metrics(run)) > 3 and (run / "checkpoints/step-000002").exists())
-    process.kill()
-    process.join()
-    assert not (run / "final").exists() and not (run / "checkpoints/step-000012").exists()
+    process = start(model, run, *overrides, template=template, held_in_step=4)
+    try:
+        # Records and checkpoints are written in the background, so either may come first.
+        wait_for(lambda: any(line["step"] == 3 for line in metrics(run)))
+        wait_for((run / "checkpoints/step-000002").exists)
+    finally:
+        process.kill()
+        process.join()
     assert_same_run(train(model, run, *overrides, template=template), unbroken)
+    assert (run / "logs/run.log").read_text().count("step 2/6") == 1  # It has resumed, and not begun again.
     return unbroken
 
 

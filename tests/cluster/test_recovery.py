@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.rig import job_id, logs, started, stored_status
-from tests.launching import assert_whole_history, few_tasks, metrics
+from tests.launching import assert_whole_history, few_tasks, metrics, wait_for
 
 pytestmark = pytest.mark.slurm
 
@@ -34,7 +34,8 @@ def run_log(run):
 
 
 def mail(cluster, job):
-    lines = (cluster.folder / "log" / "mail").read_text().splitlines()
+    file = cluster.folder / "log" / "mail"
+    lines = file.read_text().splitlines() if file.exists() else []
     return [line for line in lines if f"Job_id={job} " in line]
 
 
@@ -64,6 +65,7 @@ def test_a_driver_and_a_rank_that_freeze_are_found_and_the_replicas_stay(cluster
     cluster.wait_for(lambda: "Starting again in the same allocation" in run_log(run), run)
     stacks = run_log(run).partition("The stacks of the processes:")[2]
     assert "in _run_attempt" in stacks and "in _serve_one" in stacks
+    cluster.wait_for(lambda: stored_status(run)["warnings"], run)  # They are stored after the log's line.
     assert "The driver stood still for 20 s" in stored_status(run)["warnings"][0]
     go_on(cluster, run)
 
@@ -81,14 +83,14 @@ def test_a_driver_and_a_rank_that_freeze_are_found_and_the_replicas_stay(cluster
     # The job that the first attempt queued can still start, although all that attempt's files are gone.
     cluster.run("scancel", *replicas[0])
     cluster.wait_for(lambda: "It is replaced" in run_log(run), run)
+    cluster.wait_for(lambda: cluster.replicas("RUNNING") == replicas[1], run)
     go_on(cluster, run)
-    assert cluster.replicas("RUNNING") == replicas[1]
 
     brake.unlink()
     cluster.finish(run)
     assert_whole_history(run, 60, staleness=0)
     assert run_log(run).count("It is replaced") == 1 and not list(run.glob("jobs/*/children"))
-    (letter,) = mail(cluster, job_id(run))
+    (letter,) = wait_for(lambda: mail(cluster, job_id(run)), interval=0.1)
     assert "COMPLETED" in letter and letter.endswith("me@example.org")
 
 

@@ -9,7 +9,7 @@ from tests.launching import assert_whole_history, few_tasks, metrics, wait_for
 
 pytestmark = pytest.mark.slurm
 
-STEPS = 120
+STEPS = 160
 ENDLESS = "train.steps=100000"
 
 
@@ -19,21 +19,24 @@ def attempts(run):
 
 def test_a_run_outlasts_its_time_limit_and_then_preemption(cluster, tiny, tmp_path):
     run, (options, brake) = tmp_path / "run", few_tasks(tmp_path)
-    options += ["requeue=on", "compute.time_limit_minutes=2", "checkpoint.every=0"]
-    cluster.launch(tiny(), run, *options, "rollout.max_staleness=1", "train.steps=300")
-    cluster.wait_for(lambda: "Resuming" in logs(run) or attempts(run) == 2, run)
-    assert "The time limit is near" in logs(run)
-    saved = len(metrics(run))
-    assert saved and (run / "checkpoints" / f"step-{saved:06d}").exists()
+    options += ["requeue=on", "compute.warning_seconds=1200", "checkpoint.every=0"]
+    cluster.launch(tiny(), run, *options, "rollout.max_staleness=1", f"train.steps={STEPS}")
 
-    # Otherwise a busy machine would spend attempt after attempt on starting up.
+    # The limit is brought near only now, so that SLURM's warning cannot come before the first step.
+    cluster.wait_for(lambda: metrics(run), run)
+    cluster.run("scontrol", "update", f"job={job_id(run)}", "TimeLimit=15")
+    cluster.wait_for(lambda: "The time limit is near" in logs(run), run)
     cluster.run("scontrol", "update", f"job={job_id(run)}", "TimeLimit=60")
+
+    cluster.wait_for(lambda: attempts(run) == 2, run)
+    saved = len(metrics(run))
+    assert (run / "checkpoints" / f"step-{saved:06d}").exists()
     cluster.wait_for(lambda: len(metrics(run)) > saved + 2, run)
     cluster.preempt(job_id(run))
     brake.unlink()
     cluster.finish(run)
     assert attempts(run) == 3 and logs(run).count("The time limit is near") == 1
-    assert_whole_history(run, 300, staleness=1)
+    assert_whole_history(run, STEPS, staleness=1)
 
 
 @pytest.mark.long
@@ -41,7 +44,7 @@ def test_a_head_that_slurm_has_given_up_on_can_write_nothing(cluster, tiny, tmp_
     run, (options, brake) = tmp_path / "run", few_tasks(tmp_path)
     options += ["requeue=on", "compute.disk_delay_seconds=2", "checkpoint.every=3", f"train.steps={STEPS}"]
     cluster.launch(tiny(), run, *options)
-    cluster.wait_for(lambda: len(metrics(run)) == 4, run)
+    cluster.wait_for(lambda: len(metrics(run)) >= 4, run)
 
     # The node falls silent, with everything on it.
     node = cluster.run("squeue", "-h", "-o", "%N").strip()
@@ -97,6 +100,8 @@ def test_stop_reaches_a_job_that_is_being_requeued(cluster_without_accounting, t
     cluster.launch(tiny(), run, ENDLESS, "requeue=on")
     cluster.wait_for(lambda: metrics(run), run)
     cluster.run("scontrol", "requeue", job_id(run))
+    # The rig would start it again within seconds, where a site takes two minutes.
+    cluster.run("scontrol", "update", f"job={job_id(run)}", "StartTime=now+120")
     cluster.rlvr("stop", run)
     wait_for(lambda: not cluster.queue() and not cluster.processes(), 30, 0.5)
     assert attempts(run) == 1

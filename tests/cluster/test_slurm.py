@@ -178,6 +178,7 @@ def test_queued_and_requeued_jobs_run_the_code_and_data_of_their_launch(cluster,
     assert "environment has changed since the launch: extra absent -> 1.0" in cluster.rlvr("status", run)
 
     cluster.run("scontrol", "requeue", job_id(run))
+    cluster.run("scontrol", "update", f"job={job_id(run)}", "StartTime=now+3600")  # It waits for the test.
     wait_for(lambda: cluster.queue() == ["PENDING"], interval=0.2)
     steps = len(metrics(run))
     cluster.run("scontrol", "update", f"job={job_id(run)}", "StartTime=now")

@@ -1,9 +1,9 @@
-"""The pool's faults, on stand-in servers. tests/cluster/test_elastic.py has them on real ones."""
+"""The pool's faults, on stand-in servers. tests/cluster/test_replicas.py has them on real ones."""
 
 import asyncio
-import time
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import pairwise
 
 import pytest
 
@@ -18,6 +18,7 @@ from rlvr.engines.vllm_client import VllmClient
 from rlvr.engines.watchdog import Server
 from rlvr.engines.weights import Weights, WrongWeightsError
 from rlvr.errors import LostError, RunError
+from tests.steady import run_steadily
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +48,7 @@ class Place:
         server.running = not self.broken
         server.waiting = "SLURM's reason: Resources" if self.held else ""
         self.servers.append(server)
-        self.times.append(time.monotonic())
+        self.times.append(asyncio.get_running_loop().time())
         self.tasks.append(asyncio.create_task(self._serve(server, weights)))
         return Server(server, server.heartbeat, "secret")
 
@@ -120,7 +121,7 @@ def test_groups_stay_together_and_are_spread_evenly(place, tmp_path):
             await asyncio.sleep(0)
             assert not engine._router._groups
 
-    asyncio.run(main())
+    run_steadily(main())
 
 
 def test_a_reload_does_not_wait_and_tokens_carry_their_version(place, tmp_path):
@@ -135,7 +136,7 @@ def test_a_reload_does_not_wait_and_tokens_carry_their_version(place, tmp_path):
                 assert set(done.versions) == {0, 1, 2}
                 assert done.versions == sorted(done.versions)
 
-    asyncio.run(main())
+    run_steadily(main())
 
 
 def test_a_late_server_joins_at_the_current_weights(place, tmp_path, warnings_log, caplog):
@@ -156,7 +157,7 @@ def test_a_late_server_joins_at_the_current_weights(place, tmp_path, warnings_lo
             assert len(late.servers) == 1
 
     caplog.set_level("INFO", "rlvr")
-    asyncio.run(main())
+    run_steadily(main())
     assert "s1: SLURM's reason: Resources" in caplog.text
     assert not warnings_log()
 
@@ -174,7 +175,7 @@ def test_waiting_for_the_only_server_is_never_silent(place, tmp_path, warnings_l
 
     monkeypatch.setattr(pool, "REMINDER_SECONDS", 0.1)
     caplog.set_level("INFO", "rlvr")
-    asyncio.run(main())
+    run_steadily(main())
 
 
 @pytest.mark.parametrize("colocated", [False, True])
@@ -198,7 +199,7 @@ def test_calls_outlive_their_server(place, tmp_path, warnings_log, fault, reason
             assert first.server.prompts
             assert not first.servers[0].running
 
-    asyncio.run(main())
+    run_steadily(main())
     assert reason in warnings_log()
     assert "It is replaced" in warnings_log()
 
@@ -217,7 +218,7 @@ def test_a_sleeping_or_slow_server_is_not_dropped(place, tmp_path, warnings_log)
             assert set((await long).versions) == {0, 1}
             assert len(only.servers) == 1
 
-    asyncio.run(main())
+    run_steadily(main())
     assert not warnings_log()
 
 
@@ -237,7 +238,7 @@ def test_calls_move_to_a_replica_while_the_trainer_has_the_gpus(place, tmp_path)
             await until(lambda: engine.servers[0].state == "steady")
             assert near.server.version == 1
 
-    asyncio.run(main())
+    run_steadily(main())
 
 
 def test_a_server_reports_its_work_and_gives_up_the_calls_of_one_route(place, tmp_path, warnings_log):
@@ -261,7 +262,7 @@ def test_a_server_reports_its_work_and_gives_up_the_calls_of_one_route(place, tm
             assert sorted(only.server.prompts) == [0, 0, 1000, 2000, 2000]
             assert only.server.scheduler.generated == 450
 
-    asyncio.run(main())
+    run_steadily(main())
     assert not warnings_log()
 
 
@@ -276,7 +277,7 @@ def test_a_recall_from_a_server_that_has_just_been_lost_does_not_raise(place, tm
             await asyncio.gather(client.close(), client.recall({route}))
             work.cancel()
 
-    asyncio.run(main())
+    run_steadily(main())
 
 
 def test_replacement_backs_off_and_has_a_limit(place, tmp_path, warnings_log):
@@ -286,14 +287,14 @@ def test_replacement_backs_off_and_has_a_limit(place, tmp_path, warnings_log):
         async with serving(tmp_path, bad, good, max_restarts=3) as engine:
             await until(lambda: len(engine.servers) == 1)
             assert len(bad.times) == 4
-            assert bad.times[3] - bad.times[2] >= 0.45
+            assert [b - a for a, b in pairwise(bad.times)] == pytest.approx([0.05, 0.15, 0.45])
             await call(engine)
             good.broken = True
             good.server.kill()
             with pytest.raises(LostError, match=r"used up rollout\.vllm\.max_restarts"):
                 await call(engine, 1000)
 
-    asyncio.run(main())
+    run_steadily(main())
     assert "The run goes on with 1 server" in warnings_log()
 
 
@@ -306,7 +307,7 @@ def test_a_request_that_is_refused_stops_the_run_and_no_server(place, tmp_path):
                 await call(engine)
             assert only.server.running
 
-    asyncio.run(main())
+    run_steadily(main())
 
 
 @pytest.mark.parametrize("colocated", [False, True])
@@ -328,7 +329,7 @@ def test_wrong_weights_stop_the_run_and_replace_no_server(place, tmp_path, warni
                 await asyncio.gather(call(engine, 50), call(engine, 50))
             assert len(first.servers) == 1
 
-    asyncio.run(main())
+    run_steadily(main())
     assert not warnings_log()
 
 
@@ -354,7 +355,7 @@ def test_colocated_servers_sample_while_a_replicas_calls_wait_for_its_files(plac
                 with pytest.raises(RunError, match="Cannot write"):
                     await there
 
-    asyncio.run(main())
+    run_steadily(main())
 
 
 def test_a_prompt_is_sent_without_being_made_a_list(place, tmp_path):
@@ -365,7 +366,7 @@ def test_a_prompt_is_sent_without_being_made_a_list(place, tmp_path):
                 assert (await engine.generate(request)).ids == [8, 9]
                 assert request.prompt._list is None
 
-    asyncio.run(main())
+    run_steadily(main())
 
 
 def test_a_server_that_sleeps_before_its_first_adapter_keeps_the_base_model(place, tmp_path):
@@ -380,4 +381,4 @@ def test_a_server_that_sleeps_before_its_first_adapter_keeps_the_base_model(plac
         await engine.close()
         assert here.server.sleep_levels == [1]
 
-    asyncio.run(main())
+    run_steadily(main())

@@ -24,7 +24,8 @@ from rlvr.models.hardware import Hardware
 from rlvr.rollout.session import Sampling
 from rlvr.types import experts_of
 from tests import mixtures
-from tests.engines.test_embedded import count_reads, with_engine
+from tests.engines.test_embedded import with_engine
+from tests.engines.test_engines import until_decoding
 from tests.launching import groups, metrics, train
 from tests.mixtures import ThreeTurns, layers_with_experts, own_experts
 from tests.rollout.playing import ScriptedEngine, roll_out
@@ -91,10 +92,8 @@ def test_a_reply_that_new_weights_interrupt_has_the_experts_of_both(tmp_path):
 
     async def work(engine):
         await engine.load(tmp_path, 0)
-        reads = count_reads(engine)
         reply = asyncio.create_task(engine.generate(request))
-        while len(reads) < 5:  # noqa: ASYNC110 - the engine's thread has no event to wait for
-            await asyncio.sleep(0.001)
+        await until_decoding(engine)
         await engine.copy(dict(models[1].named_parameters()), 1)
         return await reply
 

@@ -16,11 +16,14 @@ from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.vllm_client import VllmClient
 from rlvr.engines.watchdog import Server
-from tests.faults.stand_in.vllm.entrypoints.cli.main import Engine
+from tests.faults.stand_in.vllm.entrypoints.cli import main as stand_in
+from tests.steady import run_steadily
 
 
-def test_its_straggler_moves_to_the_other_server(tmp_path):
-    engines = [Engine(straggler=2), Engine(straggler=100)]
+def test_its_straggler_moves_to_the_other_server(tmp_path, monkeypatch):
+    loop_clock = SimpleNamespace(monotonic=lambda: asyncio.get_running_loop().time())
+    monkeypatch.setattr(stand_in, "time", loop_clock)
+    engines = [stand_in.Engine(straggler=2), stand_in.Engine(straggler=100)]
     request = Request([1] * 20, 6, 1, 0, frozenset())
 
     async def start(http, _):
@@ -40,5 +43,5 @@ def test_its_straggler_moves_to_the_other_server(tmp_path):
             finally:
                 await pool.close()
 
-    asyncio.run(main())
+    run_steadily(main())
     assert [engine.requests for engine in engines] == [2, 3]

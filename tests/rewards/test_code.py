@@ -383,19 +383,23 @@ def test_a_program_is_confined(kind, tmp_path, listener):
 def test_runaways_leave_nothing_behind(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     mark = f"30.{os.getpid()}"
-    programs = {
+    endless = {
         f"import os\nos.system('setsid sleep {mark} &')\nwhile True: pass": "time",
         "import signal, time\nsignal.alarm(0)\ntime.sleep(100)": "out of time",
+    }
+    greedy = {
         "x = []\nwhile True: x.append(bytearray(2**24))": "MemoryError",
         "while True: print('x' * 9999)": "too much output",
         "f = open('/tmp/f', 'w')\nwhile True: f.write('x' * 9999)": "OSError",
     }
+    programs = endless | greedy
     before = set(psutil.Process().children(recursive=True))
     start = time.monotonic()
-    limits = {"kind": kind, "seconds": 1, "output_mb": 4, "memory_mb": 200}
-    scores = grade(
-        "code", [(p, tests) for p in programs for tests in (stdin("", ""), ASSERTS)], sandbox=limits
-    )
+    scores = []
+    for some, seconds in [(endless, 1), (greedy, 30)]:  # The greedy must not run out of time first.
+        limits = {"kind": kind, "seconds": seconds, "output_mb": 4, "memory_mb": 200}
+        pairs = [(program, tests) for program in some for tests in (stdin("", ""), ASSERTS)]
+        scores += grade("code", pairs, sandbox=limits)
     assert time.monotonic() - start < 40
     assert not any(score.reward for score in scores)
     assert all(

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import threading
 import time
 from contextlib import contextmanager
 
@@ -77,7 +78,17 @@ def test_a_rubric():
 
 
 def test_a_timeout_a_429_and_broken_json_are_outlasted():
-    faults = [lambda _: time.sleep(2) or reply(YES), (429, {}), (200, b'{"choi'), reply('{"correct": tr')]
+    retried = threading.Event()
+
+    def too_late(_):
+        retried.wait(60)
+        return reply(YES)
+
+    def too_many(_):
+        retried.set()
+        return 429, {}
+
+    faults = [too_late, too_many, (200, b'{"choi'), reply('{"correct": tr')]
     with judging(*faults, reply(YES), timeout_seconds=1) as (judge, requests):
         (score,) = grade("judge", [("7", "7")], judge=judge)
     assert score.reward == 1

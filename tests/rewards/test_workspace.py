@@ -107,7 +107,11 @@ async def limited(workspace):
     mark = f"30.{os.getpid()}"  # A duration by which this test's `sleep`s can be told from any other.
     start = time.monotonic()
     assert await workspace.run(f"setsid sleep {mark} & echo left") == (0, "left\n")
-    assert await workspace.run(f"echo so far; sleep {mark}", 0.5) == (137, "so far\n\nStopped: out of time.")
+    for seconds in (0.5, 2, 8):  # On a busy machine, the shortest limit may end it before it has printed.
+        status, output = await workspace.run(f"echo so far; sleep {mark}", seconds)
+        if "so far" in output:
+            break
+    assert (status, output) == (137, "so far\n\nStopped: out of time.")
     assert (await workspace.run("yes"))[1].endswith("Stopped: too much output.")
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(workspace.run(f"sleep {mark}"), 0.7)

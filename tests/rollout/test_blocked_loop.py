@@ -167,6 +167,7 @@ def test_clean_ups_that_block_too_share_one_grace_period(tiny):
 
 
 def test_the_gateways_own_work_is_not_blamed_on_the_agent_that_called_it(tiny, monkeypatch, warnings_log):
+    monkeypatch.setattr(stalls, "MAX_SECONDS_PER_POLL", 0.1)  # Or one late poll would use up the patience.
     slowly = eval("lambda *given: time.sleep(1) or read(*given)", {"time": time, "read": protocol.from_json})
     monkeypatch.setattr(protocol, "from_json", slowly)  # Code without a file is nobody's.
     assert outcomes(tiny(), ask, ["a"]) == ["finished"]

@@ -41,8 +41,10 @@ def python(code, *arguments, **keys):
 
 
 def is_running(pid_file):
-    pid = int(pid_file.read_text())
-    return psutil.pid_exists(pid) and is_alive(psutil.Process(pid))
+    try:
+        return is_alive(psutil.Process(int(pid_file.read_text())))
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_the_prompt_is_data_and_the_output_is_the_answer(tiny, tmp_path):

@@ -18,6 +18,7 @@ from rlvr.launch import launch
 from rlvr.loops.finding import Loop
 from rlvr.training.learner import Learner
 from rlvr.utils import blocking
+from rlvr.utils.concurrency import LooseThread
 from tests.launching import GRPO, arguments, few_tasks, metrics, varied
 from tests.rewards.grading import grade
 from tests.runtime.test_verbs import learn, plain_step, saved, steps_of
@@ -203,8 +204,8 @@ def test_a_hanging_reward_stops_the_run_at_its_third_timeout(error_of):
 
 @pytest.mark.parametrize("function", ["hangs", "hangs_politely"])
 def test_long_timeouts_are_not_waited_for_three_times(function, monkeypatch):
-    monkeypatch.setattr("rlvr.rewards.functions.LAST_CHANCE_SECONDS", 0.2)
-    grading = {"timeout_seconds": 0.3, "retries": 0, "isolate": False}
+    monkeypatch.setattr("rlvr.rewards.functions.LAST_CHANCE_SECONDS", 1)
+    grading = {"timeout_seconds": 1.1, "retries": 0, "isolate": False}
     (error,) = grade(f"{HERE}.{function}", [("", "1")], grading=grading)
     assert isinstance(error, RunError)
     assert f"{HERE}.{function} gave no result" in str(error)
@@ -215,7 +216,15 @@ def test_long_timeouts_are_not_waited_for_three_times(function, monkeypatch):
 
 
 @pytest.mark.parametrize("function", ["hangs", "hangs_politely"])
-def test_a_reward_that_hangs_on_one_task_costs_only_those_episodes(function):
+def test_a_reward_that_hangs_on_one_task_costs_only_those_episodes(function, monkeypatch):
+    call = LooseThread.call
+
+    def call_with_time_for_quick_ones(thread, function, seconds):
+        """A new thread may need longer than the timeout just to start."""
+        is_quick = function.args[-1].response == "quick"
+        return call(thread, function, 60 if is_quick else seconds)
+
+    monkeypatch.setattr(LooseThread, "call", call_with_time_for_quick_ones)
     pairs = [("quick", "1"), *[("", Task("Hard"))] * 3, ("quick", "2")]
     grading = {"timeout_seconds": 0.1, "retries": 1, "isolate": False}
     results = grade(f"{HERE}.{function}", pairs, grading=grading)

@@ -54,26 +54,30 @@ def unbroken(tiny, tmp_path_factory):
 
 
 def test_kill_9_at_any_moment(tiny, tmp_path, unbroken):
-    run, rng, kills = tmp_path / "run", random.Random(0), 0
+    run = tmp_path / "run"
+    rng = random.Random(0)
 
-    def kill_when(condition, delay=0.0):
-        process = start(tiny(), run, *UNRULY)
+    def kill_when(condition, held_in_step, delay=0.0):
+        process = start(tiny(), run, *UNRULY, held_in_step=held_in_step)
         wait_for(lambda: condition() or not process.is_alive())
         time.sleep(delay)
         process.kill()
         process.join()
-        assert process.exitcode in (0, -signal.SIGKILL), output_of(run).read_text()
-        return process.exitcode != 0
+        assert process.exitcode == -signal.SIGKILL, output_of(run).read_text()
 
-    kills += kill_when(run.exists)
-    kills += kill_when((run / "run.json").exists)
-    kills += kill_when(lambda: len(metrics(run)) > 1)
-    kills += kill_when((run / "checkpoints/.step-000002.partial/trainer").exists)
-    kills += kill_when((run / "checkpoints/step-000004").exists)
+    def kill_while_writing(partial):
+        process = start(tiny(), run, *UNRULY, dies_renaming=partial.name)
+        process.join()
+        assert process.exitcode == -signal.SIGKILL and partial.exists(), output_of(run).read_text()
+
+    kill_when(run.exists, held_in_step=2)
+    kill_when((run / "run.json").exists, held_in_step=2)
+    kill_when(lambda: len(metrics(run)) > 1, held_in_step=2)
+    kill_while_writing(run / "checkpoints/.step-000002.partial")
+    kill_when((run / "checkpoints/step-000004").exists, held_in_step=6)
     for step in (5, 6, 7, 8, 9):
-        kills += kill_when(lambda step=step: len(metrics(run)) > step, rng.random() * 0.2)
-    kills += kill_when((run / ".final.partial").exists)
-    assert kills >= 9
+        kill_when(lambda step=step: len(metrics(run)) > step, step + 2, delay=rng.random() * 0.2)
+    kill_while_writing(run / ".final.partial")
     assert_same_run(train(tiny(), run, *UNRULY), unbroken)
     assert not [*run.glob("**/*.partial"), *run.glob("**/*.trash")]
 
@@ -81,7 +85,7 @@ def test_kill_9_at_any_moment(tiny, tmp_path, unbroken):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_says_how_to_resume(tiny, tmp_path, unbroken, number):
     run = tmp_path / "run"
-    process = start(tiny(), run, *UNRULY, "checkpoint.every=0", "checkpoint.keep_best=0")
+    process = start(tiny(), run, *UNRULY, "checkpoint.every=0", "checkpoint.keep_best=0", held_in_step=12)
     wait_for(lambda: len(metrics(run)) > 4)
     os.killpg(process.pid, number)
     os.killpg(process.pid, number)  # as `uv run` passes it on

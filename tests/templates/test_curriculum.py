@@ -75,7 +75,7 @@ def test_a_killed_run_ends_with_the_state_and_the_weights_of_an_unbroken_one(tin
     options = [*FEW, f"loop.strategy={strategy}"]
     unbroken = assert_a_kill_changes_nothing(tiny(), tmp_path, *options, template=CURRICULUM)
     states = [
-        json.loads((run / "checkpoints/step-000012/state.json").read_text())["loop"]
+        json.loads((run / "checkpoints/step-000006/state.json").read_text())["loop"]
         for run in (unbroken, tmp_path / "killed")
     ]
     assert states[0] == states[1] != {}

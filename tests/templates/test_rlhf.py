@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrai
 
 from rlvr.cli.main import main
 from rlvr.launch import launch
-from tests.launching import GRPO, arguments, assert_same_run, groups, metrics, start, train, wait_for
+from tests.launching import GRPO, arguments, assert_a_kill_changes_nothing, groups, metrics, train
 
 PREFERENCE, PPO = "templates.preference", "templates.rl.rlhf.ppo"
 SMALL = ["device=cpu", "precision=fp32", "train.steps=2", "eval.limit=4", "data.train.count=60"]
@@ -60,16 +60,11 @@ def test_the_readmes_commands_run_from_sft_to_a_limit_on_cost(tiny, tmp_path, mo
 
 @pytest.mark.parametrize("role", SECOND)
 def test_killed_and_resumed_the_second_models_come_back_exactly(tiny, tmp_path, role):
-    run, options = tmp_path / "run", [*SECOND[role], "train.steps=8", "algorithm.critic.lr=1e-2"]
-    process = start(tiny(), run, *options)
-    wait_for(lambda: len(metrics(run)) > 3)
-    process.kill()
-    process.join()
-    assert not (run / "final").exists() and any(run.glob(f"checkpoints/step-*/trainer/{role}"))
-    assert_same_run(train(tiny(), run, *options), train(tiny(), tmp_path / "whole", *options))
+    run = assert_a_kill_changes_nothing(tiny(), tmp_path, *SECOND[role], "algorithm.critic.lr=1e-2")
+    assert (run / "checkpoints/step-000006/trainer" / role).is_dir()
     lines = metrics(run)[1:]
     assert all(line[f"{role}/grad_norm"] > 0 for line in lines)
-    assert role == "process" or len({line["multiplier"] for line in lines}) == 8
+    assert role == "process" or len({line["multiplier"] for line in lines}) == 6
 
 
 def test_ppo_on_two_ranks_equals_one(tiny, tmp_path):

@@ -198,7 +198,8 @@ def test_a_launch_stops_and_goes_on_with_fewer_ranks(tiny, tmp_path):
     tasks, brake = launching.few_tasks(tmp_path)
     overrides = [*tasks, "train.steps=3", "train.lr=1e-4", "eval.limit=0", "checkpoint.every=100"]
     run = tmp_path / "run"
-    process = launching.start(tiny(), run, *overrides, "train.backend=deepspeed", "compute.gpus_per_node=2")
+    on_two_ranks = [*overrides, "train.backend=deepspeed", "compute.gpus_per_node=2"]
+    process = launching.start(tiny(), run, *on_two_ranks, held_in_step=2)
     launching.wait_for(lambda: launching.metrics(run) or not process.is_alive(), seconds=300)
     os.kill(process.pid, signal.SIGTERM)
     process.join()
