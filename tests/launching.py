@@ -21,8 +21,8 @@ GRPO = "templates.rl.rlvr.grpo"
 PRELOADED = ["tests.launching", "rlvr.runtime.stage", "transformers.models.llama.modeling_llama"]
 REST_PER_LOOK = 20
 """For each second of CPU time that `wait_for` spends on its condition, it sleeps at least so many."""
-LATE_SECONDS = 1.5 if "RLVR_TEST_DELAYS" in os.environ else 0
-"""How long after its condition came true `wait_for` returns. See tests/rigs/site/delays.py."""
+LATE_SECONDS = 1.5 if os.environ.get("RLVR_TEST_LATE") == "test" else 0
+"""How long after its condition came true `wait_for` returns, as if the test had been held up."""
 
 
 def varied(task, episode):

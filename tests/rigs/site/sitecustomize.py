@@ -15,5 +15,5 @@ os.register_at_fork(after_in_child=gc.freeze)  # A collection would also copy ev
 if "NFS_FOLDER" in os.environ:
     import slow_nfs  # noqa: F401  Importing it patches `os`.
 
-if "RLVR_TEST_DELAYS" in os.environ:
-    import delays  # noqa: F401  Importing it patches `ThreadPoolExecutor`.
+if os.environ.get("RLVR_TEST_LATE") == "writes":
+    import late_writes  # noqa: F401  Importing it patches `ThreadPoolExecutor`.

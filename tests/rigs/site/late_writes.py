@@ -1,7 +1,7 @@
-"""With RLVR_TEST_DELAYS=1, hold up what a run writes in the background, as a busy disk or scheduler may.
+"""With RLVR_TEST_LATE=writes, hold up what a run writes in the background, as a busy machine may.
 
 A test that counts on such work being quick passes on a quiet machine, and fails now and then in CI. These
-delays make it fail reliably. With them, `tests.launching.wait_for` also returns late.
+delays make it fail reliably.
 """
 
 import time
