@@ -7,11 +7,9 @@ import json
 import multiprocessing
 import os
 import random
-import signal
 import sys
 import time
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import psutil
 
@@ -104,22 +102,12 @@ def _hold_in_step(number):
     Run.training_step = held_step
 
 
-def _die_before_renaming(name):
-    """Have this process killed just before it renames a file or folder of that name."""
-
-    def audit(event, arguments):
-        if event == "os.rename" and Path(arguments[0]).name == name:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(audit)
-
-
-def _child(template, command, output, held_in_step, dies_renaming):
+def _child(template, command, output, held_in_step, prepare):
     os.setpgid(0, 0)
     if held_in_step:
         _hold_in_step(held_in_step)
-    if dies_renaming:
-        _die_before_renaming(dies_renaming)
+    if prepare:
+        prepare()
     with output.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -136,14 +124,14 @@ def forkserver():
     return context
 
 
-def start(model, folder, *overrides, template=GRPO, held_in_step=None, dies_renaming=None):
+def start(model, folder, *overrides, template=GRPO, held_in_step=None, prepare=None):
     """Launch in a process group of its own.
 
     The run never gets through the step `held_in_step`. So it is still there when the test comes to stop it,
-    however late that is. `dies_renaming` kills it at a moment that is too short for a test to catch.
+    however late that is. `prepare` is called in the new process first.
     """
     command = arguments(model, folder, *overrides)
-    given = (template, command, output_of(folder), held_in_step, dies_renaming)
+    given = (template, command, output_of(folder), held_in_step, prepare)
     process = forkserver().Process(target=_child, args=given)
     process.start()
     return process

@@ -6,7 +6,11 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
+import threading
 import time
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,6 +21,7 @@ from rlvr.algorithms.advantages import Advantages
 from rlvr.errors import RunError, explained
 from rlvr.launch import launch
 from rlvr.rollout.collector import Collector
+from rlvr.training import rank_trainer
 from rlvr.training.checkpointer import StagedCheckpoint
 from rlvr.training.update import Updater
 from rlvr.utils.files import write_bytes
@@ -53,6 +58,16 @@ def unbroken(tiny, tmp_path_factory):
     return train(tiny(), tmp_path_factory.mktemp("unbroken"), *UNRULY)
 
 
+def die_before_renaming(name):
+    """Have this process killed at a moment that is too short for another to catch."""
+
+    def audit(event, arguments):
+        if event == "os.rename" and Path(arguments[0]).name == name:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(audit)
+
+
 def test_kill_9_at_any_moment(tiny, tmp_path, unbroken):
     run = tmp_path / "run"
     rng = random.Random(0)
@@ -65,10 +80,10 @@ def test_kill_9_at_any_moment(tiny, tmp_path, unbroken):
         process.join()
         assert process.exitcode == -signal.SIGKILL, output_of(run).read_text()
 
-    def kill_while_writing(partial):
-        process = start(tiny(), run, *UNRULY, dies_renaming=partial.name)
+    def kill_while_writing(folder):
+        process = start(tiny(), run, *UNRULY, prepare=partial(die_before_renaming, folder.name))
         process.join()
-        assert process.exitcode == -signal.SIGKILL and partial.exists(), output_of(run).read_text()
+        assert process.exitcode == -signal.SIGKILL and folder.exists(), output_of(run).read_text()
 
     kill_when(run.exists, held_in_step=2)
     kill_when((run / "run.json").exists, held_in_step=2)
@@ -249,15 +264,40 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(tiny, tmp_path,
     assert [line["step"] for line in metrics(train(tiny(), run, "train.steps=6"))] == list(range(7))
 
 
+FROZEN = threading.Event()
+
+
 def freeze_the_ranks(task, episode):
     for process in psutil.Process().children(recursive=True):
         process.suspend()
+    FROZEN.set()
     return 0
+
+
+def overlook_late_heartbeats():
+    """On a busy machine, a healthy rank may miss a limit of 2 s. Only its first heartbeat must be in time."""
+    failure = rank_trainer.RankTrainer._failure
+    dispatch = rank_trainer.RankTrainer._dispatch
+    heard = set()
+
+    def noting_dispatch(trainer, kind, value):
+        heard.add(kind)
+        dispatch(trainer, kind, value)
+
+    def lenient_failure(trainer, rank, job):
+        if "alive" in heard and job.running and not FROZEN.is_set():
+            return None
+        return failure(trainer, rank, job)
+
+    rank_trainer.RankTrainer._dispatch = noting_dispatch
+    rank_trainer.RankTrainer._failure = lenient_failure
+    rank_trainer.ABORT_SECONDS = 0  # Its job's controller is frozen too, and would be waited for in vain.
 
 
 def test_a_frozen_rank_is_noticed(tiny, tmp_path):
     options = ["compute.wrappers.trainer=venv", "compute.hang_seconds=2"]
-    process = start(tiny(), tmp_path / "run", *options, "reward=tests.runtime.test_resume.freeze_the_ranks")
+    options += ["reward=tests.runtime.test_resume.freeze_the_ranks"]
+    process = start(tiny(), tmp_path / "run", *options, prepare=overlook_late_heartbeats)
     process.join(120)
     assert (
         process.exitcode == 1 and "rank 0 has been silent for 2 s" in output_of(tmp_path / "run").read_text()

@@ -3,12 +3,12 @@
 import asyncio
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from shutil import which
-from statistics import median
 from unittest.mock import patch
 
 import psutil
@@ -16,7 +16,9 @@ import pytest
 from langfuse import LangfuseOtelSpanAttributes as Key
 
 from rlvr.cluster.local import is_alive
+from rlvr.tracking import follower
 from rlvr.tracking.follower import followed
+from rlvr.tracking.langfuse.server import Server
 from tests.conftest import needs
 from tests.launching import GRPO, arguments, groups, metrics, train, varied, wait_for
 from tests.tracking.recorded import new_run, upload
@@ -34,7 +36,7 @@ async def steady(task, episode):
 
 
 def timed(model, folder, *overrides):
-    """Train, and return the seconds of each step but the first, and those that the uploader held the exit."""
+    """Train, and return the seconds for which the uploader held the exit."""
     times = []
 
     @contextmanager
@@ -48,12 +50,21 @@ def timed(model, folder, *overrides):
     keys += overrides or [f"train.steps={STEPS}"]
     with patch("rlvr.launch.driver.followed", watched):
         train(model, folder, *keys)
-    return [line["seconds"] for line in metrics(folder)[2:]], times[1] - times[0]
+    return times[1] - times[0]
 
 
-@pytest.fixture(scope="module")
-def alone(tiny, tmp_path_factory):
-    return timed(tiny(), tmp_path_factory.mktemp("alone") / "run")[0]
+@pytest.fixture
+def uploaders(monkeypatch):
+    """Return a list that gets the process of each uploader that a driver starts."""
+    start_uploader = follower._start_uploader
+    started = []
+
+    def start_and_note(directory):
+        started.append(start_uploader(directory))
+        return started[-1]
+
+    monkeypatch.setattr(follower, "_start_uploader", start_and_note)
+    return started
 
 
 def assert_delivered(project, run):
@@ -74,7 +85,7 @@ def test_a_run_and_its_resume_arrive_without_a_command(langfuse, trackers, tiny,
     project = langfuse.project
     keys = [f"tracking.trackers=[{','.join(trackers)}]", "algorithm.kl_coef=0.01"]
     for steps in (2, 4):
-        _, delay = timed(tiny(), run, f"train.steps={steps}", *keys)
+        delay = timed(tiny(), run, f"train.steps={steps}", *keys)
         print(f"all working: exit {delay:.1f} s")
     assert_delivered(project, run)
     for name in trackers:
@@ -99,7 +110,7 @@ def test_a_run_and_its_resume_arrive_without_a_command(langfuse, trackers, tiny,
 
 
 @pytest.mark.parametrize("fault", ["refusing", "silent", "401"])
-def test_a_broken_server_costs_one_warning(down, tiny, tmp_path, monkeypatch, capsys, alone, fault):
+def test_a_broken_server_costs_one_warning(down, tiny, tmp_path, monkeypatch, capsys, uploaders, fault):
     run = tmp_path / "run"
     if fault == "silent":
         down.listen()
@@ -108,17 +119,31 @@ def test_a_broken_server_costs_one_warning(down, tiny, tmp_path, monkeypatch, ca
 
     with monkeypatch.context() as keys:
         keys.setenv("LANGFUSE_SECRET_KEY", "sk-wrong" if fault == "401" else "sk-secret")
-        steps, delay = timed(tiny(), run)
+        keys.setattr(Server, "__init__", lambda _: pytest.fail("The driver must not wait for a server."))
+        delay = timed(tiny(), run)
     for text in (capsys.readouterr().out, (run / "logs" / "run.log").read_text()):
         assert text.count("rlvr upload") == 1
-    print(f"{fault}: step {median(steps):.2f} s, against {median(alone):.2f} s; exit {delay:.1f} s")
-    assert min(steps) < 1.5 * min(alone) + 0.3 and max(steps) < max(alone) + 5  # Other tests share the cores.
     assert delay < 10
-    assert not [child for child in psutil.Process().children() if str(run) in child.cmdline()]
+    assert [uploader.returncode is None for uploader in uploaders] == [False]
     if fault != "401":
         down.serve()
     assert upload(run) == 0
     assert_delivered(down.project, run)
+
+
+def test_no_step_waits_for_the_uploader(langfuse, tiny, tmp_path, monkeypatch, uploaders):
+    start_uploader = follower._start_uploader
+
+    def start_frozen(directory):
+        uploader = start_uploader(directory)
+        uploader.send_signal(signal.SIGSTOP)
+        return uploader
+
+    monkeypatch.setattr(follower, "_start_uploader", start_frozen)
+    monkeypatch.setattr(follower, "EXIT_SECONDS", 0.1)
+    run = train(tiny(), tmp_path / "run")
+    assert (run / "final").exists() and "Not all was uploaded" in (run / "logs" / "run.log").read_text()
+    assert [uploader.returncode for uploader in uploaders] == [-signal.SIGKILL]
 
 
 def test_the_uploader_dies_with_its_driver(langfuse, tmp_path):
