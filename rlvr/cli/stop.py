@@ -15,24 +15,34 @@ from rlvr.runs.status import Status
 log = logging.getLogger(__name__)
 
 CANCEL_SECONDS = 10
-"""How long a cancelled job is waited for. One on a node that no longer answers may take much longer."""
+"""How long all cancelled jobs together are waited for. One on a broken node may take much longer."""
 CANCEL_POLL_SECONDS = 0.5
+
+Cancelled = list[tuple[RunDirectory, slurm.SlurmJob]]
 
 
 def stop(run: Path, wait: float) -> None:
     """Ask each run to save and end. Cancel a job that is only queued, or takes over `wait` seconds."""
     # Last first, so that no queued run of a sweep takes the place of one that has just ended.
     waiting = list(reversed(find_runs(run)))
+    cancelled: Cancelled = []
     deadline = time.monotonic() + wait
     while True:
-        waiting = [directory for directory in waiting if not _try_to_stop(directory, deadline)]
+        waiting = [directory for directory in waiting if not _try_to_stop(directory, deadline, cancelled)]
         if not waiting:
             break
         time.sleep(POLL_SECONDS)
+
+    # Until the signal reaches it, a driver that is just starting may still store "running".
+    deadline = time.monotonic() + CANCEL_SECONDS
+    for directory, job in cancelled:
+        while time.monotonic() < deadline and slurm.available() and job.queue_entry():
+            time.sleep(CANCEL_POLL_SECONDS)
+        _record_stop(directory, job)
     print_status(run)
 
 
-def _try_to_stop(directory: RunDirectory, deadline: float) -> bool:
+def _try_to_stop(directory: RunDirectory, deadline: float, cancelled: Cancelled) -> bool:
     """Take the next step towards stopping a run, and tell whether there is nothing more to do."""
     status = Status.observe(directory)
     # SLURM calls a job running before its driver has started, and until then there is nothing to save.
@@ -51,27 +61,24 @@ def _try_to_stop(directory: RunDirectory, deadline: float) -> bool:
     if can_save and time.monotonic() < deadline:
         return False
 
-    _cancel_jobs(directory, status)
+    _cancel_jobs(directory, status, cancelled)
     return True
 
 
-def _cancel_jobs(directory: RunDirectory, status: Status) -> None:
-    """Cancel a run's head job and its replicas, and record the stop if the run could not."""
+def _cancel_jobs(directory: RunDirectory, status: Status, cancelled: Cancelled) -> None:
+    """Cancel a run's head job and its replicas. If the run was live, record the stop and list the job."""
     if status.job and status.state != "finished":
         status.job.cancel()  # Even a job that is ending may be on its way back into the queue.
         if status.is_live:
-            # Until the signal reaches it, a driver that is just starting may still store "running".
-            _wait_until_gone(status.job)
-            stored = Status.read(directory)
-            if stored.is_live:
-                replace(stored, state="stopped", detail="cancelled").write(directory.path)
+            _record_stop(directory, status.job)
+            cancelled.append((directory, status.job))
 
     if status.children and slurm.available():
         slurm.cancel_named(status.children)
 
 
-def _wait_until_gone(job: slurm.SlurmJob) -> None:
-    """Wait a little while for a cancelled job to leave the queue."""
-    deadline = time.monotonic() + CANCEL_SECONDS
-    while job.queue_entry() and time.monotonic() < deadline:
-        time.sleep(CANCEL_POLL_SECONDS)
+def _record_stop(directory: RunDirectory, job: slurm.SlurmJob) -> None:
+    """Store that a run has stopped, unless it has said how it ended, or has been launched again."""
+    stored = Status.read(directory)
+    if stored.is_live and stored.job == job:
+        replace(stored, state="stopped", detail="cancelled").write(directory.path)

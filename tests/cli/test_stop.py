@@ -30,5 +30,6 @@ def test_a_driver_that_starts_as_its_job_is_cancelled_is_not_taken_for_dead(tmp_
     monkeypatch.setattr(slurm, "run", commands.append)
     monkeypatch.setattr("rlvr.cli.stop.print_status", lambda _: None)
     assert main(["stop", str(run)]) == 0
+    list(states)  # The job ends, whether or not the command has waited for it.
     assert commands == [["scancel", "7"]]
     assert Status.observe(RunDirectory(run)).state == "stopped"
