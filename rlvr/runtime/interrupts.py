@@ -43,7 +43,7 @@ class Interrupts:
 
     @classmethod
     def listen_for_time_limit(cls) -> None:
-        """Keep a warning that comes outside `installed`, as at the start or between stages, for the next."""
+        """Remember a warning that comes before or between stages, so that the next stage stops at once."""
 
         def remember(*_: object) -> None:
             cls._time_limit_is_near = True
@@ -120,7 +120,7 @@ class Interrupts:
     def _on_request(self, number: int) -> None:
         """Take note of a request. This may run in the middle of any code, so the rest is left to the loop."""
         if number == TIME_LIMIT_SIGNAL:
-            Interrupts._time_limit_is_near = True  # This stage may end before the request takes effect.
+            Interrupts._time_limit_is_near = True  # This stage may end, or start over, before it stops.
 
         now = time.monotonic()
         if self._first_request_time is None:

@@ -106,7 +106,11 @@ class TrainingStage:
                     raise await self._after_divergence(error) from error
                 await self._save_after(error)
                 raise
-            return await self._finish()
+            has_ended = await self._finish()
+
+        if not has_ended:
+            self._interrupts.raise_if_requested()  # The next stage would not know of a stop that came late.
+        return has_ended
 
     # What the verbs of `Run` come to
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -10,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from rlvr.launch import launch
 from rlvr.runtime.last_resort import ECHO_SECONDS
-from tests.launching import metrics, output_of, start, wait_for
+from rlvr.tracking.recorder import Recorder
+from tests.launching import GRPO, arguments, metrics, output_of, start, wait_for
 
 DRIVER = """
 import asyncio, ctypes, re, signal, sys, time
@@ -122,25 +125,31 @@ STAGES = """
 import asyncio, signal, sys
 from pathlib import Path
 from rlvr.cluster.slurm import TIME_LIMIT_SIGNAL
+from rlvr.launch.head_job import HeadJob
 from rlvr.runtime.interrupts import Interrupts
+
+folder = Path(sys.argv[2])
 
 def warn_at(moment):
     if moment == sys.argv[1]:
         signal.raise_signal(TIME_LIMIT_SIGNAL)
 
 async def stage(name):
-    with Interrupts().installed(Path(sys.argv[2]), in_job=True):
+    with Interrupts().installed(folder / "stop", in_job=True):
         await asyncio.sleep(0.01)
         print(name)
         warn_at(f"the end of {name}")
 
-Interrupts.listen_for_time_limit()
-try:
-    for name in ("first", "second"):
-        warn_at(f"before {name}")
-        asyncio.run(stage(name))
-except asyncio.CancelledError:
-    print("stopped")
+class TwoStages(HeadJob):
+    def _run_attempt(self, plan):
+        try:
+            for name in ("first", "second"):
+                warn_at(f"before {name}")
+                asyncio.run(stage(name))
+        except asyncio.CancelledError:
+            print("stopped")
+
+TwoStages(folder, folder, requeues=False)()
 """
 
 
@@ -154,8 +163,25 @@ except asyncio.CancelledError:
     ],
 )
 def test_the_time_limits_only_warning_is_never_lost(tmp_path, moment, expected):
-    command = [sys.executable, "-c", STAGES, moment, tmp_path / "stop"]
-    assert subprocess.check_output(command, text=True).split() == expected
+    (tmp_path / "plan.pickle").write_bytes(pickle.dumps(None))
+    command = [sys.executable, "-c", STAGES, moment, tmp_path]
+    on_a_node = os.environ | {"SLURM_NODEID": "0", "SLURM_TMPDIR": str(tmp_path)}
+    lines = subprocess.check_output(command, env=on_a_node, text=True).splitlines()
+    assert [line for line in lines if not line.startswith("Stopping:")] == expected
+
+
+def test_a_stop_that_comes_as_a_stage_closes_is_not_lost(tiny, tmp_path, monkeypatch):
+    close = Recorder.close
+
+    def close_and_ask_to_stop(recorder):
+        """This comes after the stage's last `await`."""
+        close(recorder)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Recorder, "close", close_and_ask_to_stop)
+    stages = "stages=[{steps:1},{steps:1}]"
+    assert launch(GRPO, arguments(tiny(), tmp_path, stages, "train.steps=2")) == 130
+    assert metrics(tmp_path)[-1]["step"] == 1 and not (tmp_path / "final").exists()
 
 
 async def hangs_later(client, task, run):
