@@ -87,7 +87,7 @@ def train(model, folder, *overrides, template=GRPO):
 
 
 def _hold_in_step(number):
-    """Make this process's run wait for ever at the start of a step. Its background work goes on."""
+    """Make this process's run wait at the start of a step. Its background work goes on."""
     from rlvr.runtime.verbs import Run
 
     training_step = Run.training_step
@@ -96,7 +96,8 @@ def _hold_in_step(number):
     async def held_step(run):
         async with training_step(run):
             if run.step + 1 >= number:
-                await asyncio.Event().wait()
+                await asyncio.sleep(600)
+                os._exit(1)  # The test has failed without ending this run.
             yield
 
     Run.training_step = held_step

@@ -275,7 +275,7 @@ def freeze_the_ranks(task, episode):
 
 
 def overlook_late_heartbeats():
-    """On a busy machine, a healthy rank may miss a limit of 2 s. Only its first heartbeat must be in time."""
+    """Ignore a rank's silence from its first heartbeat until it is frozen. A busy machine may cause that."""
     failure = rank_trainer.RankTrainer._failure
     dispatch = rank_trainer.RankTrainer._dispatch
     heard = set()

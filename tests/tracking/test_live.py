@@ -124,7 +124,8 @@ def test_a_broken_server_costs_one_warning(down, tiny, tmp_path, monkeypatch, ca
     for text in (capsys.readouterr().out, (run / "logs" / "run.log").read_text()):
         assert text.count("rlvr upload") == 1
     assert delay < 10
-    assert [uploader.returncode is None for uploader in uploaders] == [False]
+    (uploader,) = uploaders
+    assert uploader.returncode is not None
     if fault != "401":
         down.serve()
     assert upload(run) == 0

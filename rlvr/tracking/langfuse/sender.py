@@ -89,10 +89,10 @@ class _Upload:
     def _delete_lost_traces(self) -> None:
         """Delete the traces of the steps that a resume has dropped.
 
-        A resume may come between two looks. It cuts the metrics first, so they are looked at last, and no
-        episode is found lost before its step is. The next round finds what was cut after its look.
+        A resume may cut the files while they are being checked. It cuts the metrics first, so they are
+        checked last: a lost episode is then never found without its lost step.
         """
-        while True:
+        while True:  # A file may also be cut just after its check.
             lost_by_file = {file: self.ledger.lost(self._folder, file) for file in reversed(FILES)}
             if not any(lost_by_file.values()):
                 return
