@@ -19,8 +19,8 @@ class SteadySelector(selectors.DefaultSelector):
 
 
 class SteadyLoop(asyncio.SelectorEventLoop):
-    def __init__(self):
-        self.clock = SteadySelector()
+    def __init__(self, clock=None):
+        self.clock = clock or SteadySelector()
         super().__init__(self.clock)
 
     def time(self):

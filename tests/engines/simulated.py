@@ -16,6 +16,7 @@ from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.watchdog import Server
 from rlvr.engines.weights import Weights
+from tests.steady import SteadyLoop
 
 
 class SkippingSelector(selectors.DefaultSelector):
@@ -28,17 +29,8 @@ class SkippingSelector(selectors.DefaultSelector):
         return []
 
 
-class SimulatedLoop(asyncio.SelectorEventLoop):
-    def __init__(self):
-        self.clock = SkippingSelector()
-        super().__init__(self.clock)
-
-    def time(self):
-        return self.clock.now
-
-
 def simulate(main):
-    with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
+    with asyncio.Runner(loop_factory=lambda: SteadyLoop(SkippingSelector())) as runner:
         return runner.run(main)
 
 
