@@ -211,6 +211,7 @@ def assert_a_kill_changes_nothing(model, folder, *overrides, template=GRPO):
     finally:
         process.kill()
         process.join()
+    assert not (run / "final").exists() and not (run / "checkpoints/step-000006").exists()
     assert_same_run(train(model, run, *overrides, template=template), unbroken)
     assert (run / "logs/run.log").read_text().count("step 2/6") == 1  # It has resumed, and not begun again.
     return unbroken

@@ -85,6 +85,7 @@ def test_a_driver_and_a_rank_that_freeze_are_found_and_the_replicas_stay(cluster
     cluster.wait_for(lambda: "It is replaced" in run_log(run), run)
     cluster.wait_for(lambda: cluster.replicas("RUNNING") == replicas[1], run)
     go_on(cluster, run)
+    assert cluster.replicas("RUNNING") == replicas[1]
 
     brake.unlink()
     cluster.finish(run)
