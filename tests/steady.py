@@ -19,8 +19,8 @@ class SteadySelector(selectors.DefaultSelector):
 
 
 class SteadyLoop(asyncio.SelectorEventLoop):
-    def __init__(self, clock=None):
-        self.clock = clock or SteadySelector()
+    def __init__(self, clock):
+        self.clock = clock
         super().__init__(self.clock)
 
     def time(self):
@@ -36,7 +36,7 @@ class SteadyLoop(asyncio.SelectorEventLoop):
         return future
 
 
-def run_steadily(main):
-    """Do what `asyncio.run` does, on a `SteadyLoop`."""
-    with asyncio.Runner(loop_factory=SteadyLoop) as runner:
+def run_steadily(main, selector_class=SteadySelector):
+    """Do what `asyncio.run` does, on a `SteadyLoop` whose time the selector keeps."""
+    with asyncio.Runner(loop_factory=lambda: SteadyLoop(selector_class())) as runner:
         return runner.run(main)

@@ -70,7 +70,7 @@ def _cancel_jobs(directory: RunDirectory, status: Status, cancelled: Cancelled) 
     if status.job and status.state != "finished":
         status.job.cancel()  # Even a job that is ending may be on its way back into the queue.
         if status.is_live:
-            _record_stop(directory, status.job)
+            _record_stop(directory, status.job)  # Now too, since the user may not wait for the job to go.
             cancelled.append((directory, status.job))
 
     if status.children and slurm.available():

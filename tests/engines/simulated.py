@@ -16,7 +16,7 @@ from rlvr.engines.pool import Pool
 from rlvr.engines.pool_server import PoolServer
 from rlvr.engines.watchdog import Server
 from rlvr.engines.weights import Weights
-from tests.steady import SteadyLoop
+from tests.steady import run_steadily
 
 
 class SkippingSelector(selectors.DefaultSelector):
@@ -30,8 +30,7 @@ class SkippingSelector(selectors.DefaultSelector):
 
 
 def simulate(main):
-    with asyncio.Runner(loop_factory=lambda: SteadyLoop(SkippingSelector())) as runner:
-        return runner.run(main)
+    return run_steadily(main, SkippingSelector)
 
 
 def now():
